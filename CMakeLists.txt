@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.25)
+project(lockstep VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "A distributed LLM inference engine that gives the same bits on every layout")
+
+option(LOCKSTEP_BUILD_TESTS "Build the tests" OFF)
+option(LOCKSTEP_WERROR "Treat compiler warnings as errors" OFF)
+set(LOCKSTEP_SANITIZE "" CACHE STRING "The argument of -fsanitize=, such as address,undefined")
+
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+include(Toolchain)
+include(Dependencies)
+include(Targets)
+
+# Each folder may use only those before it; scripts/check_layers.py holds us to that.
+foreach(folder base tensor comm platform cpu weights layers models text sched worker engine cli)
+  if(EXISTS "${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt")
+    add_subdirectory(src/${folder})
+  endif()
+endforeach()
+
+if(LOCKSTEP_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+
+include(Install)

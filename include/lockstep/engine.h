@@ -1,0 +1,87 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lockstep/error.h"
+#include "lockstep/export.h"
+#include "lockstep/info.h"
+#include "lockstep/options.h"
+#include "lockstep/request.h"
+
+namespace lockstep {
+
+/// Gets a request's outputs in order; the last has a status other than kRunning. All callbacks run
+/// on one thread of the engine, which is not the one that computes. They may call submit() and
+/// abort(), but must not wait for an output, shut the engine down or destroy it.
+using OutputCallback = std::function<void(RequestOutput)>;
+
+/// A request's outputs, for a caller that would rather wait than be called. Destroying it aborts
+/// the request. It may outlive its engine.
+class LOCKSTEP_API OutputStream {
+ public:
+  OutputStream(OutputStream&&) noexcept;
+  OutputStream& operator=(OutputStream&&) noexcept;
+  ~OutputStream();
+
+  RequestId id() const;
+  /// Waits for the next output, or returns nothing after the last. Throws EngineError if the engine
+  /// has failed; a request that fails alone gives an output with the status kFailed.
+  std::optional<RequestOutput> next();
+  /// Waits for all that remains, and adds it up.
+  RequestOutput collect();
+
+ private:
+  friend class Engine;
+  struct State;
+  explicit OutputStream(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+/// A model that runs on data_parallel_size x tensor_parallel_size ranks: one on a thread of this
+/// process, the others in worker processes. Any thread may call any method.
+class LOCKSTEP_API Engine {
+ public:
+  /// Returns once every rank has its weights. Throws InvalidArgument, ModelError or EngineError.
+  explicit Engine(const EngineOptions& options);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  /// Queues a request without waiting. Throws InvalidArgument for a bad one, and EngineError once
+  /// the engine has ended; `on_output` is then never called.
+  RequestId submit(Request request, OutputCallback on_output);
+  OutputStream submit(Request request);
+  /// Runs all the requests together, and returns their outputs in the same order.
+  std::vector<RequestOutput> generate(std::vector<Request> requests);
+  /// Ends a request with what it has so far and FinishReason::kAbort, unless it has ended already.
+  void abort(RequestId id);
+
+  std::vector<TokenId> tokenize(std::string_view text, bool add_special_tokens = true) const;
+  std::string detokenize(std::span<const TokenId> tokens, bool skip_special_tokens = true) const;
+  std::string apply_chat_template(const Chat& chat) const;
+
+  const EnginePlan& plan() const;
+  /// The one in the options, or the one that was drawn.
+  int64_t seed() const;
+  EngineStats stats() const;
+
+  /// Aborts what is running, delivers those outputs and ends the workers. Repeatable.
+  void shutdown();
+
+ private:
+  class Impl;
+  std::shared_ptr<Impl> impl_;
+};
+
+/// Under `external_launcher`, launched process 0 constructs the Engine and every other one calls
+/// this. It runs that process's ranks until the Engine shuts down, and throws if the job fails.
+LOCKSTEP_API void follow_engine(const EngineOptions& options);
+
+}  // namespace lockstep

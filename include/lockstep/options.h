@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace lockstep {
+
+enum class LogprobsMode : uint8_t {
+  kRaw,          ///< Of the model's logits.
+  kTemperature,  ///< After temperature only.
+  kProcessed,    ///< Of the distribution that was drawn from.
+};
+
+enum class LoadFormat : uint8_t {
+  kAuto,
+  kDummy,  ///< Random weights, the same on every layout. Needs only config.json.
+};
+
+/// See docs/cli.md, where each is a flag. Of these only model, dtype, load_format, seed,
+/// logprobs_mode, max_model_len and platform can change an output.
+struct EngineOptions {
+  std::string model = "HuggingFaceTB/SmolLM2-135M-Instruct";  ///< A folder or a hub name.
+  std::string dtype = "auto";  ///< "bfloat16" (which is "auto") or "float32".
+  LoadFormat load_format = LoadFormat::kAuto;
+  std::optional<int64_t> seed;  ///< By default random, and logged.
+  LogprobsMode logprobs_mode = LogprobsMode::kRaw;
+
+  int tensor_parallel_size = 1;
+  int data_parallel_size = 1;
+  std::optional<int> threads;  ///< Per rank. By default the allowed CPUs, shared among ranks.
+
+  std::optional<int> max_model_len;        ///< By default the model's own limit.
+  int max_num_seqs = 256;                  ///< Samples that run at once in a replica.
+  int max_num_batched_tokens = 512;        ///< Tokens in one step; longer prompts go in chunks.
+  std::optional<int64_t> kv_cache_tokens;  ///< Per replica. By default what memory allows.
+  bool enable_prefix_caching = true;
+  bool enforce_eager = false;
+
+  std::string platform = "cpu";
+  std::string backend = "auto";
+  bool external_launcher = false;  ///< Take rank and world from torchrun, mpirun or srun.
+  double timeout = 300;            ///< Seconds that a collective waits for a living peer.
+};
+
+}  // namespace lockstep

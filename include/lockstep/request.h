@@ -1,0 +1,126 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "lockstep/export.h"
+
+namespace lockstep {
+
+using TokenId = int32_t;
+using RequestId = uint64_t;
+
+/// Applied in this order: logit_bias and the min_tokens mask, penalties, temperature, min_p, top_k,
+/// top_p. See docs/sampling.md.
+struct LOCKSTEP_API SamplingParams {
+  static constexpr int kMaxSamples = 16384;
+
+  int n = 1;                    ///< Sample i of seed s equals the n = 1 request with seed s + i.
+  double temperature = 1;       ///< 0 is greedy.
+  double top_p = 1;             ///< In (0, 1].
+  int top_k = 0;                ///< 0 or -1 is off.
+  double min_p = 0;             ///< In [0, 1].
+  std::optional<int64_t> seed;  ///< By default derived from the engine's seed.
+  int max_tokens = 16;          ///< 0 only scores the prompt.
+  int min_tokens = 0;
+  std::vector<std::string> stop;
+  std::vector<TokenId> stop_token_ids;
+  bool ignore_eos = false;
+  bool include_stop_str_in_output = false;
+  bool skip_special_tokens = true;
+  double repetition_penalty = 1;  ///< On tokens of the prompt and the output.
+  double presence_penalty = 0;    ///< On tokens of the output.
+  double frequency_penalty = 0;
+  std::map<TokenId, double> logit_bias;
+  std::optional<int> logprobs;  ///< The k best besides the chosen token; -1 is all.
+  std::optional<int> prompt_logprobs;
+
+  /// Throws InvalidArgument for a value that is wrong for every model.
+  void validate() const;
+};
+
+struct ChatMessage {
+  std::string role;
+  std::string content;
+};
+
+/// The input of the model's chat template. It is JSON, since templates read any field they like.
+struct LOCKSTEP_API Chat {
+  std::string messages_json;   ///< [{"role": "user", "content": "Hi"}, ...]
+  std::string variables_json;  ///< Empty, or an object such as {"tools": [...]}.
+  bool add_generation_prompt = true;
+
+  static Chat of(const std::vector<ChatMessage>& messages);
+};
+
+using Prompt = std::variant<std::string, std::vector<TokenId>, Chat>;
+
+struct Request {
+  Prompt prompt;
+  SamplingParams params;
+  /// Deliver each step's new tokens and text, not one output at the end.
+  bool stream = false;
+  /// Without `params.seed`, the seed is derived from the engine's and this number, such as a row's
+  /// index. By default it is a counter.
+  std::optional<uint64_t> seed_index;
+};
+
+struct TokenLogprob {
+  TokenId token = 0;
+  float logprob = 0;
+
+  bool operator==(const TokenLogprob&) const = default;
+};
+
+/// The log-probabilities at one position.
+struct PositionLogprobs {
+  float logprob = 0;              ///< Of the token that stands there.
+  int32_t rank = 0;               ///< 1 + the number of likelier tokens.
+  std::vector<TokenLogprob> top;  ///< Best first, ties by id; never a token of probability 0.
+
+  bool operator==(const PositionLogprobs&) const = default;
+};
+
+enum class FinishReason : uint8_t { kUnfinished, kStop, kLength, kAbort };
+
+/// The stop id or stop string that ended a sample. Empty for end-of-sequence and other reasons.
+using StopReason = std::variant<std::monostate, TokenId, std::string>;
+
+/// One sample, or in a stream what is new of it.
+struct CompletionOutput {
+  int index = 0;
+  std::string text;  ///< Always valid UTF-8.
+  std::vector<TokenId> token_ids;
+  std::vector<PositionLogprobs> logprobs;  ///< One per token, if asked for.
+  FinishReason finish_reason = FinishReason::kUnfinished;
+  StopReason stop_reason;
+  std::optional<int64_t> seed;  ///< Empty when greedy.
+
+  bool operator==(const CompletionOutput&) const = default;
+};
+
+enum class RequestStatus : uint8_t {
+  kRunning,       ///< A piece of a stream; more will follow.
+  kFinished,      ///< Every sample has a finish reason.
+  kFailed,        ///< This request alone failed.
+  kEngineFailed,  ///< So have all others.
+};
+
+struct LOCKSTEP_API RequestOutput {
+  RequestId id = 0;
+  RequestStatus status = RequestStatus::kRunning;
+  std::string error;                              ///< The cause of a failure.
+  std::vector<TokenId> prompt_token_ids;          ///< In a stream, this and the next two come once.
+  std::vector<PositionLogprobs> prompt_logprobs;  ///< Entry i is of prompt token i + 1.
+  int num_cached_tokens = 0;                      ///< Prompt tokens found in the prefix cache.
+  std::vector<CompletionOutput> outputs;          ///< By index.
+
+  /// Adds the next piece of a stream. All pieces add up to the unstreamed output.
+  void append(RequestOutput piece);
+};
+
+}  // namespace lockstep

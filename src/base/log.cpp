@@ -1,0 +1,37 @@
+#include "base/log.h"
+
+#include <spdlog/logger.h>
+#include <spdlog/sinks/stdout_sinks.h>
+
+#include "base/env.h"
+
+namespace lockstep::log {
+namespace {
+
+// Not in spdlog's registry, which belongs to the host program, and never destroyed, since threads
+// may log while that program exits.
+spdlog::logger& logger() {
+  static spdlog::logger* const instance = [] {
+    auto* made = new spdlog::logger("lockstep", std::make_shared<spdlog::sinks::stderr_sink_mt>());
+    made->set_pattern("[%H:%M:%S lockstep %l] %v");
+    const std::string name = env("LOCKSTEP_LOG_LEVEL").value_or("info");
+    const auto level = spdlog::level::from_str(name);
+    if (level == spdlog::level::off && name != "off") {
+      made->warn("LOCKSTEP_LOG_LEVEL={} is not debug, info, warning, error or off", name);
+    } else {
+      made->set_level(level);
+    }
+    return made;
+  }();
+  return *instance;
+}
+
+}  // namespace
+
+void write(Level level, std::string_view message) {
+  constexpr spdlog::level::level_enum kLevels[] = {spdlog::level::debug, spdlog::level::info,
+                                                   spdlog::level::warn, spdlog::level::err};
+  logger().log(kLevels[static_cast<int>(level)], spdlog::string_view_t(message));
+}
+
+}  // namespace lockstep::log

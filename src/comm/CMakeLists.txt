@@ -1,0 +1,1 @@
+lockstep_shared_library(comm FILE lockstep_comm MODULES tensor)

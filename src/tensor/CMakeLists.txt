@@ -1,0 +1,1 @@
+lockstep_module(tensor SOURCES box.cpp tensor.cpp DEPENDS lockstep_base)

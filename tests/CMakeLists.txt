@@ -1,0 +1,26 @@
+find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+
+# Tests spend their time in the library; optimising them would only slow the build.
+add_compile_options(-O0)
+include_directories("${CMAKE_CURRENT_SOURCE_DIR}")
+
+add_library(test_support STATIC support/main.cpp)
+target_include_directories(test_support PUBLIC "${PROJECT_SOURCE_DIR}/include"
+                                               "${PROJECT_SOURCE_DIR}/src")
+target_link_libraries(test_support PUBLIC GTest::gmock rapidcheck fmt::fmt)
+
+# lockstep_test(<name> SOURCES ... DEPENDS ...): the GoogleTest program bin/<name>_test.
+function(lockstep_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;DEPENDS")
+  add_executable(${name}_test ${arg_SOURCES})
+  target_link_libraries(${name}_test PRIVATE test_support ${arg_DEPENDS})
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+endfunction()
+
+foreach(folder base tensor comm platform cpu weights layers models text sched worker engine cli)
+  if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt")
+    add_subdirectory(${folder})
+  endif()
+endforeach()
