@@ -5,6 +5,7 @@ lockstep_module(base
     json.cpp
     json_codec.cpp
     log.cpp
+    plugins.cpp
   DEPENDS fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
 target_link_libraries(lockstep_base PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog
                                             PkgConfig::xxhash)
