@@ -2,10 +2,12 @@ lockstep_module(base
   SOURCES
     file.cpp
     hash.cpp
+    io.cpp
     json.cpp
     json_codec.cpp
     log.cpp
     plugins.cpp
+    progress.cpp
   DEPENDS fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
 target_link_libraries(lockstep_base PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog
                                             PkgConfig::xxhash)

@@ -1,0 +1,182 @@
+#include "weights/http.h"
+
+#include <curl/curl.h>
+
+#include <algorithm>
+#include <cctype>
+#include <exception>
+
+#include "base/env.h"
+#include "base/error.h"
+
+namespace lockstep::weights {
+namespace {
+
+constexpr int kMaxRedirects = 10;
+constexpr long kPartialContent = 206;
+
+// Signed URLs carry credentials in their query, so messages name only the origin.
+std::string origin_of(const std::string& url) {
+  const std::unique_ptr<CURLU, decltype(&curl_url_cleanup)> parsed(curl_url(), curl_url_cleanup);
+  const auto part = [&](CURLUPart which) {
+    char* text = nullptr;
+    curl_url_get(parsed.get(), which, &text, CURLU_DEFAULT_PORT);
+    const std::unique_ptr<char, decltype(&curl_free)> owner(text, curl_free);
+    return std::string(text != nullptr ? text : "");
+  };
+  curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0);
+  const std::string scheme = part(CURLUPART_SCHEME);
+  if (scheme != "http" && scheme != "https") {
+    fail<ModelError>("{} is not an http or https address", url.substr(0, url.find('?')));
+  }
+  return fmt::format("{}://{}:{}", scheme, part(CURLUPART_HOST), part(CURLUPART_PORT));
+}
+
+// libcurl itself reads the proxy variables, but none of these.
+void trust_configured_authorities(CURL* curl) {
+  for (const char* name : {"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}) {
+    if (const auto file = env(name)) {
+      curl_easy_setopt(curl, CURLOPT_CAINFO, file->c_str());
+      break;
+    }
+  }
+  if (const auto folder = env("SSL_CERT_DIR")) {
+    curl_easy_setopt(curl, CURLOPT_CAPATH, folder->c_str());
+  }
+}
+
+CURL* new_handle() {
+  static const CURLcode kInitialised = curl_global_init(CURL_GLOBAL_DEFAULT);
+  CURL* curl = kInitialised == CURLE_OK ? curl_easy_init() : nullptr;
+  if (curl == nullptr) fail<ModelError>("cannot start libcurl");
+  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(curl, CURLOPT_USERAGENT, "lockstep");
+  curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 256L << 10);
+  trust_configured_authorities(curl);
+  return curl;
+}
+
+}  // namespace
+
+/// What libcurl's callbacks fill in.
+struct HttpClient::Transfer {
+  CURL* curl = nullptr;
+  long timeout_seconds = 0;
+  const BodySink* sink = nullptr;  // Null for HEAD.
+  int64_t first_byte = 0;
+  int64_t received = 0;
+  HttpResponse response;
+  std::exception_ptr failure;  // Exceptions must not pass through libcurl.
+
+  static size_t on_header(char* data, size_t /*one*/, size_t size, void* self) {
+    const std::string_view line(data, size);
+    const size_t colon = line.find(':');
+    const size_t begin = line.find_first_not_of(" \t\r\n", colon + 1);
+    if (colon == std::string_view::npos || begin == std::string_view::npos) return size;
+    std::string name(line.substr(0, colon));
+    std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+    const std::string_view value = line.substr(begin, line.find_last_not_of(" \t\r\n") + 1 - begin);
+    static_cast<Transfer*>(self)->response.headers.insert_or_assign(name, std::string(value));
+    return size;
+  }
+
+  static size_t on_body(char* data, size_t /*one*/, size_t size, void* self) {
+    auto& transfer = *static_cast<Transfer*>(self);
+    long status = 0;
+    curl_easy_getinfo(transfer.curl, CURLINFO_RESPONSE_CODE, &status);
+    if (status / 100 != 2) return size;
+    const int64_t start = status == kPartialContent ? transfer.first_byte : 0;
+    try {
+      (*transfer.sink)(start + transfer.received, {data, size});
+    } catch (...) {
+      transfer.failure = std::current_exception();
+      return 0;
+    }
+    transfer.received += static_cast<int64_t>(size);
+    return size;
+  }
+};
+
+std::optional<std::string> HttpResponse::header(std::string_view name) const {
+  const auto found = headers.find(name);
+  if (found == headers.end()) return std::nullopt;
+  return found->second;
+}
+
+HttpClient::HttpClient(const std::string& home_url, std::string token)
+    : home_origin_(origin_of(home_url)),
+      token_(std::move(token)),
+      curl_(new_handle(), curl_easy_cleanup) {}
+
+HttpResponse HttpClient::head(const std::string& url, std::string_view wanted,
+                              long timeout_seconds) {
+  Transfer transfer{curl_.get(), timeout_seconds};
+  return follow(url, transfer, wanted);
+}
+
+HttpResponse HttpClient::get(const std::string& url, int64_t offset, const BodySink& sink,
+                             long timeout_seconds) {
+  Transfer transfer{curl_.get(), timeout_seconds, &sink, offset};
+  return follow(url, transfer, "");
+}
+
+HttpResponse HttpClient::follow(std::string url, Transfer& transfer, std::string_view wanted) {
+  for (int hop = 0; hop <= kMaxRedirects; ++hop) {
+    perform(url, transfer);
+    char* next = nullptr;
+    curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_URL, &next);
+    if (next == nullptr || transfer.response.header(wanted)) return transfer.response;
+    url = next;
+    std::erase_if(transfer.response.headers,
+                  [](const auto& header) { return !header.first.starts_with("x-"); });
+  }
+  fail<ModelError>("{} redirects more than {} times", home_origin_, kMaxRedirects);
+}
+
+void HttpClient::perform(const std::string& url, Transfer& transfer) {
+  CURL* curl = curl_.get();
+  const std::string origin = origin_of(url);
+  const bool is_head = transfer.sink == nullptr;
+  const std::string range = fmt::format("{}-", transfer.first_byte);
+  std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers(nullptr, curl_slist_free_all);
+  if (origin == home_origin_ && !token_.empty()) {
+    headers.reset(curl_slist_append(nullptr, ("Authorization: Bearer " + token_).c_str()));
+  }
+  char cause[CURL_ERROR_SIZE] = "";
+
+  curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
+  curl_easy_setopt(curl, is_head ? CURLOPT_NOBODY : CURLOPT_HTTPGET, 1L);
+  curl_easy_setopt(curl, CURLOPT_RANGE, transfer.first_byte > 0 ? range.c_str() : nullptr);
+  curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
+  curl_easy_setopt(curl, CURLOPT_TIMEOUT, is_head ? transfer.timeout_seconds : 0L);
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, transfer.timeout_seconds);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, transfer.timeout_seconds);
+  curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, &Transfer::on_header);
+  curl_easy_setopt(curl, CURLOPT_HEADERDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, &Transfer::on_body);
+  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, cause);
+  const CURLcode code = curl_easy_perform(curl);
+  curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, nullptr);
+  curl_easy_setopt(curl, CURLOPT_HTTPHEADER, nullptr);
+
+  if (transfer.failure) std::rethrow_exception(transfer.failure);
+  if (code != CURLE_OK) {
+    fail<NetworkError>("{}: {}", origin, *cause != '\0' ? cause : curl_easy_strerror(code));
+  }
+  curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &transfer.response.status);
+}
+
+std::string escape_url_path(std::string_view path) {
+  std::string escaped;
+  for (const unsigned char c : path) {
+    const bool safe = (c < 0x80 && std::isalnum(c) != 0) ||
+                      std::string_view("/-._~").find(static_cast<char>(c)) != std::string::npos;
+    escaped += safe ? std::string(1, static_cast<char>(c)) : fmt::format("%{:02X}", c);
+  }
+  return escaped;
+}
+
+}  // namespace lockstep::weights

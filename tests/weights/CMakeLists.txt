@@ -1,0 +1,5 @@
+lockstep_test(weights SOURCES checkpoint_test.cpp DEPENDS lockstep_weights)
+
+# For tests/weights/test_hub.py.
+add_executable(fetch_model fetch_model.cpp)
+target_link_libraries(fetch_model PRIVATE lockstep_weights)

@@ -1,0 +1,24 @@
+// fetch_model NAME config|tokenizer|all: prints the model's folder, and retries without delay.
+
+#include <iostream>
+#include <string_view>
+
+#include "lockstep/error.h"
+#include "weights/hub.h"
+
+int main(int argc, char** argv) {
+  using namespace lockstep::weights;
+  if (argc != 3) return 64;
+  const std::string_view wanted = argv[2];
+  ModelFiles files = ModelFiles::kAll;
+  if (wanted == "config") files = ModelFiles::kConfig;
+  if (wanted == "tokenizer") files = ModelFiles::kConfigAndTokenizer;
+  HubSettings settings = HubSettings::from_environment();
+  settings.first_retry_delay = {};
+  try {
+    std::cout << fetch_model(argv[1], files, settings).string();
+  } catch (const lockstep::ModelError& error) {
+    std::cerr << error.what() << '\n';
+    return 2;
+  }
+}
