@@ -1,0 +1,88 @@
+# The set-up that run, test and lint share. Its functions print to standard error alone, read no
+# standard input, and take turns with other processes that call them.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+build=$(realpath -m "${LOCKSTEP_BUILD_DIR:-$root/build}")
+cache=${XDG_CACHE_HOME:-${HOME:-/tmp}/.cache}/lockstep
+venv=$cache/venv
+
+say() { echo "lockstep: $*" >&2; }
+
+# exclusively FOLDER COMMAND...
+exclusively() {
+  mkdir -p "$1"
+  (
+    flock --nonblock 9 || { say "waiting for another set-up in $1" && flock 9; }
+    "${@:2}" 9<&-
+  ) 9<"$1" </dev/null >&2
+}
+
+# listed_packages LIST...: the names in scripts/packages/LIST.txt.
+listed_packages() {
+  local list
+  for list; do sed 's/#.*//; /^ *$/d' "$root/scripts/packages/$list.txt"; done
+}
+
+missing_packages() {
+  local wanted installed
+  mapfile -t wanted < <(listed_packages "$@")
+  installed=$(dpkg-query --show --showformat='${db:Status-Status} ${Package}\n' "${wanted[@]}" \
+    2>/dev/null | sed -n 's/^installed //p' || true)
+  printf '%s\n' "${wanted[@]}" | grep -vxF -e "$installed" || true
+}
+
+install_missing_packages() {
+  local missing apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600)
+  mapfile -t missing < <(missing_packages "$@")
+  ((${#missing[@]} > 0)) || return 0
+  say "installing ${missing[*]}"
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || { say "that needs root or sudo" && return 1; }
+    apt=(sudo "${apt[@]}")
+  fi
+  # One broken source fails the update, though the others may have all that we need.
+  "${apt[@]}" update || say "apt-get update failed; trying with the lists that there are"
+  "${apt[@]}" install -y --no-install-recommends "${missing[@]}"
+}
+
+# install_packages LIST...
+install_packages() {
+  if command -v apt-get >/dev/null; then
+    exclusively "$root/scripts/packages" install_missing_packages "$@"
+  elif [[ ! -e $build/build.ninja ]]; then
+    say "this system has no apt-get; install its equivalents of" $(listed_packages "$@")
+  fi
+}
+
+# False also for a build folder that was copied from elsewhere, or made by another generator.
+is_configured() {
+  [[ -e $build/build.ninja ]] &&
+    grep -qsxF "CMAKE_HOME_DIRECTORY:INTERNAL=$root" "$build/CMakeCache.txt"
+}
+
+# configure PRESET
+configure() {
+  local fresh=()
+  is_configured || fresh=(--fresh)
+  cmake -S "$root" -B "$build" --preset "$1" --log-level=WARNING "${fresh[@]}"
+}
+
+# build_targets TARGET...: prints nothing if they are up to date.
+build_targets() {
+  [[ $(ninja -C "$build" -n "$@" 2>&1) != *"no work to do"* ]] || return 0
+  say "building in $build"
+  ninja -C "$build" "$@"
+}
+
+update_venv() {
+  local requirements=$root/tests/requirements.txt
+  if [[ -x $venv/bin/python ]] && cmp -s "$requirements" "$venv/requirements.txt"; then return; fi
+  say "installing tests/requirements.txt into $venv"
+  [[ -x $venv/bin/python && -e $venv/bin/pip ]] || python3 -m venv --clear "$venv"
+  # Python compiles the few modules of torch that the tests import far sooner than pip would all.
+  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
+    --requirement "$requirements"
+  cp "$requirements" "$venv/requirements.txt"
+}
+
+prepare_venv() { exclusively "$cache" update_venv; }

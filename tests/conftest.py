@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import pytest
+from support.paths import DEFAULT_MODEL, LONG
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the full-size tests, unless LOCKSTEP_TEST_LONG=1 or -m asks for them."""
+    if LONG or config.option.markexpr:
+        return
+    long = [item for item in items if item.get_closest_marker("long")]
+    config.hook.pytest_deselected(items=long)
+    items[:] = [item for item in items if item not in long]
+
+
+@pytest.fixture(scope="session")
+def default_model():
+    """The default model's folder in the hub cache."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "model.safetensors"]))
