@@ -29,7 +29,7 @@ class Detokenizer {
   size_t revision() const { return revision_; }
 
  private:
-  void append(std::string_view characters);
+  void append(std::string_view character);
   void append_lossily(std::string_view bytes);
   void extend_byte_run(char byte);
   void break_byte_run();
