@@ -3,8 +3,23 @@ lockstep_module(text
     added_tokens.cpp
     bpe.cpp
     byte_level.cpp
+    chat_template.cpp
+    chat_variables.cpp
     decoder.cpp
     detokenizer.cpp
+    jinja/arguments.cpp
+    jinja/evaluator.cpp
+    jinja/expression_parser.cpp
+    jinja/filters.cpp
+    jinja/globals.cpp
+    jinja/lexer.cpp
+    jinja/methods.cpp
+    jinja/operators.cpp
+    jinja/parser.cpp
+    jinja/predicates.cpp
+    jinja/printing.cpp
+    jinja/strings.cpp
+    jinja/value.cpp
     normalizer.cpp
     output_text.cpp
     post_processor.cpp
