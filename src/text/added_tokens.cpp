@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_set>
+#include <utility>
 
 #include "text/component.h"
 #include "text/utf8.h"
@@ -104,7 +105,11 @@ AddedTokens::AddedTokens(const Json::Array& entries, const Vocabulary& vocabular
     if (token.content.empty() || !seen.insert(token.content).second) continue;
     token.id = vocabulary.find(token.content).value_or(next_id);
     next_id = std::max(next_id, token.id + 1);
-    if (token.normalized) token.content = normalizer.apply(token.content);
+    if (token.normalized) {
+      // `tokenizers` decodes to the normalised spelling, and skips only the original one.
+      const std::string original = std::exchange(token.content, normalizer.apply(token.content));
+      token.special &= token.content == original;
+    }
     const AddedToken& stored = tokens_.try_emplace(token.id, token).first->second;
     (stored.normalized ? normalized_ : raw_).add(stored);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <iterator>
 #include <span>
 #include <utility>
 
@@ -17,6 +18,7 @@ namespace {
 using Kind = Expression::Kind;
 
 constexpr int kMaxNesting = 500;
+constexpr size_t kMaxArguments = 256;
 constexpr size_t kBytesPerStep = 64;
 // No variable of a template can have this name.
 constexpr std::string_view kCaptured = "<captured>";
@@ -201,7 +203,8 @@ class Evaluator {
       case Kind::kLiteral: return node.literal;
       case Kind::kVariable: return look_up(node.name, scope);
       case Kind::kCapture: return look_up(kCaptured, scope);
-      case Kind::kKeyword: return operand(0);
+      case Kind::kKeyword:
+      case Kind::kSpread: return operand(0);
       case Kind::kNot: return !operand(0).truthy();
       case Kind::kConditional: return operand(operand(1).truthy() ? 0 : 2);
       case Kind::kAnd:
@@ -260,16 +263,29 @@ class Evaluator {
     return true;
   }
 
-  Value evaluate_call(const Expression& node, const Scope& scope) {
-    const Value subject = evaluate(node.operands[0], scope);
+  Arguments evaluate_arguments(const Expression& call, const Scope& scope) {
     Arguments arguments;
-    for (const Expression& argument : std::span(node.operands).subspan(1)) {
+    for (const Expression& argument : std::span(call.operands).subspan(1)) {
+      Value value = evaluate(argument, scope);
       if (argument.kind == Kind::kKeyword) {
-        arguments.keywords.emplace_back(argument.name, evaluate(argument, scope));
+        arguments.keywords.emplace_back(argument.name, std::move(value));
+      } else if (argument.kind != Kind::kSpread) {
+        arguments.positional.push_back(std::move(value));
+      } else if (argument.name == "*") {
+        std::ranges::move(value.items(), std::back_inserter(arguments.positional));
       } else {
-        arguments.positional.push_back(evaluate(argument, scope));
+        std::ranges::copy(value.as_dict(), std::back_inserter(arguments.keywords));
+      }
+      if (arguments.positional.size() + arguments.keywords.size() > kMaxArguments) {
+        fail<InvalidArgument>("a call exceeds the limit of {} arguments", kMaxArguments);
       }
     }
+    return arguments;
+  }
+
+  Value evaluate_call(const Expression& node, const Scope& scope) {
+    const Value subject = evaluate(node.operands[0], scope);
+    const Arguments arguments = evaluate_arguments(node, scope);
     if (node.kind == Kind::kTest) {
       spend(arguments.weight());
       return apply_test(node.name, subject, arguments);
@@ -277,9 +293,11 @@ class Evaluator {
     // Templates ask for the number of messages at every message.
     const bool reads_subject = node.name != "length" || subject.is_string();
     spend(reads_subject ? subject.weight() : 0);
+    // A filter such as `select` reads its arguments for each item.
+    if (subject.is_list()) spend(subject.as_list().size() * arguments.weight());
+    for (const Value& argument : arguments.positional) spend(shallow_weight(argument));
     Value result = node.kind == Kind::kFilter ? apply_filter(node.name, subject, arguments)
                                               : subject.as_function()(arguments);
-    for (const Value& argument : arguments.positional) spend(shallow_weight(argument));
     spend(shallow_weight(result));
     return result;
   }

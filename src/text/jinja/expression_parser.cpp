@@ -198,7 +198,10 @@ Expression ExpressionParser::subscript(Expression object) {
 Expression ExpressionParser::with_arguments(Expression call) {
   if (!tokens_.accept("(")) return call;
   tokens_.read_list(")", [&] {
-    if (tokens_.at_any({"*", "**"})) fail<InvalidArgument>("*args and **kwargs are not supported");
+    if (tokens_.at_any({"*", "**"})) {
+      const std::string& stars = tokens_.next().text;
+      return adopt(call, node(Kind::kSpread, stars, conditional()));
+    }
     if (!tokens_.at("=", 1)) return adopt(call, conditional());
     const std::string& name = tokens_.expect_name();
     tokens_.expect("=");

@@ -67,7 +67,9 @@ std::string quote_as_json(std::string_view text, bool ensure_ascii) {
 
 std::string repr(const Value& value) {
   if (value.is_undefined()) return "Undefined";
-  return value.is_string() ? quote_as_python(value.as_string()) : to_string(value);
+  if (!value.is_string()) return to_string(value);
+  const std::string quoted = quote_as_python(value.as_string());
+  return value.type() == Type::kMarkup ? "Markup(" + quoted + ")" : quoted;
 }
 
 std::string repr(const Dict::value_type& entry) {

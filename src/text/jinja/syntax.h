@@ -25,6 +25,7 @@ struct Expression {
     kFilter,       ///< The subject, then the arguments.
     kTest,         ///< The subject, then the arguments.
     kKeyword,      ///< The value of an argument that is passed by `name`.
+    kSpread,       ///< A list or dict of arguments; `name` is * or **.
     kSign,         ///< A number; `name` is + or -.
     kArithmetic,   ///< Left and right; `name` is the operator.
     kComparison,   ///< Two or more; `literal` lists the operators between them.
