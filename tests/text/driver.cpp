@@ -1,0 +1,75 @@
+// Answers requests about model folders, one JSON object a line, for the Python tests.
+
+#include <iostream>
+#include <string>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "text/chat_template.h"
+#include "text/output_text.h"
+#include "text/tokenizer.h"
+
+namespace lockstep::text {
+namespace {
+
+std::vector<TokenId> ids_of(const Json& list) {
+  std::vector<TokenId> ids;
+  for (const Json& id : list.as_array()) ids.push_back(static_cast<TokenId>(id.as_int()));
+  return ids;
+}
+
+/// The pieces that a client would be sent, one per token and one at the end.
+Json stream(const Tokenizer& tokenizer, const Json& request) {
+  const SamplingParams params{.skip_special_tokens = request.at("skip_special").as_bool()};
+  OutputText output(tokenizer, ids_of(request.at("prompt")), params);
+  std::vector<std::string> pieces;
+  for (const TokenId id : ids_of(request.at("ids"))) {
+    output.push(id, true);
+    pieces.push_back(output.take());
+  }
+  output.finish();
+  pieces.push_back(output.take());
+  return pieces;
+}
+
+Json render(const Json& request) {
+  const Chat chat{request.at("messages").dump(), request.at("variables").dump(),
+                  request.at("add_generation_prompt").as_bool()};
+  return ChatTemplate::load(request.at("folder").as_string()).render(chat);
+}
+
+Json answer(const Json& request, std::shared_ptr<const Tokenizer>& tokenizer) {
+  const std::string& command = request.at("command").as_string();
+  if (command == "render") return render(request);
+  if (command == "load") {
+    tokenizer = Tokenizer::load(request.at("folder").as_string());
+    return tokenizer != nullptr;
+  }
+  if (!tokenizer) fail("no tokenizer is loaded");
+  if (command == "encode") {
+    return tokenizer->encode(request.at("text").as_string(), request.at("add_special").as_bool());
+  }
+  if (command == "decode") {
+    return tokenizer->decode(ids_of(request.at("ids")), request.at("skip_special").as_bool());
+  }
+  if (command == "stream") return stream(*tokenizer, request);
+  fail("unknown command {}", command);
+}
+
+}  // namespace
+}  // namespace lockstep::text
+
+int main() {
+  using lockstep::Json;
+  std::ios::sync_with_stdio(false);
+  std::shared_ptr<const lockstep::text::Tokenizer> tokenizer;
+  for (std::string line; std::getline(std::cin, line);) {
+    Json reply = Json::Object{};
+    try {
+      reply.set("result", lockstep::text::answer(Json::parse(line), tokenizer));
+    } catch (const lockstep::Error& error) {
+      reply.set("error", error.what());
+    }
+    std::cout << reply.dump() << '\n' << std::flush;
+  }
+}

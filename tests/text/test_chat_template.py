@@ -1,0 +1,193 @@
+"""Chat prompts are those of transformers' apply_chat_template."""
+
+import importlib.metadata
+import json
+import random
+
+import pytest
+from jinja2 import TemplateError
+from text.samples import random_text
+from text.snippets import FAILURES, SNIPPETS, VARIABLES
+from tokenizers import Tokenizer, models
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+# TRL ships the templates of many published models. It is never imported.
+TEMPLATES = importlib.metadata.distribution("trl").locate_file("trl/chat_templates")
+OUR_FAMILIES = ("deepseek", "llama3", "qwen2", "qwen3", "smollm2")
+
+# The format of Llama 2's template, which TRL lacks.
+LLAMA2_STYLE = (
+    "{% set has_system = messages[0]['role'] == 'system' %}"
+    "{% for m in (messages[1:] if has_system else messages) %}"
+    "{% if (m['role'] == 'user') != (loop.index0 % 2 == 0) %}"
+    "{{ raise_exception('Roles must alternate') }}{% endif %}"
+    "{% set head = '<<SYS>>\\n' + messages[0]['content'] + '\\n<</SYS>>\\n\\n'"
+    " if has_system and loop.first else '' %}"
+    "{% if m['role'] == 'user' %}"
+    "{{ bos_token + '[INST] ' + (head + m['content']).strip() + ' [/INST]' }}"
+    "{% else %}{{ ' ' + m['content'].strip() + ' ' + eos_token }}{% endif %}{% endfor %}"
+)
+
+HELLO = [{"role": "user", "content": "Hello"}]
+WEATHER = {
+    "name": "weather",
+    "description": "The weather in a <city>, in °C.",
+    "parameters": {
+        "type": "object",
+        "properties": {
+            "city": {"type": "string", "description": "Such as 'Zürich'"},
+            "days": {"type": "array", "items": {"type": "number"}, "description": "From today"},
+            "unit": {"type": "string", "enum": ["C", "F"], "default": "C", "description": "Unit"},
+        },
+        "required": ["city"],
+    },
+}
+TOOLS = [{"type": "function", "function": WEATHER}]
+
+
+def make_model(folder, config=(), files=()):
+    """Writes a model's text files, and returns its tokenizer as transformers loads it."""
+    Tokenizer(models.BPE({"a": 0}, [])).save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<s>", "eos_token": "</s>", **dict(config)}
+    for name, text in {"tokenizer_config.json": json.dumps(config), **dict(files)}.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    return PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+def compare(driver, folder, reference, messages, add_generation_prompt=True, **variables):
+    """Both give the same prompt, which is returned, or both fail."""
+    request = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+    try:
+        expected = reference.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=add_generation_prompt, **variables
+        )
+    except (TemplateError, ArithmeticError, SyntaxError, TypeError, ValueError):
+        with pytest.raises(driver.Error):
+            driver.render(folder=folder, variables=variables, **request)
+        return None
+    assert driver.render(folder=folder, variables=variables, **request) == expected
+    return expected
+
+
+def random_tool_use(rng):
+    arguments = {"city": random_text(rng), "days": [1, 2.5], "exact": True, "near": {"x": None}}
+    function = {"name": "weather", "arguments": rng.choice([arguments, json.dumps(arguments)])}
+    calls = [{"id": "call12345", "type": "function", "function": function}] * rng.choice([1, 1, 2])
+    result = {"role": "tool", "tool_call_id": "call12345", "content": random_text(rng)}
+    content = rng.choice(["", None, random_text(rng)])
+    return [{"role": "assistant", "content": content, "tool_calls": calls}] + [result] * len(calls)
+
+
+def random_answer(rng):
+    thought, text = random_text(rng), random_text(rng)
+    fields = [
+        {"content": text},
+        {"content": f"<think>\n{thought}\n</think>\n\n{text}"},
+        {"content": text, rng.choice(["reasoning_content", "thinking", "reasoning"]): thought},
+    ]
+    return {"role": "assistant", **rng.choice(fields)}
+
+
+def random_chat(rng):
+    with_tools = rng.random() < 0.5
+    messages = [{"role": "system", "content": random_text(rng)}] * rng.randrange(2)
+    for _ in range(rng.randint(1, 3)):
+        text = random_text(rng) + rng.choice(["", "{{ 6 * 7 }}{% endfor %}"])
+        content = [{"type": "text", "text": text}] if rng.random() < 0.1 else text
+        messages.append({"role": "user", "content": content})
+        if with_tools and rng.random() < 0.7:
+            messages += random_tool_use(rng)
+        messages.append(random_answer(rng))
+    variables = rng.choice([{}, {"enable_thinking": False}, {"thinking": True}])
+    if with_tools:
+        variables["tools"] = TOOLS
+    return messages[: rng.choice([None, -1])], variables
+
+
+def compare_on_random_chats(driver, folder, reference, count):
+    rng = random.Random(3)
+    prompts = []
+    for _ in range(count):
+        messages, variables = random_chat(rng)
+        prompts.append(
+            compare(driver, folder, reference, messages, rng.random() < 0.7, **variables)
+        )
+    assert any(prompts), "the template refused every chat"
+
+
+def real_templates():
+    for path in sorted(TEMPLATES.glob("*.jinja")):
+        if path.name.startswith(OUR_FAMILIES):
+            yield pytest.param(path, 30, id=path.stem)
+        yield pytest.param(path, 200, id=f"{path.stem}-long", marks=pytest.mark.long)
+
+
+@pytest.mark.parametrize(("path", "count"), list(real_templates()))
+def test_real_templates(driver, tmp_path, path, count):
+    reference = make_model(tmp_path, files={"chat_template.jinja": path.read_text()})
+    compare_on_random_chats(driver, tmp_path, reference, count)
+
+
+def test_trl_still_has_our_families():
+    for name in ["llama3", "llama3_1", "llama3_2", "qwen2_5", "qwen3", "deepseekv3", "smollm2"]:
+        assert (TEMPLATES / f"{name}.jinja").exists()
+
+
+def test_llama2_style(driver, tmp_path):
+    reference = make_model(tmp_path, {"chat_template": LLAMA2_STYLE})
+    compare_on_random_chats(driver, tmp_path, reference, 30)
+
+
+def test_default_model(driver, default_model):
+    compare_on_random_chats(driver, default_model, AutoTokenizer.from_pretrained(default_model), 30)
+
+
+def test_a_long_conversation_is_within_the_limits(driver, tmp_path):
+    reference = make_model(tmp_path, {"chat_template": (TEMPLATES / "qwen3.jinja").read_text()})
+    turn = [{"role": role, "content": "word " * 200} for role in ("user", "assistant")]
+    assert compare(driver, tmp_path, reference, turn * 2000)
+
+
+@pytest.mark.parametrize("source", SNIPPETS + FAILURES, ids=lambda source: source[:40])
+def test_language(driver, tmp_path, source):
+    reference = make_model(tmp_path, {"chat_template": source})
+    prompt = compare(driver, tmp_path, reference, HELLO, **VARIABLES)
+    assert (prompt is None) == (source in FAILURES)
+
+
+def test_white_space_control(driver, tmp_path):
+    rng = random.Random(4)
+    reference = make_model(tmp_path)
+
+    def random_part():
+        left, right = rng.choices(["", "", "-", "+"], k=2)
+        tags = [f"{{%{left} set x = 1 {right}%}}", f"{{#{left} x {right}#}}", f"{{{{{left} 1 }}}}"]
+        return rng.choice([*tags, "{{ 2 -}}", "\n", "\n", "\r\n", " ", " ", "\t", "\u00a0", "a"])
+
+    for _ in range(300):
+        reference.chat_template = "".join(random_part() for _ in range(12))
+        (tmp_path / "chat_template.jinja").write_text(reference.chat_template)
+        assert compare(driver, tmp_path, reference, HELLO) is not None
+
+
+TOKENS = "{{ bos_token }}|{{ eos_token }}|{{ pad_token }}|{{ unk_token is defined }}"
+NAMED = [{"name": "tool_use", "template": "for tools"}, {"name": "default", "template": "plain"}]
+TOKEN_MAP = {"special_tokens_map.json": json.dumps({"eos_token": {"content": "</map>"}})}
+
+
+@pytest.mark.parametrize(
+    ("config", "files"),
+    [
+        ({"chat_template": NAMED}, {}),
+        ({"chat_template": "config"}, {"chat_template.jinja": "file"}),
+        ({}, {"chat_template.jinja": "plain", "additional_chat_templates/tool_use.jinja": "tools"}),
+        ({"chat_template": TOKENS, "pad_token": {"__type": "AddedToken", "content": "<p>"}}, {}),
+        ({"chat_template": TOKENS, "bos_token": None}, TOKEN_MAP),
+        ({"chat_template": TOKENS, "added_tokens_decoder": {}}, TOKEN_MAP),
+    ],
+)
+def test_where_templates_and_tokens_come_from(driver, tmp_path, config, files):
+    reference = make_model(tmp_path, config, files)
+    for variables in [{}, {"tools": TOOLS}, {"eos_token": "<mine>"}]:
+        assert compare(driver, tmp_path, reference, HELLO, **variables)
