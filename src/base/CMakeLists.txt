@@ -7,6 +7,7 @@ lockstep_module(base
     json_codec.cpp
     log.cpp
     plugins.cpp
+    socket.cpp
     progress.cpp
   DEPENDS fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
 target_link_libraries(lockstep_base PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "comm/communicator.h"
+#include "lockstep/comm/group.h"
+
+namespace lockstep::comm {
+
+/// A group's hold on a communicator, which it can give up and take again. As a Backend, it checks
+/// its caller's arguments and passes the call on.
+class Group::Impl final : public Backend {
+ public:
+  /// Starts without a communicator.
+  Impl(std::vector<int> ranks, int world_rank, std::string name);
+  ~Impl() override { close(); }
+
+  const std::vector<int>& ranks() const { return ranks_; }
+  const std::string& name() const { return name_; }
+  /// Makes it a stateless group, which closes its world with itself.
+  void own(std::unique_ptr<World> world) { world_ = std::move(world); }
+
+  void hold(std::shared_ptr<Communicator> communicator);
+  /// Null if it holds none.
+  std::shared_ptr<Communicator> communicator() const;
+  /// Returns whether it held one. Calls will say that the group is in `state`.
+  bool release(const char* state);
+  void close();
+
+  template <typename Body>
+  void run(const Call& call, const Body& body) {
+    const std::lock_guard lock(call_mutex_);
+    if (!communicator_) fail_released();
+    communicator_->run(name_, call, body);
+  }
+
+  /// These throw InvalidArgument.
+  void check_member(int member) const;
+  void check_peer(int peer) const;
+  static void check_view(const TensorView& view);
+
+  int rank() const override { return rank_; }
+  int size() const override { return static_cast<int>(ranks_.size()); }
+  void all_reduce(const TensorView& output, const TensorView& input, ReduceOp op) override;
+  void reduce_scatter(const TensorView& output, Views inputs, ReduceOp op) override;
+  void all_gather(Views outputs, const TensorView& input) override;
+  void gather(Views outputs, const TensorView& input, int root) override;
+  void all_to_all(Views outputs, Views inputs) override;
+  void broadcast(const TensorView& tensor, int root) override;
+  void barrier() override;
+  void send(const TensorView& tensor, int peer) override;
+  void recv(const TensorView& tensor, int peer) override;
+  void abort() noexcept override;
+
+ private:
+  [[noreturn]] void fail_released() const;
+  /// Checks a list with a view for each member. Returns their elements in all.
+  int64_t check_shares(Views shares) const;
+
+  std::vector<int> ranks_;
+  int rank_;
+  std::string name_;
+  std::unique_ptr<World> world_;
+
+  /// Held during a call.
+  std::mutex call_mutex_;
+  /// Never held while waiting for a peer. Changing what follows takes both mutexes.
+  mutable std::mutex state_mutex_;
+  std::shared_ptr<Communicator> communicator_;
+  const char* state_ = "not made yet";
+};
+
+}  // namespace lockstep::comm

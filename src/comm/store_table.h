@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+namespace lockstep::comm {
+
+/// One client of the store, as the protocol sees it.
+struct StoreSession {
+  std::string input;
+  std::string output;
+  /// A request that came in pieces isn't parsed again until the input is this long.
+  size_t needed = 1;
+  bool validated = false;
+  std::optional<std::vector<std::string>> awaited;
+};
+
+/// The store's content and its answers to requests, without any I/O.
+class StoreTable {
+ public:
+  /// Answers the complete requests in the session's input. Throws Error at one that is malformed.
+  void serve(StoreSession& session);
+  /// Answers the session's wait if its keys now exist.
+  void serve_wait(StoreSession& session) const;
+
+ private:
+  class Request;
+
+  void answer(Request& request, StoreSession& session);
+  std::string_view value_of(const std::string& key) const;
+  bool contains_all(const std::vector<std::string>& keys) const;
+  std::string compare_set(Request& request);
+  int64_t add(Request& request);
+  void append(Request& request);
+  void multi_set(Request& request);
+
+  std::unordered_map<std::string, std::string> values_;
+};
+
+}  // namespace lockstep::comm
