@@ -2,6 +2,7 @@ lockstep_module(base
   SOURCES
     file.cpp
     hash.cpp
+    host.cpp
     io.cpp
     json.cpp
     json_codec.cpp

@@ -37,6 +37,12 @@ class Mailbox {
     changed_.notify_all();
   }
 
+  /// Closed and empty.
+  bool is_drained() {
+    const std::lock_guard lock(mutex_);
+    return closed_ && items_.empty();
+  }
+
  private:
   std::optional<T> take() {
     if (items_.empty()) return std::nullopt;

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "lockstep/options.h"
+#include "lockstep/request.h"
+
+namespace lockstep {
+
+/// Tokens in a block of the KV cache.
+inline constexpr int kBlockTokens = 32;
+
+/// Consecutive tokens of one sequence, on consecutive rows.
+struct Chunk {
+  int32_t first_row = 0;
+  int32_t rows = 0;
+  int32_t position = 0;      ///< Of the first row; all earlier ones are in the cache.
+  int32_t table_offset = 0;  ///< Where the sequence's blocks start in Batch::block_table.
+};
+
+/// x += bias; x = x > 0 ? x / repetition : x * repetition; x -= penalty.
+struct LogitAdjustment {
+  TokenId token = 0;
+  float bias = 0;
+  float repetition = 1;
+  float penalty = 0;
+};
+
+inline constexpr TokenId kNoToken = -1;
+
+/// How to draw, or score, one token.
+struct SampleRow {
+  int32_t source_row = 0;     ///< The row of tokens whose hidden state predicts it.
+  TokenId scored = kNoToken;  ///< If set, nothing is drawn and this is the result.
+  float temperature = 0;
+  float min_p = 0;
+  float top_p = 1;
+  int32_t top_k = 0;
+  double uniform = 0;  ///< In [0, 1): the place in the cumulative distribution, in id order.
+  int32_t first_adjustment = 0;
+  int32_t adjustments = 0;  ///< A token appears once at most.
+  bool wants_logprobs = false;
+  LogprobsMode logprobs_mode = LogprobsMode::kRaw;
+  int32_t top_logprobs = 0;  ///< At most the vocabulary's size.
+};
+
+struct SampleResult {
+  TokenId token = kNoToken;  ///< kNoToken if a logit was NaN or +inf, or all were -inf.
+  float logprob = 0;
+  int32_t rank = 0;
+  int32_t top_logprobs = 0;  ///< Fewer than asked for if few tokens are possible.
+};
+
+/// What varies from one launch of a Program to the next. It has either tokens or samples.
+struct Batch {
+  std::span<const TokenId> tokens;
+  std::span<const Chunk> chunks;
+  std::span<const int32_t> block_table;
+
+  std::span<const SampleRow> samples;
+  std::span<const LogitAdjustment> adjustments;
+
+  int64_t rows() const { return static_cast<int64_t>(tokens.size() + samples.size()); }
+};
+
+}  // namespace lockstep

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "lockstep/export.h"
+#include "lockstep/plugin/backend.h"
+#include "lockstep/plugin/batch.h"
+#include "lockstep/plugin/box.h"
+#include "lockstep/plugin/program.h"
+
+namespace lockstep {
+
+struct PlatformOptions {
+  std::string name;
+  int threads = 1;
+  int local_rank = 0;  ///< Among the ranks of this host.
+  int local_size = 1;
+};
+
+enum class MemoryTag : uint8_t { kWeights, kKvCache, kScratch };
+
+struct CompileOptions {
+  bool eager = false;        ///< Launch op by op, with no fusion.
+  Backend* group = nullptr;  ///< For the program's collectives. Outlives the executable.
+};
+
+/// A compiled Program, with the scratch memory that it needs.
+class LOCKSTEP_API Executable {
+ public:
+  virtual ~Executable() = default;
+
+  /// Queues a run. The batch may be changed as soon as this returns.
+  virtual void launch(const Batch& batch) = 0;
+};
+
+/// One rank's device: its memory, its weight layout and its kernels.
+///
+/// One thread makes all calls. They take effect in order, but perhaps late: only download() and
+/// synchronize() wait, and they throw what went wrong before them. Executables are destroyed before
+/// their platform.
+class LOCKSTEP_API Platform {
+ public:
+  virtual ~Platform() = default;
+
+  /// The kernel sets that this device runs, slowest first. Each has its own bits, so the ranks pick
+  /// the last one that they all have, before they write a weight.
+  virtual std::vector<std::string> kernel_sets() const = 0;
+  virtual void use_kernel_set(const std::string& name) = 0;
+
+  /// How much more this rank can commit.
+  virtual size_t available_memory() const = 0;
+  /// Takes addresses only. Newly committed memory has arbitrary content.
+  virtual Buffer reserve(MemoryTag tag, size_t bytes) = 0;
+  virtual void commit(Location start, size_t bytes) = 0;
+  /// Gives all of a buffer's memory back. Its handle, and what was compiled with it, stay valid.
+  virtual void decommit(Buffer buffer) = 0;
+  virtual void release(Buffer buffer) noexcept = 0;
+  virtual void copy(Location destination, Location source, size_t bytes) = 0;
+  virtual void download(std::span<std::byte> destination, Location source) = 0;
+
+  /// These two sizes are multiples of the alignment that the platform needs.
+  virtual size_t weight_bytes(Dtype dtype, const Shape& shape) const = 0;
+  virtual size_t kv_block_bytes(Dtype dtype, int heads, int head_dim) const = 0;
+  /// Converts and packs host values (float32, float16 or bfloat16, with any strides) into a box of
+  /// the weight. They may be changed as soon as this returns.
+  virtual void write_weight(const Weight& weight, const Box& box, const TensorView& values) = 0;
+  /// The reverse; it waits, as download() does.
+  virtual void read_weight(const Weight& weight, const Box& box, const TensorView& values) = 0;
+
+  /// What compile() would take for the program's values.
+  virtual size_t scratch_bytes(const Program& program, bool eager) const = 0;
+  virtual std::unique_ptr<Executable> compile(const Program& program,
+                                              const CompileOptions& options) = 0;
+  virtual void synchronize() = 0;
+
+  /// The platform's own collectives on its own memory, or null for a name that it doesn't know.
+  virtual std::unique_ptr<Backend> create_backend(const BackendRequest& /*request*/) {
+    return nullptr;
+  }
+};
+
+}  // namespace lockstep

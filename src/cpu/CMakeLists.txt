@@ -1,0 +1,30 @@
+lockstep_module(cpu
+  SOURCES
+    cpu_platform.cpp
+    executable.cpp
+    fusion.cpp
+    kernels/kernel_set.cpp
+    kernels/scalar_math.cpp
+    kernels/targets.cpp
+    mapping.cpp
+    packing.cpp
+    sampler.cpp
+    scratch_plan.cpp
+    stages/attention.cpp
+    stages/collective.cpp
+    stages/linear.cpp
+    stages/rotary_kv_write.cpp
+    stages/rowwise.cpp
+    stages/sample.cpp
+    thread_team.cpp
+  DEPENDS lockstep_base lockstep::comm)
+# Only Highway's headers are used: we choose among its targets ourselves.
+target_include_directories(lockstep_cpu SYSTEM PRIVATE ${hwy_INCLUDE_DIRS})
+
+set_source_files_properties(packing.cpp sampler.cpp stages/rotary_kv_write.cpp
+                            PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(lockstep_cpu PRIVATE kernels/dot_product_tiles.cpp)
+  # Highway's oldest vector target on x86, which is then the portable kernel set.
+  set_source_files_properties(kernels/targets.cpp PROPERTIES COMPILE_OPTIONS -mssse3)
+endif()

@@ -1,0 +1,118 @@
+#include "cpu/cpu_platform.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/host.h"
+#include "cpu/executable.h"
+#include "cpu/kv_layout.h"
+#include "cpu/packing.h"
+#include "cpu/scratch_plan.h"
+
+namespace lockstep::cpu {
+namespace {
+
+// Every call is complete when it returns.
+class CpuPlatform : public Platform {
+ public:
+  explicit CpuPlatform(const PlatformOptions& options)
+      : local_size_(options.local_size), team_(options.threads) {}
+
+  std::vector<std::string> kernel_sets() const override {
+    std::vector<std::string> names;
+    names.reserve(kernel_sets_.size());
+    for (const KernelSet& set : kernel_sets_) names.emplace_back(set.name);
+    return names;
+  }
+
+  void use_kernel_set(const std::string& name) override {
+    const auto found = std::ranges::find(kernel_sets_, name, &KernelSet::name);
+    if (found == kernel_sets_.end()) fail<InvalidArgument>("this CPU has no kernel set {}", name);
+    kernels_ = &*found;
+  }
+
+  size_t available_memory() const override { return available_host_memory() / local_size_; }
+  Buffer reserve(MemoryTag /*tag*/, size_t bytes) override { return memory_.reserve(bytes); }
+
+  void commit(Location start, size_t bytes) override {
+    memory_.mapping(start.buffer).commit(start.offset, bytes);
+  }
+
+  void decommit(Buffer buffer) override { memory_.mapping(buffer).decommit(); }
+  void release(Buffer buffer) noexcept override { memory_.release(buffer); }
+
+  void copy(Location destination, Location source, size_t bytes) override {
+    std::memcpy(memory_.address(destination), memory_.address(source), bytes);
+  }
+
+  void download(std::span<std::byte> destination, Location source) override {
+    std::copy_n(memory_.address(source), destination.size(), destination.data());
+  }
+
+  size_t weight_bytes(Dtype dtype, const Shape& shape) const override {
+    return packed_bytes(dtype, shape);
+  }
+
+  size_t kv_block_bytes(Dtype dtype, int heads, int head_dim) const override {
+    return heads * KvLayout(dtype, head_dim).head_bytes();
+  }
+
+  void write_weight(const Weight& weight, const Box& box, const TensorView& values) override {
+    check_box(weight, box, values);
+    std::byte* storage = memory_.address(weight.location);
+    if (weight.shape.ndim() == 1) return pack(storage, weight, box, values);
+    // A task is the box's part of one panel.
+    const Range rows{box.offset[0], box.offset[0] + box.extent[0]};
+    const int64_t first_panel = rows.begin / kPanelWidth;
+    team_.run([&](ThreadTeam::Member& member) {
+      member.for_each(panel_count(rows.end) - first_panel, [&](int64_t task) {
+        const int64_t panel_start = (first_panel + task) * kPanelWidth;
+        const int64_t start = std::max(panel_start, rows.begin) - rows.begin;
+        const int64_t count = std::min(panel_start + kPanelWidth, rows.end) - rows.begin - start;
+        pack(storage, weight, box.narrow(0, start, count), values.narrow(0, start, count));
+      });
+    });
+  }
+
+  void read_weight(const Weight& weight, const Box& box, const TensorView& values) override {
+    check_box(weight, box, values);
+    unpack(memory_.address(weight.location), weight, box, values);
+  }
+
+  size_t scratch_bytes(const Program& program, bool eager) const override {
+    return plan_scratch(program, group_ops(program, eager)).bytes;
+  }
+
+  std::unique_ptr<Executable> compile(const Program& program,
+                                      const CompileOptions& options) override {
+    return cpu::compile(program, options, *kernels_, memory_, team_);
+  }
+
+  void synchronize() override {}
+
+ private:
+  static void check_box(const Weight& weight, const Box& box, const TensorView& values) {
+    const bool fits = values.shape == box.extent && box.extent.ndim() == weight.shape.ndim() &&
+                      (box.numel() == 0 || intersect(box, Box::whole(weight.shape)) == box);
+    check_invariant(fits, "a box lies inside its weight and has the shape of its values");
+    if (values.dtype != Dtype::kF32 && values.dtype != Dtype::kBF16 &&
+        values.dtype != Dtype::kF16) {
+      fail<InvalidArgument>("a weight cannot be {}", to_string(values.dtype));
+    }
+  }
+
+  int local_size_;
+  std::vector<KernelSet> kernel_sets_ = available_kernel_sets();
+  const KernelSet* kernels_ = &kernel_sets_.back();
+  Memory memory_;
+  ThreadTeam team_;
+};
+
+}  // namespace
+
+std::unique_ptr<Platform> make_platform(const PlatformOptions& options) {
+  return std::make_unique<CpuPlatform>(options);
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "lockstep/plugin/program.h"
+
+namespace lockstep::cpu {
+
+enum class StageKind : uint8_t {
+  kRowwise,
+  kLinear,
+  kGatedLinear,
+  kRotaryKvWrite,
+  kAttention,
+  kCollective,
+  kSample,
+};
+
+/// Consecutive ops that run as one stage.
+struct OpGroup {
+  StageKind kind = StageKind::kRowwise;
+  std::span<const Op> ops;
+};
+
+/// In eager mode each op is a group of its own. Fusion saves barriers and trips through memory,
+/// and changes no arithmetic.
+std::vector<OpGroup> group_ops(const Program& program, bool eager);
+
+}  // namespace lockstep::cpu

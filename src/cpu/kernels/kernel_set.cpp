@@ -1,0 +1,43 @@
+#include "cpu/kernels/kernel_set.h"
+
+#include <algorithm>
+
+#include "base/env.h"
+#include "base/error.h"
+#include "cpu/kernels/targets.h"
+
+namespace lockstep::cpu {
+namespace {
+
+std::vector<KernelSet> supported_kernel_sets() {
+  std::vector<KernelSet> sets;
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("ssse3")) fail("this CPU lacks SSSE3, which every kernel set needs");
+  sets.push_back(portable_kernels());
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                        __builtin_cpu_supports("bmi2");
+  if (has_avx2) sets.push_back(avx2_kernels());
+  const bool has_avx512 = __builtin_cpu_supports("avx512bf16") &&
+                          __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
+  if (has_avx2 && has_avx512) sets.push_back(avx512_kernels());
+#else
+  sets.push_back(portable_kernels());
+#endif
+  return sets;
+}
+
+}  // namespace
+
+std::vector<KernelSet> available_kernel_sets() {
+  const std::string cap = env("LOCKSTEP_CPU_ISA").value_or("avx512");
+  if (cap != "portable" && cap != "avx2" && cap != "avx512") {
+    fail<InvalidArgument>("LOCKSTEP_CPU_ISA is \"{}\"; use portable, avx2 or avx512", cap);
+  }
+  std::vector<KernelSet> sets = supported_kernel_sets();
+  const auto last = std::ranges::find(sets, cap, &KernelSet::name);
+  if (last != sets.end()) sets.erase(last + 1, sets.end());
+  return sets;
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "lockstep/tensor.h"
+
+namespace lockstep::cpu {
+
+inline constexpr int kMaxTileRows = 12;
+
+/// out[rows, 32] (+)= in[rows, depth] x one panel. Linear layers and attention are both made of it.
+struct Tile {
+  const std::byte* in = nullptr;  ///< In the panel's dtype.
+  size_t in_stride = 0;           ///< In bytes.
+  const std::byte* panel = nullptr;
+  int64_t lines = 0;
+  float* out = nullptr;
+  size_t out_stride = 0;    ///< In floats.
+  bool accumulate = false;  ///< Go on with the chains in `out`.
+  /// Memory that is needed next, fetched `prefetch_step` bytes per line (at most a line's own
+  /// size).
+  const std::byte* prefetch = nullptr;
+  size_t prefetch_step = 0;
+};
+
+/// One kernel per number of rows. All compute a row's outputs by the same chain of operations.
+struct TileKernels {
+  int max_rows = 0;
+  std::array<void (*)(const Tile&), kMaxTileRows> by_rows{};
+
+  void operator()(int64_t rows, const Tile& tile) const { by_rows[rows - 1](tile); }
+};
+
+/// How some values compare with a pivot.
+struct Tally {
+  int64_t above = 0;
+  int64_t equal = 0;
+  double sum_above = 0;
+};
+
+/// All the vector code for one instruction set. An element's result never depends on its place in
+/// the array, and a sum depends only on the array, not on its address. Outputs may be inputs.
+struct KernelSet {
+  std::string_view name;
+  TileKernels float32_tiles;
+  TileKernels bfloat16_tiles;
+
+  /// Copies, rounding to `dtype` (float32 or bfloat16).
+  void (*store)(void* out, Dtype dtype, const float* x, size_t n);
+  void (*add)(float* out, const float* a, const float* b, size_t n);
+  void (*scale)(float* x, float factor, size_t n);
+  void (*rms_norm)(float* out, const float* x, const float* scale, float epsilon, size_t n);
+  void (*gated_silu)(float* out, const float* gate, const float* up, size_t n);
+  /// Turns each pair (x[i], x[i + n / 2]); `angles` holds n / 2 cosines, then the sines.
+  void (*rotate)(float* out, const float* x, const float* angles, size_t n);
+
+  /// NaN if any element is.
+  float (*max)(const float* x, size_t n);
+  float (*sum)(const float* x, size_t n);
+  /// out = exp((x - shift) * factor), for x <= shift; 0 below e^-80. Returns the sum.
+  float (*exp_sum)(float* out, const float* x, float shift, float factor, size_t n);
+  Tally (*tally)(const float* x, float pivot, size_t n);
+  /// Keeps the elements above (or below) the pivot, in order, and counts them. `out` needs
+  /// kVectorSlack floats more than it gets.
+  size_t (*keep_side)(float* out, const float* x, float pivot, bool above, size_t n);
+  /// The index of the first element >= threshold, or n.
+  size_t (*find_at_least)(const float* x, float threshold, size_t n);
+  void (*replace_below)(float* x, float threshold, float replacement, size_t n);
+
+  const TileKernels& tiles(Dtype dtype) const {
+    return dtype == Dtype::kBF16 ? bfloat16_tiles : float32_tiles;
+  }
+};
+
+inline constexpr size_t kVectorSlack = 16;
+
+/// Those that this CPU runs and LOCKSTEP_CPU_ISA allows, slowest first.
+std::vector<KernelSet> available_kernel_sets();
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,73 @@
+// Kernels over one row of activations. Included once per instruction set, by targets.cpp.
+
+namespace lockstep::cpu::HWY_NAMESPACE {
+
+// Rounds to nearest, ties to even. Highway's own conversion truncates.
+HWY_INLINE auto to_bfloat16_bits(Vector x) {
+  const auto bits = hn::BitCast(kWords, hn::IfThenElse(hn::IsNaN(x), splat(NAN), x));
+  const auto odd = hn::ShiftRight<16>(bits) & hn::Set(kWords, 1);
+  const auto upper = hn::ShiftRight<16>(bits + odd + hn::Set(kWords, 0x7FFF));
+  const hn::Rebind<uint16_t, decltype(kFloats)> halves;
+  return hn::DemoteTo(halves, hn::BitCast(hn::ScalableTag<int32_t>(), upper));
+}
+
+inline void store_as(void* out, Dtype dtype, const float* x, size_t n) {
+  if (dtype == Dtype::kF32) {
+    for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+      store(load(x + i, count), static_cast<float*>(out) + i, count);
+    });
+    return;
+  }
+  for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    store(to_bfloat16_bits(load(x + i, count)), static_cast<uint16_t*>(out) + i, count);
+  });
+}
+
+inline void add(float* out, const float* a, const float* b, size_t n) {
+  for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    store(load(a + i, count) + load(b + i, count), out + i, count);
+  });
+}
+
+inline void scale(float* x, float factor, size_t n) {
+  for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    store(load(x + i, count) * splat(factor), x + i, count);
+  });
+}
+
+inline void rms_norm(float* out, const float* x, const float* scale, float epsilon, size_t n) {
+  Vector squares = splat(0);
+  for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    const Vector v = load(x + i, count);
+    squares = hn::MulAdd(v, v, squares);
+  });
+  const float mean = sum_lanes(squares) / static_cast<float>(n);
+  const Vector inverse = splat(1) / hn::Sqrt(splat(mean + epsilon));
+  for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    store(load(x + i, count) * inverse * load(scale + i, count), out + i, count);
+  });
+}
+
+inline void gated_silu(float* out, const float* gate, const float* up, size_t n) {
+  for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    // sigmoid(g) is 1 / (1 + e) or e / (1 + e) with e = exp(-|g|), which cannot overflow.
+    const Vector g = load(gate + i, count);
+    const Vector e = exp_nonpositive(hn::Neg(hn::Abs(g)));
+    const Vector sigmoid = hn::IfThenElse(g < splat(0), e, splat(1)) / (splat(1) + e);
+    store(g * sigmoid * load(up + i, count), out + i, count);
+  });
+}
+
+inline void rotate(float* out, const float* x, const float* angles, size_t n) {
+  const size_t half = n / 2;
+  for_each_vector(half, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    const Vector first = load(x + i, count);
+    const Vector second = load(x + half + i, count);
+    const Vector cosine = load(angles + i, count);
+    const Vector sine = load(angles + half + i, count);
+    store(first * cosine - second * sine, out + i, count);
+    store(second * cosine + first * sine, out + half + i, count);
+  });
+}
+
+}  // namespace lockstep::cpu::HWY_NAMESPACE

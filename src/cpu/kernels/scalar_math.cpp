@@ -1,0 +1,47 @@
+#include "cpu/kernels/scalar_math.h"
+
+#include <cmath>
+#include <cstdint>
+#include <numbers>
+
+namespace lockstep::cpu {
+
+double natural_log(double x) {
+  int exponent = 0;
+  double mantissa = std::frexp(x, &exponent);
+  if (mantissa < std::numbers::sqrt2 / 2) {
+    mantissa *= 2;
+    --exponent;
+  }
+  // ln m = 2 (s + s^3 / 3 + s^5 / 5 + ...), and |s| < 0.172.
+  const double s = (mantissa - 1) / (mantissa + 1);
+  double series = 0;
+  for (int power = 19; power >= 1; power -= 2) series = series * s * s + 1.0 / power;
+  return 2 * s * series + exponent * std::numbers::ln2;
+}
+
+CosineSine cosine_sine(double x) {
+  // x = quarters * pi / 2 + r. The first part of pi / 2 has 24 bits, so its product is exact.
+  constexpr double kHalfPiHigh = 0x1.921fb6p0;
+  constexpr double kHalfPiLow = -4.371139000186243e-8;
+  const double quarters = std::floor(x * (2 / std::numbers::pi) + 0.5);
+  const double r = (x - quarters * kHalfPiHigh) - quarters * kHalfPiLow;
+
+  double cosine = 1;
+  double sine = 1;
+#pragma GCC unroll 7
+  for (int n = 14; n >= 2; n -= 2) {
+    cosine = 1 - cosine * (r * r * (1.0 / (n * (n - 1))));
+    sine = 1 - sine * (r * r * (1.0 / (n * (n + 1))));
+  }
+  sine *= r;
+
+  switch (static_cast<int64_t>(quarters) % 4) {
+    case 0: return {cosine, sine};
+    case 1: return {-sine, cosine};
+    case 2: return {-cosine, -sine};
+    default: return {sine, -cosine};
+  }
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,75 @@
+// Highway compiles this file, and with it the *-inl.h files, once per instruction set.
+
+#include "cpu/kernels/targets.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "cpu/panel.h"
+
+#if defined(__x86_64__)
+#define HWY_DISABLED_TARGETS (HWY_SSE4 | HWY_AVX3_DL)
+#else
+// The kernels keep vectors in arrays, which SVE's cannot be.
+#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
+#define HWY_COMPILE_ONLY_STATIC
+#endif
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/kernels/targets.cpp"
+
+// clang-format off: each needs those before it.
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+#include "cpu/kernels/vector-inl.h"
+#include "cpu/kernels/rows-inl.h"
+#include "cpu/kernels/softmax-inl.h"
+#include "cpu/kernels/tiles-inl.h"
+// clang-format on
+
+namespace lockstep::cpu::HWY_NAMESPACE {
+
+KernelSet make_kernel_set(std::string_view name, const TileKernels& bfloat16_tiles) {
+  return {.name = name,
+          .float32_tiles = make_tiles<Float32Lines>(),
+          .bfloat16_tiles = bfloat16_tiles,
+          .store = store_as,
+          .add = add,
+          .scale = scale,
+          .rms_norm = rms_norm,
+          .gated_silu = gated_silu,
+          .rotate = rotate,
+          .max = max,
+          .sum = sum,
+          .exp_sum = exp_sum,
+          .tally = tally,
+          .keep_side = keep_side,
+          .find_at_least = find_at_least,
+          .replace_below = replace_below};
+}
+
+}  // namespace lockstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lockstep::cpu {
+
+KernelSet portable_kernels() {
+  using namespace HWY_NAMESPACE;
+  return make_kernel_set("portable", make_tiles<Bfloat16Lines>());
+}
+
+#if defined(__x86_64__)
+KernelSet avx2_kernels() {
+  return N_AVX2::make_kernel_set("avx2", N_AVX2::make_tiles<N_AVX2::Bfloat16Lines>());
+}
+
+KernelSet avx512_kernels() { return N_AVX3::make_kernel_set("avx512", dot_product_tiles()); }
+#endif
+
+}  // namespace lockstep::cpu
+#endif

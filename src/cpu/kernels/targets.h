@@ -1,0 +1,16 @@
+#pragma once
+
+#include "cpu/kernels/kernel_set.h"
+
+/// Each may be called only on a CPU that has its instructions.
+namespace lockstep::cpu {
+
+KernelSet portable_kernels();
+
+#if defined(__x86_64__)
+KernelSet avx2_kernels();
+KernelSet avx512_kernels();
+TileKernels dot_product_tiles();
+#endif
+
+}  // namespace lockstep::cpu

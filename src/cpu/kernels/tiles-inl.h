@@ -1,0 +1,110 @@
+// Matrix tiles from plain multiply-adds. Included once per instruction set, by targets.cpp.
+
+namespace lockstep::cpu::HWY_NAMESPACE {
+
+// A strip is two vectors of a panel's outputs. Its sums, weights and one input fill the registers.
+constexpr size_t kStrip = 2 * kLanes;
+constexpr int kTileRows = HWY_ARCH_X86 && kLanes < 16 ? 6 : kMaxTileRows;
+// The strips of a panel take turns over this many lines, which therefore stay in the L1 cache.
+constexpr int64_t kLinesPerPass = 64;
+
+/// A lane of a line holds one weight.
+struct Float32Lines {
+  static constexpr size_t kPerLane = 1;
+
+  static HWY_INLINE Vector weights(Vector lanes, size_t /*part*/) { return lanes; }
+
+  static HWY_INLINE void widen(float* out, const std::byte* in, size_t n) {
+    store_as(out, Dtype::kF32, reinterpret_cast<const float*>(in), n);
+  }
+};
+
+/// A lane of a line holds two weights, which widen to float exactly.
+struct Bfloat16Lines {
+  static constexpr size_t kPerLane = 2;
+
+  static HWY_INLINE Vector weights(Vector lanes, size_t part) {
+    const auto bits = hn::BitCast(kWords, lanes);
+    if (part == 0) return hn::BitCast(kFloats, hn::ShiftLeft<16>(bits));
+    return hn::BitCast(kFloats, bits & hn::Set(kWords, 0xFFFF0000));
+  }
+
+  static HWY_INLINE void widen(float* out, const std::byte* in, size_t n) {
+    const hn::Rebind<uint16_t, decltype(kFloats)> halves;
+    for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+      uint16_t bits[kLanes] = {};
+      std::memcpy(bits, in + i * sizeof(uint16_t), count * sizeof(uint16_t));
+      const auto words = hn::PromoteTo(kWords, hn::LoadU(halves, bits));
+      hn::StoreU(hn::BitCast(kFloats, hn::ShiftLeft<16>(words)), kFloats, out + i);
+    });
+  }
+};
+
+template <typename Lines, int kRows>
+using WideInputs = float[kRows][kLinesPerPass * Lines::kPerLane];
+
+template <typename Lines, int kRows>
+HWY_INLINE void multiply_strip(const Tile& pass, const WideInputs<Lines, kRows>& in,
+                               size_t column) {
+  Vector sums[kRows][2];
+#pragma GCC unroll 24
+  for (int i = 0; i < kRows * 2; ++i) {
+    const float* out = pass.out + i / 2 * pass.out_stride + column + i % 2 * kLanes;
+    sums[i / 2][i % 2] = pass.accumulate ? hn::LoadU(kFloats, out) : splat(0);
+  }
+  const float* lanes = reinterpret_cast<const float*>(pass.panel) + column;
+  const std::byte* prefetch = pass.prefetch + column * kLaneBytes;
+  for (int64_t line = 0; line < pass.lines; ++line) {
+    __builtin_prefetch(prefetch, 0, 2);
+    if constexpr (kStrip == kPanelWidth) __builtin_prefetch(prefetch + kLineBytes / 2, 0, 2);
+#pragma GCC unroll 2
+    for (size_t part = 0; part < Lines::kPerLane; ++part) {
+      const Vector low = Lines::weights(hn::LoadU(kFloats, lanes), part);
+      const Vector high = Lines::weights(hn::LoadU(kFloats, lanes + kLanes), part);
+#pragma GCC unroll 12
+      for (int row = 0; row < kRows; ++row) {
+        const Vector x = splat(in[row][line * Lines::kPerLane + part]);
+        sums[row][0] = hn::MulAdd(x, low, sums[row][0]);
+        sums[row][1] = hn::MulAdd(x, high, sums[row][1]);
+      }
+    }
+    lanes += kPanelWidth;
+    prefetch += pass.prefetch_step;
+  }
+#pragma GCC unroll 24
+  for (int i = 0; i < kRows * 2; ++i) {
+    float* out = pass.out + i / 2 * pass.out_stride + column + i % 2 * kLanes;
+    hn::StoreU(sums[i / 2][i % 2], kFloats, out);
+  }
+}
+
+template <typename Lines, int kRows>
+void multiply_tile(const Tile& tile) {
+  alignas(64) WideInputs<Lines, kRows> in;
+  Tile pass = tile;
+  for (int64_t done = 0; done < tile.lines; done += kLinesPerPass) {
+    pass.lines = std::min(kLinesPerPass, tile.lines - done);
+    for (int row = 0; row < kRows; ++row) {
+      const std::byte* from = tile.in + row * tile.in_stride + done * kLaneBytes;
+      Lines::widen(in[row], from, pass.lines * Lines::kPerLane);
+    }
+    for (size_t column = 0; column < kPanelWidth; column += kStrip) {
+      multiply_strip<Lines, kRows>(pass, in, column);
+    }
+    pass.panel += kLinesPerPass * kLineBytes;
+    pass.prefetch += kLinesPerPass * pass.prefetch_step;
+    pass.accumulate = true;
+  }
+}
+
+template <typename Lines, int... kIndices>
+TileKernels make_tiles(std::integer_sequence<int, kIndices...> /*rows*/) {
+  return {sizeof...(kIndices), {multiply_tile<Lines, kIndices + 1>...}};
+}
+
+template <typename Lines>
+TileKernels make_tiles() {
+  return make_tiles<Lines>(std::make_integer_sequence<int, kTileRows>());
+}
+
+}  // namespace lockstep::cpu::HWY_NAMESPACE

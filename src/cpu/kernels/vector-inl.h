@@ -1,0 +1,72 @@
+// Vector building blocks. Included once per instruction set, by targets.cpp.
+
+// For the body of a loop, so that the test for a short last vector folds away.
+#undef LOCKSTEP_LOOP_BODY
+#define LOCKSTEP_LOOP_BODY HWY_ATTR __attribute__((always_inline))
+
+namespace lockstep::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+constexpr hn::ScalableTag<float> kFloats;
+constexpr hn::ScalableTag<uint32_t> kWords;
+constexpr size_t kLanes = hn::MaxLanes(kFloats);
+using Vector = hn::Vec<decltype(kFloats)>;
+
+static_assert(kLanes <= kVectorSlack);
+
+HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
+
+/// Calls body(index, count) for each vector of an array. The last goes through the same code as the
+/// others, so that no element's bits depend on where a rank's share ends.
+template <typename Body>
+HWY_INLINE void for_each_vector(size_t n, const Body& body) {
+  size_t i = 0;
+  for (; i + kLanes <= n; i += kLanes) body(i, kLanes);
+  if (i < n) body(i, n - i);
+}
+
+/// The lanes past `count` are `fill`.
+HWY_INLINE Vector load(const float* x, size_t count, float fill = 0) {
+  if (count == kLanes) return hn::LoadU(kFloats, x);
+  const auto wanted = hn::FirstN(kFloats, count);
+#if HWY_MEM_OPS_MIGHT_FAULT
+  float lanes[kLanes] = {};
+  std::memcpy(lanes, x, count * sizeof(float));
+  return hn::IfThenElse(wanted, hn::LoadU(kFloats, lanes), splat(fill));
+#else
+  return hn::IfThenElse(wanted, hn::MaskedLoad(wanted, kFloats, x), splat(fill));
+#endif
+}
+
+template <typename V, typename T>
+HWY_INLINE void store(V vector, T* out, size_t count) {
+  const hn::DFromV<V> tag;
+  if (count == kLanes) {
+    hn::StoreU(vector, tag, out);
+  } else {
+    hn::BlendedStore(vector, hn::FirstN(tag, count), tag, out);
+  }
+}
+
+HWY_INLINE float sum_lanes(Vector v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
+
+/// e^x for x <= 0, within 2 ulp. Below e^-80 it is 0, which keeps slow denormals out of later sums.
+HWY_INLINE Vector exp_nonpositive(Vector x) {
+  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+  const Vector rounder = splat(0x1.8p23F);
+  const Vector shifted = hn::MulAdd(x, splat(1.44269504F), rounder);
+  const Vector n = shifted - rounder;
+  // ln 2 in two parts, of which the first is short enough for an exact product.
+  Vector r = hn::MulAdd(n, splat(-0.693359375F), x);
+  r = hn::MulAdd(n, splat(2.12194440e-4F), r);
+
+  Vector series = splat(1.0F / 5040);
+  for (const float coefficient : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = hn::MulAdd(series, r, splat(coefficient));
+  }
+  const auto exponent = hn::ShiftLeft<23>(hn::BitCast(kWords, shifted) + hn::Set(kWords, 127));
+  return hn::IfThenZeroElse(x < splat(-80), series * hn::BitCast(kFloats, exponent));
+}
+
+}  // namespace lockstep::cpu::HWY_NAMESPACE

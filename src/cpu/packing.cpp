@@ -1,0 +1,122 @@
+#include "cpu/packing.h"
+
+#include <cstring>
+
+#include "cpu/panel.h"
+#include "tensor/half.h"
+
+namespace lockstep::cpu {
+namespace {
+
+template <typename To, typename From>
+To convert(From value) {
+  if constexpr (std::is_same_v<To, From>) {
+    return value;
+  } else {
+    return To(static_cast<float>(value));
+  }
+}
+
+template <typename Visitor>
+void with_float_type(Dtype dtype, const Visitor& visit) {
+  switch (dtype) {
+    case Dtype::kBF16: return visit(BFloat16{});
+    case Dtype::kF16: return visit(Float16{});
+    default: return visit(float{});
+  }
+}
+
+template <typename Stored>
+Stored* row_start(Stored* storage, const Weight& weight, int64_t row) {
+  const size_t panel_size = panel_bytes(weight.dtype, weight.shape[1]) / sizeof(Stored);
+  return storage + row / kPanelWidth * panel_size + panel_index<Stored>(row % kPanelWidth, 0);
+}
+
+// Calls transfer(stored element, given element) for all of the box.
+template <typename Stored, typename Given, typename Transfer>
+void for_each_pair(Stored* storage, const Weight& weight, const Box& box, const TensorView& values,
+                   const Transfer& transfer) {
+  auto* given = static_cast<Given*>(values.data);
+  for (int64_t i = 0; i < box.extent[0]; ++i, given += values.strides[0]) {
+    if (weight.shape.ndim() == 1) {
+      transfer(storage[box.offset[0] + i], *given);
+      continue;
+    }
+    Stored* row = row_start(storage, weight, box.offset[0] + i);
+    for (int64_t k = 0; k < box.extent[1]; ++k) {
+      transfer(row[panel_index<Stored>(0, box.offset[1] + k)], given[k * values.strides[1]]);
+    }
+  }
+}
+
+template <typename Transfer>
+void transfer_box(std::byte* storage, const Weight& weight, const Box& box,
+                  const TensorView& values, const Transfer& transfer) {
+  with_float_type(weight.dtype, [&]<typename Stored>(Stored) {
+    with_float_type(values.dtype, [&]<typename Given>(Given) {
+      for_each_pair<Stored, Given>(reinterpret_cast<Stored*>(storage), weight, box, values,
+                                   transfer);
+    });
+  });
+}
+
+// The usual case needs no conversion: it transposes whole lanes, filling one line after another.
+bool transpose_lanes(std::byte* storage, const Weight& weight, const Box& box,
+                     const TensorView& values) {
+  if (weight.shape.ndim() != 2 || values.dtype != weight.dtype) return false;
+  const size_t element = size_of(weight.dtype);
+  const int64_t depth = weight.shape[1];
+  if (box.extent[1] != depth || values.strides[1] != 1 || depth * element % kLaneBytes != 0) {
+    return false;
+  }
+  const int64_t stride = values.strides[0] * static_cast<int64_t>(element);
+  const int64_t lines = panel_lines(weight.dtype, depth);
+  for (int64_t done = 0; done < box.extent[0];) {
+    const int64_t row = box.offset[0] + done;
+    const int64_t rows = std::min(kPanelWidth - row % kPanelWidth, box.extent[0] - done);
+    std::byte* to =
+        storage + row / kPanelWidth * lines * kLineBytes + row % kPanelWidth * kLaneBytes;
+    const std::byte* from = static_cast<const std::byte*>(values.data) + done * stride;
+    for (int64_t line = 0; line < lines; ++line, to += kLineBytes, from += kLaneBytes) {
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < rows; ++i)
+        std::memcpy(to + i * kLaneBytes, from + i * stride, kLaneBytes);
+    }
+    done += rows;
+  }
+  return true;
+}
+
+// The last lane of a row of odd length is summed whole, so its spare half must be zero.
+void clear_padding(std::byte* storage, const Weight& weight, const Box& box) {
+  if (weight.shape.ndim() != 2 || weight.dtype != Dtype::kBF16) return;
+  const int64_t depth = weight.shape[1];
+  if (depth % 2 == 0 || box.offset[1] + box.extent[1] < depth) return;
+  for (int64_t i = 0; i < box.extent[0]; ++i) {
+    BFloat16* row = row_start(reinterpret_cast<BFloat16*>(storage), weight, box.offset[0] + i);
+    row[panel_index<BFloat16>(0, depth)] = BFloat16();
+  }
+}
+
+}  // namespace
+
+size_t packed_bytes(Dtype dtype, const Shape& shape) {
+  if (shape.ndim() == 1) return round_up(shape[0] * size_of(dtype), kLineBytes);
+  return panel_count(shape[0]) * panel_bytes(dtype, shape[1]);
+}
+
+void pack(std::byte* storage, const Weight& weight, const Box& box, const TensorView& values) {
+  if (transpose_lanes(storage, weight, box, values)) return;
+  transfer_box(storage, weight, box, values, []<typename Stored>(Stored& stored, auto given) {
+    stored = convert<Stored>(given);
+  });
+  clear_padding(storage, weight, box);
+}
+
+void unpack(const std::byte* storage, const Weight& weight, const Box& box,
+            const TensorView& values) {
+  transfer_box(const_cast<std::byte*>(storage), weight, box, values,
+               []<typename Given>(auto stored, Given& given) { given = convert<Given>(stored); });
+}
+
+}  // namespace lockstep::cpu

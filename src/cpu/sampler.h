@@ -1,0 +1,57 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "cpu/kernels/kernel_set.h"
+#include "lockstep/plugin/batch.h"
+
+namespace lockstep::cpu {
+
+/// Draws a token from one row of logits, in a few vector passes and without sorting the vocabulary.
+/// It holds one thread's working memory.
+class Sampler {
+ public:
+  Sampler(const KernelSet& kernels, size_t vocabulary);
+
+  /// `top` has room for row.top_logprobs entries.
+  SampleResult sample(const float* logits, const SampleRow& row,
+                      std::span<const LogitAdjustment> adjustments, TokenLogprob* top);
+
+ private:
+  // softmax(logits * factor), as exp((logit - max) * factor) / total.
+  struct Softmax {
+    const float* logits = nullptr;
+    float max = 0;
+    float factor = 1;
+    double total = 0;
+  };
+
+  // Takes the values above the threshold, and of those equal to it the `ties` of lowest id.
+  struct Cut {
+    float threshold = 0;
+    int64_t ties = 0;
+    bool splits_ties = false;
+  };
+
+  enum class Measure { kCount, kMass };
+
+  const float* adjust(const float* logits, std::span<const LogitAdjustment> adjustments);
+  float* writable(const float* logits);
+  void weigh(Softmax& softmax);
+  void truncate_and_weigh(Softmax& softmax, const SampleRow& row);
+  Cut find_cut(const float* values, Measure measure, double target);
+  void apply_cut(float* values, Cut cut, float replacement) const;
+  TokenId draw(double place) const;
+  void hide_impossible(Softmax& softmax);
+  void report(const Softmax& softmax, int top_count, SampleResult& result, TokenLogprob* top);
+
+  KernelSet kernels_;
+  size_t vocabulary_;
+  std::vector<float> adjusted_;
+  std::vector<float> weights_;
+  std::vector<float> run_totals_;  // Of each kRun weights.
+  std::vector<float> candidates_;
+};
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,123 @@
+#include <cstring>
+
+#include "cpu/stages/kv_view.h"
+
+namespace lockstep::cpu {
+namespace {
+
+// A task is one segment and one KV head, with a share of the query heads. No two write to one
+// panel.
+class RotaryKvWriteStage : public Stage {
+ public:
+  RotaryKvWriteStage(const StageContext& context, const Op& op, const op::RotaryKvWrite& write)
+      : kernels_(context.kernels),
+        kv_(context.memory, write.cache),
+        head_dim_(write.cache.head_dim),
+        queries_(context.input(op, 0)),
+        keys_(context.input(op, 1)),
+        values_(context.input(op, 2)),
+        angles_(context.input(op, 3)),
+        out_(context.output(op)),
+        query_norm_(context.memory, write.query_norm),
+        key_norm_(context.memory, write.key_norm) {}
+
+  size_t scratch_floats() const override { return 2 * head_dim_; }
+
+  void run(const Step& step, ThreadTeam::Member& member, float* scratch) override {
+    const int heads = kv_.cache.heads;
+    member.for_each(step.segments.size() * heads, [&](int64_t task) {
+      const Chunk& segment = step.segments[task / heads];
+      const int64_t head = task % heads;
+      rotate_queries(segment, even_share(out_.type.width / head_dim_, heads, head), scratch);
+      std::byte* panels = kv_.keys(step.batch, segment, segment.position / kBlockTokens, head);
+      if (kv_.cache.dtype == Dtype::kBF16) {
+        write_cache<uint16_t>(segment, head, panels, scratch);
+      } else {
+        write_cache<float>(segment, head, panels, scratch);
+      }
+    });
+  }
+
+ private:
+  struct HeadNorm {
+    HeadNorm(const Memory& memory, const std::optional<op::RmsNorm>& norm)
+        : scale(norm ? memory.address<float>(norm->scale.location) : nullptr),
+          epsilon(norm ? norm->epsilon : 0) {}
+
+    const float* scale;
+    float epsilon;
+  };
+
+  void rotate(float* out, const Matrix& in, const HeadNorm& norm, int64_t row, int64_t head) const {
+    const float* x = in.row(row) + head * head_dim_;
+    if (norm.scale != nullptr) {
+      kernels_.rms_norm(out, x, norm.scale, norm.epsilon, head_dim_);
+      x = out;
+    }
+    kernels_.rotate(out, x, angles_.row(row), head_dim_);
+  }
+
+  void rotate_queries(const Chunk& segment, Range heads, float* scratch) const {
+    for (int64_t row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
+      for (int64_t head = heads.begin; head < heads.end; ++head) {
+        rotate(scratch, queries_, query_norm_, row, head);
+        kernels_.store(out_.at(row, head * head_dim_), out_.type.dtype, scratch, head_dim_);
+      }
+    }
+  }
+
+  template <typename T>
+  void write_cache(const Chunk& segment, int64_t head, std::byte* panels, float* scratch) const {
+    std::byte* const value_panels = panels + kv_.layout.key_bytes;
+    const size_t first_slot = segment.position % kBlockTokens;
+    // Attention gives the unwritten slots of a block the weight 0, and 0 times a stale NaN is NaN.
+    if (first_slot == 0) std::memset(value_panels, 0, kv_.layout.value_bytes());
+
+    T* const rounded = reinterpret_cast<T*>(scratch + head_dim_);
+    for (int64_t i = 0; i < segment.rows; ++i) {
+      const int64_t row = segment.first_row + i;
+      rotate(scratch, keys_, key_norm_, row, head);
+      kernels_.store(rounded, kv_.cache.dtype, scratch, head_dim_);
+      write_key(panels, first_slot + i, reinterpret_cast<const std::byte*>(rounded));
+      kernels_.store(rounded, kv_.cache.dtype, values_.row(row) + head * head_dim_, head_dim_);
+      write_value(reinterpret_cast<T*>(value_panels), first_slot + i, rounded);
+    }
+  }
+
+  void write_key(std::byte* panel, size_t slot, const std::byte* key) const {
+    const size_t lines = kv_.layout.key_bytes / kLineBytes;
+    for (size_t line = 0; line < lines; ++line) {
+      std::memcpy(panel + line * kLineBytes + slot * kLaneBytes, key + line * kLaneBytes,
+                  kLaneBytes);
+    }
+  }
+
+  template <typename T>
+  void write_value(T* panels, size_t slot, const T* value) const {
+    for (size_t first = 0; first < head_dim_; first += kPanelWidth) {
+      T* const panel = panels + first * kBlockTokens;
+      const size_t outputs = std::min<size_t>(kPanelWidth, head_dim_ - first);
+      for (size_t i = 0; i < outputs; ++i) panel[panel_index<T>(i, slot)] = value[first + i];
+    }
+  }
+
+  const KernelSet& kernels_;
+  KvView kv_;
+  size_t head_dim_;
+  Matrix queries_;
+  Matrix keys_;
+  Matrix values_;
+  Matrix angles_;
+  Matrix out_;
+  HeadNorm query_norm_;
+  HeadNorm key_norm_;
+};
+
+}  // namespace
+
+StagePtr make_rotary_kv_write(const StageContext& context, const Op& op) {
+  return std::make_unique<RotaryKvWriteStage>(context, op,
+                                              std::get<op::RotaryKvWrite>(op.operation));
+}
+
+}  // namespace lockstep::cpu

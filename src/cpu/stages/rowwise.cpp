@@ -1,0 +1,125 @@
+#include <algorithm>
+#include <functional>
+#include <vector>
+
+#include "base/error.h"
+#include "cpu/kernels/scalar_math.h"
+#include "cpu/packing.h"
+#include "cpu/stages/stage.h"
+
+namespace lockstep::cpu {
+namespace {
+
+using RowFunction = std::function<void(const Step&, int64_t row, float* scratch)>;
+
+int32_t position_of(const Batch& batch, int64_t row) {
+  const auto after = std::ranges::upper_bound(batch.chunks, row, {}, &Chunk::first_row);
+  const Chunk& chunk = *(after - 1);
+  return static_cast<int32_t>(chunk.position + row - chunk.first_row);
+}
+
+// Turns an op into the function that computes one of its rows.
+struct RowCompiler {
+  const StageContext& context;
+  const Op& op;
+
+  RowFunction operator()(const op::Embed& embed) const {
+    const std::byte* table = context.memory.address(embed.table.location);
+    return [embed, table, out = context.output(op)](const Step& step, int64_t row, float*) {
+      const int64_t index = step.batch.tokens[row] - embed.first_token;
+      if (index < 0 || index >= embed.table.shape[0]) {
+        std::fill_n(out.row(row), out.type.width, -0.0F);
+        return;
+      }
+      const Box box{{index, 0}, {1, out.type.width}};
+      unpack(table, embed.table, box,
+             TensorView::contiguous(out.row(row), Dtype::kF32, box.extent));
+    };
+  }
+
+  RowFunction operator()(const op::Add& /*add*/) const {
+    return [&kernels = context.kernels, a = context.input(op, 0), b = context.input(op, 1),
+            out = context.output(op)](const Step&, int64_t row, float*) {
+      kernels.add(out.row(row), a.row(row), b.row(row), out.type.width);
+    };
+  }
+
+  RowFunction operator()(const op::RmsNorm& norm) const {
+    const float* scale = context.memory.address<float>(norm.scale.location);
+    return [&kernels = context.kernels, scale, epsilon = norm.epsilon, in = context.input(op),
+            out = context.output(op)](const Step&, int64_t row, float* scratch) {
+      kernels.rms_norm(scratch, in.row(row), scale, epsilon, out.type.width);
+      kernels.store(out.row(row), out.type.dtype, scratch, out.type.width);
+    };
+  }
+
+  RowFunction operator()(const op::GatedSilu& /*activation*/) const {
+    return [&kernels = context.kernels, gate = context.input(op, 0), up = context.input(op, 1),
+            out = context.output(op)](const Step&, int64_t row, float* scratch) {
+      kernels.gated_silu(scratch, gate.row(row), up.row(row), out.type.width);
+      kernels.store(out.row(row), out.type.dtype, scratch, out.type.width);
+    };
+  }
+
+  RowFunction operator()(const op::RotaryAngles& angles) const {
+    return [frequencies = angles.frequencies, out = context.output(op)](const Step& step,
+                                                                        int64_t row, float*) {
+      const auto position = static_cast<float>(position_of(step.batch, row));
+      for (size_t i = 0; i < frequencies.size(); ++i) {
+        const auto [cosine, sine] = cosine_sine(position * frequencies[i]);
+        out.row(row)[i] = static_cast<float>(cosine);
+        out.row(row)[frequencies.size() + i] = static_cast<float>(sine);
+      }
+    };
+  }
+
+  RowFunction operator()(const op::StoreRows& store) const {
+    auto* destination = context.memory.address<float>(store.destination);
+    return [destination, in = context.input(op)](const Step&, int64_t row, float*) {
+      std::copy_n(in.row(row), in.type.width, destination + row * in.type.width);
+    };
+  }
+
+  RowFunction operator()(const op::GatherRows& gather) const {
+    const float* source = context.memory.address<float>(gather.source);
+    return [source, out = context.output(op)](const Step& step, int64_t row, float*) {
+      const int64_t source_row = step.batch.samples[row].source_row;
+      std::copy_n(source + source_row * out.type.width, out.type.width, out.row(row));
+    };
+  }
+
+  RowFunction operator()(const auto& /*other*/) const {
+    fail("internal error: op {} doesn't work row by row", op.operation.index());
+  }
+};
+
+// Takes each row through all the ops while it is in the L1 cache.
+class RowwiseStage : public Stage {
+ public:
+  RowwiseStage(const StageContext& context, std::span<const Op> ops) {
+    for (const Op& op : ops) {
+      functions_.push_back(std::visit(RowCompiler{context, op}, op.operation));
+      if (op.output) width_ = std::max<size_t>(width_, context.output(op).type.width);
+    }
+  }
+
+  size_t scratch_floats() const override { return width_; }
+
+  void run(const Step& step, ThreadTeam::Member& member, float* scratch) override {
+    member.for_each(step.batch.rows(), [&](int64_t row) {
+      for (const RowFunction& function : functions_) function(step, row, scratch);
+    });
+  }
+
+ private:
+  std::vector<RowFunction> functions_;
+  size_t width_ = 0;
+};
+
+}  // namespace
+
+StagePtr make_rowwise(const StageContext& context, std::span<const Op> ops) {
+  return std::make_unique<RowwiseStage>(context, ops);
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,1 @@
+lockstep_module(platform SOURCES recorder.cpp DEPENDS lockstep_base lockstep::comm)

@@ -1,0 +1,101 @@
+#include "platform/recorder.h"
+
+#include <numeric>
+
+#include "base/error.h"
+
+namespace lockstep {
+
+Recorder::Recorder(Dtype compute_dtype, int max_rows, int rank, int group_size)
+    : compute_dtype_(compute_dtype),
+      program_{.max_rows = max_rows, .rank = rank, .group_size = group_size} {}
+
+Value Recorder::embed(const op::Embed& embed) {
+  return record(embed, {}, {.width = embed.table.shape[1]});
+}
+
+Value Recorder::add(Value a, Value b) {
+  check_invariant(program_.type(a).width == program_.type(b).width, "terms have one width");
+  return record(op::Add{}, {a, b}, program_.type(a));
+}
+
+Value Recorder::rms_norm(Value x, const op::RmsNorm& norm) {
+  return record(norm, {x}, compute_type(x));
+}
+
+Value Recorder::linear(Value x, const op::Linear& linear) {
+  const ValueType input = program_.type(x);
+  check_invariant(input.dtype == linear.matrix.dtype && input.width == linear.matrix.shape[1],
+                  "a matrix fits its input");
+  return record(linear, {x}, {.width = linear.matrix.shape[0]});
+}
+
+Value Recorder::gated_silu(Value gate, Value up) {
+  return record(op::GatedSilu{}, {gate, up}, compute_type(gate));
+}
+
+Value Recorder::rotary_angles(std::vector<float> frequencies) {
+  const ValueType type{.width = 2 * std::ssize(frequencies)};
+  return record(op::RotaryAngles{std::move(frequencies)}, {}, type);
+}
+
+Value Recorder::rotary_kv_write(Value q, Value k, Value v, Value angles,
+                                const op::RotaryKvWrite& write) {
+  return record(write, {q, k, v, angles}, compute_type(q));
+}
+
+Value Recorder::paged_attention(Value q, const op::PagedAttention& attention) {
+  return record(attention, {q}, compute_type(q));
+}
+
+void Recorder::store_rows(Value x, Location destination) {
+  program_.ops.push_back({op::StoreRows{destination}, {x}});
+}
+
+Value Recorder::gather_rows(Location source, int64_t width) {
+  return record(op::GatherRows{source}, {}, {.width = width});
+}
+
+void Recorder::sample(Value logits, const op::Sample& sample) {
+  program_.ops.push_back({sample, {logits}});
+}
+
+Value Recorder::all_reduce(Value x) {
+  if (program_.group_size == 1) return x;
+  return record(op::AllReduce{}, {x}, program_.type(x));
+}
+
+Value Recorder::all_gather(Value x, const std::vector<int64_t>& widths) {
+  if (program_.group_size == 1) return x;
+  return record(op::AllGather{widths}, {x}, joined_type(x, widths));
+}
+
+Value Recorder::all_to_all(Value x, const std::vector<int64_t>& widths) {
+  if (program_.group_size == 1) return x;
+  ValueType type = joined_type(x, widths);
+  type.own_rows = true;
+  return record(op::AllToAll{widths}, {x}, type);
+}
+
+Value Recorder::record(Operation operation, std::vector<Value> inputs, ValueType type) {
+  const auto output = static_cast<Value>(program_.values.size());
+  program_.values.push_back(type);
+  program_.ops.push_back({std::move(operation), std::move(inputs), output});
+  return output;
+}
+
+ValueType Recorder::compute_type(Value like) const {
+  ValueType type = program_.type(like);
+  type.dtype = compute_dtype_;
+  return type;
+}
+
+ValueType Recorder::joined_type(Value x, const std::vector<int64_t>& widths) const {
+  ValueType type = program_.type(x);
+  check_invariant(std::ssize(widths) == program_.group_size && widths[program_.rank] == type.width,
+                  "a collective knows every rank's width");
+  type.width = std::reduce(widths.begin(), widths.end());
+  return type;
+}
+
+}  // namespace lockstep

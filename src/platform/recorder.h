@@ -1,0 +1,42 @@
+#pragma once
+
+#include <vector>
+
+#include "lockstep/plugin/program.h"
+
+namespace lockstep {
+
+/// Builds a Program op by op, and works out each value's type. See program.h for what the ops do.
+/// In a group of one, collectives record nothing and return their input.
+class Recorder {
+ public:
+  Recorder(Dtype compute_dtype, int max_rows, int rank, int group_size);
+
+  Value embed(const op::Embed& embed);
+  Value add(Value a, Value b);
+  Value rms_norm(Value x, const op::RmsNorm& norm);
+  Value linear(Value x, const op::Linear& linear);
+  Value gated_silu(Value gate, Value up);
+  Value rotary_angles(std::vector<float> frequencies);
+  Value rotary_kv_write(Value q, Value k, Value v, Value angles, const op::RotaryKvWrite& write);
+  Value paged_attention(Value q, const op::PagedAttention& attention);
+  void store_rows(Value x, Location destination);
+  Value gather_rows(Location source, int64_t width);
+  void sample(Value logits, const op::Sample& sample);
+
+  Value all_reduce(Value x);
+  Value all_gather(Value x, const std::vector<int64_t>& widths);
+  Value all_to_all(Value x, const std::vector<int64_t>& widths);
+
+  Program finish() && { return std::move(program_); }
+
+ private:
+  Value record(Operation operation, std::vector<Value> inputs, ValueType type);
+  ValueType compute_type(Value like) const;
+  ValueType joined_type(Value x, const std::vector<int64_t>& widths) const;
+
+  Dtype compute_dtype_;
+  Program program_;
+};
+
+}  // namespace lockstep
