@@ -1,0 +1,46 @@
+#include "layers/dense.h"
+
+namespace lockstep::layers {
+
+RmsNorm::RmsNorm(Context& context, const std::string& name, int64_t width, float epsilon)
+    : op_{context.vector(name + ".weight", width, {0, width}), epsilon} {}
+
+Linear::Linear(Context& context, const std::string& name, int64_t inputs, Split outputs,
+               bool has_bias)
+    : outputs_(std::move(outputs)),
+      op_{context.matrix(name + ".weight", outputs_.total, inputs, outputs_.own)} {
+  if (has_bias) op_.bias = context.vector(name + ".bias", outputs_.total, outputs_.own);
+}
+
+GatedMlp::GatedMlp(Context& context, const std::string& name, int64_t hidden, int64_t width,
+                   bool has_bias)
+    : gate_(context, name + ".gate_proj", hidden, context.split(width), has_bias),
+      up_(context, name + ".up_proj", hidden, context.split(width), has_bias),
+      down_(context, name + ".down_proj", width, context.split(hidden), has_bias) {}
+
+Value GatedMlp::record(Recorder& r, Value x) const {
+  const Value gate = gate_.record_share(r, x);
+  const Value up = up_.record_share(r, x);
+  return down_.record(r, up_.gather(r, r.gated_silu(gate, up)));
+}
+
+Vocabulary::Vocabulary(Context& context, const Config& config)
+    : tokens_(context.split(config.size)),
+      embedding_(context.matrix(config.embedding_name, config.size, config.hidden, tokens_.own)),
+      head_(embedding_) {
+  if (config.tied) {
+    context.table().tie(config.head_name, config.embedding_name);
+  } else {
+    head_ = context.matrix(config.head_name, config.size, config.hidden, tokens_.own);
+  }
+}
+
+Value Vocabulary::record_embedding(Recorder& r) const {
+  return r.all_reduce(r.embed({embedding_, tokens_.own.begin}));
+}
+
+Value Vocabulary::record_logits(Recorder& r, Value x) const {
+  return r.all_to_all(r.linear(x, {head_}), tokens_.widths);
+}
+
+}  // namespace lockstep::layers

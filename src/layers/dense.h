@@ -1,0 +1,72 @@
+#pragma once
+
+#include "layers/context.h"
+#include "platform/recorder.h"
+
+/// Every matrix is cut by output rows and the results are gathered, so no sum crosses a rank.
+/// Unless it says otherwise, a layer takes and returns whole rows.
+namespace lockstep::layers {
+
+class RmsNorm {
+ public:
+  RmsNorm(Context& context, const std::string& name, int64_t width, float epsilon);
+
+  Value record(Recorder& r, Value x) const { return r.rms_norm(x, op_); }
+  const op::RmsNorm& op() const { return op_; }
+
+ private:
+  op::RmsNorm op_;
+};
+
+class Linear {
+ public:
+  Linear(Context& context, const std::string& name, int64_t inputs, Split outputs, bool has_bias);
+
+  Value record(Recorder& r, Value x) const { return gather(r, record_share(r, x)); }
+  /// Only this rank's columns.
+  Value record_share(Recorder& r, Value x) const { return r.linear(x, op_); }
+  /// Joins something that is cut as this layer's outputs are.
+  Value gather(Recorder& r, Value share) const { return r.all_gather(share, outputs_.widths); }
+
+ private:
+  Split outputs_;
+  op::Linear op_;
+};
+
+/// down(silu(gate(x)) * up(x))
+class GatedMlp {
+ public:
+  GatedMlp(Context& context, const std::string& name, int64_t hidden, int64_t width, bool has_bias);
+
+  Value record(Recorder& r, Value x) const;
+
+ private:
+  Linear gate_;
+  Linear up_;
+  Linear down_;
+};
+
+/// The embedding and the output head, both cut by token.
+class Vocabulary {
+ public:
+  struct Config {
+    std::string embedding_name;
+    std::string head_name;
+    int64_t size = 0;
+    int64_t hidden = 0;
+    bool tied = false;
+  };
+
+  Vocabulary(Context& context, const Config& config);
+
+  Value record_embedding(Recorder& r) const;
+  /// The whole vocabulary for this rank's share of the rows, so that ranks share the sampling.
+  Value record_logits(Recorder& r, Value x) const;
+
+ private:
+  Split tokens_;
+  Weight embedding_;
+  Weight head_;
+};
+
+}  // namespace lockstep::layers

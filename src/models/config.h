@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+
+namespace lockstep::models {
+
+/// Typed reads from an object in config.json. Null counts as absent, and a field with no fallback
+/// is required. All throw InvalidArgument, naming the field.
+class Config {
+ public:
+  /// Keeps every product of two sizes and a layer count far from overflow.
+  static constexpr int kMaxSize = 1 << 22;
+
+  explicit Config(const Json& object) : object_(object) {}
+
+  bool has(std::string_view key) const { return !object_[key].is_null(); }
+  Config section(std::string_view key) const;
+
+  /// From 1 to `limit`.
+  int size(std::string_view key, std::optional<int> fallback = {}, int limit = kMaxSize) const;
+  double positive(std::string_view key, std::optional<double> fallback = {}) const;
+  bool flag(std::string_view key, bool fallback) const;
+  std::string text(std::string_view key, const std::string& fallback) const;
+  /// These take one value or a list.
+  std::vector<int64_t> integers(std::string_view key) const;
+  std::vector<std::string> texts(std::string_view key) const;
+
+ private:
+  const Json& object_;
+};
+
+}  // namespace lockstep::models

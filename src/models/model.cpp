@@ -1,0 +1,83 @@
+#include "models/model.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "models/llama.h"
+#include "models/qwen.h"
+
+namespace lockstep::models {
+namespace {
+
+struct Family {
+  std::string_view architecture;
+  std::string_view model_type;
+  ModelSpec (*read)(const Config&);
+};
+
+constexpr Family kFamilies[] = {
+    {"LlamaForCausalLM", "llama", read_llama},
+    {"Qwen2ForCausalLM", "qwen2", read_qwen2},
+    {"Qwen3ForCausalLM", "qwen3", read_qwen3},
+};
+
+// A config that was saved without a model names no architecture, only its type.
+const Family& find_family(const Config& config) {
+  const std::vector<std::string> architectures = config.texts("architectures");
+  const std::string name = architectures.empty() ? config.text("model_type", "") : architectures[0];
+  if (name.empty()) fail<InvalidArgument>("it names no architecture and no model_type");
+  std::vector<std::string_view> known;
+  for (const Family& family : kFamilies) {
+    if (name == (architectures.empty() ? family.model_type : family.architecture)) return family;
+    known.push_back(family.architecture);
+  }
+  fail<InvalidArgument>("the architecture {} is not supported; these are: {}", name,
+                        fmt::join(known, ", "));
+}
+
+// Blames the file for what `read` finds wrong. Returns false if there is no such file.
+bool with_config(const std::filesystem::path& path, const std::function<void(const Json&)>& read) {
+  const std::optional<Json> json = read_model_json(path);
+  if (!json) return false;
+  try {
+    read(*json);
+  } catch (const InvalidArgument& error) {
+    fail<ModelError>("{}: {}", path.string(), error.what());
+  }
+  return true;
+}
+
+void add_eos_token_ids(const Config& config, ModelSpec& spec) {
+  for (const int64_t id : config.integers("eos_token_id")) {
+    // An id outside the vocabulary is never drawn, and small test models do have such ids.
+    if (id >= 0 && id < spec.vocab_size) spec.eos_token_ids.push_back(static_cast<TokenId>(id));
+  }
+}
+
+}  // namespace
+
+ModelSpec read_model_spec(const std::filesystem::path& folder) {
+  ModelSpec spec;
+  const bool found = with_config(folder / "config.json", [&](const Json& json) {
+    const Config config(json);
+    const Family& family = find_family(config);
+    if (config.has("quantization_config")) {
+      fail<InvalidArgument>(
+          "checkpoints quantised with {} are not supported; use BF16, F16 or F32",
+          config.section("quantization_config").text("quant_method", "any method"));
+    }
+    spec = family.read(config);
+    spec.architecture = family.architecture;
+    spec.config_hash = hash_bytes(json.dump()).low;
+    add_eos_token_ids(config, spec);
+  });
+  if (!found) fail<ModelError>("{} has no config.json", folder.string());
+  with_config(folder / "generation_config.json",
+              [&](const Json& json) { add_eos_token_ids(Config(json), spec); });
+  return spec;
+}
+
+}  // namespace lockstep::models

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "layers/context.h"
+#include "platform/recorder.h"
+
+namespace lockstep::models {
+
+/// A causal language model, in two halves: few of a step's rows need logits.
+class Model {
+ public:
+  virtual ~Model() = default;
+
+  /// From the batch's tokens to their last hidden states.
+  virtual Value record_hidden(Recorder& r) const = 0;
+  virtual Value record_logits(Recorder& r, Value hidden) const = 0;
+};
+
+/// What the engine needs to know of a model, whatever its family.
+struct ModelSpec {
+  std::string architecture;
+  int vocab_size = 0;
+  int hidden_size = 0;
+  int max_positions = 0;
+  std::vector<TokenId> eos_token_ids;  ///< Of the config and the generation config.
+  uint64_t config_hash = 0;            ///< Lets ranks on several hosts compare their copies.
+  std::function<std::unique_ptr<Model>(layers::Context&)> build;
+};
+
+/// Throws ModelError, naming what is unknown, unsupported or inconsistent.
+ModelSpec read_model_spec(const std::filesystem::path& folder);
+
+}  // namespace lockstep::models

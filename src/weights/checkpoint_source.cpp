@@ -1,0 +1,74 @@
+#include <cstring>
+
+#include "base/error.h"
+#include "weights/checkpoint.h"
+#include "weights/loader.h"
+
+namespace lockstep::weights {
+namespace {
+
+class CheckpointSource : public WeightSource {
+ public:
+  CheckpointSource(const std::filesystem::path& folder, const WeightTable& table)
+      : checkpoint_(folder) {
+    const auto& tensors = checkpoint_.tensors();
+    for (const auto& [stored_name, tensor] : tensors) {
+      // Older checkpoints hold this buffer, which follows from the config.
+      if (stored_name.ends_with("rotary_emb.inv_freq")) continue;
+      const auto alias = table.aliases().find(stored_name);
+      const std::string& name = alias != table.aliases().end() ? alias->second : stored_name;
+      if (name != stored_name && tensors.contains(name) && !are_equal(tensor, tensors.at(name))) {
+        fail<ModelError>(
+            "the config ties {} to {}, but in the checkpoint they differ; set "
+            "tie_word_embeddings to false",
+            stored_name, name);
+      }
+      offers_.push_back({name, tensor.shape, Box::whole(tensor.shape)});
+      stored_.push_back(&tensor);
+    }
+  }
+
+  const std::vector<TensorPart>& offers() const override { return offers_; }
+
+  TensorView read_rows(size_t offer, int64_t first, int64_t count) override {
+    return read(*stored_[offer], first, count, staging_);
+  }
+
+ private:
+  TensorView read(const StoredTensor& tensor, int64_t first, int64_t count,
+                  std::vector<std::byte>& bytes) const {
+    Shape shape = tensor.shape;
+    shape[0] = count;
+    bytes.resize(shape.numel() * size_of(tensor.dtype));
+    checkpoint_.read(tensor, first * (shape.numel() / count), bytes);
+    return TensorView::contiguous(bytes.data(), tensor.dtype, shape);
+  }
+
+  bool are_equal(const StoredTensor& a, const StoredTensor& b) {
+    if (a.dtype != b.dtype || a.shape != b.shape) return false;
+    if (a.shape.ndim() == 0 || a.shape.numel() == 0) return true;  // The planner refuses these.
+    std::vector<std::byte> other;
+    const int64_t step = rows_per_read(a.shape);
+    for (int64_t first = 0; first < a.shape[0]; first += step) {
+      const int64_t count = std::min(step, a.shape[0] - first);
+      read(a, first, count, staging_);
+      read(b, first, count, other);
+      if (std::memcmp(staging_.data(), other.data(), other.size()) != 0) return false;
+    }
+    return true;
+  }
+
+  Checkpoint checkpoint_;
+  std::vector<TensorPart> offers_;
+  std::vector<const StoredTensor*> stored_;
+  std::vector<std::byte> staging_;
+};
+
+}  // namespace
+
+std::unique_ptr<WeightSource> open_checkpoint(const std::filesystem::path& folder,
+                                              const WeightTable& table) {
+  return std::make_unique<CheckpointSource>(folder, table);
+}
+
+}  // namespace lockstep::weights

@@ -1,0 +1,72 @@
+#include "weights/copy_plan.h"
+
+#include <gtest/gtest.h>
+#include <rapidcheck/gtest.h>
+
+#include <random>
+
+#include "lockstep/error.h"
+#include "support/expect_error.h"
+
+namespace lockstep::weights {
+namespace {
+
+const Shape kShape{4, 3, 5};
+
+std::vector<TensorPart> random_parts(std::mt19937& random, size_t count) {
+  std::vector<TensorPart> parts;
+  for (size_t i = 0; i < count; ++i) {
+    Box box = Box::whole(kShape);
+    for (int axis = 0; axis < kShape.ndim(); ++axis) {
+      const int64_t start = random() % kShape[axis];
+      if (random() % 2 == 0) box = box.narrow(axis, start, random() % (kShape[axis] - start + 1));
+    }
+    parts.push_back({i % 2 == 0 ? "even" : "odd", kShape, box});
+  }
+  return parts;
+}
+
+// The offers from which the plan fills one element of a need.
+std::vector<size_t> planned_sources(const CopyPlan& plan, size_t need, const Box& element) {
+  std::vector<size_t> sources;
+  for (const Copy& copy : plan.copies) {
+    if (copy.need == need && intersect(copy.box, element)) sources.push_back(copy.offer);
+  }
+  return sources;
+}
+
+RC_GTEST_PROP(CopyPlan, FillsEachNeededElementOnceFromItsFirstOffer, (uint32_t seed)) {
+  std::mt19937 random(seed);
+  const std::vector<TensorPart> needs = random_parts(random, 4);
+  const std::vector<TensorPart> offers = random_parts(random, random() % 12);
+  const CopyPlan plan = plan_copies(needs, offers);
+  for (size_t need = 0; need < needs.size(); ++need) {
+    bool is_complete = true;
+    for (int64_t i = 0; i < kShape.numel(); ++i) {
+      const Box element{{i / 15, i / 5 % 3, i % 5}, {1, 1, 1}};
+      const auto first = std::ranges::find_if(offers, [&](const TensorPart& offer) {
+        return offer.name == needs[need].name && intersect(offer.box, element);
+      });
+      std::vector<size_t> expected;
+      if (intersect(needs[need].box, element)) {
+        if (first != offers.end()) expected.push_back(first - offers.begin());
+        is_complete = is_complete && first != offers.end();
+      }
+      RC_ASSERT(planned_sources(plan, need, element) == expected);
+    }
+    RC_ASSERT(is_complete == (std::ranges::count(plan.incomplete, need) == 0));
+  }
+}
+
+TEST(CopyPlan, RefusesAnUnknownNameOrAnotherShape) {
+  using Parts = std::vector<TensorPart>;
+  const Parts needs{{"w", {2, 3}, Box::whole({2, 3})}};
+  const Parts unknown{{"v", {2, 3}, Box::whole({2, 3})}};
+  const Parts transposed{{"w", {3, 2}, Box::whole({3, 2})}};
+  EXPECT_ERROR(plan_copies(needs, unknown), ModelError, "has no tensor v");
+  EXPECT_ERROR(plan_copies(needs, transposed), ModelError,
+               "w has the shape [3, 2], but the config implies [2, 3]");
+}
+
+}  // namespace
+}  // namespace lockstep::weights
