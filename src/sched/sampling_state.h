@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <span>
+
+#include "sched/step_plan.h"
+
+namespace lockstep::sched {
+
+/// What of the model and the engine's options matters to sampling.
+struct SamplingRules {
+  int vocab_size = 0;
+  std::vector<TokenId> eos_token_ids;
+  LogprobsMode logprobs_mode = LogprobsMode::kRaw;
+};
+
+/// What one sample's next draw depends on, apart from the logits. Its random number is a function
+/// of the seed and all tokens so far, so neither scheduling nor an abort and resubmit changes it.
+class SamplingState {
+ public:
+  /// The rules and the parameters must outlive this.
+  SamplingState(const SamplingRules& rules, const SamplingParams& params, int64_t seed)
+      : rules_(&rules), params_(&params), seed_(seed) {}
+
+  void start(std::span<const TokenId> prompt);
+  void append(TokenId token);
+
+  bool scores_prompt() const { return params_->prompt_logprobs.has_value(); }
+  /// Adds the row that draws the next token.
+  void plan_draw(int source_row, StepPlan& plan) const;
+  /// Adds a row that scores a token of the prompt.
+  void plan_score(int source_row, TokenId token, StepPlan& plan) const;
+
+ private:
+  int top_count(int asked) const;
+  void plan_adjustments(std::vector<LogitAdjustment>& out) const;
+
+  const SamplingRules* rules_;
+  const SamplingParams* params_;
+  int64_t seed_;
+  uint64_t history_ = 0;
+  int generated_ = 0;
+  // How often each token is in the output; 0 if only in the prompt. Kept only for penalties.
+  std::map<TokenId, int> counts_;
+};
+
+}  // namespace lockstep::sched

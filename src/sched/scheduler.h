@@ -1,0 +1,97 @@
+#pragma once
+
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "sched/block_pool.h"
+#include "sched/sampling_state.h"
+#include "sched/step_plan.h"
+
+namespace lockstep::sched {
+
+/// One sample of a request. Its owner keeps it in place until it has left the scheduler.
+struct Sequence {
+  RequestId request = 0;
+  int index = 0;
+  SamplingState sampling;
+
+  std::vector<TokenId> tokens;  ///< The prompt and the output so far.
+  int prompt_length = 0;
+  int computed = 0;  ///< How many tokens have their KV in `blocks`.
+  /// The first position whose hidden state is still needed to score the prompt, if any is.
+  std::optional<int> next_scored;
+  std::optional<int> cached_tokens;  ///< Found in the prefix cache when it was first admitted.
+  std::vector<BlockId> blocks;
+  std::vector<Hash128> block_hashes;
+  /// Samples that fork from this one at the end of the prompt, and have no tokens until then.
+  std::vector<Sequence*> followers;
+
+  void append(TokenId token) {
+    tokens.push_back(token);
+    sampling.append(token);
+  }
+};
+
+struct Step {
+  StepPlan plan;
+  std::vector<Sequence*> owners;  ///< Of each of the plan's samples.
+};
+
+/// Continuous batching, first come first served. Each step gives the running sequences their next
+/// token or chunk, and admits waiting ones into what is left. When KV blocks run out, the youngest
+/// sequence gives up its own and is computed again later.
+class Scheduler {
+ public:
+  struct Limits {
+    int max_sequences = 0;
+    int max_tokens = 0;  ///< In one step.
+    int blocks = 0;
+    int spare_blocks = 0;  ///< See BlockPool.
+    bool prefix_caching = true;
+  };
+
+  struct Counters {
+    int64_t steps = 0;
+    int64_t computed_tokens = 0;
+    int64_t cached_tokens = 0;
+    int64_t prefill_chunks = 0;
+    int64_t preemptions = 0;
+  };
+
+  explicit Scheduler(const Limits& limits)
+      : limits_(limits), pool_(limits.blocks, limits.spare_blocks) {}
+
+  /// Queues the samples of one prompt. Each must fit the KV cache alone, at its full length.
+  void add(std::span<Sequence> samples, std::span<const TokenId> prompt);
+  bool has_work() const { return !running_.empty() || !waiting_.empty(); }
+
+  /// Plans the next step, which must then be run. Before the one after it, each sequence that drew
+  /// a token must have it appended or be finished.
+  Step schedule();
+  void finish(Sequence& sequence);
+  /// Drops all samples of a request, running or waiting.
+  void remove(RequestId request);
+
+  const Counters& counters() const { return counters_; }
+  const BlockPool& pool() const { return pool_; }
+
+ private:
+  bool make_room(Sequence& sequence, StepPlan& plan);
+  void preempt_youngest();
+  bool admit(Sequence& sequence);
+  std::vector<BlockId> find_cached(Sequence& sequence) const;
+  size_t advance(size_t place, Step& step);
+  void plan_scores(Sequence& sequence, const Chunk& chunk, Step& step);
+  void fork(const Sequence& leader, Sequence& follower);
+  void release_blocks(Sequence& sequence);
+
+  Limits limits_;
+  BlockPool pool_;
+  std::vector<Sequence*> running_;  // Oldest first.
+  std::deque<Sequence*> waiting_;
+  int seats_ = 0;  // The running sequences and their followers.
+  Counters counters_;
+};
+
+}  // namespace lockstep::sched

@@ -1,0 +1,1 @@
+lockstep_test(sched SOURCES scheduler_test.cpp DEPENDS lockstep_sched)
