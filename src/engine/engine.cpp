@@ -1,0 +1,118 @@
+#include "lockstep/engine.h"
+
+#include <atomic>
+#include <random>
+
+#include "base/hash.h"
+#include "base/log.h"
+#include "engine/driver.h"
+#include "engine/intake.h"
+#include "engine/options.h"
+#include "engine/output_stream.h"
+
+namespace lockstep {
+namespace {
+
+// 53 bits, so that every JSON reader keeps a seed exact.
+int64_t to_seed(uint64_t bits) { return static_cast<int64_t>(bits >> 11); }
+
+int64_t choose_seed(const EngineOptions& options) {
+  if (options.seed) return *options.seed;
+  std::random_device entropy;
+  const int64_t seed = to_seed(std::uniform_int_distribution<uint64_t>()(entropy));
+  log::info("the seed is {}", seed);
+  return seed;
+}
+
+// Reads it while the ranks read the weights.
+worker::TokenizerSource start_loading_tokenizer(const std::string& folder) {
+  const auto loading = std::async(std::launch::async, text::Tokenizer::load, folder).share();
+  return [loading] { return loading.get(); };
+}
+
+}  // namespace
+
+class Engine::Impl {
+ public:
+  explicit Impl(const EngineOptions& options)
+      : Impl(options, start_loading_tokenizer(options.model)) {}
+
+  engine::Driver driver;
+  const engine::Intake intake;
+  const int64_t seed;
+  std::atomic<uint64_t> unseeded_requests{0};
+
+ private:
+  Impl(const EngineOptions& options, const worker::TokenizerSource& tokenizer)
+      : driver(options, tokenizer),
+        intake(driver.plan(), tokenizer()),
+        seed(choose_seed(options)) {}
+};
+
+Engine::Engine(const EngineOptions& options)
+    : impl_(std::make_shared<Impl>(engine::resolve_options(options))) {}
+
+Engine::~Engine() { shutdown(); }
+
+RequestId Engine::submit(Request request, OutputCallback on_output) {
+  if (!on_output) fail<InvalidArgument>("the output callback is empty");
+  const std::optional<uint64_t> seed_index = request.seed_index;
+  worker::Submit accepted = impl_->intake.accept(std::move(request));
+  if (!accepted.params.seed) {
+    const uint64_t index = seed_index ? *seed_index : impl_->unseeded_requests++;
+    accepted.params.seed = to_seed(hash_combine(impl_->seed, index));
+  }
+  return impl_->driver.submit(std::move(accepted), std::move(on_output));
+}
+
+OutputStream Engine::submit(Request request) {
+  auto state = std::make_unique<OutputStream::State>();
+  state->id = submit(std::move(request), state->callback());
+  state->abort = [engine = std::weak_ptr(impl_), id = state->id] {
+    if (const std::shared_ptr<Impl> impl = engine.lock()) impl->driver.abort(id);
+  };
+  return OutputStream(std::move(state));
+}
+
+std::vector<RequestOutput> Engine::generate(std::vector<Request> requests) {
+  std::vector<OutputStream> streams;
+  streams.reserve(requests.size());
+  for (Request& request : requests) streams.push_back(submit(std::move(request)));
+  std::vector<RequestOutput> outputs;
+  outputs.reserve(streams.size());
+  for (OutputStream& stream : streams) outputs.push_back(stream.collect());
+  return outputs;
+}
+
+void Engine::abort(RequestId id) { impl_->driver.abort(id); }
+
+std::vector<TokenId> Engine::tokenize(std::string_view text, bool add_special_tokens) const {
+  return impl_->intake.tokenizer().encode(text, add_special_tokens);
+}
+
+std::string Engine::detokenize(std::span<const TokenId> tokens, bool skip_special_tokens) const {
+  for (const TokenId token : tokens) impl_->intake.check_token(token, "the list");
+  return impl_->intake.tokenizer().decode(tokens, skip_special_tokens);
+}
+
+std::string Engine::apply_chat_template(const Chat& chat) const {
+  return impl_->intake.chat_template().render(chat);
+}
+
+const EnginePlan& Engine::plan() const { return impl_->driver.plan(); }
+int64_t Engine::seed() const { return impl_->seed; }
+EngineStats Engine::stats() const { return impl_->driver.stats(); }
+void Engine::shutdown() { impl_->driver.shutdown(); }
+
+void follow_engine(const EngineOptions& options) {
+  if (!options.external_launcher) fail<InvalidArgument>("follow_engine() needs external_launcher");
+  const EngineOptions resolved = engine::resolve_options(options);
+  engine::LocalJob job(resolved, nullptr);
+  if (job.world().rank() == 0) {
+    fail<InvalidArgument>(
+        "the first launched process constructs the Engine; only the others follow it");
+  }
+  job.run_own_rank(resolved, nullptr);
+}
+
+}  // namespace lockstep

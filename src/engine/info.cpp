@@ -1,0 +1,34 @@
+#include "lockstep/info.h"
+
+#include "base/host.h"
+#include "engine/options.h"
+#include "engine/platforms.h"
+#include "lockstep/comm/group.h"
+#include "worker/resource_plan.h"
+
+namespace lockstep {
+
+SystemInfo system_info() {
+  const std::vector<std::string> kernel_sets =
+      engine::make_platform({.name = "cpu"})->kernel_sets();
+  return {.version = LOCKSTEP_VERSION,
+          .kernel_set = kernel_sets.back(),
+          .kernel_sets = kernel_sets,
+          .platforms = engine::platform_names(),
+          .backends = comm::known_backends(),
+          .cpus = allowed_cpus(),
+          .available_memory_bytes = available_host_memory()};
+}
+
+EnginePlan plan_engine(const EngineOptions& options) {
+  const EngineOptions resolved = engine::resolve_options(options, weights::ModelFiles::kConfig);
+  const int ranks = options.data_parallel_size * options.tensor_parallel_size;
+  const auto platform = engine::make_platform({.name = options.platform, .local_size = ranks});
+  EnginePlan plan = worker::plan_memory(models::read_model_spec(resolved.model), resolved,
+                                        *platform, platform->available_memory());
+  plan.kernel_set = platform->kernel_sets().back();
+  plan.threads = worker::threads_per_rank(options, ranks);
+  return plan;
+}
+
+}  // namespace lockstep

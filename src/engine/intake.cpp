@@ -1,0 +1,60 @@
+#include "engine/intake.h"
+
+namespace lockstep::engine {
+
+worker::Submit Intake::accept(Request request) const {
+  const SamplingParams& params = request.params;
+  params.validate();
+  for (const TokenId token : params.stop_token_ids) check_token(token, "stop_token_ids");
+  for (const auto& [token, bias] : params.logit_bias) check_token(token, "logit_bias");
+  if (!params.stop.empty()) tokenizer();
+
+  std::vector<TokenId> prompt = tokens_of(std::move(request.prompt));
+  check_length(std::ssize(prompt), params.max_tokens);
+  for (const TokenId token : prompt) check_token(token, "the prompt");
+  return {
+      .prompt = std::move(prompt), .params = std::move(request.params), .stream = request.stream};
+}
+
+const text::Tokenizer& Intake::tokenizer() const {
+  if (!tokenizer_) {
+    fail<InvalidArgument>(
+        "the model has no tokenizer.json, so it takes token ids only, and no stop strings");
+  }
+  return *tokenizer_;
+}
+
+void Intake::check_token(TokenId token, std::string_view place) const {
+  if (token >= 0 && token < plan_.vocab_size) return;
+  fail<InvalidArgument>("the token id {} in {} is out of range; the vocabulary has the ids 0 to {}",
+                        token, place, plan_.vocab_size - 1);
+}
+
+std::vector<TokenId> Intake::tokens_of(Prompt prompt) const {
+  if (const auto* text = std::get_if<std::string>(&prompt)) {
+    return tokenizer().encode(*text, /*add_special_tokens=*/true);
+  }
+  if (const auto* chat = std::get_if<Chat>(&prompt)) {
+    return tokenizer().encode(chat_template_.render(*chat), /*add_special_tokens=*/false);
+  }
+  return std::get<std::vector<TokenId>>(std::move(prompt));
+}
+
+void Intake::check_length(int64_t prompt_length, int64_t max_tokens) const {
+  if (prompt_length == 0) fail<InvalidArgument>("the prompt is empty");
+  if (prompt_length > plan_.max_model_len) {
+    fail<InvalidArgument>("the prompt has {} tokens; max_model_len is {}", prompt_length,
+                          plan_.max_model_len);
+  }
+  // Stopping at the cache's size instead would let the free memory decide an output. The last token
+  // needs no room, since nothing is computed from it.
+  const int64_t longest = std::min<int64_t>(prompt_length + max_tokens, plan_.max_model_len);
+  if (std::max(prompt_length, longest - 1) > plan_.kv_cache_tokens) {
+    fail<InvalidArgument>(
+        "the prompt has {} tokens and max_tokens is {}, but the KV cache holds {} "
+        "(kv_cache_tokens)",
+        prompt_length, max_tokens, plan_.kv_cache_tokens);
+  }
+}
+
+}  // namespace lockstep::engine

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "lockstep/options.h"
+#include "weights/hub.h"
+
+namespace lockstep::engine {
+
+/// Checks the options, and returns them with `model` as an absolute folder. Of a hub model it
+/// fetches what the load format needs, but no more than `most`.
+EngineOptions resolve_options(EngineOptions options,
+                              weights::ModelFiles most = weights::ModelFiles::kAll);
+
+}  // namespace lockstep::engine

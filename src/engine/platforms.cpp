@@ -1,0 +1,27 @@
+#include "engine/platforms.h"
+
+#include <fmt/format.h>
+
+#include "base/error.h"
+#include "base/plugins.h"
+#include "cpu/cpu_platform.h"
+
+namespace lockstep::engine {
+
+std::unique_ptr<Platform> make_platform(const PlatformOptions& options) {
+  if (options.name == "cpu") return cpu::make_platform(options);
+  if (const PlatformEntry* entry = plugins::find_platform(options.name))
+    return entry->create(options);
+  fail<InvalidArgument>(
+      "the platform \"{}\" is unknown; these are known: {}. LOCKSTEP_PLUGIN_PATH adds folders of "
+      "plugins",
+      options.name, fmt::join(platform_names(), ", "));
+}
+
+std::vector<std::string> platform_names() {
+  std::vector<std::string> names = plugins::platform_names();
+  names.insert(names.begin(), "cpu");
+  return names;
+}
+
+}  // namespace lockstep::engine

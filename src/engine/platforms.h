@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "lockstep/plugin/platform.h"
+
+namespace lockstep::engine {
+
+/// The built-in platform or a plugin's. An unknown name is an InvalidArgument that lists the known.
+std::unique_ptr<Platform> make_platform(const PlatformOptions& options);
+
+std::vector<std::string> platform_names();
+
+}  // namespace lockstep::engine

@@ -1,0 +1,102 @@
+#include "lockstep/request.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "text/utf8.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kMaxStopStrings = 256;
+constexpr size_t kMaxStopBytes = 4096;
+constexpr double kMaxBias = 1e30;
+
+template <typename T>
+void require(bool holds, std::string_view name, T value, std::string_view rule) {
+  if (!holds) fail<InvalidArgument>("{} is {}; it must be {}", name, value, rule);
+}
+
+void validate_distribution(const SamplingParams& p) {
+  require(p.temperature >= 0 && std::isfinite(p.temperature), "temperature", p.temperature,
+          "0 or more");
+  require(p.top_p > 0 && p.top_p <= 1, "top_p", p.top_p, "above 0 and at most 1");
+  require(p.top_k >= -1, "top_k", p.top_k, "positive, or 0 or -1 for off");
+  require(p.min_p >= 0 && p.min_p <= 1, "min_p", p.min_p, "from 0 to 1");
+  require(p.repetition_penalty > 0 && std::isfinite(p.repetition_penalty), "repetition_penalty",
+          p.repetition_penalty, "above 0");
+  require(std::abs(p.presence_penalty) <= 2, "presence_penalty", p.presence_penalty,
+          "from -2 to 2");
+  require(std::abs(p.frequency_penalty) <= 2, "frequency_penalty", p.frequency_penalty,
+          "from -2 to 2");
+  for (const auto& [token, bias] : p.logit_bias) {
+    require(std::abs(bias) <= kMaxBias || bias == -HUGE_VAL, "a logit_bias", bias,
+            "from -1e30 to 1e30, or -inf");
+  }
+}
+
+void validate_stopping(const SamplingParams& p) {
+  require(p.max_tokens >= 0, "max_tokens", p.max_tokens, "0 or more");
+  require(p.min_tokens >= 0 && p.min_tokens <= p.max_tokens, "min_tokens", p.min_tokens,
+          fmt::format("from 0 to max_tokens ({})", p.max_tokens));
+  require(p.stop.size() <= kMaxStopStrings, "the number of stop strings", p.stop.size(),
+          fmt::format("at most {}", kMaxStopStrings));
+  for (const std::string& stop : p.stop) {
+    require(!stop.empty() && stop.size() <= kMaxStopBytes, "the length of a stop string",
+            stop.size(), fmt::format("from 1 to {} bytes", kMaxStopBytes));
+    text::utf8::require_valid(stop, "a stop string");
+  }
+}
+
+template <typename T>
+void move_to_end(std::vector<T>& to, std::vector<T>& from) {
+  std::ranges::move(from, std::back_inserter(to));
+}
+
+}  // namespace
+
+void SamplingParams::validate() const {
+  require(n >= 1 && n <= kMaxSamples, "n", n, fmt::format("from 1 to {}", kMaxSamples));
+  validate_distribution(*this);
+  validate_stopping(*this);
+  constexpr std::string_view kCountRule = "0 or more, or -1 for all";
+  if (logprobs) require(*logprobs >= -1, "logprobs", *logprobs, kCountRule);
+  if (prompt_logprobs)
+    require(*prompt_logprobs >= -1, "prompt_logprobs", *prompt_logprobs, kCountRule);
+}
+
+Chat Chat::of(const std::vector<ChatMessage>& messages) {
+  Json::Array list;
+  for (const auto& [role, content] : messages) {
+    // JSON would replace the bad bytes without a word.
+    text::utf8::require_valid(role, "a role");
+    text::utf8::require_valid(content, "a message");
+    list.emplace_back(Json::Object{{"role", role}, {"content", content}});
+  }
+  return {.messages_json = Json(std::move(list)).dump()};
+}
+
+void RequestOutput::append(RequestOutput piece) {
+  id = piece.id;
+  status = piece.status;
+  error = std::move(piece.error);
+  move_to_end(prompt_token_ids, piece.prompt_token_ids);
+  move_to_end(prompt_logprobs, piece.prompt_logprobs);
+  num_cached_tokens += piece.num_cached_tokens;
+  for (CompletionOutput& news : piece.outputs) {
+    const auto sample = std::ranges::lower_bound(outputs, news.index, {}, &CompletionOutput::index);
+    if (sample == outputs.end() || sample->index != news.index) {
+      outputs.insert(sample, std::move(news));
+      continue;
+    }
+    sample->text += news.text;
+    move_to_end(sample->token_ids, news.token_ids);
+    move_to_end(sample->logprobs, news.logprobs);
+    sample->finish_reason = news.finish_reason;
+    sample->stop_reason = std::move(news.stop_reason);
+  }
+}
+
+}  // namespace lockstep

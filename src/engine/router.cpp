@@ -1,0 +1,67 @@
+#include "engine/router.h"
+
+#include <algorithm>
+#include <tuple>
+
+namespace lockstep::engine {
+
+void Router::submit(worker::Submit request) {
+  const RequestId id = request.id;
+  waiting_.emplace(id, std::move(request));
+  fill_replicas();
+}
+
+void Router::abort(RequestId id) {
+  if (const auto waiting = waiting_.find(id); waiting != waiting_.end()) send(waiting);
+  if (const auto sent = sent_.find(id); sent != sent_.end())
+    send_(sent->second.replica, worker::Abort{id});
+}
+
+void Router::send_all_waiting() {
+  while (!waiting_.empty()) send(waiting_.begin());
+}
+
+void Router::take_report(const worker::Report& report) {
+  Load& load = loads_[report.replica];
+  load.ended_samples = report.ended_samples;
+  for (const RequestOutput& output : report.outputs) {
+    if (output.status == RequestStatus::kRunning) continue;
+    load.prompt_tokens -= sent_.at(output.id).prompt_tokens;
+    sent_.erase(output.id);
+  }
+  fill_replicas();
+}
+
+std::vector<int64_t> Router::requests_per_replica() const {
+  std::vector<int64_t> counts(loads_.size());
+  std::ranges::transform(loads_, counts.begin(), &Load::requests);
+  return counts;
+}
+
+bool Router::has_room(const Load& load) const {
+  return load.live_samples() < room_.samples && load.prompt_tokens < room_.prompt_tokens;
+}
+
+int Router::least_busy() const {
+  const auto busyness = [this](const Load& load) {
+    return std::tuple(!has_room(load), load.live_samples(), load.prompt_tokens, load.requests);
+  };
+  return static_cast<int>(std::ranges::min_element(loads_, {}, busyness) - loads_.begin());
+}
+
+void Router::send(Waiting::iterator request) {
+  worker::Submit submit = std::move(waiting_.extract(request).mapped());
+  const Sent sent{least_busy(), std::ssize(submit.prompt)};
+  Load& load = loads_[sent.replica];
+  ++load.requests;
+  load.samples += submit.params.n;
+  load.prompt_tokens += sent.prompt_tokens;
+  sent_.emplace(submit.id, sent);
+  send_(sent.replica, std::move(submit));
+}
+
+void Router::fill_replicas() {
+  while (!waiting_.empty() && has_room(loads_[least_busy()])) send(waiting_.begin());
+}
+
+}  // namespace lockstep::engine

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <unordered_map>
+#include <vector>
+
+#include "worker/messages.h"
+
+namespace lockstep::engine {
+
+/// Holds requests back until a replica has room, and then hands each to the least busy one. No
+/// replica is left with a backlog while another idles. It does no I/O and takes no lock.
+class Router {
+ public:
+  struct Room {
+    int64_t samples = 0;
+    int64_t prompt_tokens = 0;
+  };
+
+  using Send = std::function<void(int replica, worker::Command)>;
+
+  Router(int replicas, Room room, Send send)
+      : room_(room), send_(std::move(send)), loads_(replicas) {}
+
+  /// Ids must rise.
+  void submit(worker::Submit request);
+  /// A request that still waits is sent too, so that every output comes from a replica.
+  void abort(RequestId id);
+  void send_all_waiting();
+  void take_report(const worker::Report& report);
+
+  std::vector<int64_t> requests_per_replica() const;
+
+ private:
+  struct Load {
+    int64_t requests = 0;  // These three count from the start.
+    int64_t samples = 0;
+    int64_t ended_samples = 0;
+    int64_t prompt_tokens = 0;
+
+    int64_t live_samples() const { return samples - ended_samples; }
+  };
+
+  struct Sent {
+    int replica = 0;
+    int64_t prompt_tokens = 0;
+  };
+
+  using Waiting = std::map<RequestId, worker::Submit>;
+
+  bool has_room(const Load& load) const;
+  int least_busy() const;
+  void send(Waiting::iterator request);
+  void fill_replicas();
+
+  Room room_;
+  Send send_;
+  std::vector<Load> loads_;
+  Waiting waiting_;
+  std::unordered_map<RequestId, Sent> sent_;
+};
+
+}  // namespace lockstep::engine

@@ -1,0 +1,120 @@
+#include "worker/active_request.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace lockstep::worker {
+namespace {
+
+bool contains(const std::vector<TokenId>& tokens, TokenId token) {
+  return std::ranges::find(tokens, token) != tokens.end();
+}
+
+}  // namespace
+
+ActiveRequest::ActiveRequest(Submit submit, const sched::SamplingRules& rules, int max_model_len,
+                             const text::Tokenizer* tokenizer)
+    : submit_(std::move(submit)),
+      rules_(rules),
+      token_limit_(std::min<int>(submit_.params.max_tokens, max_model_len - submit_.prompt.size())),
+      unfinished_(submit_.params.n),
+      samples_(submit_.params.n) {
+  const SamplingParams& params = submit_.params;
+  for (int index = 0; index < params.n; ++index) {
+    const auto seed = static_cast<int64_t>(static_cast<uint64_t>(*params.seed) + index);
+    Sample& sample = samples_[index];
+    sample.undelivered.index = index;
+    if (params.temperature > 0) sample.undelivered.seed = seed;
+    if (tokenizer != nullptr) sample.text.emplace(*tokenizer, submit_.prompt, params);
+    // A request that only scores its prompt runs one sequence, and discards the token it draws.
+    if (may_generate() || (index == 0 && params.prompt_logprobs)) {
+      sequences_.push_back({submit_.id, index, sched::SamplingState(rules, params, seed)});
+    }
+  }
+}
+
+void ActiveRequest::add_prompt_logprobs(PositionLogprobs logprobs) {
+  prompt_logprobs_.push_back(std::move(logprobs));
+}
+
+bool ActiveRequest::add_token(sched::Sequence& sequence, TokenId token, PositionLogprobs logprobs) {
+  if (!may_generate()) {
+    finish_all(FinishReason::kLength);
+    return true;
+  }
+  sequence.append(token);
+  Sample& sample = samples_[sequence.index];
+  sample.has_news = true;
+  sample.undelivered.token_ids.push_back(token);
+  if (submit_.params.logprobs) sample.undelivered.logprobs.push_back(std::move(logprobs));
+  check_stop(sample, token, static_cast<int>(sequence.tokens.size()) - sequence.prompt_length);
+  return sample.undelivered.finish_reason != FinishReason::kUnfinished;
+}
+
+// A token that stops the sample never reaches its text.
+void ActiveRequest::check_stop(Sample& sample, TokenId token, int generated) {
+  const SamplingParams& params = submit_.params;
+  const bool may_stop = generated >= params.min_tokens;
+  if (may_stop && !params.ignore_eos && contains(rules_.eos_token_ids, token)) {
+    finish(sample, FinishReason::kStop);
+  } else if (may_stop && contains(params.stop_token_ids, token)) {
+    finish(sample, FinishReason::kStop, token);
+  } else if (auto stop = sample.text ? sample.text->push(token, may_stop) : std::nullopt) {
+    finish(sample, FinishReason::kStop, std::move(*stop));
+  } else if (generated == token_limit_) {
+    finish(sample, FinishReason::kLength);
+  }
+}
+
+void ActiveRequest::finish(Sample& sample, FinishReason reason, StopReason stop_reason) {
+  sample.undelivered.finish_reason = reason;
+  sample.undelivered.stop_reason = std::move(stop_reason);
+  if (sample.text) sample.text->finish();
+  sample.has_news = true;
+  --unfinished_;
+}
+
+void ActiveRequest::finish_all(FinishReason reason) {
+  for (Sample& sample : samples_) {
+    if (sample.undelivered.finish_reason == FinishReason::kUnfinished) finish(sample, reason);
+  }
+}
+
+void ActiveRequest::fail(std::string cause) {
+  error_ = std::move(cause);
+  finish_all(FinishReason::kAbort);
+}
+
+std::optional<RequestOutput> ActiveRequest::take_output() {
+  if (unfinished_ > 0 && !submit_.stream) return std::nullopt;
+  RequestOutput output{.id = submit_.id, .error = error_};
+  if (!error_.empty()) {
+    output.status = RequestStatus::kFailed;
+    return output;
+  }
+  if (unfinished_ == 0) output.status = RequestStatus::kFinished;
+  for (Sample& sample : samples_) {
+    if (std::exchange(sample.has_news, false)) output.outputs.push_back(take_news(sample));
+  }
+  if (output.outputs.empty()) return std::nullopt;
+
+  if (!std::exchange(is_prompt_delivered_, true)) {
+    output.prompt_token_ids = submit_.prompt;
+    output.prompt_logprobs = std::move(prompt_logprobs_);
+    if (!sequences_.empty()) output.num_cached_tokens = sequences_[0].cached_tokens.value_or(0);
+  }
+  return output;
+}
+
+CompletionOutput ActiveRequest::take_news(Sample& sample) {
+  CompletionOutput& rest = sample.undelivered;
+  return {.index = rest.index,
+          .text = sample.text ? sample.text->take() : "",
+          .token_ids = std::exchange(rest.token_ids, {}),
+          .logprobs = std::exchange(rest.logprobs, {}),
+          .finish_reason = rest.finish_reason,
+          .stop_reason = rest.stop_reason,
+          .seed = rest.seed};
+}
+
+}  // namespace lockstep::worker

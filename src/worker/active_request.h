@@ -1,0 +1,60 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "sched/scheduler.h"
+#include "text/output_text.h"
+#include "worker/messages.h"
+
+namespace lockstep::worker {
+
+/// A request inside a replica: its samples, the rules that stop them, and their undelivered output.
+class ActiveRequest {
+ public:
+  /// Without a tokenizer there is no text.
+  ActiveRequest(Submit submit, const sched::SamplingRules& rules, int max_model_len,
+                const text::Tokenizer* tokenizer);
+  ActiveRequest(const ActiveRequest&) = delete;
+  ActiveRequest& operator=(const ActiveRequest&) = delete;
+
+  std::span<const TokenId> prompt() const { return submit_.prompt; }
+  std::span<sched::Sequence> sequences() { return sequences_; }
+  int samples() const { return submit_.params.n; }
+  int unfinished() const { return unfinished_; }
+  bool may_generate() const { return token_limit_ > 0; }
+
+  void add_prompt_logprobs(PositionLogprobs logprobs);
+  /// Returns whether the sequence has ended.
+  bool add_token(sched::Sequence& sequence, TokenId token, PositionLogprobs logprobs);
+  /// Ends all samples that are still running.
+  void finish_all(FinishReason reason);
+  void fail(std::string cause);
+
+  /// What is ready to be delivered: all at the end, and before that the news of a stream.
+  std::optional<RequestOutput> take_output();
+
+ private:
+  struct Sample {
+    CompletionOutput undelivered;
+    std::optional<text::OutputText> text;
+    bool has_news = false;
+  };
+
+  void check_stop(Sample& sample, TokenId token, int generated);
+  void finish(Sample& sample, FinishReason reason, StopReason stop_reason = {});
+  static CompletionOutput take_news(Sample& sample);
+
+  Submit submit_;
+  const sched::SamplingRules& rules_;
+  int token_limit_;
+  int unfinished_;
+  std::vector<sched::Sequence> sequences_;
+  std::vector<Sample> samples_;
+  std::vector<PositionLogprobs> prompt_logprobs_;
+  bool is_prompt_delivered_ = false;
+  std::string error_;
+};
+
+}  // namespace lockstep::worker

@@ -1,0 +1,95 @@
+#include "worker/resource_plan.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "base/error.h"
+#include "base/host.h"
+#include "worker/model_share.h"
+
+namespace lockstep::worker {
+namespace {
+
+// By default the cache leaves half of the free memory to others, such as a trainer.
+constexpr int64_t kDefaultKvDivisor = 2;
+
+std::string gibibytes(double bytes) { return fmt::format("{:.2f} GiB", bytes / (1 << 30)); }
+
+RankPlan plan_rank(const ModelShare& share, const Platform& platform, bool eager) {
+  RankPlan plan{.weight_bytes = static_cast<int64_t>(share.weights().bytes()),
+                .kv_bytes_per_token = static_cast<int64_t>(share.kv_block_bytes() / kBlockTokens)};
+  plan.scratch_bytes = share.hidden_bytes() + platform.scratch_bytes(share.body(), eager) +
+                       platform.scratch_bytes(share.head(), eager);
+  for (const Op& op : share.body().ops) {
+    if (const auto* attention = std::get_if<op::PagedAttention>(&op.operation)) {
+      plan.kv_heads = attention->cache.heads;
+      plan.query_heads = share.body().type(*op.output).width / attention->cache.head_dim;
+    }
+  }
+  return plan;
+}
+
+int resolve_max_model_len(const models::ModelSpec& spec, const EngineOptions& options) {
+  const int length = options.max_model_len.value_or(spec.max_positions);
+  if (length > spec.max_positions) {
+    fail<InvalidArgument>("max_model_len is {}, but the model's max_position_embeddings is {}",
+                          length, spec.max_positions);
+  }
+  return length;
+}
+
+// How many KV blocks fit beside the weights and the scratch memory, on every rank.
+int64_t blocks_that_fit(const EnginePlan& plan, int64_t available_bytes) {
+  int64_t blocks = std::numeric_limits<int32_t>::max();
+  for (const RankPlan& rank : plan.ranks) {
+    const int64_t block_bytes = rank.kv_bytes_per_token * kBlockTokens;
+    const int64_t rest = available_bytes - rank.weight_bytes - rank.scratch_bytes;
+    if (rest < block_bytes) {
+      fail<ModelError>(
+          "the model does not fit in memory: in {} a rank needs {} for weights, {} for activations "
+          "(see max_num_batched_tokens) and a KV cache, but has {} available",
+          plan.dtype, gibibytes(rank.weight_bytes), gibibytes(rank.scratch_bytes),
+          gibibytes(available_bytes));
+    }
+    if (block_bytes > 0) blocks = std::min(blocks, rest / block_bytes);
+  }
+  return blocks;
+}
+
+int64_t resolve_kv_blocks(const EnginePlan& plan, const EngineOptions& options, int64_t fitting) {
+  if (!options.kv_cache_tokens) {
+    const int64_t useful = options.max_num_seqs * ceil_div(plan.max_model_len, kBlockTokens);
+    return std::min(useful, ceil_div(fitting, kDefaultKvDivisor));
+  }
+  if (*options.kv_cache_tokens > fitting * kBlockTokens) {
+    fail<ModelError>(
+        "a KV cache of {} tokens does not fit in memory; kv_cache_tokens can be {} at most",
+        *options.kv_cache_tokens, fitting * kBlockTokens);
+  }
+  return ceil_div(*options.kv_cache_tokens, kBlockTokens);
+}
+
+}  // namespace
+
+EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& options,
+                       const Platform& platform, int64_t available_bytes) {
+  EnginePlan plan{.model_path = options.model,
+                  .architecture = spec.architecture,
+                  .dtype = std::string(to_string(compute_dtype(options))),
+                  .vocab_size = spec.vocab_size,
+                  .max_model_len = resolve_max_model_len(spec, options)};
+  for (int rank = 0; rank < options.tensor_parallel_size; ++rank) {
+    const ModelShare share(spec, options, rank, platform);
+    plan.parameters = share.weights().parameters();
+    plan.ranks.push_back(plan_rank(share, platform, options.enforce_eager));
+  }
+  plan.kv_cache_tokens =
+      resolve_kv_blocks(plan, options, blocks_that_fit(plan, available_bytes)) * kBlockTokens;
+  return plan;
+}
+
+int threads_per_rank(const EngineOptions& options, int ranks) {
+  return options.threads.value_or(std::max(1, allowed_cpus() / ranks));
+}
+
+}  // namespace lockstep::worker

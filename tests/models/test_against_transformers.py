@@ -1,0 +1,206 @@
+"""Log-probabilities against transformers. Run with -s to see the errors."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from support import tiny_models
+from support.cli import generate, lockstep
+from support.kernel_sets import KERNEL_SETS, using
+from support.tiny_models import dense, edit_config, logits_of, random_tokens, save_model
+
+# One token, both sides of a block's edge, and more than one span of keys.
+PROMPTS = [random_tokens(length, seed=length) for length in (1, 31, 33, 300)]
+
+CONVERSATIONS = [
+    [{"role": "user", "content": "Why is the sky blue?"}],
+    [
+        {"role": "system", "content": "Réponds en français, s'il te plaît. 😀"},
+        {"role": "user", "content": "What is 1234 × 56?"},
+    ],
+    [{"role": "user", "content": "Continue: " + "The river runs past the old mill, and " * 60}],
+    [{"role": "user", "content": "Write a Python function that reverses a list.\n\n\tThanks!"}],
+]
+
+
+def errors(model, rows):
+    """How far each log-probability in the rows is from the model's."""
+    found = []
+    for row in rows:
+        prompt, (output,) = row["prompt_token_ids"], row["outputs"]
+        tokens = prompt + output["token_ids"]
+        expected = logits_of(model, tokens[:-1]).log_softmax(-1)
+        chosen = expected[torch.arange(len(tokens) - 1), tokens[1:]]
+        found.append(torch.tensor(row["prompt_logprobs"][1:] + output["token_logprobs"]) - chosen)
+        if "top_logprobs" in output:
+            found.append((dense(output["top_logprobs"]) - expected[len(prompt) - 1 :]).flatten())
+    return torch.cat(found).abs()
+
+
+def run_tiny(folder, *args, **options):
+    rows = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
+    flags = "--logprobs=-1 --prompt-logprobs 0 --max-tokens 40 --ignore-eos --seed 1".split()
+    return generate(rows, "-m", folder, *flags, *args, **options)
+
+
+@pytest.mark.parametrize("name", tiny_models.CONFIGS)
+def test_a_tiny_model_matches_over_the_whole_vocabulary(name, tmp_path):
+    model = save_model(name, tmp_path)
+    for kernel_set in KERNEL_SETS:
+        rows = run_tiny(tmp_path, "--dtype", "float32", env=using(kernel_set))
+        worst = errors(model, rows).max()
+        print(f"{name}, {kernel_set}: largest error {worst:.1e}")
+        assert worst < 1e-4
+
+
+def mean_error_of_transformers_in_bfloat16(folder, reference, rows):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    theirs = []
+    for row in rows:
+        prompt, (output,) = row["prompt_token_ids"], row["outputs"]
+        tokens = prompt + output["token_ids"]
+        logprobs = logits_of(model, tokens[:-1]).log_softmax(-1)
+        chosen = logprobs[torch.arange(len(tokens) - 1), tokens[1:]].tolist()
+        start = len(prompt) - 1
+        scored = {"token_ids": output["token_ids"], "token_logprobs": chosen[start:]}
+        if "top_logprobs" in output:
+            scored["top_logprobs"] = [list(enumerate(at)) for at in logprobs[start:].tolist()]
+        theirs.append(row | {"prompt_logprobs": [None, *chosen[:start]], "outputs": [scored]})
+    return errors(reference, theirs).mean()
+
+
+def check_bfloat16(label, folder, reference, run):
+    for kernel_set in KERNEL_SETS:
+        rows = run(env=using(kernel_set))
+        ours = errors(reference, rows).mean()
+        theirs = mean_error_of_transformers_in_bfloat16(folder, reference, rows)
+        print(f"{label}, {kernel_set}: mean error {ours:.4f}, transformers' {theirs:.4f}")
+        assert ours <= theirs
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
+def test_a_tiny_model_in_bfloat16_is_no_further_off_than_transformers(name, tmp_path):
+    model = save_model(name, tmp_path)
+    check_bfloat16(name, tmp_path, model, lambda env: run_tiny(tmp_path, env=env))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sharded_half_precision_checkpoints_load_exactly(dtype, tmp_path):
+    model = tiny_models.make_model("qwen3")
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.copy_(parameter.to(dtype))
+    model.save_pretrained(tmp_path / "whole")
+    model.to(dtype).save_pretrained(tmp_path / "shards", max_shard_size="100KB")
+    assert len(list((tmp_path / "shards").glob("*.safetensors"))) > 3
+    for compute in ("float32", "bfloat16"):
+        expected = run_tiny(tmp_path / "whole", "--dtype", compute)
+        assert run_tiny(tmp_path / "shards", "--dtype", compute, "--tp", 2) == expected
+
+
+@pytest.mark.parametrize("type_key", ["rope_type", "type"])
+def test_the_old_config_spelling_means_the_same(type_key, tmp_path):
+    def to_old_spelling(config):
+        rope = config.pop("rope_parameters")
+        config["rope_theta"] = rope.pop("rope_theta")
+        rope[type_key] = rope.pop("rope_type")
+        config["rope_scaling"] = rope
+        config["torch_dtype"] = config.pop("dtype")
+
+    save_model("llama3", tmp_path)
+    expected = run_tiny(tmp_path)
+    edit_config(tmp_path, to_old_spelling)
+    assert run_tiny(tmp_path) == expected
+
+
+def test_a_tied_head_may_be_stored_under_either_name_or_both(tmp_path):
+    save_model("llama", tmp_path)
+    expected = run_tiny(tmp_path)
+    path = tmp_path / "model.safetensors"
+    tensors = load_file(path)
+    embedding = tensors.pop("model.embed_tokens.weight").clone()
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+
+    save_file(tensors | {"lm_head.weight": embedding}, path)
+    assert run_tiny(tmp_path) == expected
+    tensors["model.embed_tokens.weight"] = embedding
+    save_file(tensors | {"lm_head.weight": embedding.clone()}, path)
+    assert run_tiny(tmp_path) == expected
+    save_file(tensors | {"lm_head.weight": embedding + 1}, path)
+    assert "they differ" in lockstep("generate", "-m", tmp_path, "x", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"num_hidden_layers": 2}, "has no tensor model.layers.2."),
+        ({"num_hidden_layers": 4}, "lacks model.layers.3."),
+        ({"intermediate_size": 130}, "but the config implies"),
+        ({"num_key_value_heads": 4}, "no multiple of num_key_value_heads"),
+        ({"hidden_size": "wide"}, "hidden_size: expected an integer"),
+        ({"hidden_act": "gelu"}, "the activation gelu"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "the rope type longrope"),
+        ({"layer_types": ["sliding_attention"] * 3}, "sliding-window"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(change, cause, tmp_path):
+    save_model("qwen2", tmp_path)
+    edit_config(tmp_path, lambda config: config.update(change))
+    assert cause in lockstep("generate", "-m", tmp_path, "--tp", 2, "x", status=2).stderr
+
+
+def test_a_nan_weight_fails_the_request_with_the_cause(tmp_path):
+    model = tiny_models.make_model("llama-biases")
+    model.model.embed_tokens.weight.data[7] = torch.nan
+    model.save_pretrained(tmp_path)
+    # The second request gets the block that the first has filled with NaN.
+    rows = [{"prompt_token_ids": [7] * 20}, {"prompt_token_ids": [5]}]
+    flags = ["-m", tmp_path, "--max-num-seqs", 1, "--temperature", 0, "--max-tokens", 2]
+    broken, sound = generate(rows, *flags, status=1)
+    assert "NaN" in broken["error"]
+    assert sound["outputs"] == generate(rows[1:], *flags)[0]["outputs"]
+
+
+class TestTheDefaultModel:
+    @pytest.fixture(scope="class")
+    def reference(self, default_model):
+        return transformers.AutoModelForCausalLM.from_pretrained(default_model, dtype=torch.float32)
+
+    @staticmethod
+    def run(folder, *args, **options):
+        rows = [{"messages": messages} for messages in CONVERSATIONS]
+        flags = "--logprobs 0 --prompt-logprobs 0 --max-tokens 32 --seed 1".split()
+        return generate(rows, "-m", folder, *flags, *args, **options)
+
+    def test_float32(self, default_model, reference):
+        rows = self.run(default_model, "--dtype", "float32", "--tp", 2)
+        worst = errors(reference, rows).max()
+        print(f"the default model: largest error {worst:.1e}")
+        assert worst < 1e-3
+
+        tokenizer = transformers.AutoTokenizer.from_pretrained(default_model)
+        for messages, row in zip(CONVERSATIONS, rows, strict=True):
+            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+            assert row["prompt_token_ids"] == prompt["input_ids"]
+            (output,) = row["outputs"]
+            assert output["text"] == tokenizer.decode(output["token_ids"], skip_special_tokens=True)
+
+    def test_bfloat16(self, default_model, reference):
+        check_bfloat16(
+            "the default model",
+            default_model,
+            reference,
+            lambda env: self.run(default_model, env=env),
+        )
+
+    def test_each_rank_holds_only_its_share(self, default_model):
+        def weight_bytes(tp):
+            info = json.loads(lockstep("info", "--json", "-m", default_model, "--tp", tp).stdout)
+            return [rank["weight_bytes"] for rank in info["plan"]["ranks"]]
+
+        (whole,) = weight_bytes(1)
+        assert whole < 1.01 * (default_model / "model.safetensors").stat().st_size
+        assert max(weight_bytes(3)) < 1.01 * whole / 3
