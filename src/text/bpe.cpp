@@ -13,7 +13,7 @@
 namespace lockstep::text {
 namespace {
 
-const Json& require_plain_bpe(const Json& config) {
+Vocabulary vocabulary_of_plain_bpe(const Json& config) {
   // Old files leave the type out.
   if (config.find("type") != nullptr && type_of(config) != "BPE") {
     refuse_component("model", config, "BPE");
@@ -23,7 +23,7 @@ const Json& require_plain_bpe(const Json& config) {
     const bool is_off = value.is_null() || value == "" || value == 0 || value == 0.0;
     if (!is_off) fail<InvalidArgument>("BPE with a {} is not supported", option);
   }
-  return config;
+  return Vocabulary(config.at("vocab"));
 }
 
 /// A merge is spelled "a b" or ["a", "b"].
@@ -41,7 +41,7 @@ std::pair<std::string_view, std::string_view> halves_of(const Json& merge) {
 }  // namespace
 
 Bpe::Bpe(const Json& config)
-    : vocabulary_(require_plain_bpe(config).at("vocab")),
+    : vocabulary_(vocabulary_of_plain_bpe(config)),
       fuse_unknown_(flag_of(config, "fuse_unk")),
       ignore_merges_(flag_of(config, "ignore_merges")) {
   read_merges(config.at("merges").as_array());

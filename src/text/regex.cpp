@@ -102,6 +102,11 @@ class Translator {
   }
 
   void add_property(std::string_view name, bool negated) {
+    // Of a script, such as Han, PCRE2 takes other characters than Oniguruma does.
+    const bool is_category = name.size() <= 2 && name.find_first_of("LMNPSZ") == 0;
+    if (!is_category && name != "White_Space" && name != "Alphabetic") {
+      refuse(fmt::format("the property {}", name));
+    }
     const std::string recent = unicode::recent_characters(name);
     if (recent.empty()) {
       result_ += fmt::format("\\{}{{{}}}", negated ? 'P' : 'p', name);

@@ -81,6 +81,7 @@ TEST(Tokenizer, NamesWhatIsUnsupportedOrDamaged) {
       {R"("byte_fallback": true)", R"("dropout": 0.1)", "BPE with a dropout is not supported"},
       {"Isolated", "Other", "the split behavior \"Other\" is not supported"},
       {"p{N}", "h", "\\h in the pattern"},
+      {"p{N}", "p{Han}", "the property Han in the pattern"},
       {"{1,3}", "{1,3}+", "a repeated interval"},
       {"{1,3}", "(", "missing closing parenthesis"},
       {"a b", "b a", "a merge needs \"ba\""},

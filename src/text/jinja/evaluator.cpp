@@ -170,6 +170,7 @@ class Evaluator {
 
   Value call_macro(const Macro& macro, const Arguments& arguments) {
     std::vector<Parameter> parameters;
+    parameters.reserve(macro.parameters.size());
     for (const Macro::Formal& formal : macro.parameters) {
       parameters.push_back({formal.name, Value::undefined(formal.name)});
     }

@@ -96,8 +96,7 @@ Value join(const Value& separator, const Arguments& arguments) {
 const Value& format_field(std::string_view field, const Arguments& arguments, size_t& next) {
   if (const Value* value = arguments.keyword(field)) return *value;
   size_t index = field.empty() ? next++ : kNotFound;
-  const char* end = field.data() + field.size();
-  if (std::from_chars(field.data(), end, index).ptr != end ||
+  if (std::from_chars(field.begin(), field.end(), index).ptr != field.end() ||
       index >= arguments.positional.size()) {
     fail<InvalidArgument>("the format field {{{}}} has no value or is not supported", field);
   }
