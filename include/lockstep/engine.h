@@ -71,6 +71,8 @@ class LOCKSTEP_API Engine {
   /// The one in the options, or the one that was drawn.
   int64_t seed() const;
   EngineStats stats() const;
+  /// Throws EngineError if the engine has failed or was shut down.
+  void check_health() const;
 
   /// Aborts what is running, delivers those outputs and ends the workers. Repeatable.
   void shutdown();

@@ -77,6 +77,11 @@ EngineStats Driver::stats() const {
   return total;
 }
 
+void Driver::check_health() const {
+  const std::lock_guard lock(mutex_);
+  if (end_) throw EngineError(*end_);
+}
+
 void Driver::shutdown() {
   if (std::this_thread::get_id() == delivery_thread_id_) {
     fail<InvalidArgument>("an output callback cannot shut its engine down");

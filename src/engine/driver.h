@@ -27,6 +27,7 @@ class Driver {
   RequestId submit(worker::Submit request, OutputCallback on_output);
   void abort(RequestId id);
   EngineStats stats() const;
+  void check_health() const;
   void shutdown();
 
  private:

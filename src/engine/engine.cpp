@@ -102,6 +102,7 @@ std::string Engine::apply_chat_template(const Chat& chat) const {
 const EnginePlan& Engine::plan() const { return impl_->driver.plan(); }
 int64_t Engine::seed() const { return impl_->seed; }
 EngineStats Engine::stats() const { return impl_->driver.stats(); }
+void Engine::check_health() const { impl_->driver.check_health(); }
 void Engine::shutdown() { impl_->driver.shutdown(); }
 
 void follow_engine(const EngineOptions& options) {

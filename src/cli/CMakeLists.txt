@@ -1,0 +1,24 @@
+lockstep_module(cli
+  SOURCES
+    arguments.cpp
+    batch_job.cpp
+    bench_engine.cpp
+    generate.cpp
+    info.cpp
+    input.cpp
+    manifest.cpp
+    output.cpp
+    output_file.cpp
+    rates.cpp
+    result_format.cpp
+    row.cpp
+    sampling_fields.cpp
+    signals.cpp
+  DEPENDS lockstep_base lockstep::lockstep)
+target_link_libraries(lockstep_cli PRIVATE CLI11::CLI11)
+
+add_executable(lockstep_program main.cpp)
+set_target_properties(lockstep_program PROPERTIES OUTPUT_NAME lockstep)
+target_link_libraries(lockstep_program PRIVATE lockstep_cli)
+add_dependencies(lockstep_program lockstep-worker)
+install(TARGETS lockstep_program RUNTIME DESTINATION bin)

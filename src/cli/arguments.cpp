@@ -1,0 +1,291 @@
+// The command line: the only file that includes CLI11.
+
+#include <CLI/CLI.hpp>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "cli/commands.h"
+#include "cli/number.h"
+#include "cli/option_names.h"
+#include "cli/output.h"
+#include "cli/sampling_fields.h"
+#include "lockstep/comm/world.h"
+#include "lockstep/engine.h"
+
+namespace lockstep::cli {
+namespace {
+
+// We convert values ourselves: CLI11 reads "010" as 8 and "" as 0, and splits "[a,b]".
+void parse_into(const std::string& text, std::string& value) { value = text; }
+void parse_into(const std::string& text, std::vector<std::string>& list) { list.push_back(text); }
+
+template <typename Number>
+  requires std::is_arithmetic_v<Number>
+void parse_into(const std::string& text, Number& value) {
+  value = parse_number<Number>(text);
+}
+
+template <typename T>
+void parse_into(const std::string& text, std::optional<T>& value) {
+  parse_into(text, value.emplace());
+}
+
+// 1,2 or [1, 2]
+void parse_into(const std::string& text, std::vector<TokenId>& tokens) {
+  const Json list = Json::parse(text.starts_with('[') ? text : "[" + text + "]");
+  std::ranges::copy(parse_token_ids(list), std::back_inserter(tokens));
+}
+
+// 1:-5,2:0.5 or {"1": -5, "2": 0.5}
+void parse_into(const std::string& text, std::map<TokenId, double>& biases) {
+  if (text.starts_with('{')) {
+    for (const auto& [token, bias] : parse_logit_bias(Json::parse(text))) biases[token] = bias;
+    return;
+  }
+  for (const std::string& pair : CLI::detail::split(text, ',')) {
+    const size_t colon = pair.find_first_of(":=");
+    if (colon == std::string::npos) fail<InvalidArgument>("expected ID:BIAS, not \"{}\"", pair);
+    const auto token = parse_number<TokenId>(pair.substr(0, colon));
+    biases[token] = parse_number<double>(pair.substr(colon + 1));
+  }
+}
+
+template <typename T>
+constexpr const char* kPlaceholder = std::is_integral_v<T>         ? "N"
+                                     : std::is_floating_point_v<T> ? "X"
+                                                                   : "TEXT";
+template <typename T>
+constexpr const char* kPlaceholder<std::optional<T>> = kPlaceholder<T>;
+template <>
+constexpr const char* kPlaceholder<std::vector<TokenId>> = "ID,...";
+template <>
+constexpr const char* kPlaceholder<std::map<TokenId, double>> = "ID:BIAS,...";
+
+/// Adds options under one heading of a command's help.
+class Flags {
+ public:
+  Flags(CLI::App& command, const char* heading) : command_(command), heading_(heading) {}
+
+  /// Takes one value each time that it is given. The last counts, unless `value` is a list.
+  template <typename T>
+  CLI::Option* add(const std::string& names, T& value, const std::string& help) {
+    CLI::Option* option =
+        add_parser(names, help, [&value](const std::string& text) { parse_into(text, value); });
+    if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string>) {
+      option->description(fmt::format("{} ({})", help, value));
+    }
+    return option->option_text(kPlaceholder<T>);
+  }
+
+  /// --name and --no-name
+  CLI::Option* add(const std::string& name, bool& value, const std::string& help) {
+    const std::string names = fmt::format("{},!--no-{}", name, name.substr(2));
+    return command_.add_flag(names, value, value ? help + " (on)" : help)->group(heading_);
+  }
+
+  template <typename Enum, size_t kCount>
+  CLI::Option* add(const std::string& name, Enum& value, const Named<Enum> (&choices)[kCount],
+                   const std::string& help) {
+    std::string all;
+    for (const Named<Enum>& choice : choices) {
+      all.append(all.empty() ? "" : "|").append(choice.first);
+    }
+    const auto parse = [&value, &choices, all](const std::string& text) {
+      const auto* choice = std::ranges::find(choices, text, &Named<Enum>::first);
+      if (choice == std::end(choices)) fail<InvalidArgument>("expected {}, not \"{}\"", all, text);
+      value = choice->second;
+    };
+    return add_parser(name, fmt::format("{} ({})", help, name_of(value, choices)), parse)
+        ->option_text(all);
+  }
+
+ private:
+  CLI::Option* add_parser(const std::string& names, const std::string& help,
+                          std::function<void(const std::string&)> parse) {
+    const auto parse_all = [name = names.substr(names.rfind(',') + 1),
+                            parse = std::move(parse)](const CLI::results_t& texts) {
+      try {
+        std::ranges::for_each(texts, parse);
+      } catch (const InvalidArgument& error) {
+        fail<InvalidArgument>("{}: {}", name, error.what());
+      }
+      return true;
+    };
+    return command_.add_option(names, parse_all, help)->take_all()->group(heading_);
+  }
+
+  CLI::App& command_;
+  const char* heading_;
+};
+
+class HelpFormatter final : public CLI::Formatter {
+ public:
+  HelpFormatter() { column_width(36); }
+
+  std::string make_option_usage(const CLI::Option* positional) const override {
+    return fmt::format("[{}...]", positional->get_name());
+  }
+
+  std::string make_option_name(const CLI::Option* option, bool is_positional) const override {
+    if (option->get_fnames().empty()) return Formatter::make_option_name(option, is_positional);
+    return "--[no-]" + option->get_lnames().front();
+  }
+
+  std::string make_option_opts(const CLI::Option* option) const override {
+    return " " + option->get_option_text();
+  }
+};
+
+constexpr const char* kEngineHeading = "Engine";
+
+void add_engine_flags(CLI::App& command, EngineOptions& o) {
+  Flags flags(command, kEngineHeading);
+  flags.add("-m,--model", o.model, "A folder or a hub name")->option_text("NAME");
+  flags.add("--tp,--tensor-parallel-size", o.tensor_parallel_size, "Ranks that share the model");
+  flags.add("--dp,--data-parallel-size", o.data_parallel_size, "Replicas of the model");
+  flags.add("--threads", o.threads, "Per rank (the allowed CPUs, shared among the ranks)");
+  flags.add("--dtype", o.dtype, "auto is bfloat16")->option_text("auto|bfloat16|float32");
+  flags.add("--seed", o.seed, "Rows without a seed derive theirs from this one (random)");
+  flags.add("--max-model-len", o.max_model_len, "Prompt and output tokens (the model's limit)");
+  flags.add("--max-num-seqs", o.max_num_seqs, "Samples that run at once in a replica");
+  flags.add("--max-num-batched-tokens", o.max_num_batched_tokens, "Tokens in one step");
+  flags.add("--kv-cache-tokens", o.kv_cache_tokens, "Per replica (what memory allows)");
+  flags.add("--enable-prefix-caching", o.enable_prefix_caching, "Reuse the KV of shared prefixes");
+  flags.add("--enforce-eager", o.enforce_eager, "Launch op by op, not as a graph");
+  flags.add("--load-format", o.load_format, kLoadFormats, "dummy makes up random weights");
+  flags.add("--logprobs-mode", o.logprobs_mode, kLogprobsModes, "Which distribution is reported");
+  flags.add("--platform", o.platform, "Where the model runs")->option_text("NAME");
+  flags.add("--backend", o.backend, "What carries the collectives")->option_text("NAME");
+  flags.add("--external-launcher", o.external_launcher, "Run under torchrun, mpirun or srun");
+  flags.add("--timeout", o.timeout, "Seconds that a collective waits for a living peer");
+}
+
+void add_sampling_flags(CLI::App& command, SamplingParams& params) {
+  Flags flags(command, "Sampling");
+  for_each_sampling_field(params, [&](std::string name, auto& member, const char* help) {
+    if (name == "seed") return;  // The engine's flag, so that each row gets a seed of its own.
+    std::ranges::replace(name, '_', '-');
+    flags.add(name == "n" ? "-n,--n" : "--" + name, member, help);
+  });
+}
+
+// Under a launcher, only the first process runs a command. The others lend it their ranks.
+int lead_or_follow(const EngineOptions& options, const std::function<int()>& command) {
+  if (!options.external_launcher || comm::read_launch_environment().world.rank == 0) {
+    return command();
+  }
+  follow_engine(options);
+  return kExitDone;
+}
+
+/// All that the command line can set.
+struct Arguments {
+  EngineOptions engine;
+  GenerateOptions generate;
+  BenchOptions bench;
+  bool json = false;
+  std::function<int()> run;
+};
+
+void add_generate(CLI::App& app, Arguments& arguments) {
+  GenerateOptions& o = arguments.generate;
+  CLI::App& command = *app.add_subcommand("generate", "Complete prompts, or a file of them");
+  Flags flags(command, "Options");
+  // As many as there may be. CLI11's own way to ask for that would split "[a,b]".
+  constexpr int kAnyNumber = 1 << 24;
+  CLI::Option* prompts = flags.add("PROMPT", o.prompts, "Put -- before one that starts with -");
+  prompts->expected(kAnyNumber)->option_text("...");
+  command.add_flag("--chat", o.defaults.chat, "Treat text prompts as a user's message");
+  flags.add("-i,--input", o.input, "JSON Lines, or a prompt a line; - is standard input")
+      ->option_text("FILE")
+      ->excludes(prompts);
+  flags.add("--input-format", o.input_format, kInputFormats, "auto goes by the name and first row")
+      ->needs("--input");
+  flags.add("-o,--output", o.output, "Write JSON Lines here")->option_text("FILE");
+  command.add_flag("--resume", o.resume, "Go on with an unfinished output")->needs("--output");
+  command.add_flag("--overwrite", o.overwrite, "Replace an existing output")
+      ->needs("--output")
+      ->excludes("--resume");
+  flags.add("--stats", o.stats, "Write times and counters here, as JSON")->option_text("FILE");
+  add_sampling_flags(command, o.defaults.params);
+  add_engine_flags(command, arguments.engine);
+
+  command.callback([&arguments] {
+    if (arguments.generate.prompts.empty() && !arguments.generate.input) {
+      fail<InvalidArgument>("give a prompt, or -i FILE; `-i -` reads standard input");
+    }
+    arguments.run = [job = arguments.generate, engine = arguments.engine] {
+      return lead_or_follow(engine, [&] { return generate(job, engine); });
+    };
+  });
+}
+
+void add_bench(CLI::App& app, Arguments& arguments) {
+  CLI::App& bench = *app.add_subcommand("bench", "Measure speed")->require_subcommand(1);
+  CLI::App& command = *bench.add_subcommand("engine", "Tokens per second on fixed workloads");
+  Flags flags(command, "Options");
+  flags.add("--workloads", arguments.bench.workloads, "Run only these")
+      ->delimiter(',')
+      ->check(CLI::IsMember(bench_workload_names()))
+      ->option_text(fmt::to_string(fmt::join(bench_workload_names(), ",")));
+  flags.add("--repeats", arguments.bench.repeats, "Report the median of this many runs");
+  command.add_flag("--json", arguments.bench.json, "Print JSON");
+  add_engine_flags(command, arguments.engine);
+
+  command.callback([&arguments] {
+    arguments.run = [options = arguments.bench, engine = arguments.engine] {
+      return lead_or_follow(engine, [&] { return bench_engine(options, engine); });
+    };
+  });
+}
+
+void add_info(CLI::App& app, Arguments& arguments) {
+  CLI::App& command =
+      *app.add_subcommand("info", "Describe this system and, with engine options, their plan");
+  command.add_flag("--json", arguments.json, "Print JSON");
+  add_engine_flags(command, arguments.engine);
+
+  command.callback([&arguments, &command] {
+    const bool wants_plan = std::ranges::any_of(
+        command.parse_order(),
+        [](const CLI::Option* given) { return given->get_group() == kEngineHeading; });
+    const auto engine = wants_plan ? std::optional(arguments.engine) : std::nullopt;
+    arguments.run = [engine, json = arguments.json] { return info(engine, json); };
+  });
+}
+
+std::function<int()> print(std::string text) {
+  return [text = std::move(text)] {
+    write_report("-", text);
+    return kExitDone;
+  };
+}
+
+}  // namespace
+
+std::function<int()> parse_arguments(int argc, const char* const* argv) {
+  Arguments arguments;
+  CLI::App app("LLM inference that gives the same bits on every layout", "lockstep");
+  app.formatter(std::make_shared<HelpFormatter>());
+  app.set_version_flag("--version", [] { return "lockstep " + system_info().version; });
+  app.require_subcommand(0, 1);
+  add_generate(app, arguments);
+  add_bench(app, arguments);
+  add_info(app, arguments);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForVersion& version) {
+    return print(version.what() + std::string("\n"));
+  } catch (const CLI::CallForHelp&) {
+    return print(app.help());
+  } catch (const CLI::ParseError& error) {
+    fail<InvalidArgument>("{} (see --help)", error.what());
+  }
+  if (!arguments.run) fail<InvalidArgument>("give a command\n\n{}", app.help());
+  return arguments.run;
+}
+
+}  // namespace lockstep::cli

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cli/input.h"
+#include "lockstep/options.h"
+#include "lockstep/request.h"
+
+/// The program's commands. Each returns an exit status, or throws.
+namespace lockstep::cli {
+
+inline constexpr int kExitDone = 0;
+inline constexpr int kExitRowsFailed = 1;
+inline constexpr int kExitBadInput = 2;
+inline constexpr int kExitFailed = 3;
+
+/// What a row gets unless it says otherwise.
+struct RowDefaults {
+  SamplingParams params{.max_tokens = 256};
+  bool chat = false;  ///< A text prompt is a user's message.
+};
+
+struct GenerateOptions {
+  std::vector<std::string> prompts;
+  std::optional<std::string> input;
+  InputFormat input_format = InputFormat::kAuto;
+  std::optional<std::string> output;
+  bool resume = false;
+  bool overwrite = false;
+  std::optional<std::string> stats;
+  RowDefaults defaults;
+};
+
+int generate(const GenerateOptions& options, EngineOptions engine_options);
+
+struct BenchOptions {
+  std::vector<std::string> workloads;  ///< Empty for all.
+  int repeats = 3;
+  bool json = false;
+};
+
+int bench_engine(const BenchOptions& options, const EngineOptions& engine_options);
+std::vector<std::string> bench_workload_names();
+
+/// Describes the system, and the plan of an engine if there are options for one.
+int info(const std::optional<EngineOptions>& engine_options, bool json);
+
+/// The command that the arguments ask for, which may be to print help. Throws InvalidArgument.
+std::function<int()> parse_arguments(int argc, const char* const* argv);
+
+}  // namespace lockstep::cli

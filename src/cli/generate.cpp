@@ -1,0 +1,114 @@
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/batch_job.h"
+#include "cli/commands.h"
+#include "cli/manifest.h"
+#include "cli/output.h"
+#include "cli/signals.h"
+#include "cli/stopwatch.h"
+
+namespace lockstep::cli {
+namespace {
+
+ResultStyle result_style(const GenerateOptions& options) {
+  const SamplingParams& params = options.defaults.params;
+  // Plain text has no place for log-probabilities.
+  if (options.input || options.output || params.logprobs || params.prompt_logprobs) {
+    return ResultStyle::kJsonLines;
+  }
+  const bool one_sample = options.prompts.size() == 1 && params.n == 1;
+  return one_sample ? ResultStyle::kStreamedText : ResultStyle::kText;
+}
+
+struct JobReport {
+  RowCounts resumed;
+  RowCounts written;
+  double load_seconds = 0;
+  double run_seconds = 0;
+};
+
+Json stats_json(const JobReport& job, const Engine& engine) {
+  const EngineStats stats = engine.stats();
+  return Json::Object{
+      {"rows", job.written.rows},
+      {"failed_rows", job.written.failed},
+      {"resumed_rows", job.resumed.rows},
+      {"seed", engine.seed()},
+      {"kernel_set", engine.plan().kernel_set},
+      {"load_seconds", job.load_seconds},
+      {"run_seconds", job.run_seconds},
+      {"tokens_per_second", static_cast<double>(stats.generated_tokens) / job.run_seconds},
+      {"steps", stats.steps},
+      {"prompt_tokens", stats.prompt_tokens},
+      {"generated_tokens", stats.generated_tokens},
+      {"computed_tokens", stats.computed_tokens},
+      {"cached_tokens", stats.cached_tokens},
+      {"prefill_chunks", stats.prefill_chunks},
+      {"preemptions", stats.preemptions},
+      {"kv_tokens_in_use", stats.kv_tokens_in_use},
+      {"peak_kv_tokens", stats.peak_kv_tokens},
+      {"requests_per_replica", stats.requests_per_replica},
+      // The engine neither speculates nor moves experts.
+      {"accepted_drafts", 0},
+      {"rejected_drafts", 0},
+      {"rebalances", 0},
+  };
+}
+
+void log_summary(const JobReport& job, const Engine& engine, const Output& output) {
+  if (interrupt_status() != 0) {
+    log::warning("interrupted after {} rows{}", job.written.rows,
+                 output.is_resumable() ? "; --resume goes on from there" : "");
+    return;
+  }
+  const int64_t tokens = engine.stats().generated_tokens;
+  log::info("{} rows; {} new tokens in {:.2f} s, {:.0f} tokens/s", job.written.rows, tokens,
+            job.run_seconds, static_cast<double>(tokens) / job.run_seconds);
+  if (job.written.rows == 0) log::warning("the input has no rows");
+  if (job.written.failed > 0)
+    log::error("{} of {} rows failed", job.written.failed, job.written.rows);
+}
+
+}  // namespace
+
+int generate(const GenerateOptions& options, EngineOptions engine_options) {
+  // All that can be refused without the model comes before loading it.
+  options.defaults.params.validate();
+  Input input =
+      options.input ? Input(*options.input, options.input_format) : Input(options.prompts);
+  const std::unique_ptr<Output> output = open_output(options);
+  Json manifest = describe_job(input, options.defaults, engine_options);
+  const Json* resumed = output->resumed_manifest();
+  if (resumed != nullptr) {
+    check_same_job(*resumed, manifest, *options.output);
+    engine_options.seed = resumed->at("seed").as_int();
+  }
+  JobReport report{.resumed = output->skip_done_rows(input)};
+
+  const Stopwatch loading;
+  Engine engine(engine_options);
+  if (output->is_resumable()) {
+    describe_engine(engine.plan(), engine.seed(), engine_options.load_format, manifest);
+    output->set_manifest(manifest);
+  }
+  if (resumed != nullptr) {
+    check_same_job(*resumed, manifest, *options.output);
+    log::info("resuming {} after {} rows", *options.output, report.resumed.rows);
+  }
+  report.load_seconds = loading.seconds();
+
+  const Stopwatch running;
+  const ResultStyle style = result_style(options);
+  BatchJob job(engine, engine_options, options.defaults, input, *output, style, report.resumed);
+  defer_interrupts();
+  job.run();
+  report.written = job.written();
+  report.run_seconds = running.seconds();
+
+  if (style == ResultStyle::kJsonLines) log_summary(report, engine, *output);
+  if (options.stats) write_report(*options.stats, stats_json(report, engine).dump(2) + '\n');
+  if (interrupt_status() != 0) return interrupt_status();
+  return report.written.failed > 0 ? kExitRowsFailed : kExitDone;
+}
+
+}  // namespace lockstep::cli

@@ -1,0 +1,104 @@
+#include "lockstep/info.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "base/json.h"
+#include "base/progress.h"
+#include "cli/commands.h"
+#include "cli/output.h"
+
+namespace lockstep::cli {
+namespace {
+
+Json system_json(const SystemInfo& system) {
+  return Json::Object{
+      {"version", system.version},
+      {"kernel_set", system.kernel_set},
+      {"kernel_sets", system.kernel_sets},
+      {"platforms", system.platforms},
+      {"backends", system.backends},
+      {"cpus", system.cpus},
+      {"available_memory_bytes", system.available_memory_bytes},
+  };
+}
+
+Json plan_json(const EnginePlan& plan, const EngineOptions& options) {
+  Json::Array ranks;
+  for (const RankPlan& rank : plan.ranks) {
+    ranks.emplace_back(Json::Object{
+        {"query_heads", rank.query_heads},
+        {"kv_heads", rank.kv_heads},
+        {"weight_bytes", rank.weight_bytes},
+        {"kv_bytes_per_token", rank.kv_bytes_per_token},
+        {"scratch_bytes", rank.scratch_bytes},
+    });
+  }
+  return Json::Object{
+      {"model_path", plan.model_path},
+      {"architecture", plan.architecture},
+      {"parameters", plan.parameters},
+      {"vocab_size", plan.vocab_size},
+      {"dtype", plan.dtype},
+      {"kernel_set", plan.kernel_set},
+      {"max_model_len", plan.max_model_len},
+      {"kv_cache_tokens", plan.kv_cache_tokens},
+      {"tensor_parallel_size", options.tensor_parallel_size},
+      {"data_parallel_size", options.data_parallel_size},
+      {"threads", plan.threads},
+      {"ranks", ranks},
+  };
+}
+
+std::string bytes(int64_t count) { return format_bytes(static_cast<double>(count)); }
+
+std::string system_text(const SystemInfo& system) {
+  return fmt::format(
+      "lockstep {}\n"
+      "kernel set     {} (this CPU runs {})\n"
+      "platforms      {}\n"
+      "backends       {}\n"
+      "CPUs           {}\n"
+      "free memory    {}\n",
+      system.version, system.kernel_set, fmt::join(system.kernel_sets, ", "),
+      fmt::join(system.platforms, ", "), fmt::join(system.backends, ", "), system.cpus,
+      bytes(system.available_memory_bytes));
+}
+
+std::string plan_text(const EnginePlan& plan, const EngineOptions& options) {
+  std::string text = fmt::format(
+      "\nmodel          {}\n"
+      "architecture   {}, {} parameters, {} tokens\n"
+      "dtype          {}\n"
+      "max model len  {}\n"
+      "layout         DP {} x TP {}, threads per rank: {}\n"
+      "KV cache       up to {} tokens per replica\n\n",
+      plan.model_path, plan.architecture, plan.parameters, plan.vocab_size, plan.dtype,
+      plan.max_model_len, options.data_parallel_size, options.tensor_parallel_size, plan.threads,
+      plan.kv_cache_tokens);
+  constexpr const char* kRow = "{:>7} {:>6} {:>9} {:>10} {:>13} {:>10}\n";
+  text += fmt::format(kRow, "TP rank", "heads", "KV heads", "weights", "KV per token", "scratch");
+  for (size_t i = 0; i < plan.ranks.size(); ++i) {
+    const RankPlan& rank = plan.ranks[i];
+    text += fmt::format(kRow, i, rank.query_heads, rank.kv_heads, bytes(rank.weight_bytes),
+                        bytes(rank.kv_bytes_per_token), bytes(rank.scratch_bytes));
+  }
+  return text;
+}
+
+}  // namespace
+
+int info(const std::optional<EngineOptions>& engine_options, bool json) {
+  const SystemInfo system = system_info();
+  Json report = system_json(system);
+  std::string text = system_text(system);
+  if (engine_options) {
+    const EnginePlan plan = plan_engine(*engine_options);
+    report.set("plan", plan_json(plan, *engine_options));
+    text += plan_text(plan, *engine_options);
+  }
+  write_report("-", json ? report.dump(2) + '\n' : text);
+  return kExitDone;
+}
+
+}  // namespace lockstep::cli

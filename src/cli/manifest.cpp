@@ -1,0 +1,120 @@
+#include "cli/manifest.h"
+
+#include <fcntl.h>
+
+#include <set>
+
+#include "base/error.h"
+#include "base/fd.h"
+#include "base/hash.h"
+#include "base/io.h"
+#include "cli/option_names.h"
+#include "cli/sampling_fields.h"
+
+namespace lockstep::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kFormatVersion = 1;
+constexpr const char* kModelFiles = "model_files";
+
+// Null for a file that the model does not have.
+Json hash_file(const fs::path& path) {
+  const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file && errno == ENOENT) return nullptr;
+  if (!file) fail_errno<ModelError>("cannot open {}", path.string());
+  std::string piece(256 << 10, '\0');  // The size is part of the format: hashes chain by piece.
+  Hash128 hash;
+  int64_t offset = 0;
+  while (const size_t count =
+             read_at(file.get(), offset, std::as_writable_bytes(std::span(piece)), path)) {
+    hash = hash_bytes({piece.data(), count}, hash);
+    offset += static_cast<int64_t>(count);
+  }
+  return fmt::format("{:016x}{:016x}", hash.high, hash.low);
+}
+
+std::set<std::string> weight_files(const fs::path& folder) {
+  if (fs::exists(folder / "model.safetensors")) return {"model.safetensors"};
+  std::set<std::string> shards;
+  const Json index = read_model_json(folder / "model.safetensors.index.json").value();
+  for (const auto& [tensor, shard] : index.at("weight_map").as_object()) {
+    shards.insert(shard.as_string());
+  }
+  return shards;
+}
+
+// Contents, not the name: a trainer saves each checkpoint over the last, and folders get moved.
+Json hash_model(const fs::path& folder, LoadFormat load_format) {
+  std::set<std::string> names = {"config.json",
+                                 "generation_config.json",
+                                 "tokenizer.json",
+                                 "tokenizer_config.json",
+                                 "chat_template.jinja",
+                                 "chat_template.json",
+                                 "special_tokens_map.json"};
+  if (load_format != LoadFormat::kDummy) names.merge(weight_files(folder));
+  Json::Object hashes;
+  for (const std::string& name : names) {
+    if (Json hash = hash_file(folder / name); !hash.is_null()) {
+      hashes.emplace_back(name, std::move(hash));
+    }
+  }
+  return hashes;
+}
+
+std::string describe_change(const std::string& key, const Json& before, const Json& now) {
+  if (key == "input") return "the input has other rows";
+  if (key != kModelFiles || !before.is_object()) {
+    return fmt::format("{} was {} and is now {}", key, before.excerpt(), now.excerpt());
+  }
+  for (const auto& [file, hash] : now.as_object()) {
+    if (before[file] != hash) return fmt::format("the model's {} is another", file);
+  }
+  return "the model has lost a file";
+}
+
+}  // namespace
+
+Json describe_job(const Input& input, const RowDefaults& defaults, const EngineOptions& options) {
+  Json manifest = Json::Object{{"format_version", kFormatVersion}};
+  const Json sampling = to_json(defaults.params);
+  for (const auto& [name, value] : sampling.as_object()) {
+    if (name != "seed") manifest.set(name, value);
+  }
+  manifest.set("chat", defaults.chat);
+  manifest.set("load_format", name_of(options.load_format, kLoadFormats));
+  manifest.set("logprobs_mode", name_of(options.logprobs_mode, kLogprobsModes));
+  manifest.set("platform", options.platform);
+  if (options.seed) manifest.set("seed", *options.seed);
+  if (const auto& summary = input.summary()) {
+    manifest.set("input", fmt::format("{} rows, {:016x}", summary->rows, summary->digest));
+  }
+  return manifest;
+}
+
+void describe_engine(const EnginePlan& plan, int64_t seed, LoadFormat load_format, Json& manifest) {
+  manifest.set("seed", seed);
+  manifest.set("dtype", plan.dtype);
+  manifest.set("kernel_set", plan.kernel_set);
+  manifest.set("max_model_len", plan.max_model_len);
+  manifest.set(kModelFiles, hash_model(plan.model_path, load_format));
+}
+
+void check_same_job(const Json& recorded, const Json& current, const std::string& output_name) {
+  std::string changes;
+  for (const auto& [key, now] : current.as_object()) {
+    const Json& before = recorded[key];
+    // A pipe has no hash of the whole. The rows that were done are checked one by one instead.
+    if (before == now || (key == "input" && before.is_null())) continue;
+    changes += (changes.empty() ? "" : "; ") + describe_change(key, before, now);
+    if (key == "format_version") break;
+  }
+  if (!changes.empty()) {
+    fail<InvalidArgument>("cannot resume {}: {}. Undo that, or start again with --overwrite",
+                          output_name, changes);
+  }
+}
+
+}  // namespace lockstep::cli

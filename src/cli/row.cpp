@@ -1,0 +1,127 @@
+#include "cli/row.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "cli/sampling_fields.h"
+
+namespace lockstep::cli {
+namespace {
+
+constexpr std::string_view kPromptKeys[] = {"prompt", "prompt_token_ids", "messages"};
+constexpr std::string_view kTemplateKeys[] = {"tools", "chat_template_kwargs"};
+// Passing these on as extra would give an answer to another question than was asked.
+constexpr std::string_view kUnsupportedKeys[] = {"images", "lora"};
+
+template <typename Keys>
+bool is_among(const Keys& keys, std::string_view key) {
+  return std::ranges::find(keys, key) != std::end(keys);
+}
+
+// Runs `body`, and puts the key before the text of what it throws.
+template <typename Body>
+auto under_key(std::string_view key, const Body& body) {
+  try {
+    return body();
+  } catch (const InvalidArgument& error) {
+    fail<InvalidArgument>("{}: {}", key, error.what());
+  }
+}
+
+Prompt text_prompt(const std::string& text, const RowDefaults& defaults) {
+  if (!defaults.chat) return text;
+  return Chat::of({{"user", text}});
+}
+
+Prompt read_prompt(const Json& row, const RowDefaults& defaults) {
+  std::string_view key;
+  for (const std::string_view candidate : kPromptKeys) {
+    if (row[candidate].is_null()) continue;
+    if (!key.empty()) fail<InvalidArgument>("a row cannot have both {} and {}", key, candidate);
+    key = candidate;
+  }
+  if (key.empty()) fail<InvalidArgument>("a row needs prompt, prompt_token_ids or messages");
+  return under_key(key, [&]() -> Prompt {
+    if (key == "prompt") return text_prompt(row[key].as_string(), defaults);
+    if (key == "prompt_token_ids") return parse_token_ids(row[key]);
+    for (const Json& message : row[key].as_array()) message.at("role").as_string();
+    return Chat{row[key].dump()};
+  });
+}
+
+void add_template_variables(const Json& row, Prompt& prompt) {
+  const Json& kwargs = row["chat_template_kwargs"];
+  const Json& tools = row["tools"];
+  if (kwargs.is_null() && tools.is_null()) return;
+  Chat* chat = std::get_if<Chat>(&prompt);
+  if (chat == nullptr) {
+    fail<InvalidArgument>("tools and chat_template_kwargs need messages or --chat");
+  }
+  Json variables = Json::Object{};
+  if (!kwargs.is_null()) under_key("chat_template_kwargs", [&] { variables = kwargs.as_object(); });
+  if (!tools.is_null()) under_key("tools", [&] { variables.set("tools", tools.as_array()); });
+  chat->variables_json = variables.dump();
+}
+
+void read_labels(const Json& row, RowLabels& labels) {
+  SamplingParams unused;
+  for (const auto& [key, value] : row.as_object()) {
+    if (key == "id") {
+      labels.id = value;
+    } else if (!is_among(kPromptKeys, key) && !is_among(kTemplateKeys, key) &&
+               !is_among(kUnsupportedKeys, key) && !set_sampling_field(unused, key, nullptr)) {
+      labels.extra.emplace_back(key, value);
+    }
+  }
+}
+
+void read_json_row(const std::string& text, const RowDefaults& defaults, ParsedRow& parsed) {
+  const Json row = Json::parse(text);
+  read_labels(row, parsed.labels);
+  for (const std::string_view key : kUnsupportedKeys) {
+    if (!row[key].is_null() && row[key] != Json(Json::Array{})) {
+      fail<InvalidArgument>("{}: not supported", key);
+    }
+  }
+  parsed.request.prompt = read_prompt(row, defaults);
+  add_template_variables(row, parsed.request.prompt);
+  for (const auto& member : row.as_object()) {
+    under_key(member.first,
+              [&] { set_sampling_field(parsed.request.params, member.first, member.second); });
+  }
+}
+
+// Catches JSON Lines under a title, which made the file look like plain text.
+void refuse_json_in_text(const std::string& text) {
+  if (!text.starts_with('{')) return;
+  for (const std::string_view key : kPromptKeys) {
+    if (text.find(fmt::format("\"{}\"", key)) == std::string::npos) continue;
+    fail<InvalidArgument>(
+        "this looks like JSON, but the first row is plain text; pass --input-format jsonl or text");
+  }
+}
+
+}  // namespace
+
+ParsedRow parse_row(const InputRow& row, const RowDefaults& defaults) {
+  ParsedRow parsed;
+  parsed.labels.index = row.index;
+  parsed.request.params = defaults.params;
+  parsed.request.seed_index = row.index;
+  try {
+    if (row.text.size() > kMaxRowBytes) {
+      fail<InvalidArgument>("the row is longer than the limit of {} MiB", kMaxRowBytes >> 20);
+    }
+    if (row.format == InputFormat::kJsonl) {
+      read_json_row(row.text, defaults, parsed);
+    } else {
+      if (row.format == InputFormat::kAuto) refuse_json_in_text(row.text);
+      parsed.request.prompt = text_prompt(row.text, defaults);
+    }
+  } catch (const InvalidArgument& error) {
+    parsed.error = error.what();
+  }
+  return parsed;
+}
+
+}  // namespace lockstep::cli

@@ -1,0 +1,17 @@
+#pragma once
+
+namespace lockstep::cli {
+
+/// Makes SIGINT and SIGTERM end the program at once with status 128 + the signal, whatever it is
+/// waiting for; workers notice and follow. A closed pipe or a file size limit becomes a write
+/// error.
+void install_signal_handlers();
+
+/// From now on the first of those signals only sets interrupt_status(), so that the program can
+/// stop in good order. It still ends at a second signal, or if stopping takes a second.
+void defer_interrupts();
+
+/// The exit status that a deferred signal asks for, or 0.
+int interrupt_status();
+
+}  // namespace lockstep::cli

@@ -1,0 +1,139 @@
+"""However a job is cut, --resume ends with the bytes of an unbroken run."""
+
+import json
+import random
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from support.cli import command, lockstep, to_jsonl
+from support.paths import LONG
+from support.processes import running, wait_until
+
+ROWS = [{"prompt": f"Row {i}", "max_tokens": 1 + i % 7, "logprobs": 1} for i in range(40)]
+LINES = to_jsonl(ROWS).splitlines(keepends=True)
+OUT, SIDE = Path("out"), Path("out.resume")
+
+
+@pytest.fixture
+def job(model):
+    Path("in.jsonl").write_text("".join(LINES))
+    return ["generate", "-m", model, "-i", "in.jsonl", "-o", OUT]
+
+
+def unbroken(model):
+    """The output of one run with the seed that the cut job drew."""
+    seed = json.loads(SIDE.read_text().splitlines()[0])["seed"]
+    return lockstep("generate", "-m", model, "-i", "in.jsonl", "--seed", seed).stdout
+
+
+def feed(process, lines):
+    print("".join(lines), end="", file=process.stdin, flush=True)
+
+
+def wait_for_rows(count):
+    wait_until(lambda: OUT.exists() and OUT.read_bytes().count(b"\n") >= count)
+
+
+@pytest.mark.parametrize(
+    ("cut", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+)
+def test_after_a_signal(model, job, cut, status):
+    # The pipe keeps the job from ending before the signal comes.
+    piped = [*job, "-i", "-", "--resume"]
+    with running(command(*piped, "--tp", 2)) as process:
+        feed(process, LINES[:30])
+        wait_for_rows(10)
+        process.send_signal(cut)
+        assert process.wait(60) == status
+    lockstep(*piped, "--dp", 2, "--stats", "stats", input="".join(LINES))
+    assert OUT.read_text() == unbroken(model)
+    stats = json.loads(Path("stats").read_text())
+    assert stats["resumed_rows"] >= 10
+    assert sum(stats["requests_per_replica"]) == len(ROWS) - stats["resumed_rows"]
+
+
+def test_after_a_full_disk(model, job):
+    with running(command(*job, "-i", "-")) as process:
+        feed(process, LINES[:5])
+        wait_for_rows(5)
+        limit = OUT.stat().st_size + 3001
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (limit, limit))
+        feed(process, LINES[5:])
+        assert process.wait(60) == 3
+        assert "cannot write out: File too large" in process.stderr.read()
+    assert OUT.stat().st_size == limit
+    lockstep(*job, "--resume")
+    assert OUT.read_text() == unbroken(model)
+
+
+def test_a_full_device_is_an_error(job):
+    assert "No space left" in lockstep(*job, "-o", "/dev/full", status=3).stderr
+
+
+def test_after_a_cut_at_any_byte_of_either_file(job):
+    lockstep(*job)
+    whole, side = OUT.read_bytes(), SIDE.read_bytes()
+    choose = random.Random(0).randrange
+    header = side.index(b"\n") + 1
+    cuts = [(0, header), (len(whole) - 1, len(side)), (len(whole), len(side))]
+    cuts += [(choose(len(whole)), choose(header, len(side))) for _ in range(200 if LONG else 4)]
+    for kept, kept_side in cuts:
+        OUT.write_bytes(whole[:kept] + b"\0" * choose(3))
+        SIDE.write_bytes(side[:kept_side])
+        lockstep(*job, "--resume")
+        assert (OUT.read_bytes(), SIDE.read_bytes()) == (whole, side)
+
+
+def test_the_status_counts_rows_that_failed_before(job):
+    Path("in.jsonl").write_text('{"broken\n' + "".join(LINES[:3]))
+    lockstep(*job, status=1)
+    whole = OUT.read_bytes()
+    OUT.write_bytes(whole[:-10])
+    assert "1 of 4 rows failed" in lockstep(*job, "--resume", status=1).stderr
+    assert OUT.read_bytes() == whole
+
+
+def test_what_would_change_the_bits_is_refused(job, model_copy):
+    lockstep(*job, "--seed", 1)
+    whole = OUT.read_bytes()
+    OUT.write_bytes(whole[:-10])
+
+    def refusal(*args, **options):
+        stderr = lockstep(*job, "--resume", *args, status=2, **options).stderr
+        assert OUT.read_bytes() == whole[:-10]
+        return stderr
+
+    assert "seed was 1 and is now 2" in refusal("--seed", 2)
+    assert "temperature was 1.0 and is now 0.5" in refusal("--temperature", 0.5)
+    assert "chat was false" in refusal("--chat")
+    assert "dtype was" in refusal("--dtype", "float32")
+    assert "max_model_len was" in refusal("--max-model-len", 99)
+    assert "load_format was" in refusal("--load-format", "dummy")
+    assert "logprobs_mode was" in refusal("--logprobs-mode", "processed_logprobs")
+    if json.loads(lockstep("info", "--json").stdout)["kernel_set"] != "portable":
+        assert "kernel_set was" in refusal(env={"LOCKSTEP_CPU_ISA": "portable"})
+
+    Path("other.jsonl").write_text("".join(LINES[:-1]) + LINES[0])
+    assert "the input has other rows" in refusal("-i", "other.jsonl")
+    assert "line 3 of the input" in refusal("-i", "-", input="".join(LINES[:2] + LINES[3:]))
+    assert "more rows than the input" in refusal("-i", "-", input=LINES[0])
+
+    retrained = shutil.copytree(model_copy, "retrained")
+    weights = bytearray(Path(retrained, "model.safetensors").read_bytes())
+    weights[len(weights) // 2] ^= 1
+    Path(retrained, "model.safetensors").write_bytes(weights)
+    assert "the model's model.safetensors is another" in refusal("-m", retrained)
+
+    lockstep(*job, "--resume", "-m", model_copy, "--dtype", "bfloat16", "--temperature", 1)
+    assert OUT.read_bytes() == whole
+
+
+def test_an_edited_output_or_a_later_format_is_refused(job):
+    lockstep(*job)
+    OUT.write_text(OUT.read_text().split("\n", 1)[1])
+    assert "its line 1 is not row 0" in lockstep(*job, "--resume", status=2).stderr
+    SIDE.write_text('{"format_version":2}\n')
+    assert "format_version was 2" in lockstep(*job, "--resume", status=2).stderr
