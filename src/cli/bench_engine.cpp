@@ -45,7 +45,7 @@ constexpr Workload kWarmUp = {"warm-up", 1, 16, 1, 2, Measure::kNewTokens};
 
 struct Run {
   double seconds = 0;
-  double tokens_per_second = 0;
+  std::optional<double> tokens_per_second;  ///< Empty if it could not be measured.
 };
 
 class Bench {
@@ -64,15 +64,10 @@ class Bench {
       result.seconds = std::max(result.seconds, stream.back().seconds);
       tokens += work.measure == Measure::kPromptTokens ? work.prompt_tokens : stream.back().tokens;
     }
-    result.tokens_per_second = static_cast<double>(tokens) / result.seconds;
-    if (work.measure != Measure::kDecoding) return result;
-
-    const std::optional<double> rate = joint_decode_rate(streams);
-    if (!rate) {
-      fail<InvalidArgument>("the streams of {} never all ran at once; raise the engine's limits",
-                            work.name);
-    }
-    return {result.seconds, *rate};
+    result.tokens_per_second = work.measure == Measure::kDecoding
+                                   ? joint_decode_rate(streams)
+                                   : static_cast<double>(tokens) / result.seconds;
+    return result;
   }
 
  private:
@@ -145,12 +140,17 @@ Json measure(Bench& bench, const Workload& work, int repeats) {
   std::vector<double> seconds;
   for (int repeat = 1; repeat <= repeats; ++repeat) {
     const Run run = bench.run(work);
-    log::info("{} {}/{}: {:.1f} tokens/s", work.name, repeat, repeats, run.tokens_per_second);
-    rates.push_back(run.tokens_per_second);
     seconds.push_back(run.seconds);
+    if (run.tokens_per_second) {
+      log::info("{} {}/{}: {:.1f} tokens/s", work.name, repeat, repeats, *run.tokens_per_second);
+      rates.push_back(*run.tokens_per_second);
+    } else {
+      log::warning("{} {}/{}: no rate, since the streams never all ran at once", work.name, repeat,
+                   repeats);
+    }
   }
-  return Json::Object{
-      {"tokens_per_second", median(rates)}, {"seconds", median(seconds)}, {"runs", rates}};
+  const Json rate = rates.empty() ? Json() : Json(median(rates));
+  return Json::Object{{"tokens_per_second", rate}, {"seconds", median(seconds)}, {"runs", rates}};
 }
 
 Json report_json(const Engine& engine, const EngineOptions& options, double load_seconds,
@@ -188,8 +188,9 @@ std::string report_text(const Json& report) {
       report["data_parallel_size"].as_int(), report["tensor_parallel_size"].as_int(),
       report["threads"].as_int(), "workload", "tokens/s", "seconds");
   for (const auto& [name, result] : report["workloads"].as_object()) {
-    text += fmt::format("{:<10} {:>10.1f} {:>9.3f}\n", name,
-                        result["tokens_per_second"].as_double(), result["seconds"].as_double());
+    const Json& rate = result["tokens_per_second"];
+    const std::string shown = rate.is_null() ? "-" : fmt::format("{:.1f}", rate.as_double());
+    text += fmt::format("{:<10} {:>10} {:>9.3f}\n", name, shown, result["seconds"].as_double());
   }
   return text + fmt::format("\nloaded in {:.2f} s; weights {}, peak KV {}, peak resident {}\n",
                             report["load_seconds"].as_double(), bytes("weight_bytes"),

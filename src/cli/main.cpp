@@ -1,3 +1,6 @@
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <cstdio>
 #include <exception>
 #include <new>
@@ -7,6 +10,14 @@
 #include "lockstep/error.h"
 
 namespace {
+
+// If the caller has closed standard error, say, the output file could get its number, and the log
+// with it. Opened for reading, so that writing results to a closed standard output still fails.
+void occupy_standard_descriptors() {
+  for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) {
+    if (::fcntl(fd, F_GETFD) < 0) ::open("/dev/null", O_RDONLY);
+  }
+}
 
 // Not through the log, which can be switched off.
 int report(const char* cause, int status) {
@@ -18,6 +29,7 @@ int report(const char* cause, int status) {
 
 int main(int argc, char** argv) {
   using namespace lockstep;
+  occupy_standard_descriptors();
   cli::install_signal_handlers();
   try {
     return cli::parse_arguments(argc, argv)();

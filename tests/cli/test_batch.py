@@ -162,6 +162,13 @@ def test_nothing_is_destroyed_by_mistake(model):
     assert Path("out").read_text() == run_file(model, CLEAN).stdout
 
 
+def test_the_log_stays_out_of_the_output_when_standard_error_is_closed(model):
+    Path("out").touch()
+    args = ["generate", "-m", model, "--max-tokens", 1, "-o", "out", "--overwrite", "a"]
+    lockstep(*args, preexec_fn=lambda: os.close(2))
+    assert [row["index"] for row in from_jsonl(Path("out").read_text())] == [0]
+
+
 def test_a_pipe_gets_each_answer_before_its_next_row(model):
     with running(command("generate", "-m", model, "--max-tokens", 2, "-i", "-")) as process:
         for index in range(3):

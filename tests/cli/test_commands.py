@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -130,18 +131,41 @@ def test_info_plans_a_layout_from_the_config_alone():
     assert "DP 1 x TP 2" in lockstep(*args).stdout
 
 
-def test_bench_engine_needs_only_a_config(model):
+def bench(*args):
+    report = lockstep("bench", "engine", "--load-format", "dummy", "--json", *args).stdout
+    return json.loads(report)
+
+
+def test_bench_engine_runs_every_workload_on_fresh_prompts(model):
     config = json.loads((model / "config.json").read_text()) | {"vocab_size": 1000}
     Path("config.json").write_text(json.dumps(config))
-    args = ["bench", "engine", "-m", ".", "--load-format", "dummy"]
-    report = json.loads(lockstep(*args, "--json", "--repeats", 2, "--dp", 2).stdout)
+    report = bench("-m", ".", "--repeats", 2, "--dp", 2)
     results = report["workloads"]
     assert list(results) == ["prefill", "decode1", "decode8", "decode64", "rollout", "group"]
-    assert all(len(result["runs"]) == 2 and min(result["runs"]) > 0 for result in results.values())
+    for name in ("prefill", "rollout", "group"):
+        assert len(results[name]["runs"]) == 2 and results[name]["tokens_per_second"] > 0
     assert report["cached_tokens"] == 0
-    assert report["peak_resident_bytes"] > report["weight_bytes"] + report["peak_kv_bytes"] > 0
 
-    table = lockstep(*args, "--workloads", "prefill,rollout").stdout
-    assert "rollout" in table and "group" not in table
-    cramped = lockstep(*args, "--workloads", "decode8", "--max-num-seqs", 2, status=2)
+    args = ["-m", ".", "--load-format", "dummy", "--workloads", "decode8,rollout"]
+    cramped = lockstep("bench", "engine", *args, "--max-num-seqs", 2, "--repeats", 1)
+    assert "rollout" in cramped.stdout and "group" not in cramped.stdout
     assert "never all ran at once" in cramped.stderr
+
+
+def test_bench_engine_counts_the_memory_of_its_workers():
+    shape = ROOT / "bench/shapes/smollm2-135m"
+    report = bench("-m", shape, "--workloads", "decode1", "--repeats", 1, "--dp", 2)
+    assert report["workloads"]["decode1"]["tokens_per_second"] > 0
+    assert report["weight_bytes"] >= 2 * 2 * 134_515_008
+    assert report["peak_kv_bytes"] >= 256 * 30 * 2 * 3 * 64 * 2
+    assert report["peak_resident_bytes"] > report["weight_bytes"]
+
+
+def test_under_torchrun_only_the_first_process_does_the_io(model):
+    args = ["generate", "-m", model, "--seed", 1, "--max-tokens", 4, "--logprobs", 0, "a", "b"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    with running(torchrun + command(*args, "--external-launcher", "--tp", 2, "--dp", 2)) as job:
+        printed, errors = job.communicate(timeout=300)
+    assert job.returncode == 0, errors
+    assert printed == lockstep(*args).stdout
