@@ -18,6 +18,8 @@ foreach(folder base tensor comm platform cpu weights layers models text sched wo
   endif()
 endforeach()
 
+add_subdirectory(plugins/gloo)
+
 if(LOCKSTEP_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

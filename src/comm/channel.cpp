@@ -26,7 +26,8 @@ Channel::Channel(std::shared_ptr<Watcher> watcher, Id id, Patience patience,
       rank_(member_of(watcher_->rank())),
       patience_(patience),
       activity_(std::move(activity)),
-      left_(id_.ranks.size()) {
+      left_(id_.ranks.size()),
+      progress_(id_.ranks.size()) {
   watcher_->attach(*this);
 }
 

@@ -79,6 +79,12 @@ class Channel {
   /// Whether that member has closed its end. All that it sent was sent before.
   bool has_left(int member) const { return left_[member]; }
 
+  /// A count that the others learn when this end leaves, to tell whether they have missed anything.
+  void set_progress(uint64_t progress) {
+    progress_[rank_].store(progress, std::memory_order_release);
+  }
+  uint64_t final_progress(int member) const { return progress_[member]; }
+
   /// Wakes the waiting thread for good, and tells the other members that this end is closed.
   void stop(const std::string& reason);
   /// Tells them without waking anybody.
@@ -109,6 +115,7 @@ class Channel {
   std::function<std::string()> activity_;
   std::atomic<bool> stopped_ = false;
   std::vector<std::atomic<bool>> left_;
+  std::vector<std::atomic<uint64_t>> progress_;
 
   // Guarded by the watcher's lock.
   std::string reason_;

@@ -11,7 +11,7 @@ void wire_fields(auto& archive, Hello& m) {
 void wire_fields(auto& archive, Stall& m) { archive(m.call, m.awaited); }
 void wire_fields(auto& archive, Heartbeat& m) { archive(m.stall); }
 void wire_fields(auto& archive, Failure& m) { archive(m.cause); }
-void wire_fields(auto& archive, Closed& m) { archive(m.serial, m.index); }
+void wire_fields(auto& archive, Closed& m) { archive(m.serial, m.index, m.progress); }
 void wire_fields(auto& archive, Parcel& m) {
   archive(m.serial, m.refusal, m.content, m.has_attachment);
 }

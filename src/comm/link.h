@@ -50,6 +50,8 @@ struct Parcel {
 struct Closed {
   uint64_t serial = 0;
   int index = 0;
+  /// See Channel::set_progress().
+  uint64_t progress = 0;
 };
 
 using Control = std::variant<Hello, Heartbeat, Failure, Goodbye, Parcel, Closed>;

@@ -50,6 +50,7 @@ void MessageQueue::Impl::write(std::string_view message) {
       write_slot(message);
       message.remove_prefix(std::min(message.size(), slot_bytes_));
     } while (!message.empty());
+    channel_.set_progress(position_);
   } catch (const CommError& error) {
     fail<CommError>("writing to queue {}: {}", name_, error.what());
   }
@@ -105,6 +106,10 @@ std::optional<std::string> MessageQueue::Impl::read_message() {
                    std::min<size_t>(header.remaining, slot_bytes_));
     free_slot();
     if (header.remaining <= slot_bytes_) return message;
+  }
+  if (channel_.final_progress(kWriter) > position_) {
+    fail<CommError>("{} closed it before its last messages had arrived",
+                    channel_.describe(kWriter));
   }
   return std::nullopt;
 }

@@ -205,7 +205,8 @@ void Watcher::announce_leaving(Channel& channel) {
   const auto held = lock();
   if (std::exchange(channel.announced_leaving_, true)) return;
   for (int member = 0; member < channel.size(); ++member) {
-    send(channel.id_.ranks[member], Closed{channel.id_.serials[member], channel.id_.index});
+    send(channel.id_.ranks[member],
+         Closed{channel.id_.serials[member], channel.id_.index, channel.progress_[channel.rank()]});
   }
 }
 
@@ -290,7 +291,9 @@ void Watcher::handle(int rank, Control message) {
   if (std::holds_alternative<Goodbye>(message)) handle_goodbye(rank);
   if (const auto* closed = std::get_if<Closed>(&message)) {
     for (Channel* channel : channels_of(rank, closed->serial)) {
-      if (channel->id_.index == closed->index) channel->note_departure(channel->member_of(rank));
+      if (channel->id_.index != closed->index) continue;
+      channel->progress_[channel->member_of(rank)] = closed->progress;
+      channel->note_departure(channel->member_of(rank));
     }
   }
   changed_.notify_all();

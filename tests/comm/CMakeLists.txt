@@ -1,0 +1,25 @@
+# Plugins for the tests, each in a folder of its own so that nothing finds it by accident.
+set(plugins "${CMAKE_CURRENT_BINARY_DIR}/plugins")
+add_subdirectory("${PROJECT_SOURCE_DIR}/examples/store_backend" store_backend)
+set_target_properties(store_backend PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${plugins}/example")
+add_library(future_plugin MODULE future_plugin.cpp)
+target_include_directories(future_plugin PRIVATE "${PROJECT_SOURCE_DIR}/include")
+set_target_properties(future_plugin PROPERTIES PREFIX "" OUTPUT_NAME future
+                      LIBRARY_OUTPUT_DIRECTORY "${plugins}/future")
+
+add_library(comm_conformance STATIC conformance.cpp)
+target_compile_options(comm_conformance PRIVATE -O1) # Its reference works element by element.
+target_link_libraries(comm_conformance PUBLIC lockstep::comm lockstep_base)
+
+add_executable(comm_rank rank_main.cpp)
+target_link_libraries(comm_rank PRIVATE comm_conformance)
+
+lockstep_test(comm
+  SOURCES coordinator_test.cpp group_test.cpp job.cpp queue_test.cpp world_test.cpp
+  DEPENDS comm_conformance)
+target_compile_definitions(comm_test PRIVATE TEST_PLUGINS="${plugins}")
+add_dependencies(comm_test store_backend future_plugin)
+if(TARGET gloo_plugin)
+  add_dependencies(comm_test gloo_plugin)
+  add_dependencies(comm_rank gloo_plugin)
+endif()
