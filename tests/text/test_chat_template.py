@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import random
+import unicodedata
 
 import pytest
 from jinja2 import TemplateError
@@ -70,8 +71,14 @@ def compare(driver, folder, reference, messages, add_generation_prompt=True, **v
     return expected
 
 
+def without_recent_characters(text):
+    """For lists and dicts: how Python prints these inside one depends on its own version."""
+    return "".join(c for c in text if unicodedata.ucd_3_2_0.category(c) != "Cn")
+
+
 def random_tool_use(rng):
-    arguments = {"city": random_text(rng), "days": [1, 2.5], "exact": True, "near": {"x": None}}
+    city = without_recent_characters(random_text(rng))
+    arguments = {"city": city, "days": [1, 2.5], "exact": True, "near": {"x": None}}
     function = {"name": "weather", "arguments": rng.choice([arguments, json.dumps(arguments)])}
     calls = [{"id": "call12345", "type": "function", "function": function}] * rng.choice([1, 1, 2])
     result = {"role": "tool", "tool_call_id": "call12345", "content": random_text(rng)}
@@ -94,7 +101,8 @@ def random_chat(rng):
     messages = [{"role": "system", "content": random_text(rng)}] * rng.randrange(2)
     for _ in range(rng.randint(1, 3)):
         text = random_text(rng) + rng.choice(["", "{{ 6 * 7 }}{% endfor %}"])
-        content = [{"type": "text", "text": text}] if rng.random() < 0.1 else text
+        parts = [{"type": "text", "text": without_recent_characters(text)}]
+        content = parts if rng.random() < 0.1 else text
         messages.append({"role": "user", "content": content})
         if with_tools and rng.random() < 0.7:
             messages += random_tool_use(rng)
