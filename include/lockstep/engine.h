@@ -13,12 +13,13 @@
 #include "lockstep/info.h"
 #include "lockstep/options.h"
 #include "lockstep/request.h"
+#include "lockstep/weights.h"
 
 namespace lockstep {
 
 /// Gets a request's outputs in order; the last has a status other than kRunning. All callbacks run
 /// on one thread of the engine, which is not the one that computes. They may call submit() and
-/// abort(), but must not wait for an output, shut the engine down or destroy it.
+/// abort(), but must not wait for an output, make a control call or destroy the engine.
 using OutputCallback = std::function<void(RequestOutput)>;
 
 /// A request's outputs, for a caller that would rather wait than be called. Destroying it aborts
@@ -44,6 +45,27 @@ class LOCKSTEP_API OutputStream {
   std::unique_ptr<State> state_;
 };
 
+/// What a control call does with the requests that were submitted before it. Those that other
+/// threads submit meanwhile wait for its end.
+enum class RunningRequests : uint8_t {
+  kFinish,  ///< It waits for them.
+  kAbort,   ///< They end with their partial output.
+  kKeep,    ///< They go on afterwards, with their KV computed again.
+};
+
+struct ControlOptions {
+  RunningRequests running = RunningRequests::kFinish;
+  /// Called a few times a second while the call waits for requests or for another thread's update.
+  /// If it throws, the call is given up and has changed nothing.
+  std::function<void()> poll;
+};
+
+/// Which memory to put to sleep or to wake.
+struct MemoryTags {
+  bool weights = true;
+  bool kv_cache = true;  ///< With it go the scratch memory, the graphs and the device groups.
+};
+
 /// A model that runs on data_parallel_size x tensor_parallel_size ranks: one on a thread of this
 /// process, the others in worker processes. Any thread may call any method.
 class LOCKSTEP_API Engine {
@@ -54,8 +76,8 @@ class LOCKSTEP_API Engine {
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
-  /// Queues a request without waiting. Throws InvalidArgument for a bad one, and EngineError once
-  /// the engine has ended; `on_output` is then never called.
+  /// Queues a request without waiting. Throws InvalidArgument for a bad one, NotServing, and
+  /// EngineError once the engine has ended; `on_output` is then never called.
   RequestId submit(Request request, OutputCallback on_output);
   OutputStream submit(Request request);
   /// Runs all the requests together, and returns their outputs in the same order.
@@ -66,6 +88,29 @@ class LOCKSTEP_API Engine {
   std::vector<TokenId> tokenize(std::string_view text, bool add_special_tokens = true) const;
   std::string detokenize(std::span<const TokenId> tokens, bool skip_special_tokens = true) const;
   std::string apply_chat_template(const Chat& chat) const;
+
+  /// One transaction, checked whole before the first write; see WeightUpdate. Returns the version.
+  /// Every update wakes the weights' memory.
+  int64_t update_weights(std::span<const NamedTensor> tensors, const ControlOptions& options = {},
+                         comm::Group* shard_holders = nullptr);
+  /// The same in pieces. Until it is over, this thread's other calls that need the weights throw.
+  WeightUpdate begin_update(const ControlOptions& options = {});
+  /// From a whole checkpoint, in a folder or on the hub, that is checked before the first write.
+  int64_t update_weights_from_disk(const std::string& model, const ControlOptions& options = {});
+  /// From the WeightSender of member `src`. If that dies, this throws CommError and the engine
+  /// lives.
+  int64_t receive_weights(comm::Group& group, int src = 0, const ControlOptions& options = {});
+  /// 0 at the start, and one more with each commit.
+  int64_t weight_version() const;
+  /// The same on every layout; see digest(). Throws NotServing while weights are missing.
+  std::string weights_digest();
+
+  /// Level 1 keeps the weights in host memory, and level 2 discards them.
+  void sleep(int level = 1, MemoryTags tags = {}, const ControlOptions& options = {});
+  void wake_up(MemoryTags tags = {});
+  bool is_sleeping() const;
+  /// Running requests go on, with their KV computed again.
+  void reset_prefix_cache();
 
   const EnginePlan& plan() const;
   /// The one in the options, or the one that was drawn.

@@ -30,6 +30,12 @@ class LOCKSTEP_API CommError : public Error {
   using Error::Error;
 };
 
+/// The engine is asleep or lacks weights. It serves again after wake_up() or an update.
+class LOCKSTEP_API NotServing : public Error {
+ public:
+  using Error::Error;
+};
+
 /// The engine has failed or was shut down, and serves no more requests.
 class LOCKSTEP_API EngineError : public Error {
  public:

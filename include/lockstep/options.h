@@ -17,13 +17,30 @@ enum class LoadFormat : uint8_t {
   kDummy,  ///< Random weights, the same on every layout. Needs only config.json.
 };
 
-/// See docs/cli.md, where each is a flag. Of these only model, dtype, load_format, seed,
+/// Joins processes that each construct an Engine with the same options. There are two layouts:
+///
+/// - data_parallel_size processes. Each leads one replica, with its own requests, weights and
+/// sleep.
+/// - tensor_parallel_size processes, and one replica. Each is one rank. Only the first takes
+///   requests, and all make the same calls that update, digest, sleep or wake.
+struct Rendezvous {
+  std::string host = "127.0.0.1";  ///< Of a store. The first process serves it unless one is there.
+  int port = 0;
+  int process = 0;
+  int processes = 1;
+  std::string prefix;  ///< Keeps apart the jobs that use one store.
+};
+
+/// See docs/cli.md, where most are flags. Of these only model, dtype, load_format, seed,
 /// logprobs_mode, max_model_len and platform can change an output.
 struct EngineOptions {
   std::string model = "HuggingFaceTB/SmolLM2-135M-Instruct";  ///< A folder or a hub name.
   std::string dtype = "auto";  ///< "bfloat16" (which is "auto") or "float32".
   LoadFormat load_format = LoadFormat::kAuto;
   std::optional<int64_t> seed;  ///< By default random, and logged.
+  /// Engines with one seed and different streams give their unseeded requests different seeds. By
+  /// default it is the replica that this process leads.
+  std::optional<int64_t> seed_stream;
   LogprobsMode logprobs_mode = LogprobsMode::kRaw;
 
   int tensor_parallel_size = 1;
@@ -40,7 +57,8 @@ struct EngineOptions {
   std::string platform = "cpu";
   std::string backend = "auto";
   bool external_launcher = false;  ///< Take rank and world from torchrun, mpirun or srun.
-  double timeout = 300;            ///< Seconds that a collective waits for a living peer.
+  std::optional<Rendezvous> rendezvous;
+  double timeout = 300;  ///< Seconds that a collective waits for a living peer.
 };
 
 }  // namespace lockstep

@@ -2,20 +2,21 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "lockstep/export.h"
+#include "lockstep/logits_processor.h"
 
 namespace lockstep {
 
-using TokenId = int32_t;
 using RequestId = uint64_t;
 
-/// Applied in this order: logit_bias and the min_tokens mask, penalties, temperature, min_p, top_k,
-/// top_p. See docs/sampling.md.
+/// Applied in this order: logit_bias and the min_tokens mask, penalties, the logits processor,
+/// temperature, min_p, top_k, top_p. See docs/sampling.md.
 struct LOCKSTEP_API SamplingParams {
   static constexpr int kMaxSamples = 16384;
 
@@ -38,6 +39,8 @@ struct LOCKSTEP_API SamplingParams {
   std::map<TokenId, double> logit_bias;
   std::optional<int> logprobs;  ///< The k best besides the chosen token; -1 is all.
   std::optional<int> prompt_logprobs;
+  int prompt_logprobs_start = 0;           ///< Only the prompt's tokens after this one are scored.
+  std::vector<TokenId> logprob_token_ids;  ///< Reported wherever log-probabilities are.
 
   /// Throws InvalidArgument for a value that is wrong for every model.
   void validate() const;
@@ -67,6 +70,9 @@ struct Request {
   /// Without `params.seed`, the seed is derived from the engine's and this number, such as a row's
   /// index. By default it is a counter.
   std::optional<uint64_t> seed_index;
+  /// A request with a processor runs on the replica of this process.
+  std::shared_ptr<const LogitsProcessor> logits_processor;
+  std::shared_ptr<void> processor_argument;
 };
 
 struct TokenLogprob {
@@ -78,9 +84,10 @@ struct TokenLogprob {
 
 /// The log-probabilities at one position.
 struct PositionLogprobs {
-  float logprob = 0;              ///< Of the token that stands there.
-  int32_t rank = 0;               ///< 1 + the number of likelier tokens.
-  std::vector<TokenLogprob> top;  ///< Best first, ties by id; never a token of probability 0.
+  float logprob = 0;                 ///< Of the token that stands there.
+  int32_t rank = 0;                  ///< 1 + the number of likelier tokens.
+  std::vector<TokenLogprob> top;     ///< Best first, ties by id; never a token of probability 0.
+  std::vector<TokenLogprob> listed;  ///< Of `logprob_token_ids`, in that order.
 
   bool operator==(const PositionLogprobs&) const = default;
 };
@@ -99,6 +106,8 @@ struct CompletionOutput {
   FinishReason finish_reason = FinishReason::kUnfinished;
   StopReason stop_reason;
   std::optional<int64_t> seed;  ///< Empty when greedy.
+  int64_t weight_version = 0;   ///< Of the last token, or the current one if there is none.
+  std::vector<int64_t> token_weight_versions;  ///< They differ only after RunningRequests::kKeep.
 
   bool operator==(const CompletionOutput&) const = default;
 };
@@ -115,7 +124,7 @@ struct LOCKSTEP_API RequestOutput {
   RequestStatus status = RequestStatus::kRunning;
   std::string error;                              ///< The cause of a failure.
   std::vector<TokenId> prompt_token_ids;          ///< In a stream, this and the next two come once.
-  std::vector<PositionLogprobs> prompt_logprobs;  ///< Entry i is of prompt token i + 1.
+  std::vector<PositionLogprobs> prompt_logprobs;  ///< From the token after `prompt_logprobs_start`.
   int num_cached_tokens = 0;                      ///< Prompt tokens found in the prefix cache.
   std::vector<CompletionOutput> outputs;          ///< By index.
 

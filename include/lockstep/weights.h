@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "lockstep/export.h"
+#include "lockstep/tensor.h"
+
+namespace lockstep {
+
+namespace comm {
+class Group;
+}
+
+/// A trainer's tensor in host memory: float64, float32, float16 or bfloat16, with any strides.
+struct NamedTensor {
+  /// Where `values` lie in a tensor that is sharded. A shard may be empty.
+  struct Shard {
+    Shape whole;
+    Shape offset;
+  };
+
+  /// As in the checkpoint. What FSDP, activation checkpointing, DDP, torch.compile and PEFT add to
+  /// it is stripped.
+  std::string name;
+  TensorView values;
+  std::optional<Shard> shard;
+};
+
+/// What Engine::weights_digest() returns once an engine of that dtype holds these whole tensors.
+LOCKSTEP_API std::string digest(std::span<const NamedTensor> tensors,
+                                std::string_view dtype = "bfloat16");
+
+/// A transaction on an engine's weights, in which no request runs. Once a call has thrown, the
+/// update is over: the engine serves the old version if nothing was written, and otherwise refuses
+/// until every tensor has been sent again. It may outlive its engine.
+class LOCKSTEP_API WeightUpdate {
+ public:
+  WeightUpdate(WeightUpdate&&) noexcept;
+  WeightUpdate& operator=(WeightUpdate&&) noexcept;
+  /// Abandons it, unless it is over.
+  ~WeightUpdate();
+
+  /// Checks all of the tensors and then writes them; they may be changed as soon as this returns.
+  /// Throws InvalidArgument for an unknown name, a wrong shape, NaN or infinity.
+  ///
+  /// The shards come from the engine's own processes, or from the members of `shard_holders`, each
+  /// of which makes this call on an engine of its own. That group must outlive the update.
+  void put(std::span<const NamedTensor> tensors, comm::Group* shard_holders = nullptr);
+  /// Returns the new version. Throws InvalidArgument if no tensor came, or only a part of one.
+  int64_t commit();
+  /// Other processes that are in put() or commit() get an error with the cause.
+  void abandon(const std::string& cause);
+
+ private:
+  friend class Engine;
+  struct State;
+  explicit WeightUpdate(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+/// A trainer's end of one update, for the engines that call Engine::receive_weights() as the other
+/// members of the group.
+class LOCKSTEP_API WeightSender {
+ public:
+  explicit WeightSender(comm::Group& group) : group_(group) {}
+  WeightSender(const WeightSender&) = delete;
+  WeightSender& operator=(const WeightSender&) = delete;
+  /// Abandons the update, unless it is over.
+  ~WeightSender();
+
+  void put(const NamedTensor& tensor);
+  /// Throws InvalidArgument with the cause if an engine has refused the update.
+  void commit();
+  void abandon(const std::string& cause);
+
+ private:
+  comm::Group& group_;
+  bool is_over_ = false;
+};
+
+}  // namespace lockstep
