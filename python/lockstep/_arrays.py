@@ -1,0 +1,96 @@
+"""Converts between users' arrays and the binding's tensors, without copying.
+
+Neither torch nor numpy is imported for that: whoever holds one of their arrays has done so already.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from lockstep import _core
+
+Array = Any
+"""A torch tensor, a numpy array, or anything else that offers DLPack or the buffer protocol."""
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def is_sharded(array: Array) -> bool:
+    """Whether it is a DTensor or a ShardedTensor, whose values may lie in other processes."""
+    return _is_a(array, "torch.distributed.tensor", "DTensor") or _is_a(
+        array, "torch.distributed._shard.sharded_tensor", "ShardedTensor"
+    )
+
+
+def _view_of_torch(array: Array) -> _core.Tensor:
+    if is_sharded(array):
+        raise _core.InvalidArgument(
+            f"it is a {type(array).__name__}; give it to VerlEngine, or pass its whole value"
+        )
+    if array.device.type != "cpu":
+        raise _core.InvalidArgument(f"it is on the device {array.device}; pass tensor.cpu()")
+    if array.layout != sys.modules["torch"].strided:
+        raise _core.InvalidArgument(f"its layout is {array.layout}; pass tensor.to_dense()")
+    # DLPack refuses a tensor that requires a gradient, and drops a pending negation.
+    return _core.Tensor(array.detach().resolve_neg())
+
+
+def to_tensor(array: Array, what: str = "the array") -> _core.Tensor:
+    """A view of its memory. `what` names it in errors."""
+    try:
+        if _is_a(array, "torch", "Tensor"):
+            return _view_of_torch(array)
+        if _is_a(array, "numpy", "ndarray") and array.dtype.name == "bfloat16":
+            return _core.Tensor(array.view("int16"), "bfloat16")  # ml_dtypes has no DLPack.
+        return _core.Tensor(array)
+    except _core.InvalidArgument as error:
+        raise _core.InvalidArgument(f"{what} cannot be used: {error}") from None
+
+
+def named_tensor(
+    name: str, array: Array, shard: tuple[Sequence[int], Sequence[int]] | None = None
+) -> _core.NamedTensor:
+    """`shard` is the whole tensor's shape, and the offset of `array` in it."""
+    if not isinstance(name, str):
+        raise _core.InvalidArgument(f"a tensor's name must be a str, not {type(name).__name__}")
+    return _core.NamedTensor(name, to_tensor(array, f'the tensor "{name}"'), shard)
+
+
+def to_torch(tensor: _core.Tensor) -> Array:
+    import torch
+
+    return torch.from_dlpack(tensor.export())
+
+
+def to_numpy(tensor: _core.Tensor) -> Array:
+    import numpy
+
+    if tensor.dtype == "bfloat16":
+        import ml_dtypes
+
+        return numpy.asarray(tensor.export("int16")).view(ml_dtypes.bfloat16)
+    return numpy.asarray(tensor.export())
+
+
+def to_default_kind(tensor: _core.Tensor) -> Array:
+    """A torch tensor if the program uses torch, else a numpy array if it can, else a memoryview."""
+    if "torch" in sys.modules:
+        return to_torch(tensor)
+    try:
+        return to_numpy(tensor)
+    except ImportError:
+        return memoryview(tensor.export("int16" if tensor.dtype == "bfloat16" else None))
+
+
+def to_kind_of(given: Array, tensor: _core.Tensor) -> Array:
+    """The tensor as an array of the library that `given` is from. A buffer gives a memoryview."""
+    if _is_a(given, "torch", "Tensor"):
+        return to_torch(tensor)
+    if _is_a(given, "numpy", "ndarray"):
+        return to_numpy(tensor)
+    if hasattr(given, "__array_namespace__"):
+        return given.__array_namespace__().from_dlpack(tensor.export())
+    return memoryview(tensor.export()) if tensor.dtype != "bfloat16" else tensor.export()

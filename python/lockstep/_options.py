@@ -1,0 +1,159 @@
+"""Turns keyword arguments into the binding's options. Each is honoured or refused."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from lockstep import _core
+
+T = TypeVar("T")
+
+_ALIASES = {"tp": "tensor_parallel_size", "dp": "data_parallel_size"}
+
+_ENUMS: dict[str, Mapping[str, object]] = {
+    "load_format": {"auto": _core.LoadFormat.AUTO, "dummy": _core.LoadFormat.DUMMY},
+    "logprobs_mode": {
+        "raw_logprobs": _core.LogprobsMode.RAW,
+        "temperature_logprobs": _core.LogprobsMode.TEMPERATURE,
+        "processed_logprobs": _core.LogprobsMode.PROCESSED,
+    },
+}
+
+_RUNNING = {
+    "finish": _core.RunningRequests.FINISH,
+    "abort": _core.RunningRequests.ABORT,
+    "keep": _core.RunningRequests.KEEP,
+}
+
+# Options for which these values ask for what the engine does anyway.
+_ALREADY_SO: dict[str, tuple[object, ...]] = {
+    "trust_remote_code": (False, True),  # A permission, which the engine never uses.
+    "enable_sleep_mode": (False, True),  # Likewise: every engine can sleep.
+    "disable_log_stats": (True,),
+    "enable_chunked_prefill": (True,),
+    "pipeline_parallel_size": (1,),
+    "expert_tensor_parallel_size": (1,),
+    "etp": (1,),
+    "enable_expert_parallel": (False,),
+    "enable_eplb": (False,),
+    "enable_lora": (False,),
+    "quantization": (),
+    "kv_cache_dtype": ("auto",),
+    "tokenizer_mode": ("auto",),
+    "skip_tokenizer_init": (False,),
+    "generation_config": ("vllm",),  # Sampling defaults never come from the checkpoint.
+    "distributed_executor_backend": ("mp",),
+    "swap_space": (0,),
+    "cpu_offload_gb": (0,),
+    "revision": ("main",),
+}
+
+
+def choose(what: str, value: object, choices: Mapping[str, T]) -> T:
+    if not isinstance(value, str) or value not in choices:
+        raise _core.InvalidArgument(f"{what} is {value!r}; it must be one of {', '.join(choices)}")
+    return choices[value]
+
+
+def field_names(options: object) -> list[str]:
+    return [name for name, field in vars(type(options)).items() if isinstance(field, property)]
+
+
+def assign(options: object, name: str, value: object) -> None:
+    """Sets a field of the binding's EngineOptions or SamplingParams, with errors that name it."""
+    known = field_names(options)
+    if name not in known:
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"these are known: {', '.join(known)}"
+        raise _core.InvalidArgument(f"the option {name} is not supported; {hint}")
+    try:
+        setattr(options, name, value)
+    except TypeError:
+        raise _core.InvalidArgument(f"{name} cannot be {value!r}") from None
+
+
+def dtype_name(dtype: object) -> str:
+    """Takes torch.bfloat16 and vLLM's "float" too."""
+    name = str(dtype).removeprefix("torch.")
+    return "float32" if name == "float" else name
+
+
+def running_requests(running: str) -> _core.RunningRequests:
+    return choose("running", running, _RUNNING)
+
+
+def memory_tags(tags: str | Iterable[str] | None) -> tuple[bool, bool]:
+    """Whether they name the weights and the KV cache. None names both."""
+    if tags is None:
+        return True, True
+    known = {"weights": 0, "kv_cache": 1}
+    named = {choose("a tag", tag, known) for tag in ([tags] if isinstance(tags, str) else tags)}
+    return 0 in named, 1 in named
+
+
+def kv_cache_tokens_within(options: _core.EngineOptions, fraction: float) -> int:
+    """The KV cache with which the engine takes at most that share of the available memory."""
+    if not isinstance(fraction, int | float) or not 0 < fraction <= 1:
+        raise _core.InvalidArgument(f"the share of memory is {fraction!r}; it must be in (0, 1]")
+    plan = _core.plan_engine(options)
+    budget = int(fraction * _core.available_memory_bytes()) // options.data_parallel_size
+    fixed = sum(rank["weight_bytes"] + rank["scratch_bytes"] for rank in plan["ranks"])
+    tokens = (budget - fixed) // sum(rank["kv_bytes_per_token"] for rank in plan["ranks"])
+    if tokens <= 0:
+        raise _core.InvalidArgument(
+            f"{fraction} of the available memory is {budget >> 20} MiB a replica, and weights and "
+            f"scratch memory alone need {fixed >> 20} MiB"
+        )
+    return int(min(tokens, plan["kv_cache_tokens"]))
+
+
+def _is_eager(compilation_config: object) -> bool:
+    level = compilation_config
+    if isinstance(level, Mapping) and list(level) in (["level"], ["mode"]):
+        (level,) = level.values()
+    if level not in (0, 1):
+        raise _core.InvalidArgument(
+            f"compilation_config is {compilation_config!r}; it must be 0 (eager) or 1 (graph)"
+        )
+    return level == 0
+
+
+def _set_once(given: dict[str, Any], name: str, value: object, source: str) -> None:
+    if given.setdefault(name, value) != value:
+        raise _core.InvalidArgument(f"{source} contradicts {name}={given[name]!r}")
+
+
+def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in keywords.items() if value is not None}
+    for alias, name in _ALIASES.items():
+        if alias in given:
+            _set_once(given, name, given.pop(alias), alias)
+    if "compilation_config" in given:
+        eager = _is_eager(given.pop("compilation_config"))
+        # enforce_eager=False enforces nothing, so it leaves the choice to the config.
+        if given.get("enforce_eager") is False:
+            del given["enforce_eager"]
+        _set_once(given, "enforce_eager", eager, "compilation_config")
+    for name in _ALREADY_SO.keys() & given.keys():
+        if (value := given.pop(name)) not in _ALREADY_SO[name]:
+            raise _core.InvalidArgument(f"{name}={value!r} is not supported")
+    return given
+
+
+def engine_options(**keywords: Any) -> _core.EngineOptions:
+    """From the long flags with underscores, and vLLM's names. None stands for the default."""
+    given = _with_our_names(keywords)
+    fraction = given.pop("gpu_memory_utilization", None)
+    options = _core.EngineOptions()
+    for name, value in given.items():
+        if name in _ENUMS:
+            value = choose(name, value, _ENUMS[name])
+        elif name == "dtype":
+            value = dtype_name(value)
+        elif isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        assign(options, name, value)
+    if fraction is not None:
+        options.kv_cache_tokens = kv_cache_tokens_within(options, fraction)
+    return options
