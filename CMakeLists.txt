@@ -23,6 +23,7 @@ add_subdirectory(plugins/gloo)
 if(LOCKSTEP_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(bench)
 endif()
 
 include(Install)

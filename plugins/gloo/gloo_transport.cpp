@@ -140,15 +140,18 @@ class GlooTransport final : public lockstep::Transport {
     for (int peer = 0; peer < context_->size; ++peer) context_->getPair(peer).reset();
   }
 
-  std::string listen(int peer) override { return address_of(*context_->createPair(peer)); }
+  std::string listen(int peer) override {
+    const gloo::transport::Pair& pair = *context_->createPair(peer);
+    listening_[peer] = pair.address().str();
+    return address_of(pair);
+  }
 
   void connect(int peer, std::string_view address) override {
     gloo::transport::Pair& pair = *context_->getPair(peer);
-    const std::string listening = address_of(pair);
     block([&] { pair.connect({address.begin(), address.end()}); }, [&] { pair.close(); });
     // Gloo chooses which end calls the other.
-    const std::string local = address_of(pair);
-    sockets_.emplace_back(local, local == listening ? "" : address);
+    const bool was_called = pair.address().str() == listening_.at(peer);
+    sockets_.emplace_back(address_of(pair), was_called ? "" : address);
   }
 
   void start_send(int peer, int tag, std::span<const std::byte> message) override {
@@ -210,6 +213,7 @@ class GlooTransport final : public lockstep::Transport {
   }
 
   std::shared_ptr<gloo::transport::Context> context_;
+  std::map<int, std::string> listening_;
   std::list<PairSocket> sockets_;
   /// By peer and tag.
   std::map<std::pair<int, int>, Pending> sends_;

@@ -2,6 +2,7 @@ lockstep_module(cli
   SOURCES
     arguments.cpp
     batch_job.cpp
+    bench_comm.cpp
     bench_engine.cpp
     generate.cpp
     info.cpp
@@ -14,7 +15,7 @@ lockstep_module(cli
     row.cpp
     sampling_fields.cpp
     signals.cpp
-  DEPENDS lockstep_base lockstep::lockstep)
+  DEPENDS lockstep_base lockstep::comm lockstep::lockstep)
 target_link_libraries(lockstep_cli PRIVATE CLI11::CLI11)
 
 add_executable(lockstep_program main.cpp)

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "cli/bench_comm.h"
 #include "cli/commands.h"
 #include "cli/number.h"
 #include "cli/option_names.h"
@@ -31,6 +32,10 @@ void parse_into(const std::string& text, Number& value) {
 template <typename T>
 void parse_into(const std::string& text, std::optional<T>& value) {
   parse_into(text, value.emplace());
+}
+
+void parse_into(const std::string& text, std::vector<int64_t>& list) {
+  parse_into(text, list.emplace_back());
 }
 
 // 1,2 or [1, 2]
@@ -186,6 +191,7 @@ struct Arguments {
   EngineOptions engine;
   GenerateOptions generate;
   BenchOptions bench;
+  BenchCommOptions bench_comm;
   bool json = false;
   std::function<int()> run;
 };
@@ -223,8 +229,26 @@ void add_generate(CLI::App& app, Arguments& arguments) {
   });
 }
 
+void add_bench_comm(CLI::App& bench, Arguments& arguments) {
+  BenchCommOptions& o = arguments.bench_comm;
+  CLI::App& command = *bench.add_subcommand("comm", "Microseconds per all-reduce and all-gather");
+  Flags flags(command, "Options");
+  flags.add("--ranks", o.ranks, "How many processes to run");
+  flags.add("--backend", o.backend, "auto, shm, gloo or a plugin's");
+  flags.add("--bytes", o.bytes, "Sizes of each rank's input (4 KiB to 16 MiB)")
+      ->delimiter(',')
+      ->option_text("N,...");
+  command.add_flag("--external-launcher", o.external_launcher, "Be one rank of a launcher's job")
+      ->excludes("--ranks");
+  command.add_flag("--json", o.json, "Print JSON");
+  command.callback([&arguments] {
+    arguments.run = [options = arguments.bench_comm] { return bench_comm(options); };
+  });
+}
+
 void add_bench(CLI::App& app, Arguments& arguments) {
   CLI::App& bench = *app.add_subcommand("bench", "Measure speed")->require_subcommand(1);
+  add_bench_comm(bench, arguments);
   CLI::App& command = *bench.add_subcommand("engine", "Tokens per second on fixed workloads");
   Flags flags(command, "Options");
   flags.add("--workloads", arguments.bench.workloads, "Run only these")

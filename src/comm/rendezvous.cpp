@@ -19,6 +19,7 @@ namespace {
 /// Rises with every change to what ranks send each other.
 constexpr uint32_t kProtocolVersion = 1;
 constexpr size_t kMaxStrangers = 256;
+constexpr std::string_view kNoStore = "no store has answered there";
 
 /// What a rank leaves in the store, so that higher ranks can connect to it.
 struct Card {
@@ -88,10 +89,12 @@ class Rendezvous {
   // The store may not be up yet, or it or rank 0's card may be left from an earlier job.
   void reach_store_and_leader() {
     if (options_.rank == 0 && options_.serve_store && !meeting_.server) serve_store();
+    if (obstacle_.empty()) obstacle_ = kNoStore;
     store_.emplace(StoreClient::Options{{options_.host, options_.port},
                                         fmt::format("lockstep/{}/", options_.prefix),
                                         Seconds::max(),
                                         cancel_});
+    if (obstacle_ == kNoStore) obstacle_.clear();
     if (!std::exchange(announced_, true)) store_->announce();
     meeting_.address = env("LOCKSTEP_HOST_IP").value_or(store_->local_host());
     if (options_.rank == 0) return;

@@ -1,0 +1,134 @@
+"""Real torch, torchrun and mpirun, and a plugin that is built against an installed Lockstep."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+from support.cli import lockstep
+from support.paths import BUILD, ROOT
+from support.ranks import PROGRAM, ask_all, free_port, job
+from torch.distributed import DistStoreError, TCPStore
+
+MINUTE = timedelta(seconds=60)
+
+
+def run(*command, env=None):
+    result = subprocess.run(
+        [str(word) for word in command],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        env=os.environ | (env or {}),
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout.splitlines()
+
+
+def check_both_see_one_store(ours, theirs):
+    theirs.set("from_torch", "one")
+    assert ours.ask("store get from_torch") == "ok one"
+    assert ours.ask("store set from_us two") == ours.ask("store append from_us three") == "ok"
+    assert theirs.get("from_us") == b"twothree"
+    assert theirs.add("count", 5) == 5
+    assert ours.ask("store add count -7") == "ok -2"
+    assert theirs.get("count") == b"-2"
+    assert ours.ask("store compare_set from_torch wrong x") == "ok one"
+    assert ours.ask("store compare_set from_torch one x") == "ok x"
+    assert ours.ask("store compare_set missing y z") == "ok y"
+    assert ours.ask("store contains missing") == "ok false"
+    assert [ours.ask("store remove from_torch") for _ in range(2)] == ["ok true", "ok false"]
+    assert not theirs.check(["from_torch"])
+    assert "nobody set the key 'late'" in ours.ask("store get late")
+    ours.tell("store get late")
+    theirs.set("late", "here")
+    assert ours.answer() == "ok here"
+
+
+def test_torch_is_a_client_of_our_store():
+    with job(1) as [ours]:
+        port = int(ours.ask("store serve").removeprefix("ok "))
+        assert ours.ask(f"store connect {port} 1") == "ok"
+        theirs = TCPStore("127.0.0.1", port, is_master=False, timeout=MINUTE)
+        check_both_see_one_store(ours, theirs)
+
+        count = theirs.num_keys()
+        large = os.urandom(8 << 20)
+        theirs.multi_set(["a", "b"], [b"", large])
+        theirs.append("a", "tail")
+        assert theirs.multi_get(["b", "a"]) == [large, b"tail"]
+        assert theirs.num_keys() == count + 2
+        assert theirs.compare_set("a", "tail", "new") == b"new"
+        assert theirs.delete_key("a") and not theirs.delete_key("a")
+        with pytest.raises(DistStoreError):
+            theirs.wait(["b", "never"], timedelta(seconds=0.1))
+        ours.tell("store set soon 1")
+        theirs.wait(["b", "soon"])
+
+
+@pytest.mark.parametrize("use_libuv", [True, False])
+def test_we_are_a_client_of_torchs_store(use_libuv):
+    port = free_port()
+    with job(1) as [ours], ThreadPoolExecutor() as pool:
+        # This server doesn't return until one client has announced itself.
+        starting = pool.submit(TCPStore, "127.0.0.1", port, 2, True, MINUTE, use_libuv=use_libuv)
+        while ours.ask(f"store connect {port} 1") != "ok":
+            assert not starting.done()
+        check_both_see_one_store(ours, starting.result())
+
+
+def test_a_stateless_group_uses_a_store_that_is_there_and_leaves_nothing_in_it():
+    theirs = TCPStore("127.0.0.1", 0, is_master=True, timeout=MINUTE)
+    theirs.add("warm", 1)
+    with job(3, port=theirs.port) as ranks:
+        counts = []
+        for _ in range(2):
+            ask_all(ranks, "stateless auto 60")
+            assert ask_all(ranks, "all_reduce 1 int32 sum") == ["ok 6"] * 3
+            counts.append(theirs.num_keys())
+        assert counts[0] == counts[1]
+
+
+def test_torchrun_restarts_a_job_whose_rank_was_killed():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=3"]
+    where = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--max-restarts=1"]
+    commands = ["stateless auto 60", "barrier", "die_at_first_attempt 1", "all_reduce 9 int32 sum"]
+    lines = run(*torchrun, *where, PROGRAM, *commands)
+    for attempt in (0, 1):
+        assert all(f"ok torchrun {r}/3 {r}/3 attempt-{attempt}" in lines for r in range(3))
+    assert lines.count("ok 6") == 3
+
+
+def test_mpirun():
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 3]
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    env["OMPI_MCA_oob_tcp_if_include"] = "lo"
+    lines = run(*mpirun, PROGRAM, "stateless auto 60", "all_reduce 9 int32 sum", env=env)
+    assert all(f"ok mpirun {rank}/3 {rank}/3 attempt-0" in lines for rank in range(3))
+    assert lines.count("ok 6") == 3
+
+
+def test_a_backend_built_outside_the_tree_conforms(tmp_path):
+    prefix, plugin = tmp_path / "installed", tmp_path / "plugin"
+    run("cmake", "--install", BUILD, "--prefix", prefix)
+    source = ROOT / "examples/store_backend"
+    run("cmake", "-GNinja", "-S", source, "-B", plugin, f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", plugin)
+    env = {"LOCKSTEP_PLUGIN_PATH": str(plugin)}
+    info = run(prefix / "bin/lockstep", "info", "--json", env=env)
+    assert {"store", "gloo"} <= set(json.loads("".join(info))["backends"])
+    with job(3, env=env) as ranks:
+        assert ask_all(ranks, "join store 60") == ["ok 3 local"] * 3
+        assert ask_all(ranks, "conformance 5") == ["ok"] * 3
+
+
+def test_bench_comm():
+    report = json.loads(lockstep("bench", "comm", "--ranks=3", "--bytes=4,4096", "--json").stdout)
+    assert report["ranks"] == 3
+    assert [row["bytes"] for row in report["results"]] == [4, 4096]
+    assert all(row["all_reduce_us"] > 0 and row["all_gather_us"] > 0 for row in report["results"])
+    assert "the known ones are" in lockstep("bench", "comm", "--backend=nccl", status=2).stderr
+    assert "multiples of 4" in lockstep("bench", "comm", "--bytes=5", status=2).stderr
