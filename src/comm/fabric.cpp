@@ -10,7 +10,10 @@
 namespace lockstep::comm {
 
 Fabric::Fabric(Setup& setup, Channel& channel, Plan plan)
-    : channel_(channel), plan_(std::move(plan)), near_index_(channel.size(), -1) {
+    : channel_(channel),
+      plan_(std::move(plan)),
+      near_index_(channel.size(), -1),
+      ranks_on_host_(static_cast<int>(channel.watcher().local_ranks().size())) {
   const bool may_share = plan_.backend == "auto" || plan_.backend == "shm";
   const int self = channel.rank();
   for (int member = 0; member < channel.size(); ++member) {
@@ -54,6 +57,23 @@ void Fabric::connect(Setup& setup, size_t shared_bytes, size_t private_bytes) {
   if (transport_) hooks.abort = [this] { transport_->abort(); };
   channel_.set_hooks(std::move(hooks));
   connect_far_members(parcels);
+}
+
+// Linux leaves two threads that keep yielding to each other on one CPU for tens of milliseconds,
+// even beside an idle one, and a small collective then takes twenty times as long. Taking that CPU
+// out of the affinity mask for a moment moves this thread at once.
+bool Fabric::step_aside(int member) {
+  if (channel_.rank() < member || Clock::now() < next_step_aside_) return false;
+  next_step_aside_ = Clock::now() + std::chrono::milliseconds(10);
+  cpu_set_t allowed;
+  if (::sched_getaffinity(0, sizeof allowed, &allowed) != 0) return false;
+  if (CPU_COUNT(&allowed) < ranks_on_host_) return false;
+  cpu_set_t elsewhere = allowed;
+  CPU_CLR(::sched_getcpu(), &elsewhere);
+  if (::sched_setaffinity(0, sizeof elsewhere, &elsewhere) != 0) return false;
+  ::sched_setaffinity(0, sizeof allowed, &allowed);
+  note_cpu();
+  return true;
 }
 
 std::unique_ptr<Transport> Fabric::create_transport() const {

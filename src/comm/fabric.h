@@ -81,6 +81,8 @@ class Fabric {
     std::atomic<uint32_t> rings;
     /// One more than the member that is awaited, or 0 while awake.
     std::atomic<int> sleeping_for;
+    /// One more than the CPU on which the member last waited.
+    std::atomic<int> cpu;
   };
 
   // A futex wake takes some 30 us, more than most waits. Yielding in between bridges those, and
@@ -92,6 +94,16 @@ class Fabric {
     return reinterpret_cast<Doorbell*>(shared_.get())[near_index_[member]];
   }
 
+  int note_cpu() {
+    const int cpu = ::sched_getcpu() + 1;
+    std::atomic<int>& noted = doorbell(channel_.rank()).cpu;
+    // Peers read this cache line in every round, so it must seldom change.
+    if (noted.load(std::memory_order_relaxed) != cpu) noted.store(cpu, std::memory_order_relaxed);
+    return cpu;
+  }
+
+  /// Returns whether this thread has left the CPU that it shared with `member`.
+  bool step_aside(int member);
   template <typename Ready>
   bool sleep(int member, const Ready& ready);
   std::unique_ptr<Transport> create_transport() const;
@@ -104,6 +116,8 @@ class Fabric {
   std::vector<int> near_;
   std::vector<int> far_;
   std::vector<int> near_index_;
+  int ranks_on_host_;
+  Clock::time_point next_step_aside_;
   Pages shared_;
   Pages private_;
   std::unique_ptr<Transport> transport_;
@@ -111,9 +125,14 @@ class Fabric {
 
 template <typename Ready>
 bool Fabric::await(Channel::Wait& wait, int member, const Ready& ready) {
-  for (int spin = 0; spin < kSpins; ++spin) {
-    if (ready()) return true;
-    cpu_relax();
+  const int cpu = note_cpu();
+  if (ready()) return true;
+  // Spinning is in vain while it keeps the awaited rank off its CPU.
+  if (doorbell(member).cpu.load(std::memory_order_relaxed) != cpu || step_aside(member)) {
+    for (int spin = 0; spin < kSpins; ++spin) {
+      cpu_relax();
+      if (ready()) return true;
+    }
   }
   for (const Deadline deadline = Deadline::after(kYieldTime); !deadline.passed();) {
     ::sched_yield();

@@ -7,7 +7,6 @@
 
 #include "base/env.h"
 #include "base/error.h"
-#include "base/hash.h"
 #include "base/log.h"
 #include "base/wire.h"
 #include "comm/setup.h"
@@ -27,7 +26,7 @@ struct Card {
   uint64_t token = 0;
   net::Address address;
 
-  std::string socket_name() const { return fmt::format("lockstep-{:016x}", mix_bits(token)); }
+  std::string socket_name() const { return fmt::format("lockstep-{:016x}", token); }
 };
 
 void wire_fields(auto& archive, Card& card) {

@@ -81,6 +81,14 @@ bool Watcher::is_local(int rank) const {
   return peers_[rank].local;
 }
 
+std::vector<int> Watcher::local_ranks() const {
+  std::vector<int> ranks;
+  for (int other = 0; other < size(); ++other) {
+    if (is_local(other)) ranks.push_back(other);
+  }
+  return ranks;
+}
+
 std::string Watcher::describe(int rank) const {
   const auto held = lock();
   return peers_[rank].name;

@@ -34,6 +34,7 @@ class Watcher {
   bool has_met(int rank) const;
   /// Whether descriptors, and so memory, can be passed to that rank.
   bool is_local(int rank) const;
+  std::vector<int> local_ranks() const;
   std::string describe(int rank) const;
 
   void fail(const std::string& cause);

@@ -134,14 +134,7 @@ World::~World() { close(); }
 void World::connect() { impl_->connect(); }
 int World::rank() const { return impl_->watcher().rank(); }
 int World::size() const { return impl_->watcher().size(); }
-
-std::vector<int> World::local_ranks() const {
-  std::vector<int> ranks;
-  for (int rank = 0; rank < size(); ++rank) {
-    if (impl_->watcher().is_local(rank)) ranks.push_back(rank);
-  }
-  return ranks;
-}
+std::vector<int> World::local_ranks() const { return impl_->watcher().local_ranks(); }
 
 std::string World::describe(int rank) const {
   check_rank(rank, size());

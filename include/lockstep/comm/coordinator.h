@@ -66,7 +66,7 @@ class LOCKSTEP_API Coordinator {
   void close();
 
  private:
-  struct Impl;
+  struct LOCKSTEP_HIDDEN Impl;
   std::unique_ptr<Impl> impl_;
 };
 

@@ -112,7 +112,7 @@ class LOCKSTEP_API Group {
   /// Wakes a thread that waits in a call. Never waits for a peer, and may be repeated.
   void close();
 
-  class Impl;
+  class LOCKSTEP_HIDDEN Impl;
 
  private:
   friend class Coordinator;

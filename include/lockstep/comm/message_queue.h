@@ -41,7 +41,7 @@ class LOCKSTEP_API MessageQueue {
   /// Wakes a thread that waits at this end. Never waits for a peer, and may be repeated.
   void close();
 
-  class Impl;
+  class LOCKSTEP_HIDDEN Impl;
 
  private:
   friend class Coordinator;

@@ -23,7 +23,7 @@ class LOCKSTEP_API StoreServer {
   int port() const;
 
  private:
-  class Impl;
+  class LOCKSTEP_HIDDEN Impl;
   std::unique_ptr<Impl> impl_;
 };
 

@@ -66,7 +66,7 @@ class LOCKSTEP_API World {
   /// job. The rank's exit is then no failure. Never waits for a peer, and may be repeated.
   void close();
 
-  class Impl;
+  class LOCKSTEP_HIDDEN Impl;
 
  private:
   friend class Coordinator;
