@@ -43,6 +43,8 @@ class Rank {
     if (command == "read") return coordinator_.value().queue().read().value_or("(end)");
     if (command == "write") {
       coordinator_.value().queue().write(words.next());
+    } else if (command == "churn") {
+      while (coordinator_.value().suspend()) coordinator_->resume();
     } else if (command == "close") {
       world_->close();
     } else {

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support.paths import LONG
 from support.processes import wait_until
 from support.ranks import ask_all, free_port, job, joined
 
@@ -45,11 +46,12 @@ def test_every_survivor_names_a_killed_rank_within_two_seconds(backend, victim):
 
 
 @both_backends
-@pytest.mark.parametrize("delay", [0.02, 0.05, 0.1])
-def test_a_death_in_the_middle_of_traffic(backend, delay):
+@pytest.mark.parametrize("work", ["flood 1000000 int32 sum", "churn"])
+@pytest.mark.parametrize("delay", [0.013 * step for step in range(1, 40 if LONG else 5)])
+def test_a_death_in_the_middle_of_traffic_or_of_making_groups(backend, work, delay):
     with joined(3, backend) as ranks:
         for rank in ranks:
-            rank.tell("flood 1000000 int32 sum")
+            rank.tell(work)
         time.sleep(delay)
         ranks[1].process.kill()
         for rank in others(ranks, 1):

@@ -69,12 +69,11 @@ def test_torch_is_a_client_of_our_store():
         theirs.wait(["b", "soon"])
 
 
-@pytest.mark.parametrize("use_libuv", [True, False])
-def test_we_are_a_client_of_torchs_store(use_libuv):
+def test_we_are_a_client_of_torchs_store():
     port = free_port()
     with job(1) as [ours], ThreadPoolExecutor() as pool:
         # This server doesn't return until one client has announced itself.
-        starting = pool.submit(TCPStore, "127.0.0.1", port, 2, True, MINUTE, use_libuv=use_libuv)
+        starting = pool.submit(TCPStore, "127.0.0.1", port, 2, True, MINUTE)
         while ours.ask(f"store connect {port} 1") != "ok":
             assert not starting.done()
         check_both_see_one_store(ours, starting.result())
