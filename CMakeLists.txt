@@ -4,6 +4,7 @@ project(lockstep VERSION 0.1.0 LANGUAGES CXX
 
 option(LOCKSTEP_BUILD_TESTS "Build the tests" OFF)
 option(LOCKSTEP_WERROR "Treat compiler warnings as errors" OFF)
+set(LOCKSTEP_PYTHON "" CACHE FILEPATH "A Python with nanobind, to build the package in build/python")
 set(LOCKSTEP_SANITIZE "" CACHE STRING "The argument of -fsanitize=, such as address,undefined")
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
@@ -19,6 +20,10 @@ foreach(folder base tensor comm platform cpu weights layers models text sched wo
 endforeach()
 
 add_subdirectory(plugins/gloo)
+
+if(SKBUILD OR LOCKSTEP_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(LOCKSTEP_BUILD_TESTS)
   enable_testing()

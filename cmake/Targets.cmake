@@ -8,6 +8,15 @@ function(lockstep_module name)
   target_link_libraries(lockstep_${name} PUBLIC ${arg_DEPENDS})
 endfunction()
 
+# lockstep_export_only(<target> <pattern>...): hides all other symbols. Hidden visibility leaves the
+# standard library's templates exported, where they could stand in for another library's.
+function(lockstep_export_only target)
+  set(script "${CMAKE_CURRENT_BINARY_DIR}/${target}.map")
+  file(CONFIGURE OUTPUT "${script}" CONTENT "{ global: ${ARGN}; local: *; };\n")
+  target_link_options(${target} PRIVATE "LINKER:--version-script=${script}")
+  set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS "${script}")
+endfunction()
+
 # lockstep_shared_library(<name> FILE <file> MODULES ...): exports the public API of some modules
 # as lockstep::<name>.
 function(lockstep_shared_library name)
@@ -20,9 +29,13 @@ function(lockstep_shared_library name)
     target_link_libraries(${target} PRIVATE lockstep_${module})
   endforeach()
   set_target_properties(${target} PROPERTIES OUTPUT_NAME ${arg_FILE} EXPORT_NAME ${name}
-                        VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+                        SOVERSION ${PROJECT_VERSION_MAJOR})
+  lockstep_export_only(${target} "_ZN8lockstep*" "_ZNK8lockstep*" "_ZT?N8lockstep*")
   target_compile_features(${target} PUBLIC cxx_std_20)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                               $<INSTALL_INTERFACE:include>)
-  install(TARGETS ${target} EXPORT lockstep LIBRARY DESTINATION lib)
+  if(SKBUILD)
+    set(links NAMELINK_SKIP)  # A wheel cannot hold a symbolic link.
+  endif()
+  install(TARGETS ${target} EXPORT lockstep LIBRARY DESTINATION lib ${links})
 endfunction()

@@ -60,11 +60,11 @@ is_configured() {
     grep -qsxF "CMAKE_HOME_DIRECTORY:INTERNAL=$root" "$build/CMakeCache.txt"
 }
 
-# configure PRESET
+# configure PRESET [CMAKE_ARGUMENT...]
 configure() {
   local fresh=()
   is_configured || fresh=(--fresh)
-  cmake -S "$root" -B "$build" --preset "$1" --log-level=WARNING "${fresh[@]}"
+  cmake -S "$root" -B "$build" --preset "$1" --log-level=WARNING "${fresh[@]}" "${@:2}"
 }
 
 # build_targets TARGET...: prints nothing if they are up to date.

@@ -1,7 +1,13 @@
+import os
+import sys
 from pathlib import Path
 
 import pytest
-from support.paths import DEFAULT_MODEL, LONG
+from support.paths import DEFAULT_MODEL, LONG, PACKAGES
+
+# The tests, and the programs that they start, import the package from the build folder.
+sys.path.insert(0, str(PACKAGES))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PACKAGES), os.getenv("PYTHONPATH")]))
 
 
 def pytest_collection_modifyitems(config, items):

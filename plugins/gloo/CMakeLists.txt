@@ -12,4 +12,5 @@ target_include_directories(gloo_plugin SYSTEM PRIVATE "${GLOO_INCLUDE_DIR}")
 target_link_libraries(gloo_plugin PRIVATE "${GLOO_LIBRARY}" Threads::Threads)
 set_target_properties(gloo_plugin PROPERTIES PREFIX "" OUTPUT_NAME gloo
                       LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${LOCKSTEP_PLUGIN_DIR}")
+lockstep_export_only(gloo_plugin lockstep_plugin)
 install(TARGETS gloo_plugin LIBRARY DESTINATION ${LOCKSTEP_PLUGIN_DIR})

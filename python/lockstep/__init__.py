@@ -1,5 +1,6 @@
 """A distributed LLM inference engine that gives the same bits on every layout."""
 
+from lockstep import distributed
 from lockstep._core import (
     CommError,
     EngineError,
@@ -9,13 +10,29 @@ from lockstep._core import (
     NotServing,
     __version__,
 )
+from lockstep.inputs import TextPrompt, TokensPrompt
+from lockstep.llm import LLM
+from lockstep.outputs import CompletionOutput, Logprob, RequestOutput
+from lockstep.sampling_params import SamplingParams
+from lockstep.weights import WeightUpdate, digest, send_weights
 
 __all__ = [
+    "LLM",
     "CommError",
+    "CompletionOutput",
     "EngineError",
     "Error",
     "InvalidArgument",
+    "Logprob",
     "ModelError",
     "NotServing",
+    "RequestOutput",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "WeightUpdate",
     "__version__",
+    "digest",
+    "distributed",
+    "send_weights",
 ]

@@ -3,6 +3,7 @@
 Neither torch nor numpy is imported for that: whoever holds one of their arrays has done so already.
 """
 
+import array as builtin_array
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -60,9 +61,9 @@ def named_tensor(
 
 
 def to_torch(tensor: _core.Tensor) -> Array:
-    import torch
+    from torch.utils.dlpack import from_dlpack
 
-    return torch.from_dlpack(tensor.export())
+    return from_dlpack(tensor.export())
 
 
 def to_numpy(tensor: _core.Tensor) -> Array:
@@ -85,12 +86,31 @@ def to_default_kind(tensor: _core.Tensor) -> Array:
         return memoryview(tensor.export("int16" if tensor.dtype == "bfloat16" else None))
 
 
+CONVERTERS = {"torch": to_torch, "numpy": to_numpy}
+
+
+def library_of(value: object) -> str | None:
+    """Its key in CONVERTERS, if it has one."""
+    if _is_a(value, "torch", "Tensor"):
+        return "torch"
+    return "numpy" if _is_a(value, "numpy", "ndarray") else None
+
+
+def empty(shape: Sequence[int], dtype: Any) -> Array:
+    """A torch tensor for a dtype of torch's, and otherwise a numpy array."""
+    if _is_a(dtype, "torch", "dtype"):
+        return sys.modules["torch"].empty(tuple(shape), dtype=dtype, device="cpu")
+    import numpy
+
+    return numpy.empty(shape, dtype)
+
+
 def to_kind_of(given: Array, tensor: _core.Tensor) -> Array:
     """The tensor as an array of the library that `given` is from. A buffer gives a memoryview."""
-    if _is_a(given, "torch", "Tensor"):
-        return to_torch(tensor)
-    if _is_a(given, "numpy", "ndarray"):
-        return to_numpy(tensor)
+    if library := library_of(given):
+        return CONVERTERS[library](tensor)
     if hasattr(given, "__array_namespace__"):
         return given.__array_namespace__().from_dlpack(tensor.export())
+    if isinstance(given, builtin_array.array):
+        return builtin_array.array(given.typecode, bytes(tensor.export()))
     return memoryview(tensor.export()) if tensor.dtype != "bfloat16" else tensor.export()

@@ -105,6 +105,8 @@ class GroupOptions:
         backend: str = "auto",
         backend_options: Mapping[str, str] = ...,
         platform: str = "cpu",
+        local_rank: int = 0,
+        local_size: int = 1,
     ) -> None: ...
 
 @final

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -23,6 +24,13 @@ class Mailbox {
   std::optional<T> pop() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return closed_ || !items_.empty(); });
+    return take();
+  }
+
+  /// The same, but it also returns nothing once the time is up.
+  std::optional<T> pop_within(std::chrono::nanoseconds limit) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, limit, [&] { return closed_ || !items_.empty(); });
     return take();
   }
 

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/plugins.h"
 #include "cpu/cpu_platform.h"
+#include "lockstep/platform_backends.h"
 
 namespace lockstep::engine {
 
@@ -25,3 +26,13 @@ std::vector<std::string> platform_names() {
 }
 
 }  // namespace lockstep::engine
+
+namespace lockstep {
+
+BackendFactory platform_backends(const std::string& platform, int local_rank, int local_size) {
+  const std::shared_ptr<Platform> instance =
+      engine::make_platform({.name = platform, .local_rank = local_rank, .local_size = local_size});
+  return [instance](const BackendRequest& request) { return instance->create_backend(request); };
+}
+
+}  // namespace lockstep

@@ -6,6 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("LOCKSTEP_BUILD_DIR") or ROOT / "build").resolve()
 BIN = BUILD / "bin"
+PACKAGES = BUILD / "python"
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG = os.environ.get("LOCKSTEP_TEST_LONG") == "1"

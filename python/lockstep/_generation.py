@@ -1,0 +1,101 @@
+"""Runs one batch of prompts on an engine."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lockstep import _arrays, _core, outputs, sampling_params
+from lockstep.inputs import ParsedPrompt
+from lockstep.sampling_params import SamplingParams
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+UseTqdm = bool | Callable[..., Any]
+
+
+def _takes_prompt(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return sum(parameter.default is parameter.empty for parameter in parameters) == 3
+
+
+def _logits_processor(
+    functions: Sequence[Callable[..., Any]], errors: list[Exception]
+) -> _core.LogitsProcessor:
+    """Adapts vLLM's processors, which take one row. What they raise is added to `errors`."""
+    chain = [(function, _takes_prompt(function)) for function in functions]
+
+    def process(logits: _core.Tensor, rows: list[_core.LogitsRow]) -> None:
+        try:
+            for values, row in zip(_arrays.to_default_kind(logits), rows, strict=True):
+                for function, takes_prompt in chain:
+                    history = (row.prompt, row.output) if takes_prompt else (row.output,)
+                    if (result := function(*history, values)) is None:
+                        raise TypeError("a logits processor must return the logits")
+                    values[:] = result
+        except Exception as error:
+            errors.append(error)
+            raise
+
+    return _core.LogitsProcessor(process)
+
+
+def _one_for_each(params: Params, count: int) -> list[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    if not isinstance(params, Sequence) or not all(isinstance(p, SamplingParams) for p in params):
+        raise _core.InvalidArgument("sampling_params must be a SamplingParams or a list of them")
+    if len(params) != count:
+        raise _core.InvalidArgument(f"there are {count} prompts, but {len(params)} SamplingParams")
+    return list(params)
+
+
+def _progress_bar(use_tqdm: UseTqdm, total: int) -> Any:
+    if not use_tqdm:
+        return contextlib.nullcontext()
+    from tqdm.auto import tqdm
+
+    make = use_tqdm if callable(use_tqdm) else tqdm
+    return make(total=total, desc="Processed prompts", dynamic_ncols=True)
+
+
+def _token_texts(engine: _core.Engine) -> Callable[[int], str | None]:
+    @functools.cache
+    def text_of(token: int) -> str | None:
+        try:
+            return engine.detokenize([token], skip_special_tokens=False)
+        except _core.InvalidArgument:
+            return None  # The model has no tokenizer.
+
+    return text_of
+
+
+def generate(
+    engine: _core.Engine, prompts: Sequence[ParsedPrompt], params: Params, use_tqdm: UseTqdm
+) -> list[outputs.RequestOutput]:
+    each = _one_for_each(params, len(prompts))
+    max_model_len = engine.plan()["max_model_len"]
+    errors: list[Exception] = []
+    requests = []
+    for prompt, own in zip(prompts, each, strict=True):
+        converted = sampling_params.to_core(own, max_model_len)
+        functions = own.logits_processors
+        processor = _logits_processor(functions, errors) if functions else None
+        requests.append(_core.Request(prompt.content, converted, logits_processor=processor))
+
+    with _progress_bar(use_tqdm, len(requests)) as bar:
+
+        def on_output(index: int, output: _core.RequestOutput) -> None:
+            if output.status is _core.RequestStatus.FAILED:
+                cause = errors[0] if errors else None
+                raise _core.Error(f"request {index} failed: {output.error}") from cause
+            if bar is not None:
+                bar.update()
+
+        results = engine.generate(requests, on_output)
+
+    text_of = _token_texts(engine)
+    return [
+        outputs.from_core(result, prompt.text, own, text_of)
+        for result, prompt, own in zip(results, prompts, each, strict=True)
+    ]

@@ -1,0 +1,157 @@
+"""The engine for offline generation, under vLLM's names."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
+
+from lockstep import _core, _generation, _launch, _options, inputs, weights
+from lockstep.distributed.group import ProcessGroup, core_group
+from lockstep.inputs import Conversation, PromptType
+from lockstep.outputs import RequestOutput
+from lockstep.weights import NamedTensors, WeightUpdate
+
+Running = Literal["finish", "abort", "keep"]
+"""What becomes of requests that other threads have running: the call waits for them, they end with
+their partial output, or they go on afterwards."""
+
+
+def _engine_options(keywords: dict[str, Any]) -> _core.EngineOptions:
+    if keywords.get("distributed_executor_backend") == "external_launcher":
+        keywords |= {"distributed_executor_backend": None, "external_launcher": True}
+    keywords |= _launch.data_parallel_options(keywords.get("data_parallel_size"))
+    return _options.engine_options(**keywords)
+
+
+class LLM:
+    """A model on one or more ranks. Any thread may call any method. See docs/python.md."""
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        """`model` is a folder or a hub name. The options are the long flags, with underscores."""
+        resolved = _engine_options({"model": model, **options})
+        self._host: _launch.Host | _launch.LaunchedHost = (
+            _launch.LaunchedHost(resolved) if resolved.external_launcher else _launch.Host(resolved)
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def generate(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        sampling_params: _generation.Params = None,
+        use_tqdm: _generation.UseTqdm = True,
+    ) -> list[RequestOutput]:
+        """One output for each prompt, in order. Any exception, Ctrl-C too, aborts them all."""
+        return self._host.call(
+            lambda engine: _generation.generate(
+                engine, inputs.parse_prompts(prompts), sampling_params, use_tqdm
+            )
+        )
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: _generation.Params = None,
+        use_tqdm: _generation.UseTqdm = True,
+        *,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """generate() for one conversation or several, through the model's chat template."""
+        variables = dict(chat_template_kwargs or {})
+        if tools is not None:
+            variables["tools"] = tools
+
+        def run(engine: _core.Engine) -> list[RequestOutput]:
+            prompts = inputs.render_chats(engine, messages, variables, add_generation_prompt)
+            return _generation.generate(engine, prompts, sampling_params, use_tqdm)
+
+        return self._host.call(run)
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._host.call(lambda engine: engine.tokenize(text, add_special_tokens))
+
+    def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self._host.call(lambda engine: engine.detokenize(token_ids, skip_special_tokens))
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer as transformers loads it, for scripts that want that interface."""
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self.plan()["model_path"])
+
+    def update_weights(self, named_tensors: NamedTensors, *, running: Running = "finish") -> int:
+        """One transaction. Returns the new version.
+
+        A dict or list is checked whole before the first write, so after an error the old version
+        goes on serving. An iterator is streamed, as in weight_update().
+        """
+        return self._host.call(lambda engine: weights.update(engine, named_tensors, running))
+
+    def weight_update(self, *, running: Running = "finish") -> WeightUpdate:
+        """A streamed transaction: `with llm.weight_update() as update: update.put(name, tensor)`.
+
+        If it fails after a write, the engine refuses requests until all tensors have come again.
+        """
+        return WeightUpdate(self._host, running)
+
+    def update_weights_from_disk(
+        self, path: str | os.PathLike[str], *, running: Running = "finish"
+    ) -> int:
+        """From a checkpoint, in a folder or on the hub, that is checked before the first write."""
+        model, choice = os.fspath(path), _options.running_requests(running)
+        return self._host.call(lambda engine: engine.update_weights_from_disk(model, choice))
+
+    def receive_weights(
+        self, group: ProcessGroup, src: int = 0, *, running: Running = "finish"
+    ) -> int:
+        """From member `src`, which calls send_weights(). If it dies, this raises CommError."""
+        choice = _options.running_requests(running)
+        return self._host.call(
+            lambda engine: engine.receive_weights(core_group(group), src, choice)
+        )
+
+    @property
+    def weight_version(self) -> int:
+        """0 at the start, and one more with each update."""
+        return self._host.call(_core.Engine.weight_version)
+
+    def weights_digest(self) -> str:
+        """Equals digest() of the tensors that it serves, on every layout."""
+        return self._host.call(_core.Engine.weights_digest)
+
+    def sleep(
+        self, level: int = 1, tags: Iterable[str] | None = None, *, running: Running = "finish"
+    ) -> None:
+        """Frees the KV cache, scratch memory and device groups. Level 2 also discards weights."""
+        parts, choice = _options.memory_tags(tags), _options.running_requests(running)
+        self._host.call(lambda engine: engine.sleep(level, *parts, choice))
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """The tags are "weights" and "kv_cache"; by default both."""
+        parts = _options.memory_tags(tags)
+        self._host.call(lambda engine: engine.wake_up(*parts))
+
+    def is_sleeping(self) -> bool:
+        return self._host.call(_core.Engine.is_sleeping)
+
+    def reset_prefix_cache(self) -> bool:
+        """Returns True, since unlike vLLM's it also works with requests running."""
+        self._host.call(_core.Engine.reset_prefix_cache)
+        return True
+
+    def plan(self) -> dict[str, Any]:
+        """The options with every default resolved, and each rank's memory."""
+        return self._host.call(_core.Engine.plan)
+
+    def stats(self) -> dict[str, Any]:
+        """Counters since the start, such as steps, generated_tokens and cached_tokens."""
+        return self._host.call(_core.Engine.stats)
+
+    def shutdown(self) -> None:
+        """Aborts what is running and ends the workers. It may be repeated."""
+        self._host.shutdown()

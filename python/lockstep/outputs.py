@@ -1,0 +1,115 @@
+"""What LLM.generate() returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lockstep import _core
+from lockstep.sampling_params import SamplingParams
+
+_TokenText = Callable[[int], str | None]
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    """1 + the number of likelier tokens."""
+    decoded_token: str | None
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One sample."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None
+    """For each token: that token, and then the likeliest ones."""
+    cumulative_logprob: float | None
+    finish_reason: str
+    """One of "stop", "length" and "abort"."""
+    stop_reason: int | str | None
+    """The stop id or stop string, if it was one of those."""
+    seed: int | None
+    """With it, an n=1 request gives this sample again. None if greedy."""
+    weight_version: int
+    """Of the last token."""
+    token_weight_versions: list[int]
+    """They differ only after an update with running="keep"."""
+
+    def finished(self) -> bool:
+        return True
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    """None if it was given as ids."""
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    """The first token has none."""
+    num_cached_tokens: int
+    outputs: list[CompletionOutput]
+    finished: bool = True
+
+
+def _position(token: int, found: _core.PositionLogprobs, text_of: _TokenText) -> dict[int, Logprob]:
+    entries = {token: Logprob(found.logprob, found.rank, text_of(token))}
+    rank, previous = 0, None
+    for place, (other, logprob) in enumerate(found.top, 1):
+        if logprob != previous:
+            rank, previous = place, logprob
+        if other != token:
+            entries[other] = Logprob(logprob, rank, text_of(other))
+    return entries
+
+
+def _positions(
+    tokens: list[int], found: list[_core.PositionLogprobs], text_of: _TokenText
+) -> list[dict[int, Logprob]]:
+    # An aborted request may have scored only the start of its prompt.
+    return [_position(*pair, text_of) for pair in zip(tokens, found, strict=False)]
+
+
+def _completion(
+    sample: _core.CompletionOutput, params: SamplingParams, text_of: _TokenText
+) -> CompletionOutput:
+    tokens, found = sample.token_ids, sample.logprobs
+    has_logprobs = params.logprobs is not None
+    return CompletionOutput(
+        index=sample.index,
+        text=sample.text if params.detokenize else "",
+        token_ids=tokens,
+        logprobs=_positions(tokens, found, text_of) if has_logprobs else None,
+        cumulative_logprob=sum((one.logprob for one in found), 0.0) if has_logprobs else None,
+        finish_reason=sample.finish_reason.name.lower(),
+        stop_reason=sample.stop_reason,
+        seed=sample.seed,
+        weight_version=sample.weight_version,
+        token_weight_versions=sample.token_weight_versions,
+    )
+
+
+def from_core(
+    output: _core.RequestOutput, prompt: str | None, params: SamplingParams, text_of: _TokenText
+) -> RequestOutput:
+    if not params.detokenize:
+        text_of = _no_text
+    tokens = output.prompt_token_ids
+    scores: list[dict[int, Logprob] | None] | None = None
+    if params.prompt_logprobs is not None:
+        scores = [None, *_positions(tokens[1:], output.prompt_logprobs, text_of)]
+    return RequestOutput(
+        request_id=str(output.id),
+        prompt=prompt,
+        prompt_token_ids=tokens,
+        prompt_logprobs=scores,
+        num_cached_tokens=output.num_cached_tokens,
+        outputs=[_completion(sample, params, text_of) for sample in output.outputs],
+    )
+
+
+def _no_text(token: int) -> None:
+    return None

@@ -1,0 +1,64 @@
+"""How a request is sampled."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from lockstep import _core, _options
+
+_LONGEST = 2**30
+
+
+@dataclasses.dataclass(kw_only=True)
+class SamplingParams:
+    """vLLM's names and defaults; see docs/sampling.md. A bad value raises InvalidArgument."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    max_tokens: int | None = 16
+    """None goes on to the model's length limit, and 0 only scores the prompt."""
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    """If false, outputs have no text."""
+    logits_processors: Sequence[Callable[..., Any]] | None = None
+    """Each maps (output ids, logits), or (prompt ids, output ids, logits), to new logits."""
+
+    def __post_init__(self) -> None:
+        to_core(self).validate()
+
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)
+
+
+def to_core(params: SamplingParams, max_model_len: int = _LONGEST) -> _core.SamplingParams:
+    values = dict(vars(params))  # With any attribute that was added later, so as to refuse it.
+    if not values.pop("detokenize") and params.stop:
+        raise _core.InvalidArgument("stop strings need detokenize=True")
+    if not all(map(callable, values.pop("logits_processors") or ())):
+        raise _core.InvalidArgument("logits_processors must be a list of callables")
+    if params.max_tokens is None:
+        values["max_tokens"] = max(max_model_len, params.min_tokens)
+    if isinstance(params.stop, str):
+        values["stop"] = [params.stop]
+
+    result = _core.SamplingParams()
+    for name, value in values.items():
+        if value is not None:
+            _options.assign(result, name, list(value) if isinstance(value, set) else value)
+    return result

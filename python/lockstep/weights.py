@@ -1,0 +1,109 @@
+"""Weight updates, for both the engine's side and a trainer's."""
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from types import TracebackType
+from typing import Self
+
+from lockstep import _arrays, _core, _launch, _options
+from lockstep._arrays import Array
+from lockstep.distributed.group import ProcessGroup, core_group
+
+NamedTensors = Mapping[str, Array] | Iterable[tuple[str, Array]]
+
+
+def each_tensor(named_tensors: NamedTensors) -> Iterator[_core.NamedTensor]:
+    pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
+    for pair in pairs:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise _core.InvalidArgument(
+                f"expected pairs of a name and a tensor, but got a {type(pair).__name__}"
+            )
+        yield _arrays.named_tensor(*pair)
+
+
+def digest(named_tensors: NamedTensors, dtype: object = "bfloat16") -> str:
+    """What LLM.weights_digest() returns once an engine of that dtype holds these tensors."""
+    return _core.digest(list(each_tensor(named_tensors)), _options.dtype_name(dtype))
+
+
+@contextlib.contextmanager
+def _abandoned_on_error(update: _core.WeightUpdate | _core.WeightSender) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        update.abandon(_describe(error))
+        raise
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
+
+
+def update(engine: _core.Engine, named_tensors: NamedTensors, running: str) -> int:
+    choice = _options.running_requests(running)
+    if isinstance(named_tensors, Collection):
+        return engine.update_weights(list(each_tensor(named_tensors)), choice)
+    transaction = engine.begin_update(choice)
+    with _abandoned_on_error(transaction):
+        for tensor in each_tensor(named_tensors):
+            transaction.put([tensor])
+        return transaction.commit()
+
+
+def send_weights(group: ProcessGroup, named_tensors: NamedTensors) -> None:
+    """A trainer's side of LLM.receive_weights(), which all other members of the group call.
+
+    Returns once they have committed, and raises InvalidArgument if one has refused.
+    """
+    sender = _core.WeightSender(core_group(group))
+    with _abandoned_on_error(sender):
+        for tensor in each_tensor(named_tensors):
+            sender.put(tensor)
+        sender.commit()
+
+
+class WeightUpdate:
+    """What LLM.weight_update() returns. Its `with` block is one transaction."""
+
+    def __init__(self, host: _launch.Host | _launch.LaunchedHost, running: str) -> None:
+        self.version: int | None = None
+        """The new version, once the block has ended well."""
+        self._host = host
+        self._running = _options.running_requests(running)
+        self._begun: _core.WeightUpdate | None = None
+
+    def __enter__(self) -> Self:
+        self._host.call(self._begin)
+        return self
+
+    def put(self, name: str, tensor: Array) -> None:
+        """Checks the tensor and writes it. It may be changed as soon as this returns."""
+        self.put_all([(name, tensor)])
+
+    def put_all(self, named_tensors: NamedTensors) -> None:
+        """The same for a bucket, all of which is checked first. An error ends the update."""
+        self._host.call(lambda _: self._put(named_tensors))
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.version = self._host.call(lambda _: self._transaction().commit())
+        else:
+            self._host.call(lambda _: self._transaction().abandon(_describe(error)))
+
+    def _begin(self, engine: _core.Engine) -> None:
+        self._begun = engine.begin_update(self._running)
+
+    def _put(self, named_tensors: NamedTensors) -> None:
+        with _abandoned_on_error(self._transaction()):
+            self._transaction().put(list(each_tensor(named_tensors)))
+
+    def _transaction(self) -> _core.WeightUpdate:
+        if self._begun is None:
+            raise _core.InvalidArgument("use it as in `with llm.weight_update() as update:`")
+        return self._begun
