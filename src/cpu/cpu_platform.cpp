@@ -9,6 +9,7 @@
 #include "cpu/kv_layout.h"
 #include "cpu/packing.h"
 #include "cpu/scratch_plan.h"
+#include "tensor/floats.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -44,6 +45,10 @@ class CpuPlatform : public Platform {
 
   void copy(Location destination, Location source, size_t bytes) override {
     std::memcpy(memory_.address(destination), memory_.address(source), bytes);
+  }
+
+  void upload(Location destination, std::span<const std::byte> source) override {
+    std::ranges::copy(source, memory_.address(destination));
   }
 
   void download(std::span<std::byte> destination, Location source) override {
@@ -96,8 +101,7 @@ class CpuPlatform : public Platform {
     const bool fits = values.shape == box.extent && box.extent.ndim() == weight.shape.ndim() &&
                       (box.numel() == 0 || intersect(box, Box::whole(weight.shape)) == box);
     check_invariant(fits, "a box lies inside its weight and has the shape of its values");
-    if (values.dtype != Dtype::kF32 && values.dtype != Dtype::kBF16 &&
-        values.dtype != Dtype::kF16) {
+    if (!is_floating(values.dtype)) {
       fail<InvalidArgument>("a weight cannot be {}", to_string(values.dtype));
     }
   }

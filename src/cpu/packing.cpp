@@ -3,27 +3,14 @@
 #include <cstring>
 
 #include "cpu/panel.h"
-#include "tensor/half.h"
+#include "tensor/floats.h"
 
 namespace lockstep::cpu {
 namespace {
 
-template <typename To, typename From>
-To convert(From value) {
-  if constexpr (std::is_same_v<To, From>) {
-    return value;
-  } else {
-    return To(static_cast<float>(value));
-  }
-}
-
-template <typename Visitor>
-void with_float_type(Dtype dtype, const Visitor& visit) {
-  switch (dtype) {
-    case Dtype::kBF16: return visit(BFloat16{});
-    case Dtype::kF16: return visit(Float16{});
-    default: return visit(float{});
-  }
+// Kernels read vectors as float32, whatever they were rounded to.
+Dtype stored_dtype(Dtype dtype, const Shape& shape) {
+  return shape.ndim() == 1 ? Dtype::kF32 : dtype;
 }
 
 template <typename Stored>
@@ -52,7 +39,7 @@ void for_each_pair(Stored* storage, const Weight& weight, const Box& box, const 
 template <typename Transfer>
 void transfer_box(std::byte* storage, const Weight& weight, const Box& box,
                   const TensorView& values, const Transfer& transfer) {
-  with_float_type(weight.dtype, [&]<typename Stored>(Stored) {
+  with_float_type(stored_dtype(weight.dtype, weight.shape), [&]<typename Stored>(Stored) {
     with_float_type(values.dtype, [&]<typename Given>(Given) {
       for_each_pair<Stored, Given>(reinterpret_cast<Stored*>(storage), weight, box, values,
                                    transfer);
@@ -101,22 +88,25 @@ void clear_padding(std::byte* storage, const Weight& weight, const Box& box) {
 }  // namespace
 
 size_t packed_bytes(Dtype dtype, const Shape& shape) {
-  if (shape.ndim() == 1) return round_up(shape[0] * size_of(dtype), kLineBytes);
+  if (shape.ndim() == 1) return round_up(shape[0] * sizeof(float), kLineBytes);
   return panel_count(shape[0]) * panel_bytes(dtype, shape[1]);
 }
 
 void pack(std::byte* storage, const Weight& weight, const Box& box, const TensorView& values) {
   if (transpose_lanes(storage, weight, box, values)) return;
-  transfer_box(storage, weight, box, values, []<typename Stored>(Stored& stored, auto given) {
-    stored = convert<Stored>(given);
+  transfer_box(storage, weight, box, values, [&]<typename Stored>(Stored& stored, auto given) {
+    const bool is_rounded = weight.dtype == Dtype::kBF16;
+    stored = is_rounded ? convert_float<Stored>(convert_float<BFloat16>(given))
+                        : convert_float<Stored>(given);
   });
   clear_padding(storage, weight, box);
 }
 
 void unpack(const std::byte* storage, const Weight& weight, const Box& box,
             const TensorView& values) {
-  transfer_box(const_cast<std::byte*>(storage), weight, box, values,
-               []<typename Given>(auto stored, Given& given) { given = convert<Given>(stored); });
+  transfer_box(
+      const_cast<std::byte*>(storage), weight, box, values,
+      []<typename Given>(auto stored, Given& given) { given = convert_float<Given>(stored); });
 }
 
 }  // namespace lockstep::cpu

@@ -3,8 +3,7 @@
 #include "lockstep/plugin/box.h"
 #include "lockstep/plugin/program.h"
 
-/// Weights in memory: a matrix is a list of panels, a vector a plain array. Values are float32,
-/// float16 or bfloat16.
+/// Weights in memory: a matrix is a list of panels, a vector an array of float32.
 namespace lockstep::cpu {
 
 size_t packed_bytes(Dtype dtype, const Shape& shape);

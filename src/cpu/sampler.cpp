@@ -38,11 +38,14 @@ Sampler::Sampler(const KernelSet& kernels, size_t vocabulary)
       run_totals_(ceil_div(vocabulary, kRun)),
       candidates_(vocabulary + kVectorSlack) {}
 
-SampleResult Sampler::sample(const float* logits, const SampleRow& row,
-                             std::span<const LogitAdjustment> adjustments, TokenLogprob* top) {
-  Softmax raw{logits, kernels_.max(logits, vocabulary_)};
-  Softmax processed{adjust(logits, adjustments), raw.max, inverse_temperature(row.temperature)};
-  if (!adjustments.empty()) processed.max = kernels_.max(processed.logits, vocabulary_);
+SampleResult Sampler::sample(Logits logits, const SampleRow& row, const Batch& batch,
+                             TokenLogprob* logprobs) {
+  const auto adjustments = batch.adjustments.subspan(row.first_adjustment, row.adjustments);
+  const auto listed = batch.listed_tokens.subspan(row.first_listed_token, row.listed_tokens);
+  Softmax raw{logits.raw, kernels_.max(logits.raw, vocabulary_)};
+  Softmax processed{adjust(logits.processed, adjustments), raw.max,
+                    inverse_temperature(row.temperature)};
+  if (processed.logits != raw.logits) processed.max = kernels_.max(processed.logits, vocabulary_);
   if (!std::isfinite(raw.max) || !std::isfinite(processed.max)) return {};
 
   SampleResult result{.token = row.scored};
@@ -57,12 +60,12 @@ SampleResult Sampler::sample(const float* logits, const SampleRow& row,
 
   if (row.logprobs_mode == LogprobsMode::kProcessed) {
     if (!is_drawn) weigh(processed);
-    if (is_drawn && row.top_logprobs > 0) hide_impossible(processed);
-    report(processed, row.top_logprobs, result, top);
+    if (is_drawn && row.logprobs_room() > 0) hide_impossible(processed);
+    report(processed, listed, row.top_logprobs, result, logprobs);
   } else {
     if (row.logprobs_mode == LogprobsMode::kTemperature) raw.factor = processed.factor;
     weigh(raw);
-    report(raw, row.top_logprobs, result, top);
+    report(raw, listed, row.top_logprobs, result, logprobs);
   }
   return result;
 }
@@ -70,15 +73,7 @@ SampleResult Sampler::sample(const float* logits, const SampleRow& row,
 const float* Sampler::adjust(const float* logits, std::span<const LogitAdjustment> adjustments) {
   if (adjustments.empty()) return logits;
   float* adjusted = writable(logits);
-  for (const LogitAdjustment& adjustment : adjustments) {
-    float x = adjusted[adjustment.token] + adjustment.bias;
-    // An extreme penalty saturates; only a mask makes a logit infinite.
-    if (std::isfinite(x)) {
-      x = x > 0 ? x / adjustment.repetition : x * adjustment.repetition;
-      x = std::clamp(x - adjustment.penalty, -FLT_MAX, FLT_MAX);
-    }
-    adjusted[adjustment.token] = x;
-  }
+  for (const LogitAdjustment& adjustment : adjustments) adjustment.apply(adjusted);
   return adjusted;
 }
 
@@ -182,18 +177,21 @@ void Sampler::hide_impossible(Softmax& softmax) {
   softmax.logits = logits;
 }
 
-void Sampler::report(const Softmax& softmax, int top_count, SampleResult& result,
-                     TokenLogprob* top) {
+void Sampler::report(const Softmax& softmax, std::span<const TokenId> listed, int top_count,
+                     SampleResult& result, TokenLogprob* logprobs) {
   const float* logits = softmax.logits;
   const double log_total = natural_log(softmax.total);
   const auto logprob = [&](size_t token) {
+    if (logits[token] == -INFINITY) return -INFINITY;
     const double scaled = (double{logits[token]} - softmax.max) * softmax.factor;
     return static_cast<float>(std::max<double>(scaled - log_total, -FLT_MAX));
   };
   result.logprob = logprob(result.token);
   result.rank = 1 + kernels_.tally(logits, logits[result.token], vocabulary_).above;
+  for (const TokenId token : listed) *logprobs++ = {token, logprob(token)};
   if (top_count == 0) return;
 
+  TokenLogprob* const top = logprobs;
   Cut cut = find_cut(logits, Measure::kCount, top_count);
   const float lowest = std::max(cut.threshold, -FLT_MAX);
   for (size_t token = 0;; ++token) {

@@ -14,9 +14,15 @@ class Sampler {
  public:
   Sampler(const KernelSet& kernels, size_t vocabulary);
 
-  /// `top` has room for row.top_logprobs entries.
-  SampleResult sample(const float* logits, const SampleRow& row,
-                      std::span<const LogitAdjustment> adjustments, TokenLogprob* top);
+  /// A row's logits, and what they have become in a host's processor (or the same again).
+  struct Logits {
+    const float* raw = nullptr;
+    const float* processed = nullptr;
+  };
+
+  /// `logprobs` has row.logprobs_room() entries.
+  SampleResult sample(Logits logits, const SampleRow& row, const Batch& batch,
+                      TokenLogprob* logprobs);
 
  private:
   // softmax(logits * factor), as exp((logit - max) * factor) / total.
@@ -44,7 +50,8 @@ class Sampler {
   void apply_cut(float* values, Cut cut, float replacement) const;
   TokenId draw(double place) const;
   void hide_impossible(Softmax& softmax);
-  void report(const Softmax& softmax, int top_count, SampleResult& result, TokenLogprob* top);
+  void report(const Softmax& softmax, std::span<const TokenId> listed, int top_count,
+              SampleResult& result, TokenLogprob* logprobs);
 
   KernelSet kernels_;
   size_t vocabulary_;

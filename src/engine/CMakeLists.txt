@@ -1,16 +1,20 @@
 lockstep_module(engine
   SOURCES
+    dispatcher.cpp
     driver.cpp
     engine.cpp
+    engine_control.cpp
     info.cpp
     intake.cpp
     local_job.cpp
+    logits_processors.cpp
     options.cpp
     output_stream.cpp
     platforms.cpp
     rank_life.cpp
     request.cpp
     router.cpp
+    weight_stream.cpp
     worker_process.cpp
   DEPENDS lockstep_cpu lockstep_worker)
 target_compile_definitions(lockstep_engine PRIVATE

@@ -1,12 +1,10 @@
 #include "lockstep/engine.h"
 
-#include <atomic>
 #include <random>
 
 #include "base/hash.h"
 #include "base/log.h"
-#include "engine/driver.h"
-#include "engine/intake.h"
+#include "engine/engine_impl.h"
 #include "engine/options.h"
 #include "engine/output_stream.h"
 
@@ -24,6 +22,14 @@ int64_t choose_seed(const EngineOptions& options) {
   return seed;
 }
 
+// Each stream counts in a range of its own.
+uint64_t first_seed_index(const EngineOptions& options) {
+  const bool leads_a_replica = options.rendezvous && options.data_parallel_size > 1;
+  const uint64_t stream =
+      options.seed_stream.value_or(leads_a_replica ? options.rendezvous->process : 0);
+  return stream << 40;
+}
+
 // Reads it while the ranks read the weights.
 worker::TokenizerSource start_loading_tokenizer(const std::string& folder) {
   const auto loading = std::async(std::launch::async, text::Tokenizer::load, folder).share();
@@ -32,22 +38,14 @@ worker::TokenizerSource start_loading_tokenizer(const std::string& folder) {
 
 }  // namespace
 
-class Engine::Impl {
- public:
-  explicit Impl(const EngineOptions& options)
-      : Impl(options, start_loading_tokenizer(options.model)) {}
+Engine::Impl::Impl(const EngineOptions& options)
+    : Impl(options, start_loading_tokenizer(options.model)) {}
 
-  engine::Driver driver;
-  const engine::Intake intake;
-  const int64_t seed;
-  std::atomic<uint64_t> unseeded_requests{0};
-
- private:
-  Impl(const EngineOptions& options, const worker::TokenizerSource& tokenizer)
-      : driver(options, tokenizer),
-        intake(driver.plan(), tokenizer()),
-        seed(choose_seed(options)) {}
-};
+Engine::Impl::Impl(const EngineOptions& options, const worker::TokenizerSource& tokenizer)
+    : driver(options, tokenizer),
+      intake(driver.plan(), tokenizer()),
+      seed(choose_seed(options)),
+      next_seed_index(first_seed_index(options)) {}
 
 Engine::Engine(const EngineOptions& options)
     : impl_(std::make_shared<Impl>(engine::resolve_options(options))) {}
@@ -59,17 +57,17 @@ RequestId Engine::submit(Request request, OutputCallback on_output) {
   const std::optional<uint64_t> seed_index = request.seed_index;
   worker::Submit accepted = impl_->intake.accept(std::move(request));
   if (!accepted.params.seed) {
-    const uint64_t index = seed_index ? *seed_index : impl_->unseeded_requests++;
+    const uint64_t index = seed_index ? *seed_index : impl_->next_seed_index++;
     accepted.params.seed = to_seed(hash_combine(impl_->seed, index));
   }
-  return impl_->driver.submit(std::move(accepted), std::move(on_output));
+  return impl_->dispatcher().submit(std::move(accepted), std::move(on_output));
 }
 
 OutputStream Engine::submit(Request request) {
   auto state = std::make_unique<OutputStream::State>();
   state->id = submit(std::move(request), state->callback());
   state->abort = [engine = std::weak_ptr(impl_), id = state->id] {
-    if (const std::shared_ptr<Impl> impl = engine.lock()) impl->driver.abort(id);
+    if (const std::shared_ptr<Impl> impl = engine.lock()) impl->dispatcher().abort(id);
   };
   return OutputStream(std::move(state));
 }
@@ -84,7 +82,7 @@ std::vector<RequestOutput> Engine::generate(std::vector<Request> requests) {
   return outputs;
 }
 
-void Engine::abort(RequestId id) { impl_->driver.abort(id); }
+void Engine::abort(RequestId id) { impl_->dispatcher().abort(id); }
 
 std::vector<TokenId> Engine::tokenize(std::string_view text, bool add_special_tokens) const {
   return impl_->intake.tokenizer().encode(text, add_special_tokens);
@@ -101,8 +99,8 @@ std::string Engine::apply_chat_template(const Chat& chat) const {
 
 const EnginePlan& Engine::plan() const { return impl_->driver.plan(); }
 int64_t Engine::seed() const { return impl_->seed; }
-EngineStats Engine::stats() const { return impl_->driver.stats(); }
-void Engine::check_health() const { impl_->driver.check_health(); }
+EngineStats Engine::stats() const { return impl_->dispatcher().stats(); }
+void Engine::check_health() const { impl_->dispatcher().check_health(); }
 void Engine::shutdown() { impl_->driver.shutdown(); }
 
 void follow_engine(const EngineOptions& options) {

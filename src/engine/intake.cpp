@@ -7,13 +7,25 @@ worker::Submit Intake::accept(Request request) const {
   params.validate();
   for (const TokenId token : params.stop_token_ids) check_token(token, "stop_token_ids");
   for (const auto& [token, bias] : params.logit_bias) check_token(token, "logit_bias");
+  for (const TokenId token : params.logprob_token_ids) check_token(token, "logprob_token_ids");
+  if (std::ssize(params.logprob_token_ids) > plan_.vocab_size)
+    fail<InvalidArgument>("logprob_token_ids is longer than the vocabulary");
+  if (request.logits_processor && !*request.logits_processor)
+    fail<InvalidArgument>("the logits processor is empty");
   if (!params.stop.empty()) tokenizer();
 
   std::vector<TokenId> prompt = tokens_of(std::move(request.prompt));
   check_length(std::ssize(prompt), params.max_tokens);
   for (const TokenId token : prompt) check_token(token, "the prompt");
-  return {
-      .prompt = std::move(prompt), .params = std::move(request.params), .stream = request.stream};
+  if (params.prompt_logprobs_start >= std::ssize(prompt)) {
+    fail<InvalidArgument>("prompt_logprobs_start is {}, but the prompt has {} tokens",
+                          params.prompt_logprobs_start, prompt.size());
+  }
+  return {.prompt = std::move(prompt),
+          .params = std::move(request.params),
+          .stream = request.stream,
+          .processor = std::move(request.logits_processor),
+          .processor_argument = std::move(request.processor_argument)};
 }
 
 const text::Tokenizer& Intake::tokenizer() const {

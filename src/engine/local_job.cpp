@@ -42,6 +42,12 @@ LocalJob::LocalJob(const EngineOptions& options,
     own_ranks = ranks_per_process(ranks, launch);
     world = launch.world;
     world.rank *= own_ranks;
+  } else if (const auto& rendezvous = options.rendezvous) {
+    own_ranks = ranks / rendezvous->processes;
+    world = {.host = rendezvous->host,
+             .port = rendezvous->port,
+             .rank = rendezvous->process * own_ranks,
+             .prefix = rendezvous->prefix};
   } else if (ranks > 1) {
     world.port = store_.emplace().port();
     world.serve_store = false;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "worker/model_share.h"
+#include "weights/inspection.h"
 
 namespace lockstep::engine {
 namespace {
@@ -20,6 +20,22 @@ void require_count(std::string_view name, std::optional<int64_t> value, int64_t 
   fail<InvalidArgument>("{} is {}; it must be from 1 to {}", name, *value, limit);
 }
 
+void validate(const Rendezvous& rendezvous, const EngineOptions& options) {
+  const auto& [host, port, process, processes, prefix] = rendezvous;
+  if (options.external_launcher)
+    fail<InvalidArgument>("an engine has a rendezvous or an external launcher, not both");
+  const int dp = options.data_parallel_size;
+  if (processes != dp && (dp != 1 || processes != options.tensor_parallel_size)) {
+    fail<InvalidArgument>(
+        "a rendezvous has one process for each replica, or one for each rank of a single replica; "
+        "{} processes fit neither data_parallel_size {} nor tensor_parallel_size {}",
+        processes, dp, options.tensor_parallel_size);
+  }
+  if (process < 0 || process >= processes)
+    fail<InvalidArgument>("there is no process {} among the {} of the rendezvous", process,
+                          processes);
+}
+
 void validate(const EngineOptions& options) {
   require_count("tensor_parallel_size", options.tensor_parallel_size, kMaxRanks);
   require_count("data_parallel_size", options.data_parallel_size,
@@ -33,7 +49,8 @@ void validate(const EngineOptions& options) {
     fail<InvalidArgument>("timeout is {}; it must be above 0 and at most {} seconds",
                           options.timeout, kMaxTimeout);
   }
-  worker::compute_dtype(options);
+  weights::parse_compute_dtype(options.dtype);
+  if (options.rendezvous) validate(*options.rendezvous, options);
 }
 
 }  // namespace

@@ -44,10 +44,10 @@ void receive_all(comm::MessageQueue& from, Mailbox<T>& to) {
 }
 
 // Threads relay for the other replicas, so that none of them waits for a step of this one.
-void lead_first_replica(comm::World& world, worker::Rank& rank, int tp_size, DriverPort& port) {
+void lead_for_driver(comm::World& world, worker::Rank& rank, int tp_size, DriverPort& port) {
   std::deque<Link> links;
-  for (int leader = tp_size; leader < world.size(); leader += tp_size)
-    links.emplace_back(world, leader);
+  for (int replica = 1; replica < std::ssize(port.commands); ++replica)
+    links.emplace_back(world, replica * tp_size);
   std::vector<std::jthread> relays;
   guard(world, [&] {
     for (size_t i = 0; i < links.size(); ++i) {
@@ -74,12 +74,13 @@ void lead_other_replica(comm::World& world, worker::Rank& rank) {
 }
 
 void serve(comm::World& world, worker::Rank& rank, const EngineOptions& options, DriverPort* port) {
-  if (port != nullptr) {
-    lead_first_replica(world, rank, options.tensor_parallel_size, *port);
-  } else if (rank.is_leader()) {
-    lead_other_replica(world, rank);
-  } else {
+  if (!rank.is_leader()) {
+    if (port != nullptr) port->on_ready(rank.plan());
     rank.follow();
+  } else if (port != nullptr) {
+    lead_for_driver(world, rank, options.tensor_parallel_size, *port);
+  } else {
+    lead_other_replica(world, rank);
   }
 }
 
@@ -94,7 +95,8 @@ void run_rank(comm::World& world, const EngineOptions& options, DriverPort* port
   guard(world, [&] {
     try {
       rank.emplace(world, options, make_platform,
-                   port != nullptr ? port->tokenizer : load_tokenizer);
+                   port != nullptr ? port->tokenizer : load_tokenizer,
+                   port != nullptr ? &port->caller : nullptr);
     } catch (const InvalidArgument&) {
       refusal = std::current_exception();
     } catch (const ModelError&) {

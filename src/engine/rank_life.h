@@ -8,17 +8,18 @@
 
 namespace lockstep::engine {
 
-/// How the driver, which shares a process with rank 0, reaches the leaders of all replicas.
+/// How a driver reaches the rank in its process, and through that the leaders of its replicas.
 struct DriverPort {
-  std::deque<Mailbox<worker::Command>> commands;  ///< One for each replica.
+  std::deque<Mailbox<worker::Command>> commands;  ///< One for each replica; none unless it leads.
   Mailbox<worker::Report> reports;
+  worker::CallerPort caller;
   worker::TokenizerSource tokenizer;
   std::function<void(const EnginePlan&)> on_ready;
 };
 
-/// The life of one rank in a connected world, until the driver closes its commands. Rank 0 has the
-/// port. Throws InvalidArgument or ModelError on all ranks if the engine cannot start, and
-/// CommError if the job fails.
+/// The life of one rank in a connected world, until the driver closes its commands. A rank has a
+/// port if its process has an Engine. Throws InvalidArgument or ModelError on all ranks if the
+/// engine cannot start, and CommError if the job fails.
 void run_rank(comm::World& world, const EngineOptions& options, DriverPort* port = nullptr);
 
 }  // namespace lockstep::engine

@@ -61,6 +61,7 @@ void SamplingParams::validate() const {
   require(n >= 1 && n <= kMaxSamples, "n", n, fmt::format("from 1 to {}", kMaxSamples));
   validate_distribution(*this);
   validate_stopping(*this);
+  require(prompt_logprobs_start >= 0, "prompt_logprobs_start", prompt_logprobs_start, "0 or more");
   constexpr std::string_view kCountRule = "0 or more, or -1 for all";
   if (logprobs) require(*logprobs >= -1, "logprobs", *logprobs, kCountRule);
   if (prompt_logprobs)
@@ -94,6 +95,8 @@ void RequestOutput::append(RequestOutput piece) {
     sample->text += news.text;
     move_to_end(sample->token_ids, news.token_ids);
     move_to_end(sample->logprobs, news.logprobs);
+    move_to_end(sample->token_weight_versions, news.token_weight_versions);
+    sample->weight_version = news.weight_version;
     sample->finish_reason = news.finish_reason;
     sample->stop_reason = std::move(news.stop_reason);
   }

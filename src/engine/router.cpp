@@ -11,10 +11,15 @@ void Router::submit(worker::Submit request) {
   fill_replicas();
 }
 
-void Router::abort(RequestId id) {
+void Router::abort(const worker::Abort& abort) {
+  const RequestId id = abort.id;
   if (const auto waiting = waiting_.find(id); waiting != waiting_.end()) send(waiting);
-  if (const auto sent = sent_.find(id); sent != sent_.end())
-    send_(sent->second.replica, worker::Abort{id});
+  if (const auto sent = sent_.find(id); sent != sent_.end()) send_(sent->second.replica, abort);
+}
+
+void Router::hold_from(std::optional<RequestId> id) {
+  first_held_ = id;
+  fill_replicas();
 }
 
 void Router::send_all_waiting() {
@@ -42,7 +47,8 @@ bool Router::has_room(const Load& load) const {
   return load.live_samples() < room_.samples && load.prompt_tokens < room_.prompt_tokens;
 }
 
-int Router::least_busy() const {
+int Router::replica_for(const worker::Submit& request) const {
+  if (request.processor) return 0;  // The one in this process.
   const auto busyness = [this](const Load& load) {
     return std::tuple(!has_room(load), load.live_samples(), load.prompt_tokens, load.requests);
   };
@@ -51,7 +57,7 @@ int Router::least_busy() const {
 
 void Router::send(Waiting::iterator request) {
   worker::Submit submit = std::move(waiting_.extract(request).mapped());
-  const Sent sent{least_busy(), std::ssize(submit.prompt)};
+  const Sent sent{replica_for(submit), std::ssize(submit.prompt)};
   Load& load = loads_[sent.replica];
   ++load.requests;
   load.samples += submit.params.n;
@@ -61,7 +67,11 @@ void Router::send(Waiting::iterator request) {
 }
 
 void Router::fill_replicas() {
-  while (!waiting_.empty() && has_room(loads_[least_busy()])) send(waiting_.begin());
+  while (!waiting_.empty()) {
+    const auto& [id, request] = *waiting_.begin();
+    if ((first_held_ && id >= *first_held_) || !has_room(loads_[replica_for(request)])) return;
+    send(waiting_.begin());
+  }
 }
 
 }  // namespace lockstep::engine

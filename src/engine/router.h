@@ -26,7 +26,9 @@ class Router {
   /// Ids must rise.
   void submit(worker::Submit request);
   /// A request that still waits is sent too, so that every output comes from a replica.
-  void abort(RequestId id);
+  void abort(const worker::Abort& abort);
+  /// Requests from this id on keep waiting, whatever the room, until it is called without one.
+  void hold_from(std::optional<RequestId> id);
   void send_all_waiting();
   void take_report(const worker::Report& report);
 
@@ -50,7 +52,7 @@ class Router {
   using Waiting = std::map<RequestId, worker::Submit>;
 
   bool has_room(const Load& load) const;
-  int least_busy() const;
+  int replica_for(const worker::Submit& request) const;
   void send(Waiting::iterator request);
   void fill_replicas();
 
@@ -58,6 +60,7 @@ class Router {
   Send send_;
   std::vector<Load> loads_;
   Waiting waiting_;
+  std::optional<RequestId> first_held_;
   std::unordered_map<RequestId, Sent> sent_;
 };
 

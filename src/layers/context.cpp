@@ -33,7 +33,7 @@ Weight Context::matrix(std::string name, int64_t outputs, int64_t inputs, Range 
 }
 
 Weight Context::vector(std::string name, int64_t size, Range own) {
-  return table_.declare({std::move(name), {size}, {{own.begin}, {own.size()}}}, Dtype::kF32);
+  return table_.declare({std::move(name), {size}, {{own.begin}, {own.size()}}}, dtype_);
 }
 
 KvCache Context::kv_cache(int heads, int head_dim) {

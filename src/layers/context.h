@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/range.h"
+#include "platform/recorder.h"
 #include "weights/weight_table.h"
 
 namespace lockstep::layers {
@@ -37,6 +38,7 @@ class Context {
   /// Room in each KV block for one more layer.
   KvCache kv_cache(int heads, int head_dim);
 
+  Recorder recorder(int max_rows) const { return {dtype_, max_rows, rank_, size_}; }
   weights::WeightTable& table() { return table_; }
   const weights::WeightTable& table() const { return table_; }
   size_t kv_block_bytes() const { return kv_block_bytes_; }

@@ -27,7 +27,8 @@ void scale_as_llama3(const Config& rope, std::vector<float>& frequencies) {
   const auto high = static_cast<float>(rope.positive("high_freq_factor"));
   const auto context = static_cast<float>(rope.positive("original_max_position_embeddings"));
   for (float& frequency : frequencies) {
-    const float turns = context / (2 * std::numbers::pi_v<float> / frequency);
+    const float wavelength = 1 / frequency * (2 * std::numbers::pi_v<float>);
+    const float turns = 1 / wavelength * context;
     if (turns <= low) {
       frequency /= factor;
     } else if (turns < high) {

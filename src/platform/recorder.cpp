@@ -56,8 +56,8 @@ Value Recorder::gather_rows(Location source, int64_t width) {
   return record(op::GatherRows{source}, {}, {.width = width});
 }
 
-void Recorder::sample(Value logits, const op::Sample& sample) {
-  program_.ops.push_back({sample, {logits}});
+void Recorder::sample(std::vector<Value> logits, const op::Sample& sample) {
+  program_.ops.push_back({sample, std::move(logits)});
 }
 
 Value Recorder::all_reduce(Value x) {

@@ -22,7 +22,7 @@ class Recorder {
   Value paged_attention(Value q, const op::PagedAttention& attention);
   void store_rows(Value x, Location destination);
   Value gather_rows(Location source, int64_t width);
-  void sample(Value logits, const op::Sample& sample);
+  void sample(std::vector<Value> logits, const op::Sample& sample);
 
   Value all_reduce(Value x);
   Value all_gather(Value x, const std::vector<int64_t>& widths);

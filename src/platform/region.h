@@ -22,6 +22,11 @@ class Region {
     committed_ = bytes;
   }
 
+  void decommit() {
+    platform_.decommit(buffer_);
+    committed_ = 0;
+  }
+
  private:
   Platform& platform_;
   Buffer buffer_;

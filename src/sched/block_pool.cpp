@@ -59,6 +59,14 @@ std::optional<BlockId> BlockPool::find(Hash128 hash) const {
   return entry->second;
 }
 
+void BlockPool::clear() {
+  check_invariant(in_use_ == 0, "no block is in use");
+  blocks_.clear();
+  free_.clear();
+  idle_.clear();
+  index_.clear();
+}
+
 void BlockPool::check_invariants() const {
   const auto used = std::ranges::count_if(blocks_, [](const Block& b) { return b.users > 0; });
   check_invariant(used == in_use_ && extent() <= capacity_, "the count of used blocks is right");

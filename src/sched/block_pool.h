@@ -39,6 +39,9 @@ class BlockPool {
   void publish(BlockId id, Hash128 hash);
   std::optional<BlockId> find(Hash128 hash) const;
 
+  /// Forgets all blocks, of which none may be in use. Ids start from 0 again.
+  void clear();
+
   /// Throws unless the counts, lists and index agree.
   void check_invariants() const;
 

@@ -34,33 +34,39 @@ void SamplingState::append(TokenId token) {
   if (has_penalties(*params_)) ++counts_[token];
 }
 
-void SamplingState::plan_draw(int source_row, StepPlan& plan) const {
-  const size_t first_adjustment = plan.adjustments.size();
-  plan_adjustments(plan.adjustments);
+std::optional<int> SamplingState::first_scored() const {
+  if (!params_->prompt_logprobs) return std::nullopt;
+  return params_->prompt_logprobs_start;
+}
+
+SampleRow SamplingState::plan_draw(int source_row, StepPlan& plan) const {
   const uint64_t random_bits = hash_combine(history_, mix_bits(seed_));
-  plan.samples.push_back(
-      {.source_row = source_row,
-       .temperature = to_float(params_->temperature),
-       .min_p = to_float(params_->min_p),
-       .top_p = to_float(params_->top_p),
-       .top_k = params_->top_k,
-       .uniform = static_cast<double>(random_bits >> 11) * 0x1p-53,
-       .first_adjustment = static_cast<int32_t>(first_adjustment),
-       .adjustments = static_cast<int32_t>(plan.adjustments.size() - first_adjustment),
-       .wants_logprobs = params_->logprobs.has_value(),
-       .logprobs_mode = rules_->logprobs_mode,
-       .top_logprobs = top_count(params_->logprobs.value_or(0))});
+  SampleRow row{.source_row = source_row,
+                .temperature = to_float(params_->temperature),
+                .min_p = to_float(params_->min_p),
+                .top_p = to_float(params_->top_p),
+                .top_k = params_->top_k,
+                .uniform = static_cast<double>(random_bits >> 11) * 0x1p-53,
+                .first_adjustment = static_cast<int32_t>(plan.adjustments.size()),
+                .logprobs_mode = rules_->logprobs_mode};
+  plan_adjustments(plan.adjustments);
+  row.adjustments = static_cast<int32_t>(plan.adjustments.size()) - row.first_adjustment;
+  if (params_->logprobs) ask_for_logprobs(*params_->logprobs, row, plan);
+  return row;
 }
 
-void SamplingState::plan_score(int source_row, TokenId token, StepPlan& plan) const {
-  plan.samples.push_back({.source_row = source_row,
-                          .scored = token,
-                          .wants_logprobs = true,
-                          .top_logprobs = top_count(*params_->prompt_logprobs)});
+SampleRow SamplingState::plan_score(int source_row, TokenId token, StepPlan& plan) const {
+  SampleRow row{.source_row = source_row, .scored = token};
+  ask_for_logprobs(*params_->prompt_logprobs, row, plan);
+  return row;
 }
 
-int SamplingState::top_count(int asked) const {
-  return asked < 0 ? rules_->vocab_size : std::min(asked, rules_->vocab_size);
+void SamplingState::ask_for_logprobs(int top, SampleRow& row, StepPlan& plan) const {
+  row.wants_logprobs = true;
+  row.top_logprobs = top < 0 ? rules_->vocab_size : std::min(top, rules_->vocab_size);
+  row.first_listed_token = static_cast<int32_t>(plan.listed_tokens.size());
+  row.listed_tokens = static_cast<int32_t>(params_->logprob_token_ids.size());
+  std::ranges::copy(params_->logprob_token_ids, std::back_inserter(plan.listed_tokens));
 }
 
 void SamplingState::plan_adjustments(std::vector<LogitAdjustment>& out) const {

@@ -25,14 +25,15 @@ class SamplingState {
   void start(std::span<const TokenId> prompt);
   void append(TokenId token);
 
-  bool scores_prompt() const { return params_->prompt_logprobs.has_value(); }
-  /// Adds the row that draws the next token.
-  void plan_draw(int source_row, StepPlan& plan) const;
-  /// Adds a row that scores a token of the prompt.
-  void plan_score(int source_row, TokenId token, StepPlan& plan) const;
+  /// The position from which the prompt is scored, if it is.
+  std::optional<int> first_scored() const;
+  /// The row that draws the next token. Adds what it refers to to the plan.
+  SampleRow plan_draw(int source_row, StepPlan& plan) const;
+  /// The same for scoring a token of the prompt.
+  SampleRow plan_score(int source_row, TokenId token, StepPlan& plan) const;
 
  private:
-  int top_count(int asked) const;
+  void ask_for_logprobs(int top, SampleRow& row, StepPlan& plan) const;
   void plan_adjustments(std::vector<LogitAdjustment>& out) const;
 
   const SamplingRules* rules_;

@@ -34,7 +34,7 @@ Hash128 block_hash(Sequence& sequence, size_t block) {
 }  // namespace
 
 void Scheduler::add(std::span<Sequence> samples, std::span<const TokenId> prompt) {
-  if (samples.front().sampling.scores_prompt()) samples.front().next_scored = 0;
+  samples.front().next_scored = samples.front().sampling.first_scored();
   // As many as can run at once follow one leader.
   for (size_t i = 0; i < samples.size(); ++i) {
     if (i % limits_.max_sequences == 0) {
@@ -74,7 +74,8 @@ bool Scheduler::make_room(Sequence& sequence, StepPlan& plan) {
   while (index == sequence.blocks.size() || pool_.users(sequence.blocks[index]) > 1) {
     if (pool_.available() == 0) {
       const bool is_youngest = running_.back() == &sequence;
-      preempt_youngest();
+      requeue_youngest();
+      ++counters_.preemptions;
       if (is_youngest) return false;
     } else if (index == sequence.blocks.size()) {
       sequence.blocks.push_back(pool_.allocate());
@@ -88,11 +89,10 @@ bool Scheduler::make_room(Sequence& sequence, StepPlan& plan) {
   return true;
 }
 
-void Scheduler::preempt_youngest() {
+void Scheduler::requeue_youngest() {
   Sequence& youngest = *running_.back();
   finish(youngest);
   waiting_.push_front(&youngest);
-  ++counters_.preemptions;
 }
 
 // Takes the blocks for all of the sequence's tokens at once, so that no prefill is left half done.
@@ -161,8 +161,9 @@ size_t Scheduler::advance(size_t place, Step& step) {
   for (Sequence* follower : followers) fork(sequence, *follower);
   running_.insert(running_.begin() + place + 1, followers.begin(), followers.end());
   for (Sequence* drawing : std::span(running_).subspan(place, 1 + followers.size())) {
-    drawing->sampling.plan_draw(chunk.first_row + chunk.rows - 1, plan);
-    step.owners.push_back(drawing);
+    const SampleRow row = drawing->sampling.plan_draw(chunk.first_row + chunk.rows - 1, plan);
+    (drawing->has_processor ? plan.hosted_samples : plan.samples).push_back(row);
+    (drawing->has_processor ? step.hosted_owners : step.owners).push_back(drawing);
   }
   return place + 1 + followers.size();
 }
@@ -173,7 +174,8 @@ void Scheduler::plan_scores(Sequence& sequence, const Chunk& chunk, Step& step) 
   const int last = sequence.prompt_length - 1;
   for (; position < std::min(sequence.computed, last); ++position) {
     const int row = chunk.first_row + position - chunk.position;
-    sequence.sampling.plan_score(row, sequence.tokens[position + 1], step.plan);
+    step.plan.samples.push_back(
+        sequence.sampling.plan_score(row, sequence.tokens[position + 1], step.plan));
     step.owners.push_back(&sequence);
   }
   if (position == last) sequence.next_scored.reset();
@@ -200,6 +202,11 @@ void Scheduler::remove(RequestId request) {
   }
   std::erase_if(running_, belongs);
   std::erase_if(waiting_, belongs);
+}
+
+void Scheduler::forget_kv() {
+  while (!running_.empty()) requeue_youngest();
+  pool_.clear();
 }
 
 void Scheduler::release_blocks(Sequence& sequence) {

@@ -15,6 +15,7 @@ struct Sequence {
   RequestId request = 0;
   int index = 0;
   SamplingState sampling;
+  bool has_processor = false;
 
   std::vector<TokenId> tokens;  ///< The prompt and the output so far.
   int prompt_length = 0;
@@ -36,6 +37,7 @@ struct Sequence {
 struct Step {
   StepPlan plan;
   std::vector<Sequence*> owners;  ///< Of each of the plan's samples.
+  std::vector<Sequence*> hosted_owners;
 };
 
 /// Continuous batching, first come first served. Each step gives the running sequences their next
@@ -73,12 +75,16 @@ class Scheduler {
   /// Drops all samples of a request, running or waiting.
   void remove(RequestId request);
 
+  /// For when no KV is valid any more: empties the prefix cache, and sends the running sequences
+  /// back to wait.
+  void forget_kv();
+
   const Counters& counters() const { return counters_; }
   const BlockPool& pool() const { return pool_; }
 
  private:
   bool make_room(Sequence& sequence, StepPlan& plan);
-  void preempt_youngest();
+  void requeue_youngest();
   bool admit(Sequence& sequence);
   std::vector<BlockId> find_cached(Sequence& sequence) const;
   size_t advance(size_t place, Step& step);

@@ -20,7 +20,9 @@ struct StepPlan {
   std::vector<Chunk> chunks;
   std::vector<BlockId> block_table;
   std::vector<SampleRow> samples;
+  std::vector<SampleRow> hosted_samples;  ///< Those with a logits processor.
   std::vector<LogitAdjustment> adjustments;
+  std::vector<TokenId> listed_tokens;
 };
 
 }  // namespace lockstep::sched

@@ -8,7 +8,11 @@ lockstep_module(weights
     hub.cpp
     hub_cache.cpp
     hub_client.cpp
+    inspection.cpp
+    ledger.cpp
     loader.cpp
+    names.cpp
     safetensors.cpp
   DEPENDS lockstep_base lockstep::comm)
 target_link_libraries(lockstep_weights PRIVATE CURL::libcurl OpenSSL::Crypto)
+set_source_files_properties(inspection.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)

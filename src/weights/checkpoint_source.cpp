@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "weights/checkpoint.h"
 #include "weights/loader.h"
+#include "weights/names.h"
 
 namespace lockstep::weights {
 namespace {
@@ -13,10 +14,10 @@ class CheckpointSource : public WeightSource {
       : checkpoint_(folder) {
     const auto& tensors = checkpoint_.tensors();
     for (const auto& [stored_name, tensor] : tensors) {
-      // Older checkpoints hold this buffer, which follows from the config.
-      if (stored_name.ends_with("rotary_emb.inv_freq")) continue;
-      const auto alias = table.aliases().find(stored_name);
-      const std::string& name = alias != table.aliases().end() ? alias->second : stored_name;
+      if (is_derived(stored_name)) continue;
+      std::string name = canonical_name(stored_name);
+      if (const auto alias = table.aliases().find(name); alias != table.aliases().end())
+        name = alias->second;
       if (name != stored_name && tensors.contains(name) && !are_equal(tensor, tensors.at(name))) {
         fail<ModelError>(
             "the config ties {} to {}, but in the checkpoint they differ; set "
@@ -46,13 +47,11 @@ class CheckpointSource : public WeightSource {
 
   bool are_equal(const StoredTensor& a, const StoredTensor& b) {
     if (a.dtype != b.dtype || a.shape != b.shape) return false;
-    if (a.shape.ndim() == 0 || a.shape.numel() == 0) return true;  // The planner refuses these.
+    if (a.shape.ndim() == 0) return true;  // The planner refuses it.
     std::vector<std::byte> other;
-    const int64_t step = rows_per_read(a.shape);
-    for (int64_t first = 0; first < a.shape[0]; first += step) {
-      const int64_t count = std::min(step, a.shape[0] - first);
-      read(a, first, count, staging_);
-      read(b, first, count, other);
+    for (const Box& slab : cut_into_slabs(Box::whole(a.shape))) {
+      read(a, slab.offset[0], slab.extent[0], staging_);
+      read(b, slab.offset[0], slab.extent[0], other);
       if (std::memcmp(staging_.data(), other.data(), other.size()) != 0) return false;
     }
     return true;

@@ -2,18 +2,23 @@
 
 #include "base/error.h"
 #include "base/range.h"
+#include "weights/inspection.h"
 
 namespace lockstep::weights {
 
-int64_t rows_per_read(const Shape& shape) {
-  // Few enough to be packed from the cache, and whole tiles for two threads at least.
+std::vector<Box> cut_into_slabs(const Box& box) {
   constexpr int64_t kElements = 1 << 18;
-  constexpr int64_t kRowMultiple = 64;
-  return round_up(ceil_div(kElements, shape.numel() / shape[0]), kRowMultiple);
+  constexpr int64_t kRowMultiple = 64;  // Whole tiles, for two threads at least.
+  std::vector<Box> slabs;
+  if (box.numel() == 0) return slabs;
+  const int64_t rows = box.extent[0];
+  const int64_t step = round_up(ceil_div(kElements, box.numel() / rows), kRowMultiple);
+  for (int64_t row = 0; row < rows; row += step)
+    slabs.push_back(box.narrow(0, row, std::min(step, rows - row)));
+  return slabs;
 }
 
-void load_weights(const WeightTable& table, WeightSource& source, Platform& platform,
-                  const std::function<void()>& poll) {
+void read_weights(const WeightTable& table, WeightSource& source, const SlabConsumer& consume) {
   const CopyPlan plan = plan_copies(table.parts(), source.offers());
   if (!plan.incomplete.empty()) {
     const size_t others = plan.incomplete.size() - 1;
@@ -23,14 +28,15 @@ void load_weights(const WeightTable& table, WeightSource& source, Platform& plat
 
   for (const Copy& copy : plan.copies) {
     const TensorPart& need = table.parts()[copy.need];
-    const int64_t step = rows_per_read(need.shape);
-    for (int64_t done = 0; done < copy.box.extent[0]; done += step) {
-      poll();
-      const Box box = copy.box.narrow(0, done, std::min(step, copy.box.extent[0] - done));
+    const Weight& weight = table.weight(copy.need);
+    for (const Box& box : cut_into_slabs(copy.box)) {
       const TensorView rows = source.read_rows(copy.offer, box.offset[0], box.extent[0]);
       const Box rows_box = Box::whole(need.shape).narrow(0, box.offset[0], box.extent[0]);
-      platform.write_weight(table.weight(copy.need), box.relative_to(need.box),
-                            slice(rows, box.relative_to(rows_box)));
+      const TensorView values = slice(rows, box.relative_to(rows_box));
+      if (!inspect(values, box.offset, weight.dtype, false).is_finite) {
+        fail<ModelError>("{} holds NaN or infinity", need.name);
+      }
+      consume(weight, box.relative_to(need.box), values);
     }
   }
 }

@@ -25,12 +25,14 @@ std::unique_ptr<WeightSource> open_checkpoint(const std::filesystem::path& folde
 /// Random values that depend on a tensor's name and shape alone.
 std::unique_ptr<WeightSource> make_dummy_source(const WeightTable& table);
 
-/// Fills the table's weights, reading only this rank's share. Throws ModelError before the first
-/// write unless the source has exactly the model's tensors. `poll` is called often, and may throw.
-void load_weights(const WeightTable& table, WeightSource& source, Platform& platform,
-                  const std::function<void()>& poll);
+using SlabConsumer = std::function<void(const Weight&, const Box&, const TensorView&)>;
 
-/// How many rows of a tensor to read at a time.
-int64_t rows_per_read(const Shape& shape);
+/// Reads this rank's share, and hands it over a slab at a time, with its box in the weight. Throws
+/// ModelError at the first NaN or infinity, and before the first slab unless the source has exactly
+/// the model's tensors.
+void read_weights(const WeightTable& table, WeightSource& source, const SlabConsumer& consume);
+
+/// Runs of rows that are small enough to be packed from the cache.
+std::vector<Box> cut_into_slabs(const Box& box);
 
 }  // namespace lockstep::weights

@@ -28,24 +28,33 @@ ActiveRequest::ActiveRequest(Submit submit, const sched::SamplingRules& rules, i
     if (tokenizer != nullptr) sample.text.emplace(*tokenizer, submit_.prompt, params);
     // A request that only scores its prompt runs one sequence, and discards the token it draws.
     if (may_generate() || (index == 0 && params.prompt_logprobs)) {
-      sequences_.push_back({submit_.id, index, sched::SamplingState(rules, params, seed)});
+      sequences_.push_back({submit_.id, index, sched::SamplingState(rules, params, seed),
+                            processor() != nullptr && may_generate()});
     }
   }
+}
+
+LogitsRow ActiveRequest::logits_row(const sched::Sequence& sequence) const {
+  return {prompt(), std::span(sequence.tokens).subspan(sequence.prompt_length),
+          submit_.processor_argument.get()};
 }
 
 void ActiveRequest::add_prompt_logprobs(PositionLogprobs logprobs) {
   prompt_logprobs_.push_back(std::move(logprobs));
 }
 
-bool ActiveRequest::add_token(sched::Sequence& sequence, TokenId token, PositionLogprobs logprobs) {
+bool ActiveRequest::add_token(sched::Sequence& sequence, TokenId token, PositionLogprobs logprobs,
+                              int64_t weight_version) {
   if (!may_generate()) {
     finish_all(FinishReason::kLength);
     return true;
   }
   sequence.append(token);
   Sample& sample = samples_[sequence.index];
-  sample.has_news = true;
+  sample.has_news = sample.has_tokens = true;
   sample.undelivered.token_ids.push_back(token);
+  sample.undelivered.weight_version = weight_version;
+  sample.undelivered.token_weight_versions.push_back(weight_version);
   if (submit_.params.logprobs) sample.undelivered.logprobs.push_back(std::move(logprobs));
   check_stop(sample, token, static_cast<int>(sequence.tokens.size()) - sequence.prompt_length);
   return sample.undelivered.finish_reason != FinishReason::kUnfinished;
@@ -80,21 +89,25 @@ void ActiveRequest::finish_all(FinishReason reason) {
   }
 }
 
-void ActiveRequest::fail(std::string cause) {
-  error_ = std::move(cause);
+void ActiveRequest::abort(std::string error) {
+  error_ = std::move(error);
   finish_all(FinishReason::kAbort);
 }
 
-std::optional<RequestOutput> ActiveRequest::take_output() {
+void ActiveRequest::restart_scoring() {
+  if (unfinished_ == 0 || samples_[0].has_tokens) return;
+  prompt_logprobs_.clear();
+  sequences_[0].next_scored = sequences_[0].sampling.first_scored();
+}
+
+std::optional<RequestOutput> ActiveRequest::take_output(int64_t weight_version) {
   if (unfinished_ > 0 && !submit_.stream) return std::nullopt;
   RequestOutput output{.id = submit_.id, .error = error_};
-  if (!error_.empty()) {
-    output.status = RequestStatus::kFailed;
-    return output;
-  }
-  if (unfinished_ == 0) output.status = RequestStatus::kFinished;
+  if (unfinished_ == 0)
+    output.status = error_.empty() ? RequestStatus::kFinished : RequestStatus::kFailed;
   for (Sample& sample : samples_) {
-    if (std::exchange(sample.has_news, false)) output.outputs.push_back(take_news(sample));
+    if (std::exchange(sample.has_news, false))
+      output.outputs.push_back(take_news(sample, weight_version));
   }
   if (output.outputs.empty()) return std::nullopt;
 
@@ -106,7 +119,7 @@ std::optional<RequestOutput> ActiveRequest::take_output() {
   return output;
 }
 
-CompletionOutput ActiveRequest::take_news(Sample& sample) {
+CompletionOutput ActiveRequest::take_news(Sample& sample, int64_t weight_version) {
   CompletionOutput& rest = sample.undelivered;
   return {.index = rest.index,
           .text = sample.text ? sample.text->take() : "",
@@ -114,7 +127,9 @@ CompletionOutput ActiveRequest::take_news(Sample& sample) {
           .logprobs = std::exchange(rest.logprobs, {}),
           .finish_reason = rest.finish_reason,
           .stop_reason = rest.stop_reason,
-          .seed = rest.seed};
+          .seed = rest.seed,
+          .weight_version = sample.has_tokens ? rest.weight_version : weight_version,
+          .token_weight_versions = std::exchange(rest.token_weight_versions, {})};
 }
 
 }  // namespace lockstep::worker

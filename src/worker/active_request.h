@@ -24,27 +24,34 @@ class ActiveRequest {
   int samples() const { return submit_.params.n; }
   int unfinished() const { return unfinished_; }
   bool may_generate() const { return token_limit_ > 0; }
+  const LogitsProcessor* processor() const { return submit_.processor.get(); }
+  LogitsRow logits_row(const sched::Sequence& sequence) const;
 
   void add_prompt_logprobs(PositionLogprobs logprobs);
   /// Returns whether the sequence has ended.
-  bool add_token(sched::Sequence& sequence, TokenId token, PositionLogprobs logprobs);
+  bool add_token(sched::Sequence& sequence, TokenId token, PositionLogprobs logprobs,
+                 int64_t weight_version);
   /// Ends all samples that are still running.
   void finish_all(FinishReason reason);
-  void fail(std::string cause);
+  /// With an error the request fails. It keeps its partial output either way.
+  void abort(std::string error);
+  /// Unless its first token is drawn, so that no prompt is scored by two versions of the weights.
+  void restart_scoring();
 
   /// What is ready to be delivered: all at the end, and before that the news of a stream.
-  std::optional<RequestOutput> take_output();
+  std::optional<RequestOutput> take_output(int64_t weight_version);
 
  private:
   struct Sample {
     CompletionOutput undelivered;
     std::optional<text::OutputText> text;
     bool has_news = false;
+    bool has_tokens = false;
   };
 
   void check_stop(Sample& sample, TokenId token, int generated);
   void finish(Sample& sample, FinishReason reason, StopReason stop_reason = {});
-  static CompletionOutput take_news(Sample& sample);
+  static CompletionOutput take_news(Sample& sample, int64_t weight_version);
 
   Submit submit_;
   const sched::SamplingRules& rules_;

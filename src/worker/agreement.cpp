@@ -1,33 +1,60 @@
 #include "worker/agreement.h"
 
+#include <algorithm>
+
 namespace lockstep::worker {
-namespace {
 
-struct Refusal {
-  bool is_about_model = false;
-  std::string cause;
-};
+void Refusal::raise() const {
+  switch (kind) {
+    case Kind::kModel: throw ModelError(cause);
+    case Kind::kNotServing: throw NotServing(cause);
+    case Kind::kComm: throw CommError(cause);
+    case Kind::kInvalidArgument: break;
+  }
+  throw InvalidArgument(cause);
+}
 
-void wire_fields(auto& a, Refusal& m) { a(m.is_about_model, m.cause); }
-
-}  // namespace
-
-void run_together(comm::Group& group, const std::function<void()>& step) {
-  std::optional<Refusal> own;
+std::optional<Refusal> attempt(const std::function<void()>& step) {
   try {
     step();
+    return std::nullopt;
   } catch (const InvalidArgument& error) {
-    own = {false, error.what()};
+    return Refusal{Refusal::Kind::kInvalidArgument, error.what()};
   } catch (const ModelError& error) {
-    own = {true, error.what()};
+    return Refusal{Refusal::Kind::kModel, error.what()};
+  } catch (const NotServing& error) {
+    return Refusal{Refusal::Kind::kNotServing, error.what()};
+  } catch (const CommError& error) {
+    return Refusal{Refusal::Kind::kComm, error.what()};
   }
-  const auto refusals = all_gather_value(group, own);
-  for (size_t rank = 0; rank < refusals.size(); ++rank) {
-    if (!refusals[rank]) continue;
-    const auto& [is_about_model, cause] = *refusals[rank];
-    const std::string text = rank == 0 ? cause : fmt::format("on rank {}: {}", rank, cause);
-    if (is_about_model) throw ModelError(text);
-    throw InvalidArgument(text);
+}
+
+std::optional<Refusal> first_refusal(comm::Group& group, const std::optional<Refusal>& own) {
+  const std::vector<std::optional<Refusal>> refusals = all_gather_value(group, own);
+  const auto first = std::ranges::find_if(refusals, &std::optional<Refusal>::has_value);
+  if (first == refusals.end()) return std::nullopt;
+  Refusal refusal = **first;
+  constexpr std::string_view kPlace = "on rank ";
+  if (first != refusals.begin() && !refusal.cause.starts_with(kPlace)) {
+    refusal.cause =
+        fmt::format("{}{}: {}", kPlace, group.ranks()[first - refusals.begin()], refusal.cause);
+  }
+  return refusal;
+}
+
+void run_together(comm::Group& group, const std::function<void()>& step) {
+  if (const std::optional<Refusal> refusal = first_refusal(group, attempt(step))) refusal->raise();
+}
+
+void require_same(comm::Group& group, const std::optional<std::string>& own,
+                  std::string_view what) {
+  const std::vector<std::optional<std::string>> all = all_gather_value(group, own);
+  const size_t first =
+      std::ranges::find_if(all, &std::optional<std::string>::has_value) - all.begin();
+  for (size_t other = first; other < all.size(); ++other) {
+    if (!all[other] || all[other] == all[first]) continue;
+    fail<InvalidArgument>("the ranks {}: {} on rank {}, but {} on rank {}", what, *all[first],
+                          group.ranks()[first], *all[other], group.ranks()[other]);
   }
 }
 

@@ -18,9 +18,30 @@ std::vector<T> all_gather_value(comm::Group& group, const T& value) {
   return values;
 }
 
-/// Runs a local step of the start-up on every member. If it throws InvalidArgument or ModelError on
-/// any, all throw the first member's, so the user sees the cause and its kind whichever rank met
-/// it.
+/// An error that ends a call on every rank, but not the job.
+struct Refusal {
+  enum class Kind : uint8_t { kInvalidArgument, kModel, kNotServing, kComm };
+
+  Kind kind = Kind::kInvalidArgument;
+  std::string cause;
+
+  [[noreturn]] void raise() const;
+};
+
+void wire_fields(auto& a, Refusal& m) { a(m.kind, m.cause); }
+
+/// Runs a step, and returns what it threw of the errors that Refusal has kinds for. Catching
+/// CommError is safe: if the job itself has failed, the next collective throws it again.
+std::optional<Refusal> attempt(const std::function<void()>& step);
+
+/// The first member's refusal, if any has one.
+std::optional<Refusal> first_refusal(comm::Group& group, const std::optional<Refusal>& own);
+
+/// Runs a step on every member. If any is refused, all throw that error, so the user sees the cause
+/// and its kind whichever rank met it.
 void run_together(comm::Group& group, const std::function<void()>& step);
+
+/// Refuses unless all members that have a description give the same. `what` says what they do.
+void require_same(comm::Group& group, const std::optional<std::string>& own, std::string_view what);
 
 }  // namespace lockstep::worker

@@ -7,6 +7,8 @@
 #include "lockstep/info.h"
 #include "lockstep/request.h"
 #include "sched/step_plan.h"
+#include "weights/ledger.h"
+#include "worker/control.h"
 
 /// What the driver, the replicas' leaders and their other ranks tell each other.
 namespace lockstep::worker {
@@ -17,14 +19,21 @@ struct Submit {
   std::vector<TokenId> prompt;
   SamplingParams params;
   bool stream = false;
+  /// These two cannot leave the process.
+  std::shared_ptr<const LogitsProcessor> processor;
+  std::shared_ptr<void> processor_argument;
 };
 
 struct Abort {
   RequestId id = 0;
+  std::string error;  ///< If there is one, the request fails with it.
 };
 
 /// To a replica's leader. The end of the commands aborts all requests and ends the replica.
-using Command = std::variant<Submit, Abort>;
+using Command = std::variant<Submit, Abort, Control>;
+
+/// From a leader to the other ranks of its replica.
+using Order = std::variant<sched::StepPlan, Control>;
 
 /// From a replica's leader.
 struct Report {
@@ -34,10 +43,15 @@ struct Report {
   int64_t ended_samples = 0;  ///< Since the start; tells the driver how much room there is.
 };
 
-/// The results of a step's samples, and their best tokens one after another.
+/// The results of a step's samples, and their rooms for log-probabilities one after another.
 struct Samples {
   std::vector<SampleResult> results;
-  std::vector<TokenLogprob> top_logprobs;
+  std::vector<TokenLogprob> logprobs;
+
+  void append(const Samples& more) {
+    results.insert(results.end(), more.results.begin(), more.results.end());
+    logprobs.insert(logprobs.end(), more.logprobs.begin(), more.logprobs.end());
+  }
 };
 
 /// The statistics that each replica counts for itself.
@@ -47,9 +61,12 @@ inline constexpr int64_t EngineStats::* kCounters[] = {
     &EngineStats::preemptions,     &EngineStats::kv_tokens_in_use, &EngineStats::peak_kv_tokens};
 
 void wire_fields(auto& a, Submit& m) { a(m.id, m.prompt, m.params, m.stream); }
-void wire_fields(auto& a, Abort& m) { a(m.id); }
+void wire_fields(auto& a, Abort& m) { a(m.id, m.error); }
+void wire_fields(auto& a, Control& m) {
+  a(m.kind, m.level, m.tags.weights, m.tags.kv_cache, m.folder);
+}
 void wire_fields(auto& a, Report& m) { a(m.replica, m.outputs, m.stats, m.ended_samples); }
-void wire_fields(auto& a, Samples& m) { a(m.results, m.top_logprobs); }
+void wire_fields(auto& a, Samples& m) { a(m.results, m.logprobs); }
 
 }  // namespace lockstep::worker
 
@@ -58,33 +75,52 @@ namespace lockstep::sched {
 void wire_fields(auto& a, BlockCopy& m) { a(m.destination, m.source); }
 
 void wire_fields(auto& a, StepPlan& m) {
-  a(m.block_extent, m.copies, m.tokens, m.chunks, m.block_table, m.samples, m.adjustments);
+  a(m.block_extent, m.copies, m.tokens, m.chunks, m.block_table, m.samples, m.hosted_samples,
+    m.adjustments, m.listed_tokens);
 }
 
 }  // namespace lockstep::sched
 
+namespace lockstep::weights {
+
+void wire_fields(auto& a, TensorPart& m) { a(m.name, m.shape, m.box); }
+void wire_fields(auto& a, Offer& m) { a(m.part, m.dtype, m.holder); }
+void wire_fields(auto& a, Copy& m) { a(m.need, m.offer, m.box); }
+
+}  // namespace lockstep::weights
+
 namespace lockstep {
 
+void wire_fields(auto& a, Shape& m) {
+  std::vector<int64_t> dims(m.begin(), m.end());
+  a(dims);
+  if constexpr (std::is_same_v<decltype(a), wire::Reader&>) m = Shape(dims);
+}
+
+void wire_fields(auto& a, Box& m) { a(m.offset, m.extent); }
+void wire_fields(auto& a, Rendezvous& m) { a(m.host, m.port, m.process, m.processes, m.prefix); }
 void wire_fields(auto& a, Chunk& m) { a(m.first_row, m.rows, m.position, m.table_offset); }
 void wire_fields(auto& a, LogitAdjustment& m) { a(m.token, m.bias, m.repetition, m.penalty); }
 void wire_fields(auto& a, SampleResult& m) { a(m.token, m.logprob, m.rank, m.top_logprobs); }
 void wire_fields(auto& a, TokenLogprob& m) { a(m.token, m.logprob); }
-void wire_fields(auto& a, PositionLogprobs& m) { a(m.logprob, m.rank, m.top); }
+void wire_fields(auto& a, PositionLogprobs& m) { a(m.logprob, m.rank, m.top, m.listed); }
 
 void wire_fields(auto& a, SampleRow& m) {
   a(m.source_row, m.scored, m.temperature, m.min_p, m.top_p, m.top_k, m.uniform, m.first_adjustment,
-    m.adjustments, m.wants_logprobs, m.logprobs_mode, m.top_logprobs);
+    m.adjustments, m.wants_logprobs, m.logprobs_mode, m.top_logprobs, m.first_listed_token,
+    m.listed_tokens);
 }
 
 void wire_fields(auto& a, SamplingParams& m) {
   a(m.n, m.temperature, m.top_p, m.top_k, m.min_p, m.seed, m.max_tokens, m.min_tokens, m.stop,
     m.stop_token_ids, m.ignore_eos, m.include_stop_str_in_output, m.skip_special_tokens,
     m.repetition_penalty, m.presence_penalty, m.frequency_penalty, m.logit_bias, m.logprobs,
-    m.prompt_logprobs);
+    m.prompt_logprobs, m.prompt_logprobs_start, m.logprob_token_ids);
 }
 
 void wire_fields(auto& a, CompletionOutput& m) {
-  a(m.index, m.text, m.token_ids, m.logprobs, m.finish_reason, m.stop_reason, m.seed);
+  a(m.index, m.text, m.token_ids, m.logprobs, m.finish_reason, m.stop_reason, m.seed,
+    m.weight_version, m.token_weight_versions);
 }
 
 void wire_fields(auto& a, RequestOutput& m) {
@@ -99,7 +135,7 @@ void wire_fields(auto& a, EngineOptions& m) {
   a(m.model, m.dtype, m.load_format, m.seed, m.logprobs_mode, m.tensor_parallel_size,
     m.data_parallel_size, m.threads, m.max_model_len, m.max_num_seqs, m.max_num_batched_tokens,
     m.kv_cache_tokens, m.enable_prefix_caching, m.enforce_eager, m.platform, m.backend,
-    m.external_launcher, m.timeout);
+    m.external_launcher, m.rendezvous, m.timeout);
 }
 
 }  // namespace lockstep

@@ -1,33 +1,34 @@
 #include "worker/model_share.h"
 
-#include "base/error.h"
+#include "weights/inspection.h"
 
 namespace lockstep::worker {
 
-Dtype compute_dtype(const EngineOptions& options) {
-  if (options.dtype == "auto" || options.dtype == "bfloat16") return Dtype::kBF16;
-  if (options.dtype == "float32") return Dtype::kF32;
-  fail<InvalidArgument>("dtype is \"{}\"; use auto, bfloat16 or float32", options.dtype);
-}
-
 ModelShare::ModelShare(const models::ModelSpec& spec, const EngineOptions& options, int tp_rank,
                        const Platform& platform, const Memory& memory)
-    : context_(platform, compute_dtype(options), tp_rank, options.tensor_parallel_size,
-               memory.layers),
-      hidden_bytes_(sizeof(float) * spec.hidden_size * options.max_num_batched_tokens) {
-  const std::unique_ptr<models::Model> model = spec.build(context_);
-  const auto recorder = [&](int max_rows) {
-    return Recorder(compute_dtype(options), max_rows, tp_rank, options.tensor_parallel_size);
-  };
+    : spec_(spec),
+      max_tokens_(options.max_num_batched_tokens),
+      hidden_(memory.hidden),
+      context_(platform, weights::parse_compute_dtype(options.dtype), tp_rank,
+               options.tensor_parallel_size, memory.layers),
+      model_(spec.build(context_)) {}
 
-  Recorder body = recorder(options.max_num_batched_tokens);
-  body.store_rows(model->record_hidden(body), memory.hidden);
-  body_ = std::move(body).finish();
+Program ModelShare::record_body() const {
+  Recorder r = context_.recorder(max_tokens_);
+  r.store_rows(model_->record_hidden(r), hidden_);
+  return std::move(r).finish();
+}
 
-  Recorder head = recorder(kHeadRows);
-  const Value hidden = head.gather_rows(memory.hidden, spec.hidden_size);
-  head.sample(model->record_logits(head, hidden), {memory.results, memory.top_logprobs});
-  head_ = std::move(head).finish();
+Program ModelShare::record_head(const op::Sample& destination) const {
+  return record_head(kHeadRows,
+                     [&](Recorder& r, Value logits) { r.sample({logits}, destination); });
+}
+
+Program ModelShare::record_head(int max_rows,
+                                const std::function<void(Recorder&, Value)>& use) const {
+  Recorder r = context_.recorder(max_rows);
+  use(r, model_->record_logits(r, r.gather_rows(hidden_, spec_.hidden_size)));
+  return std::move(r).finish();
 }
 
 }  // namespace lockstep::worker

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/host.h"
+#include "weights/inspection.h"
 #include "worker/agreement.h"
 #include "worker/resource_plan.h"
 
@@ -25,7 +26,7 @@ std::map<std::string, std::string> shared_settings(const EngineOptions& options,
                                                    const models::ModelSpec& spec) {
   return {{"the hash of config.json", fmt::format("{:x}", spec.config_hash)},
           {"eos_token_id", fmt::format("{}", fmt::join(spec.eos_token_ids, ", "))},
-          {"dtype", std::string(to_string(compute_dtype(options)))},
+          {"dtype", std::string(to_string(weights::parse_compute_dtype(options.dtype)))},
           {"load_format", options.load_format == LoadFormat::kDummy ? "dummy" : "auto"},
           {"logprobs_mode", std::to_string(static_cast<int>(options.logprobs_mode))},
           {"tensor_parallel_size", std::to_string(options.tensor_parallel_size)},
@@ -62,46 +63,56 @@ std::string best_common_kernel_set(const std::vector<Introduction>& ranks) {
 comm::Group group_of_everyone(comm::World& world) {
   std::vector<int> ranks(world.size());
   std::iota(ranks.begin(), ranks.end(), 0);
-  return {world, ranks, "start-up"};
+  return {world, ranks, "engine"};
 }
 
 }  // namespace
 
 Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& make_platform,
-           const TokenizerSource& get_tokenizer)
+           const TokenizerSource& get_tokenizer, CallerPort* caller)
     : world_(world),
       options_(std::move(options)),
-      mesh_(options_.data_parallel_size, options_.tensor_parallel_size) {
-  comm::Group everyone = group_of_everyone(world);
-  const PlatformOptions platform_options = share_host(everyone);
-  run_together(everyone, [&] {
+      mesh_(options_.data_parallel_size, options_.tensor_parallel_size),
+      everyone_(group_of_everyone(world)) {
+  const PlatformOptions platform_options = share_host();
+  run_together(everyone_, [&] {
     spec_ = models::read_model_spec(options_.model);
     platform_ = make_platform(platform_options);
   });
-  agree_on_plan(everyone);
+  agree_on_plan();
   plan_.threads = platform_options.threads;
+  make_tp_group(platform_options.local_rank);
 
-  const auto create_backend = [this](const BackendRequest& request) {
-    return platform_->create_backend(request);
+  // With a rendezvous each replica has a driver of its own.
+  comm::Group& peers = options_.rendezvous ? tp_->host_group() : everyone_;
+  const auto poll = [&world] {
+    if (const auto cause = world.failure()) throw CommError(*cause);
   };
-  tp_.emplace(world, mesh_.tp_groups(),
-              comm::CoordinatorOptions{
-                  .name = "tp",
-                  .local_rank = platform_options.local_rank,
-                  .device = {.backend = options_.backend, .create_backend = create_backend},
-                  .use_message_queue = true});
-  run_together(everyone, [&] {
-    runner_.emplace(spec_, options_, plan_, *platform_, *tp_);
-    runner_->load_weights(options_, [&] {
-      if (const auto cause = world.failure()) throw CommError(*cause);
-    });
+  runner_.emplace(spec_, options_, plan_, *platform_, *tp_);
+  weights_.emplace(*platform_, runner_->weight_memory(), runner_->weight_table(),
+                   weights::parse_compute_dtype(options_.dtype), peers, poll);
+  controller_.emplace(*runner_, *weights_, *tp_, peers, caller);
+  run_together(everyone_, [&] {
+    weights_->load(options_);
     if (is_leader()) tokenizer_ = get_tokenizer();
   });
 }
 
+void Rank::make_tp_group(int local_rank) {
+  const auto create_backend = [this](const BackendRequest& request) {
+    return platform_->create_backend(request);
+  };
+  tp_.emplace(world_, mesh_.tp_groups(),
+              comm::CoordinatorOptions{
+                  .name = "tp",
+                  .local_rank = local_rank,
+                  .device = {.backend = options_.backend, .create_backend = create_backend},
+                  .use_message_queue = true});
+}
+
 // A launcher may have bound each rank to CPUs of its own; only those bound alike share theirs.
-PlatformOptions Rank::share_host(comm::Group& everyone) const {
-  const std::vector<uint64_t> affinities = all_gather_value(everyone, affinity_hash());
+PlatformOptions Rank::share_host() {
+  const std::vector<uint64_t> affinities = all_gather_value(everyone_, affinity_hash());
   const std::vector<int> local = world_.local_ranks();
   const auto sharers = std::ranges::count_if(
       local, [&](int rank) { return affinities[rank] == affinities[world_.rank()]; });
@@ -111,10 +122,10 @@ PlatformOptions Rank::share_host(comm::Group& everyone) const {
           .local_size = static_cast<int>(local.size())};
 }
 
-void Rank::agree_on_plan(comm::Group& everyone) {
+void Rank::agree_on_plan() {
   const Introduction own{shared_settings(options_, spec_), platform_->kernel_sets(),
                          static_cast<int64_t>(platform_->available_memory())};
-  const std::vector<Introduction> ranks = all_gather_value(everyone, own);
+  const std::vector<Introduction> ranks = all_gather_value(everyone_, own);
   check_settings(ranks);
   const std::string kernel_set = best_common_kernel_set(ranks);
   platform_->use_kernel_set(kernel_set);
@@ -141,16 +152,21 @@ sched::Scheduler::Limits Rank::scheduler_limits() const {
 }
 
 void Rank::lead(Mailbox<Command>& commands, std::function<void(Report)> report) {
-  const auto run_step = [this](const sched::StepPlan& plan) {
-    if (tp_->size() > 1) tp_->queue().write(wire::encode(plan));
-    return runner_->run(plan);
+  const auto run_step = [this](const sched::StepPlan& plan, const ProcessLogits& process) {
+    if (tp_->size() > 1) tp_->queue().write(wire::encode(Order(plan)));
+    return runner_->run(plan, process);
   };
-  Replica({.index = replica(),
+  const auto run_control = [this](const Control& control) {
+    if (tp_->size() > 1) tp_->queue().write(wire::encode(Order(control)));
+    return controller_->execute(control);
+  };
+  Replica({.index = options_.rendezvous ? 0 : mesh_.dp_rank(world_.rank()),
            .limits = scheduler_limits(),
            .rules = {spec_.vocab_size, spec_.eos_token_ids, options_.logprobs_mode},
            .max_model_len = plan_.max_model_len,
            .tokenizer = tokenizer_,
            .run_step = run_step,
+           .run_control = run_control,
            .report = std::move(report)})
       .serve(commands);
   tp_->queue().close();
@@ -158,7 +174,12 @@ void Rank::lead(Mailbox<Command>& commands, std::function<void(Report)> report) 
 
 void Rank::follow() {
   while (const std::optional<std::string> message = tp_->queue().read()) {
-    runner_->run(wire::decode<sched::StepPlan>(*message));
+    const auto order = wire::decode<Order>(*message);
+    if (const auto* plan = std::get_if<sched::StepPlan>(&order)) {
+      runner_->run(*plan);
+    } else {
+      controller_->execute(std::get<Control>(order));
+    }
   }
 }
 

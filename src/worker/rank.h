@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "lockstep/comm/coordinator.h"
-#include "worker/model_runner.h"
+#include "worker/controller.h"
 #include "worker/replica.h"
 
 namespace lockstep::worker {
@@ -17,33 +17,37 @@ using TokenizerSource = std::function<std::shared_ptr<const text::Tokenizer>()>;
 /// InvalidArgument or ModelError if any cannot start.
 class Rank {
  public:
-  /// `options.model` is a folder. Only a replica's leader asks for the tokenizer.
+  /// `options.model` is a folder. Only a replica's leader asks for the tokenizer. `caller` is null
+  /// in a process that has no Engine.
   Rank(comm::World& world, EngineOptions options, const PlatformFactory& make_platform,
-       const TokenizerSource& get_tokenizer);
+       const TokenizerSource& get_tokenizer, CallerPort* caller);
 
   const EnginePlan& plan() const { return plan_; }
-  int replica() const { return mesh_.dp_rank(world_.rank()); }
   bool is_leader() const { return mesh_.tp_rank(world_.rank()) == 0; }
 
   /// Schedules the replica's requests until the mailbox is closed.
   void lead(Mailbox<Command>& commands, std::function<void(Report)> report);
-  /// Runs the leader's steps until it has ended.
+  /// Follows the leader's orders until it has ended.
   void follow();
 
  private:
-  PlatformOptions share_host(comm::Group& everyone) const;
-  void agree_on_plan(comm::Group& everyone);
+  PlatformOptions share_host();
+  void agree_on_plan();
+  void make_tp_group(int local_rank);
   sched::Scheduler::Limits scheduler_limits() const;
 
   comm::World& world_;
   EngineOptions options_;
   comm::Mesh mesh_;
+  comm::Group everyone_;
   models::ModelSpec spec_;
   EnginePlan plan_;
   std::shared_ptr<const text::Tokenizer> tokenizer_;
   std::unique_ptr<Platform> platform_;
   std::optional<comm::Coordinator> tp_;
   std::optional<ModelRunner> runner_;
+  std::optional<WeightStore> weights_;
+  std::optional<Controller> controller_;
 };
 
 }  // namespace lockstep::worker

@@ -6,6 +6,7 @@
 
 #include "base/mailbox.h"
 #include "worker/active_request.h"
+#include "worker/host_detour.h"
 
 namespace lockstep::worker {
 
@@ -13,12 +14,13 @@ namespace lockstep::worker {
 class Replica {
  public:
   struct Config {
-    int index = 0;
+    int index = 0;  ///< Among its driver's replicas.
     sched::Scheduler::Limits limits;
     sched::SamplingRules rules;
     int max_model_len = 0;
     std::shared_ptr<const text::Tokenizer> tokenizer;
-    std::function<Samples(const sched::StepPlan&)> run_step;
+    std::function<Samples(const sched::StepPlan&, const ProcessLogits&)> run_step;
+    std::function<Status(const Control&)> run_control;
     std::function<void(Report)> report;
   };
 
@@ -28,14 +30,20 @@ class Replica {
   void serve(Mailbox<Command>& commands);
 
  private:
+  bool can_step() const;
   bool take_commands(Mailbox<Command>& commands);
   void execute(Submit submit);
-  void execute(Abort abort);
-  void commit(const sched::Step& step, const Samples& samples);
+  void execute(const Abort& abort);
+  void execute(const Control& control);
+  void step();
+  void process_logits(std::span<sched::Sequence* const> owners, const TensorView& logits);
+  void commit(sched::Sequence& sequence, const SampleRow& row, const SampleResult& result,
+              std::span<const TokenLogprob> logprobs);
   void report();
 
   Config config_;
   sched::Scheduler scheduler_;
+  Status status_;
   std::map<RequestId, ActiveRequest> requests_;
   std::vector<RequestId> changed_;  // Since the last report.
   int64_t prompt_tokens_ = 0;

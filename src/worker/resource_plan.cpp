@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/host.h"
+#include "weights/inspection.h"
 #include "worker/model_share.h"
 
 namespace lockstep::worker {
@@ -18,12 +19,13 @@ std::string gibibytes(double bytes) { return fmt::format("{:.2f} GiB", bytes / (
 RankPlan plan_rank(const ModelShare& share, const Platform& platform, bool eager) {
   RankPlan plan{.weight_bytes = static_cast<int64_t>(share.weights().bytes()),
                 .kv_bytes_per_token = static_cast<int64_t>(share.kv_block_bytes() / kBlockTokens)};
-  plan.scratch_bytes = share.hidden_bytes() + platform.scratch_bytes(share.body(), eager) +
-                       platform.scratch_bytes(share.head(), eager);
-  for (const Op& op : share.body().ops) {
+  const Program body = share.record_body();
+  plan.scratch_bytes = share.hidden_bytes() + platform.scratch_bytes(body, eager) +
+                       platform.scratch_bytes(share.record_head(op::Sample()), eager);
+  for (const Op& op : body.ops) {
     if (const auto* attention = std::get_if<op::PagedAttention>(&op.operation)) {
       plan.kv_heads = attention->cache.heads;
-      plan.query_heads = share.body().type(*op.output).width / attention->cache.head_dim;
+      plan.query_heads = body.type(*op.output).width / attention->cache.head_dim;
     }
   }
   return plan;
@@ -75,7 +77,7 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
                        const Platform& platform, int64_t available_bytes) {
   EnginePlan plan{.model_path = options.model,
                   .architecture = spec.architecture,
-                  .dtype = std::string(to_string(compute_dtype(options))),
+                  .dtype = std::string(to_string(weights::parse_compute_dtype(options.dtype))),
                   .vocab_size = spec.vocab_size,
                   .max_model_len = resolve_max_model_len(spec, options)};
   for (int rank = 0; rank < options.tensor_parallel_size; ++rank) {

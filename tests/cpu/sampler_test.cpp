@@ -66,7 +66,8 @@ RC_GTEST_PROP(Sampler, AgreesWithSorting, (uint32_t seed)) {
     for (const double uniform : {0.0, std::generate_canonical<double, 53>(random), 1 - 0x1p-53}) {
       row.uniform = uniform;
       std::vector<TokenLogprob> top(row.top_logprobs);
-      const SampleResult result = sampler.sample(logits.data(), row, {}, top.data());
+      const SampleResult result =
+          sampler.sample({logits.data(), logits.data()}, row, {}, top.data());
       const auto& p = expected.probabilities;
       const double before = std::reduce(p.begin(), p.begin() + result.token);
       RC_ASSERT(before - 1e-5 <= uniform && uniform <= before + p[result.token] + 1e-5);
@@ -79,10 +80,11 @@ RC_GTEST_PROP(Sampler, AgreesWithSorting, (uint32_t seed)) {
   }
 }
 
-TokenId draw(std::vector<float> logits, const SampleRow& row,
+TokenId draw(std::vector<float> logits, SampleRow row,
              std::vector<LogitAdjustment> adjustments = {}) {
+  row.adjustments = static_cast<int32_t>(adjustments.size());
   return Sampler(available_kernel_sets().back(), logits.size())
-      .sample(logits.data(), row, adjustments, nullptr)
+      .sample({logits.data(), logits.data()}, row, {.adjustments = adjustments}, nullptr)
       .token;
 }
 

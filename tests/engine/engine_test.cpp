@@ -3,92 +3,18 @@
 #include "lockstep/engine.h"
 
 #include <gtest/gtest.h>
-#include <sys/wait.h>
 
 #include <cfenv>
 #include <cmath>
 #include <csignal>
 #include <future>
-#include <numeric>
 #include <thread>
 
+#include "engine/fixture.h"
 #include "support/expect_error.h"
-#include "support/temp_dir.h"
 
 namespace lockstep {
 namespace {
-
-constexpr int kEndless = 1 << 15;
-
-constexpr std::string_view kConfig = R"({
-  "model_type": "qwen3", "vocab_size": 101, "hidden_size": 70, "intermediate_size": 99,
-  "num_hidden_layers": 2, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 10,
-  "max_position_embeddings": 100000, "eos_token_id": 2})";
-
-Request request_of(int length, int max_tokens, int n = 1) {
-  std::vector<TokenId> prompt(length);
-  std::iota(prompt.begin(), prompt.end(), 0);
-  return {prompt,
-          {.n = n, .seed = length, .max_tokens = max_tokens, .ignore_eos = true, .logprobs = 2}};
-}
-
-Request endless_stream() {
-  Request request = request_of(5, kEndless);
-  request.stream = true;
-  return request;
-}
-
-std::vector<Request> mixed_requests() {
-  std::vector<Request> requests;
-  for (const int length : {1, 31, 32, 33, 70, 100}) requests.push_back(request_of(length, 40, 3));
-  requests.back().params.prompt_logprobs = 1;
-  return requests;
-}
-
-void expect_same(const RequestOutput& a, const RequestOutput& b) {
-  EXPECT_EQ(a.status, RequestStatus::kFinished) << a.error;
-  EXPECT_EQ(a.prompt_token_ids, b.prompt_token_ids);
-  EXPECT_TRUE(a.prompt_logprobs == b.prompt_logprobs);
-  EXPECT_TRUE(a.outputs == b.outputs);
-}
-
-std::vector<pid_t> child_processes() {
-  std::vector<pid_t> children;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
-    const pid_t pid = std::atoi(entry.path().filename().c_str());
-    siginfo_t ignored{};
-    if (pid > 0 && ::waitid(P_PID, pid, &ignored, WEXITED | WNOHANG | WNOWAIT) == 0)
-      children.push_back(pid);
-  }
-  return children;
-}
-
-class EngineTest : public testing::TestWithParam<std::string> {
- protected:
-  EngineTest() {
-    ::setenv("LOCKSTEP_PLUGIN_PATH", TEST_PLATFORMS, 1);
-    model_.write("config.json", kConfig);
-  }
-
-  ~EngineTest() override { EXPECT_TRUE(child_processes().empty()); }
-
-  EngineOptions options(int tp = 1, int dp = 1) const {
-    return {.model = model_.path(),
-            .load_format = LoadFormat::kDummy,
-            .tensor_parallel_size = tp,
-            .data_parallel_size = dp,
-            .platform = GetParam()};
-  }
-
-  std::vector<RequestOutput> reference() const {
-    EngineOptions plain = options();
-    plain.platform = "cpu";
-    return Engine(plain).generate(mixed_requests());
-  }
-
- private:
-  TempDir model_;
-};
 
 INSTANTIATE_TEST_SUITE_P(, EngineTest, testing::Values("cpu", "strict"),
                          [](const auto& name) { return name.param; });
@@ -208,6 +134,43 @@ TEST_P(EngineTest, UnseededRequestsFollowTheEnginesSeed) {
   EXPECT_NE(outputs[0].outputs[0].token_ids, outputs[1].outputs[0].token_ids);
   request.seed_index = 1;
   expect_same(second.generate({request})[0], outputs[1]);
+}
+
+TEST_P(EngineTest, AProcessorActsAfterThePenaltiesAndLeavesRawLogprobsAlone) {
+  Engine engine(options(3, 2));
+  Request biased = request_of(7, 12, 20);
+  biased.params.frequency_penalty = 1;
+  biased.params.logprob_token_ids = {4, 100};
+  Request processed = biased;
+  biased.params.logit_bias = {{4, -HUGE_VAL}, {9, -HUGE_VAL}};
+  processed.logits_processor = ban_tokens({4, 9});
+  Request broken = request_of(3, 5);
+  broken.logits_processor = ban_tokens({101});
+
+  const auto outputs = engine.generate({biased, processed, broken});
+  expect_same(outputs[1], outputs[0]);
+  EXPECT_EQ(outputs[1].outputs[0].logprobs[0].listed.at(1).token, 100);
+  EXPECT_EQ(outputs[2].status, RequestStatus::kFailed);
+  EXPECT_THAT(outputs[2].error, testing::HasSubstr("the token id 101 is out of range"));
+}
+
+TEST_P(EngineTest, AThinkingBudgetEndsTheThought) {
+  Request request = request_of(4, 8);  // The prompt is 0, 1, 2, 3.
+  request.params.logit_bias = {{50, 100}};
+  request.logits_processor = limit_thinking({.tokens = 4, .start = 1, .end = 60, .newline = 61});
+  EXPECT_THAT(Engine(options()).generate({request})[0].outputs[0].token_ids,
+              testing::ElementsAre(50, 50, 61, 60, 50, 50, 50, 50));
+}
+
+TEST_P(EngineTest, ScoringFromAStartUsesTheCacheAndKeepsTheBits) {
+  Engine engine(options(2));
+  Request request = request_of(80, 0);
+  request.params.prompt_logprobs = 1;
+  const std::vector<PositionLogprobs> all = engine.generate({request})[0].prompt_logprobs;
+  request.params.prompt_logprobs_start = 70;
+  const RequestOutput tail = engine.generate({request})[0];
+  EXPECT_EQ(tail.num_cached_tokens, 64);
+  EXPECT_TRUE(tail.prompt_logprobs == std::vector(all.begin() + 70, all.end()));
 }
 
 TEST_P(EngineTest, RefusesBadRequestsAndGoesOn) {

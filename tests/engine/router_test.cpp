@@ -15,8 +15,9 @@ class RouterTest : public testing::Test {
   std::string sent_;
   Router router_{
       2, {.samples = 4, .prompt_tokens = 100}, [this](int replica, const worker::Command& command) {
-        const RequestId id = std::visit([](const auto& held) { return held.id; }, command);
-        sent_ += fmt::format("{}{}>{} ", command.index() == 0 ? "" : "abort ", id, replica);
+        const auto* abort = std::get_if<worker::Abort>(&command);
+        const RequestId id = abort != nullptr ? abort->id : std::get<worker::Submit>(command).id;
+        sent_ += fmt::format("{}{}>{} ", abort != nullptr ? "abort " : "", id, replica);
       }};
 };
 
@@ -43,9 +44,9 @@ TEST_F(RouterTest, APromptThatFillsTheCacheLeavesNoRoom) {
 
 TEST_F(RouterTest, AnAbortFollowsItsRequest) {
   for (RequestId id = 1; id <= 3; ++id) submit(id, 4);
-  router_.abort(2);
-  router_.abort(3);
-  router_.abort(99);
+  router_.abort({2});
+  router_.abort({3});
+  router_.abort({99});
   EXPECT_EQ(sent_, "1>0 2>1 abort 2>1 3>0 abort 3>0 ");
 }
 

@@ -152,9 +152,20 @@ def test_a_config_that_cannot_be_honoured_is_refused(change, cause, tmp_path):
     assert cause in lockstep("generate", "-m", tmp_path, "--tp", 2, "x", status=2).stderr
 
 
-def test_a_nan_weight_fails_the_request_with_the_cause(tmp_path):
+def test_a_nan_weight_is_refused_at_the_start(tmp_path):
+    model = tiny_models.make_model("qwen2")
+    model.model.layers[1].mlp.up_proj.weight.data[-1, -1] = torch.nan
+    model.save_pretrained(tmp_path)
+    refusal = lockstep("generate", "-m", tmp_path, "--tp", 2, "x", status=2).stderr
+    assert "on rank 1: model.layers.1.mlp.up_proj.weight holds NaN" in refusal
+
+
+def test_an_overflow_fails_its_request_alone(tmp_path):
     model = tiny_models.make_model("llama-biases")
-    model.model.embed_tokens.weight.data[7] = torch.nan
+    # Only token 7 has anything in the first column, which the norm's weight takes past infinity.
+    model.model.embed_tokens.weight.data[:, 0] = 0
+    model.model.embed_tokens.weight.data[7, 0] = 100
+    model.model.layers[0].input_layernorm.weight.data[0] = 3e38
     model.save_pretrained(tmp_path)
     # The second request gets the block that the first has filled with NaN.
     rows = [{"prompt_token_ids": [7] * 20}, {"prompt_token_ids": [5]}]
@@ -164,11 +175,12 @@ def test_a_nan_weight_fails_the_request_with_the_cause(tmp_path):
     assert sound["outputs"] == generate(rows[1:], *flags)[0]["outputs"]
 
 
-class TestTheDefaultModel:
-    @pytest.fixture(scope="class")
-    def reference(self, default_model):
-        return transformers.AutoModelForCausalLM.from_pretrained(default_model, dtype=torch.float32)
+@pytest.fixture(scope="module")
+def reference(default_model):
+    return transformers.AutoModelForCausalLM.from_pretrained(default_model, dtype=torch.float32)
 
+
+class TestTheDefaultModel:
     @staticmethod
     def run(folder, *args, **options):
         rows = [{"messages": messages} for messages in CONVERSATIONS]

@@ -48,8 +48,9 @@ class LateExecutable : public Executable {
   void launch(const Batch& batch) override {
     stream_.enqueue([inner = inner_, tokens = copy_of(batch.tokens), chunks = copy_of(batch.chunks),
                      table = copy_of(batch.block_table), samples = copy_of(batch.samples),
-                     adjustments = copy_of(batch.adjustments)] {
-      inner->launch({tokens, chunks, table, samples, adjustments});
+                     adjustments = copy_of(batch.adjustments),
+                     listed = copy_of(batch.listed_tokens)] {
+      inner->launch({tokens, chunks, table, samples, adjustments, listed});
     });
   }
 
@@ -79,7 +80,8 @@ class StrictPlatform : public Platform {
     extent.committed += bytes;
     stream_.enqueue([=, this] {
       inner_->commit(start, bytes);
-      poison(start, bytes);
+      // All ones is a NaN as float32 and as bfloat16.
+      inner_->upload(start, std::vector(bytes, std::byte{0xFF}));
     });
   }
 
@@ -97,6 +99,11 @@ class StrictPlatform : public Platform {
     check_committed(destination, bytes);
     check_committed(source, bytes);
     stream_.enqueue([=, this] { inner_->copy(destination, source, bytes); });
+  }
+
+  void upload(Location destination, std::span<const std::byte> source) override {
+    check_committed(destination, source.size());
+    stream_.enqueue([=, this, bytes = copy_of(source)] { inner_->upload(destination, bytes); });
   }
 
   void download(std::span<std::byte> destination, Location source) override {
@@ -145,14 +152,6 @@ class StrictPlatform : public Platform {
   void check_committed(Location start, size_t bytes) const {
     check_invariant(start.offset + bytes <= extents_.at(start.buffer).committed,
                     "only committed memory is used");
-  }
-
-  // All ones is a NaN as float32 and as bfloat16.
-  void poison(Location start, size_t bytes) {
-    const std::vector<uint32_t> ones(bytes / sizeof(float), ~0U);
-    const Shape shape{std::ssize(ones)};
-    inner_->write_weight({start, Dtype::kF32, shape}, Box::whole(shape),
-                         TensorView::contiguous(ones.data(), Dtype::kF32, shape));
   }
 
   std::unique_ptr<Platform> inner_;

@@ -137,6 +137,7 @@ RC_GTEST_PROP(Scheduler, EveryRowSeesExactlyItsOwnPast, (uint32_t seed)) {
     if (up_to(4) == 1) params.prompt_logprobs = 0;
     harness.submit(counting(up_to(100), up_to(2)), params);
     for (int steps = up_to(20); steps > 0 && harness.scheduler.has_work(); --steps) harness.step();
+    if (up_to(8) == 1) harness.scheduler.forget_kv();
     if (up_to(5) == 1) {
       const RequestId id = random() % harness.requests.size();
       harness.scheduler.remove(id);

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
 #include <cstdint>
 #include <span>
 
@@ -19,12 +22,20 @@ struct Chunk {
   int32_t table_offset = 0;  ///< Where the sequence's blocks start in Batch::block_table.
 };
 
-/// x += bias; x = x > 0 ? x / repetition : x * repetition; x -= penalty.
 struct LogitAdjustment {
   TokenId token = 0;
   float bias = 0;
   float repetition = 1;
   float penalty = 0;
+
+  void apply(float* logits) const {
+    float& x = logits[token];
+    x += bias;
+    // An extreme penalty saturates; only a mask makes a logit infinite.
+    if (!std::isfinite(x)) return;
+    x = x > 0 ? x / repetition : x * repetition;
+    x = std::clamp(x - penalty, -FLT_MAX, FLT_MAX);
+  }
 };
 
 inline constexpr TokenId kNoToken = -1;
@@ -42,7 +53,11 @@ struct SampleRow {
   int32_t adjustments = 0;  ///< A token appears once at most.
   bool wants_logprobs = false;
   LogprobsMode logprobs_mode = LogprobsMode::kRaw;
-  int32_t top_logprobs = 0;  ///< At most the vocabulary's size.
+  int32_t top_logprobs = 0;  ///< This and `listed_tokens` are at most the vocabulary's size.
+  int32_t first_listed_token = 0;
+  int32_t listed_tokens = 0;
+
+  int32_t logprobs_room() const { return listed_tokens + top_logprobs; }
 };
 
 struct SampleResult {
@@ -60,6 +75,7 @@ struct Batch {
 
   std::span<const SampleRow> samples;
   std::span<const LogitAdjustment> adjustments;
+  std::span<const TokenId> listed_tokens;
 
   int64_t rows() const { return static_cast<int64_t>(tokens.size() + samples.size()); }
 };

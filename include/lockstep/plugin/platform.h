@@ -38,7 +38,7 @@ class LOCKSTEP_API Executable {
 
 /// One rank's device: its memory, its weight layout and its kernels.
 ///
-/// One thread makes all calls. They take effect in order, but perhaps late: only download() and
+/// Calls come one at a time. They take effect in order, but perhaps late: only download() and
 /// synchronize() wait, and they throw what went wrong before them. Executables are destroyed before
 /// their platform.
 class LOCKSTEP_API Platform {
@@ -59,12 +59,14 @@ class LOCKSTEP_API Platform {
   virtual void decommit(Buffer buffer) = 0;
   virtual void release(Buffer buffer) noexcept = 0;
   virtual void copy(Location destination, Location source, size_t bytes) = 0;
+  /// The source may be changed as soon as this returns.
+  virtual void upload(Location destination, std::span<const std::byte> source) = 0;
   virtual void download(std::span<std::byte> destination, Location source) = 0;
 
   /// These two sizes are multiples of the alignment that the platform needs.
   virtual size_t weight_bytes(Dtype dtype, const Shape& shape) const = 0;
   virtual size_t kv_block_bytes(Dtype dtype, int heads, int head_dim) const = 0;
-  /// Converts and packs host values (float32, float16 or bfloat16, with any strides) into a box of
+  /// Converts and packs host values (of any floating dtype and strides) into a box of
   /// the weight. They may be changed as soon as this returns.
   virtual void write_weight(const Weight& weight, const Box& box, const TensorView& values) = 0;
   /// The reverse; it waits, as download() does.

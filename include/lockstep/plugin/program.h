@@ -20,8 +20,8 @@ struct Location {
   Location operator+(size_t bytes) const { return {buffer, offset + bytes}; }
 };
 
-/// A rank's share of a parameter, packed as its platform likes. A matrix is [outputs, inputs] in
-/// the compute dtype; a vector is float32.
+/// A rank's share of a parameter, packed as its platform likes. It is a vector or a matrix
+/// [outputs, inputs], and its values are rounded to `dtype`.
 struct Weight {
   Location location;
   Dtype dtype = Dtype::kF32;
@@ -109,11 +109,11 @@ struct GatherRows {
   Location source;
 };
 
-/// (logits) -> nothing. Writes a SampleResult per row. The rows' best tokens follow each other as
-/// TokenLogprob, each row taking the room that it asked for.
+/// (logits) or (logits, logits after a host's processor) -> nothing. Writes a SampleResult per row.
+/// Each row also has logprobs_room() TokenLogprob: its listed tokens, then its best.
 struct Sample {
   Location results;
-  Location top_logprobs;
+  Location logprobs;
 };
 
 /// (x) -> the sum over the ranks. Recorded only where all terms but one are -0.0, so it is exact.

@@ -96,7 +96,8 @@ struct RowCompiler {
 // Takes each row through all the ops while it is in the L1 cache.
 class RowwiseStage : public Stage {
  public:
-  RowwiseStage(const StageContext& context, std::span<const Op> ops) {
+  RowwiseStage(const StageContext& context, std::span<const Op> ops)
+      : first_(ops[0].output ? context.output(ops[0]) : context.input(ops[0])) {
     for (const Op& op : ops) {
       functions_.push_back(std::visit(RowCompiler{context, op}, op.operation));
       if (op.output) width_ = std::max<size_t>(width_, context.output(op).type.width);
@@ -106,12 +107,13 @@ class RowwiseStage : public Stage {
   size_t scratch_floats() const override { return width_; }
 
   void run(const Step& step, ThreadTeam::Member& member, float* scratch) override {
-    member.for_each(step.batch.rows(), [&](int64_t row) {
+    member.for_each(step.rows_of(first_).size(), [&](int64_t row) {
       for (const RowFunction& function : functions_) function(step, row, scratch);
     });
   }
 
  private:
+  Matrix first_;  // All of the stage's values have its rows.
   std::vector<RowFunction> functions_;
   size_t width_ = 0;
 };

@@ -10,27 +10,27 @@ class SampleStage : public Stage {
  public:
   SampleStage(const StageContext& context, const Op& op, const op::Sample& sample)
       : logits_(context.input(op)),
+        processed_(context.matrix(op.inputs.back())),
         results_(context.memory.address<SampleResult>(sample.results)),
-        top_logprobs_(context.memory.address<TokenLogprob>(sample.top_logprobs)),
+        logprobs_(context.memory.address<TokenLogprob>(sample.logprobs)),
         samplers_(context.threads, Sampler(context.kernels, logits_.type.width)) {}
 
   void run(const Step& step, ThreadTeam::Member& member, float* /*scratch*/) override {
     const Range own = step.rows_of(logits_);
     const auto rows = step.batch.samples.subspan(own.begin, own.size());
     member.for_each(own.size(), [&](int64_t index) {
-      TokenLogprob* top = top_logprobs_;
-      for (const SampleRow& earlier : rows.first(index)) top += earlier.top_logprobs;
-      const SampleRow& row = rows[index];
-      const auto adjustments =
-          step.batch.adjustments.subspan(row.first_adjustment, row.adjustments);
-      results_[index] = samplers_[member.index()].sample(logits_.row(index), row, adjustments, top);
+      TokenLogprob* logprobs = logprobs_;
+      for (const SampleRow& earlier : rows.first(index)) logprobs += earlier.logprobs_room();
+      const Sampler::Logits logits{logits_.row(index), processed_.row(index)};
+      results_[index] = samplers_[member.index()].sample(logits, rows[index], step.batch, logprobs);
     });
   }
 
  private:
   Matrix logits_;
+  Matrix processed_;
   SampleResult* results_;
-  TokenLogprob* top_logprobs_;
+  TokenLogprob* logprobs_;
   std::vector<Sampler> samplers_;
 };
 

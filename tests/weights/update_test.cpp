@@ -1,12 +1,15 @@
-#include "weights/copy_plan.h"
-
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
+#include <numeric>
 #include <random>
 
 #include "lockstep/error.h"
 #include "support/expect_error.h"
+#include "weights/copy_plan.h"
+#include "weights/inspection.h"
+#include "weights/ledger.h"
+#include "weights/names.h"
 
 namespace lockstep::weights {
 namespace {
@@ -66,6 +69,48 @@ TEST(CopyPlan, RefusesAnUnknownNameOrAnotherShape) {
   EXPECT_ERROR(plan_copies(needs, unknown), ModelError, "has no tensor v");
   EXPECT_ERROR(plan_copies(needs, transposed), ModelError,
                "w has the shape [3, 2], but the config implies [2, 3]");
+}
+
+TEST(Names, LoseTheirWrappers) {
+  EXPECT_EQ(canonical_name("module._orig_mod.base_model.model.model.layers.0._fsdp_wrapped_module._"
+                           "checkpoint_wrapped_module.mlp.up_proj.base_layer.weight"),
+            "model.layers.0.mlp.up_proj.weight");
+  EXPECT_EQ(canonical_name("model.module.weight"), "model.module.weight");
+}
+
+RC_GTEST_PROP(Fingerprint, AddsUpOverAnyCutAndSeesAnySwap, (uint32_t seed)) {
+  std::mt19937 random(seed);
+  std::vector<float> values(kShape.numel());
+  std::iota(values.begin(), values.end(), 0.0F);
+  const TensorView whole = TensorView::contiguous(values.data(), Dtype::kF32, kShape);
+  const auto fingerprint = [&](const Box& box) {
+    return inspect(slice(whole, box), box.offset, Dtype::kBF16, true).fingerprint;
+  };
+  std::vector<TensorPart> offers = random_parts(random, 6);
+  std::erase_if(offers, [](const TensorPart& offer) { return offer.name != "even"; });
+  offers.push_back({"even", kShape, Box::whole(kShape)});
+  uint64_t sum = 0;
+  for (const Copy& copy : plan_copies({&offers.back(), 1}, offers).copies)
+    sum += fingerprint(copy.box);
+  RC_ASSERT(sum == fingerprint(Box::whole(kShape)));
+  std::swap(values[random() % 30], values[30 + random() % 30]);
+  RC_ASSERT(sum != fingerprint(Box::whole(kShape)));
+}
+
+TEST(Ledger, TakesATiedTensorUnderEitherNameButNotTwoValues) {
+  const TensorPart embedding{"embedding", {2}, Box::whole({2})};
+  const TensorPart head{"head", {2}, Box::whole({2})};
+  Ledger ledger({&embedding, 1}, {{"head", "embedding"}});
+  const auto receive = [&](const TensorPart& part, uint64_t fingerprint) {
+    return ledger.receive(std::vector<Offer>{{.part = part, .fingerprint = fingerprint}}).size();
+  };
+  ledger.discard_all();
+  EXPECT_EQ(receive(head, 7), 1);
+  EXPECT_EQ(receive(embedding, 7), 0);
+  ledger.commit();
+  EXPECT_EQ(ledger.describe_missing(), "");
+  receive(embedding, 8);
+  EXPECT_ERROR(receive(head, 9), InvalidArgument, "in the update they differ");
 }
 
 }  // namespace

@@ -1,0 +1,209 @@
+#include "engine/dispatcher.h"
+
+#include "base/log.h"
+
+namespace lockstep::engine {
+namespace {
+
+constexpr std::chrono::milliseconds kPollInterval{50};
+constexpr const char* kShutDown = "the engine has been shut down";
+
+}  // namespace
+
+Dispatcher::Dispatcher(DriverPort& port, Router::Room room)
+    : port_(port),
+      router_(static_cast<int>(port.commands.size()), room,
+              [&port](int replica, worker::Command command) {
+                port.commands[replica].push(std::move(command));
+              }),
+      replica_stats_(port.commands.size()) {}
+
+RequestId Dispatcher::submit(worker::Submit request, OutputCallback on_output) {
+  const Lock lock(mutex_);
+  check_usable();
+  if (port_.commands.empty())
+    fail<InvalidArgument>("only the first process of this engine takes requests");
+  if (!status_.can_serve()) throw NotServing(why_not_serving());
+  const RequestId id = request.id = next_id_++;
+  callbacks_.emplace(id, std::move(on_output));
+  router_.submit(std::move(request));
+  return id;
+}
+
+void Dispatcher::abort(RequestId id) {
+  const Lock lock(mutex_);
+  abort_from(id, id + 1, "");
+}
+
+void Dispatcher::abort_from(RequestId first, RequestId end, const std::string& error) {
+  if (end_) return;
+  for (auto entry = callbacks_.lower_bound(first); entry != callbacks_.end() && entry->first < end;
+       ++entry) {
+    router_.abort({entry->first, error});
+  }
+}
+
+EngineStats Dispatcher::stats() const {
+  const Lock lock(mutex_);
+  EngineStats total{.requests_per_replica = router_.requests_per_replica()};
+  for (const EngineStats& replica : replica_stats_) {
+    for (const auto counter : worker::kCounters) total.*counter += replica.*counter;
+  }
+  return total;
+}
+
+worker::Status Dispatcher::status() const {
+  const Lock lock(mutex_);
+  return status_;
+}
+
+void Dispatcher::check_health() const {
+  const Lock lock(mutex_);
+  if (end_) throw EngineError(*end_);
+}
+
+void Dispatcher::check_usable() const {
+  if (end_) throw EngineError(*end_);
+  if (turn_owner_ == std::this_thread::get_id()) {
+    fail<InvalidArgument>(
+        "this thread has a weight update open, and would wait for itself; commit or abandon it "
+        "first");
+  }
+}
+
+std::string Dispatcher::why_not_serving() const {
+  const std::string missing =
+      fmt::format("weights are missing, and an update must send them: {}", status_.missing_weights);
+  if (!status_.is_asleep()) return missing;
+  const MemoryTags tags = status_.asleep;
+  const char* asleep = tags.weights && tags.kv_cache ? "weights, kv_cache"
+                       : tags.weights                ? "weights"
+                                                     : "kv_cache";
+  return fmt::format("the engine is asleep ({}) until wake_up(){}", asleep,
+                     status_.missing_weights.empty() ? "" : "; " + missing);
+}
+
+void Dispatcher::begin_turn(const ControlOptions& options) {
+  check_not_delivering();
+  Lock lock(mutex_);
+  check_usable();
+  wait(lock, options, [&] { return !turn_owner_; });
+  turn_owner_ = std::this_thread::get_id();
+  first_held_ = next_id_;
+  router_.hold_from(first_held_);
+
+  if (options.running == RunningRequests::kAbort) abort_from(0, first_held_, "");
+  // Requests that were kept through a sleep cannot finish yet.
+  const bool cannot_end = options.running == RunningRequests::kFinish && !status_.can_serve();
+  if (options.running == RunningRequests::kKeep || cannot_end) return;
+  try {
+    wait(lock, options,
+         [&] { return callbacks_.empty() || callbacks_.begin()->first >= first_held_; });
+  } catch (...) {
+    if (lock) lock.unlock();
+    end_turn();
+    throw;
+  }
+}
+
+void Dispatcher::wait(Lock& lock, const ControlOptions& options,
+                      const std::function<bool()>& is_ready) {
+  while (!changed_.wait_for(lock, kPollInterval, [&] { return end_ || is_ready(); })) {
+    lock.unlock();
+    if (options.poll) options.poll();
+    lock.lock();
+  }
+  if (end_) throw EngineError(*end_);
+}
+
+worker::Outcome Dispatcher::call(const worker::LocalCall& call) {
+  Lock lock(mutex_);
+  if (end_) throw EngineError(*end_);
+  port_.caller.calls.push(call);
+  for (Mailbox<worker::Command>& commands : port_.commands) commands.push(call.control);
+  lock.unlock();
+  // Even in a failure this waits for the rank's thread, which may be reading the caller's tensors.
+  const std::optional<worker::Outcome> outcome = port_.caller.outcomes.pop();
+  lock.lock();
+  if (!outcome) {
+    changed_.wait(lock, [&] { return end_.has_value(); });
+    throw EngineError(*end_);
+  }
+
+  const bool had_weights = status_.missing_weights.empty();
+  status_ = outcome->status;
+  if (!outcome->refusal) return *outcome;
+  // Kept requests would otherwise wait for weights that nobody means to send.
+  if (had_weights && !status_.missing_weights.empty())
+    abort_from(0, first_held_, "an update failed: " + why_not_serving());
+  std::rethrow_exception(outcome->refusal);
+}
+
+void Dispatcher::end_turn() {
+  const Lock lock(mutex_);
+  if (!status_.can_serve()) abort_from(first_held_, next_id_, why_not_serving());
+  router_.hold_from(std::nullopt);
+  turn_owner_.reset();
+  changed_.notify_all();
+}
+
+void Dispatcher::close() {
+  const Lock lock(mutex_);
+  if (!end_) end_ = kShutDown;
+  router_.send_all_waiting();
+  changed_.notify_all();
+}
+
+void Dispatcher::check_not_delivering() const {
+  const Lock lock(mutex_);
+  if (std::this_thread::get_id() == delivery_thread_) {
+    fail<InvalidArgument>("an output callback cannot make a control call or shut its engine down");
+  }
+}
+
+void Dispatcher::deliver_reports(
+    const std::function<std::optional<std::string>()>& explain_failure) {
+  Lock lock(mutex_);
+  delivery_thread_ = std::this_thread::get_id();
+  lock.unlock();
+  while (std::optional<worker::Report> report = port_.reports.pop()) {
+    lock.lock();
+    replica_stats_[report->replica] = report->stats;
+    router_.take_report(*report);
+    lock.unlock();
+    for (RequestOutput& output : report->outputs) deliver(std::move(output));
+  }
+
+  const std::optional<std::string> failure = explain_failure();
+  lock.lock();
+  end_ = failure ? "the engine failed: " + *failure : kShutDown;
+  changed_.notify_all();
+  while (!callbacks_.empty()) {
+    RequestOutput last{
+        .id = callbacks_.begin()->first, .status = RequestStatus::kEngineFailed, .error = *end_};
+    lock.unlock();
+    deliver(std::move(last));
+    lock.lock();
+  }
+  delivery_thread_ = {};  // The system may reuse the id.
+}
+
+void Dispatcher::deliver(RequestOutput output) {
+  // Only this thread removes callbacks, so the reference stays valid outside the lock.
+  Lock lock(mutex_);
+  const RequestId id = output.id;
+  const OutputCallback& callback = callbacks_.at(id);
+  decltype(callbacks_)::node_type last;
+  if (output.status != RequestStatus::kRunning) {
+    last = callbacks_.extract(id);
+    changed_.notify_all();
+  }
+  lock.unlock();
+  try {
+    callback(std::move(output));
+  } catch (const std::exception& error) {
+    log::error("the output callback of request {} threw: {}", id, error.what());
+  }
+}
+
+}  // namespace lockstep::engine

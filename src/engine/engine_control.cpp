@@ -1,0 +1,143 @@
+// The calls that change an engine's weights or memory.
+
+#include <set>
+
+#include "base/float_mode.h"
+#include "base/log.h"
+#include "engine/engine_impl.h"
+#include "weights/hub.h"
+#include "weights/inspection.h"
+#include "weights/names.h"
+
+namespace lockstep {
+namespace {
+
+using Kind = worker::Control::Kind;
+
+// The sole right to make control calls.
+class Turn {
+ public:
+  Turn(engine::Dispatcher& dispatcher, const ControlOptions& options) : dispatcher_(dispatcher) {
+    dispatcher.begin_turn(options);
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn() { dispatcher_.end_turn(); }
+
+  worker::Outcome call(const worker::LocalCall& call) { return dispatcher_.call(call); }
+
+ private:
+  engine::Dispatcher& dispatcher_;
+};
+
+const ControlOptions kBetweenSteps{.running = RunningRequests::kKeep};
+
+}  // namespace
+
+struct WeightUpdate::State {
+  State(std::shared_ptr<engine::Dispatcher> owner, const ControlOptions& options)
+      : dispatcher(std::move(owner)), turn(std::in_place, *dispatcher, options) {}
+
+  ~State() { abandon("it was dropped before its commit"); }
+
+  int64_t call(worker::LocalCall local) {
+    const std::lock_guard lock(mutex);
+    if (!turn) fail<InvalidArgument>("this weight update is over");
+    if (local.tensors.empty() && local.shard_holders == nullptr)
+      local.shard_holders = shard_holders;
+    shard_holders = local.shard_holders;
+    try {
+      const int64_t version = turn->call(local).status.weight_version;
+      if (local.control.kind == Kind::kPutAndCommit) turn.reset();
+      return version;
+    } catch (...) {
+      turn.reset();
+      throw;
+    }
+  }
+
+  void abandon(const std::string& cause) {
+    try {
+      call({.abandoned = cause});
+    } catch (const Error& expected) {
+      log::debug("{}", expected.what());
+    }
+  }
+
+  std::shared_ptr<engine::Dispatcher> dispatcher;  // Keeps the engine's state alive.
+  std::mutex mutex;
+  std::optional<Turn> turn;
+  comm::Group* shard_holders = nullptr;  // The last put's, who must hear how the update ends.
+};
+
+WeightUpdate::WeightUpdate(std::unique_ptr<State> state) : state_(std::move(state)) {}
+WeightUpdate::WeightUpdate(WeightUpdate&&) noexcept = default;
+WeightUpdate& WeightUpdate::operator=(WeightUpdate&&) noexcept = default;
+WeightUpdate::~WeightUpdate() = default;
+
+void WeightUpdate::put(std::span<const NamedTensor> tensors, comm::Group* shard_holders) {
+  state_->call({{Kind::kPut}, tensors, shard_holders});
+}
+
+int64_t WeightUpdate::commit() { return state_->call({{Kind::kPutAndCommit}}); }
+void WeightUpdate::abandon(const std::string& cause) { state_->abandon(cause); }
+
+WeightUpdate Engine::begin_update(const ControlOptions& options) {
+  const std::shared_ptr<engine::Dispatcher> dispatcher(impl_, &impl_->dispatcher());
+  return WeightUpdate(std::make_unique<WeightUpdate::State>(dispatcher, options));
+}
+
+int64_t Engine::update_weights(std::span<const NamedTensor> tensors, const ControlOptions& options,
+                               comm::Group* shard_holders) {
+  return Turn(impl_->dispatcher(), options)
+      .call({{Kind::kPutAndCommit}, tensors, shard_holders})
+      .status.weight_version;
+}
+
+int64_t Engine::update_weights_from_disk(const std::string& model, const ControlOptions& options) {
+  const std::string folder =
+      std::filesystem::absolute(weights::resolve_model(model, weights::ModelFiles::kAll));
+  return Turn(impl_->dispatcher(), options)
+      .call({{.kind = Kind::kLoad, .folder = folder}})
+      .status.weight_version;
+}
+
+int64_t Engine::weight_version() const { return impl_->dispatcher().status().weight_version; }
+
+std::string Engine::weights_digest() {
+  return Turn(impl_->dispatcher(), kBetweenSteps).call({{Kind::kDigest}}).digest;
+}
+
+void Engine::sleep(int level, MemoryTags tags, const ControlOptions& options) {
+  // The ranks refuse a wrong level, all alike, and no request should be waited for or lost to it.
+  const bool is_valid = level == 1 || level == 2;
+  Turn(impl_->dispatcher(), is_valid ? options : kBetweenSteps).call({{Kind::kSleep, level, tags}});
+}
+
+void Engine::wake_up(MemoryTags tags) {
+  Turn(impl_->dispatcher(), kBetweenSteps).call({{.kind = Kind::kWake, .tags = tags}});
+}
+
+bool Engine::is_sleeping() const { return impl_->dispatcher().status().is_asleep(); }
+
+void Engine::reset_prefix_cache() {
+  Turn(impl_->dispatcher(), kBetweenSteps).call({{Kind::kResetCache}});
+}
+
+std::string digest(std::span<const NamedTensor> tensors, std::string_view dtype) {
+  const DefaultFloatMode float_mode;
+  const Dtype stored = weights::parse_compute_dtype(dtype);
+  weights::Digest sum;
+  std::set<std::string> names;
+  for (const NamedTensor& tensor : tensors) {
+    if (weights::is_derived(tensor.name)) continue;
+    const auto [name, shape, box] = weights::describe(tensor);
+    if (box.extent != shape)
+      fail<InvalidArgument>("a digest is of whole tensors, but {} is a shard", name);
+    if (!names.insert(name).second) fail<InvalidArgument>("{} is listed twice", name);
+    sum.add(name, shape, weights::inspect(tensor.values, box.offset, stored, true).fingerprint);
+  }
+  return std::move(sum).finish(stored);
+}
+
+}  // namespace lockstep

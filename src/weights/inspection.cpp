@@ -1,0 +1,141 @@
+#include "weights/inspection.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "tensor/floats.h"
+#include "weights/names.h"
+
+namespace lockstep::weights {
+namespace {
+
+// The fingerprint is the sum of bits x column key x row key. Odd keys lose no bit of a difference.
+template <typename Stored, typename Given>
+class Inspector {
+ public:
+  Inspector(const TensorView& values, const Shape& offset, bool wants_fingerprint)
+      : values_(values),
+        offset_(offset),
+        last_axis_(values.ndim() - 1),
+        width_(values.shape[last_axis_]) {
+    for (size_t column = 0; wants_fingerprint && column < width_; ++column) {
+      column_keys_.push_back(static_cast<uint32_t>(hash_combine(0, offset[last_axis_] + column)) |
+                             1);
+    }
+    visit(static_cast<const Given*>(values.data), 0, 1);
+  }
+
+  Inspection result() const { return {largest_ < kInfinity, fingerprint_}; }
+
+ private:
+  // Signed, because the baseline of x86 has a vector maximum only for those.
+  using Bits = std::conditional_t<sizeof(Stored) == 2, int16_t, int32_t>;
+  static constexpr Bits kMagnitude = std::numeric_limits<Bits>::max();
+  static constexpr Bits kInfinity = 0x7F800000 >> (32 - 8 * sizeof(Bits));
+
+  void visit(const Given* data, int axis, uint64_t key) {
+    if (axis == last_axis_) return add_row(as_stored(data), key | 1);
+    for (int64_t i = 0; i < values_.shape[axis]; ++i) {
+      visit(data + i * values_.strides[axis], axis + 1, hash_combine(key, offset_[axis] + i));
+    }
+  }
+
+  const Stored* as_stored(const Given* row) {
+    const int64_t stride = values_.strides[last_axis_];
+    if constexpr (std::is_same_v<Stored, Given>) {
+      if (stride == 1) return row;
+    }
+    converted_.resize(width_);
+    for (int64_t i = 0; i < std::ssize(converted_); ++i)
+      converted_[i] = convert_float<Stored>(row[i * stride]);
+    return converted_.data();
+  }
+
+  void add_row(const Stored* row, uint64_t row_key) {
+    Bits largest = largest_;
+    for (size_t i = 0; i < width_; ++i)
+      largest = std::max<Bits>(largest, bits_of(row[i]) & kMagnitude);
+    largest_ = largest;
+
+    uint64_t sum = 0;
+    for (size_t i = 0; i < column_keys_.size(); ++i) {
+      sum += uint64_t{static_cast<std::make_unsigned_t<Bits>>(bits_of(row[i]))} * column_keys_[i];
+    }
+    fingerprint_ += sum * row_key;
+  }
+
+  static Bits bits_of(const BFloat16& value) { return static_cast<Bits>(value.bits); }
+  static Bits bits_of(float value) { return std::bit_cast<int32_t>(value); }
+
+  const TensorView& values_;
+  const Shape& offset_;
+  int last_axis_;
+  size_t width_;
+  std::vector<uint32_t> column_keys_;
+  std::vector<Stored> converted_;
+  Bits largest_ = 0;
+  uint64_t fingerprint_ = 0;
+};
+
+bool lies_inside(const Box& box, const Shape& whole) {
+  if (box.offset.ndim() != whole.ndim() || box.extent.ndim() != whole.ndim()) return false;
+  return box.numel() == 0 || intersect(box, Box::whole(whole)) == box;
+}
+
+}  // namespace
+
+Dtype parse_compute_dtype(std::string_view name) {
+  if (name == "auto" || name == "bfloat16") return Dtype::kBF16;
+  if (name == "float32") return Dtype::kF32;
+  fail<InvalidArgument>("dtype is \"{}\"; use auto, bfloat16 or float32", name);
+}
+
+TensorPart describe(const NamedTensor& tensor) {
+  const auto& [name, values, shard] = tensor;
+  if (!is_floating(values.dtype)) {
+    fail<InvalidArgument>("{} is {}, but a weight is float64, float32, float16 or bfloat16", name,
+                          to_string(values.dtype));
+  }
+  if (values.ndim() == 0) fail<InvalidArgument>("{} has the shape [], which no weight has", name);
+  if (!shard) return {canonical_name(name), values.shape, Box::whole(values.shape)};
+  const Box box{shard->offset, values.shape};
+  if (!lies_inside(box, shard->whole)) {
+    fail<InvalidArgument>("a shard {} at {} lies outside {}, which has the shape {}",
+                          to_string(box.extent), to_string(box.offset), name,
+                          to_string(shard->whole));
+  }
+  return {canonical_name(name), shard->whole, box};
+}
+
+Inspection inspect(const TensorView& values, const Shape& offset, Dtype dtype,
+                   bool wants_fingerprint) {
+  Inspection result;
+  if (values.numel() == 0) return result;
+  with_float_type(values.dtype, [&]<typename Given>(Given) {
+    result = dtype == Dtype::kBF16
+                 ? Inspector<BFloat16, Given>(values, offset, wants_fingerprint).result()
+                 : Inspector<float, Given>(values, offset, wants_fingerprint).result();
+  });
+  return result;
+}
+
+void Digest::add(const std::string& name, const Shape& shape, uint64_t fingerprint) {
+  tensors_.try_emplace(name, Entry{shape}).first->second.fingerprint += fingerprint;
+}
+
+std::string Digest::finish(Dtype dtype) && {
+  if (const auto head = tensors_.find(std::string(kHeadName)); head != tensors_.end()) {
+    const Entry& embedding = tensors_.emplace(kEmbeddingName, head->second).first->second;
+    if (embedding == head->second) tensors_.erase(head);
+  }
+  Hash128 hash = hash_bytes(to_string(dtype));
+  for (const auto& [name, entry] : tensors_) {
+    hash =
+        hash_bytes(fmt::format("{} {} {}", name, to_string(entry.shape), entry.fingerprint), hash);
+  }
+  return fmt::format("{:016x}{:016x}", hash.high, hash.low);
+}
+
+}  // namespace lockstep::weights

@@ -1,0 +1,27 @@
+#include "weights/names.h"
+
+#include <algorithm>
+
+namespace lockstep::weights {
+namespace {
+
+constexpr std::string_view kInnerWrappers[] = {
+    "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod.", "base_layer."};
+constexpr std::string_view kOuterWrappers[] = {"module.", "base_model.model."};
+
+}  // namespace
+
+std::string canonical_name(std::string_view name) {
+  std::string result;
+  while (!name.empty()) {
+    const std::string_view part = name.substr(0, std::min(name.find('.'), name.size() - 1) + 1);
+    name.remove_prefix(part.size());
+    if (std::ranges::count(kInnerWrappers, part) == 0) result += part;
+    if (std::ranges::count(kOuterWrappers, result) > 0) result.clear();
+  }
+  return result;
+}
+
+bool is_derived(std::string_view name) { return name.ends_with("rotary_emb.inv_freq"); }
+
+}  // namespace lockstep::weights

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <exception>
+#include <span>
+#include <string>
+
+#include "base/mailbox.h"
+#include "lockstep/engine.h"
+
+namespace lockstep::worker {
+
+/// A call that all ranks under one driver execute together, between two steps.
+struct Control {
+  enum class Kind : uint8_t { kPut, kPutAndCommit, kLoad, kDigest, kSleep, kWake, kResetCache };
+
+  Kind kind = Kind::kPut;
+  int level = 0;
+  MemoryTags tags;
+  std::string folder;
+};
+
+/// A control call as one process made it, with what cannot be sent to another.
+struct LocalCall {
+  Control control;
+  std::span<const NamedTensor> tensors;
+  comm::Group* shard_holders = nullptr;
+  std::optional<std::string> abandoned;  ///< The cause, if the caller gives the update up.
+};
+
+/// The same on all ranks under one driver.
+struct Status {
+  int64_t weight_version = 0;
+  std::string missing_weights;
+  MemoryTags asleep{false, false};
+  bool is_updating = false;
+
+  bool is_asleep() const { return asleep.weights || asleep.kv_cache; }
+  bool can_serve() const { return !is_asleep() && missing_weights.empty(); }
+};
+
+struct Outcome {
+  Status status;
+  std::string digest;
+  std::exception_ptr refusal;
+};
+
+/// Between a rank's thread and the callers in its process. Each call gets one outcome, unless the
+/// rank ends.
+struct CallerPort {
+  Mailbox<LocalCall> calls;
+  Mailbox<Outcome> outcomes;
+};
+
+}  // namespace lockstep::worker

@@ -1,0 +1,99 @@
+#include "worker/controller.h"
+
+#include "worker/agreement.h"
+
+namespace lockstep::worker {
+namespace {
+
+using Kind = Control::Kind;
+
+std::string describe(MemoryTags tags) {
+  return fmt::format("weights={}, kv_cache={}", tags.weights, tags.kv_cache);
+}
+
+// Folders may differ between hosts, and WeightStore compares the steps of an update itself.
+std::string describe(const LocalCall& call) {
+  const Control& control = call.control;
+  switch (control.kind) {
+    case Kind::kLoad: return "update_weights_from_disk";
+    case Kind::kDigest: return "weights_digest";
+    case Kind::kSleep: return fmt::format("sleep({}, {})", control.level, describe(control.tags));
+    case Kind::kWake: return fmt::format("wake_up({})", describe(control.tags));
+    case Kind::kResetCache: return "reset_prefix_cache";
+    case Kind::kPut:
+    case Kind::kPutAndCommit: break;
+  }
+  return call.shard_holders != nullptr ? "an update from shard holders" : "an update";
+}
+
+}  // namespace
+
+Status Controller::execute(const Control& control) {
+  const std::optional<LocalCall> call =
+      caller_ != nullptr ? caller_->calls.pop() : LocalCall{control};
+  if (!call) fail<CommError>("the engine was shut down during a call of its other ranks");
+
+  Outcome outcome;
+  const std::optional<Refusal> refusal = attempt([&] {
+    check_calls_agree(*call);
+    apply(*call, outcome);
+  });
+  peers_.barrier();  // Throws if it was the job that failed.
+  if (refusal) {
+    weights_.abandon();
+    try {
+      refusal->raise();
+    } catch (const Error&) {
+      outcome.refusal = std::current_exception();
+    }
+  }
+
+  const weights::Ledger& ledger = weights_.ledger();
+  outcome.status = {ledger.version(), ledger.describe_missing(), asleep_, ledger.is_open()};
+  if (caller_ != nullptr) caller_->outcomes.push(outcome);
+  return outcome.status;
+}
+
+void Controller::check_calls_agree(const LocalCall& call) {
+  const auto mismatch = attempt([&] {
+    require_same(peers_, caller_ != nullptr ? std::optional(describe(call)) : std::nullopt,
+                 "made different calls");
+  });
+  if (!mismatch) return;
+  // A rank that gave an update up before it knew the shard holders has the better explanation.
+  run_together(peers_, [&] {
+    if (call.abandoned) fail<InvalidArgument>("the update was abandoned: {}", *call.abandoned);
+  });
+  mismatch->raise();
+}
+
+void Controller::apply(const LocalCall& call, Outcome& outcome) {
+  const Control& control = call.control;
+  switch (control.kind) {
+    case Kind::kPut:
+    case Kind::kPutAndCommit:
+      weights_.put(call, control.kind == Kind::kPutAndCommit);
+      return wake({.kv_cache = false});
+    case Kind::kLoad: weights_.update_from_disk(control.folder); return wake({.kv_cache = false});
+    case Kind::kDigest: outcome.digest = weights_.digest(tp_.host_group()); return;
+    case Kind::kSleep: return sleep(control.level, control.tags);
+    case Kind::kWake: return wake(control.tags);
+    case Kind::kResetCache: return;  // The leader's scheduler does that.
+  }
+}
+
+void Controller::sleep(int level, MemoryTags tags) {
+  if (level != 1 && level != 2)
+    fail<InvalidArgument>("the sleep level is {}; it must be 1 or 2", level);
+  if (tags.kv_cache && !asleep_.kv_cache) runner_.sleep();
+  if (tags.weights && level == 2) weights_.discard();
+  asleep_ = {asleep_.weights || tags.weights, asleep_.kv_cache || tags.kv_cache};
+}
+
+void Controller::wake(MemoryTags tags) {
+  if (tags.weights) weights_.wake();
+  if (tags.kv_cache && asleep_.kv_cache) runner_.wake();
+  asleep_ = {asleep_.weights && !tags.weights, asleep_.kv_cache && !tags.kv_cache};
+}
+
+}  // namespace lockstep::worker

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "worker/control.h"
+#include "worker/model_runner.h"
+#include "worker/weight_store.h"
+
+namespace lockstep::worker {
+
+/// Executes control calls on one rank, together with its peers: all ranks under one driver.
+class Controller {
+ public:
+  /// `caller` is null in a process that has no Engine.
+  Controller(ModelRunner& runner, WeightStore& weights, comm::Coordinator& tp, comm::Group& peers,
+             CallerPort* caller)
+      : runner_(runner), weights_(weights), tp_(tp), peers_(peers), caller_(caller) {}
+
+  /// A refusal goes to the caller; only the job's failure is thrown.
+  Status execute(const Control& control);
+
+ private:
+  void check_calls_agree(const LocalCall& call);
+  void apply(const LocalCall& call, Outcome& outcome);
+  void sleep(int level, MemoryTags tags);
+  void wake(MemoryTags tags);
+
+  ModelRunner& runner_;
+  WeightStore& weights_;
+  comm::Coordinator& tp_;
+  comm::Group& peers_;
+  CallerPort* caller_;
+  MemoryTags asleep_{false, false};
+};
+
+}  // namespace lockstep::worker

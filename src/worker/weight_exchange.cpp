@@ -1,0 +1,118 @@
+#include "worker/weight_exchange.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "weights/loader.h"
+#include "worker/agreement.h"
+#include "worker/messages.h"
+
+namespace lockstep::worker {
+namespace {
+
+using weights::Copy;
+
+// The slabs that this rank wants. It takes from itself what it can, and otherwise from the next
+// rank that has it, which spreads the sending among replicas.
+std::vector<Copy> plan_slabs(const comm::Group& group, std::span<const HeldOffer> offers,
+                             const weights::WeightTable& table) {
+  std::vector<size_t> order(offers.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](size_t i) {
+    return (offers[i].offer.holder + group.size() - group.rank()) % group.size();
+  });
+  std::vector<weights::TensorPart> parts;
+  parts.reserve(order.size());
+  for (const size_t i : order) parts.push_back(offers[i].offer.part);
+
+  std::vector<Copy> slabs;
+  for (const Copy& copy : weights::plan_copies(table.parts(), parts).copies) {
+    for (const Box& slab : weights::cut_into_slabs(copy.box))
+      slabs.push_back({copy.need, order[copy.offer], slab});
+  }
+  return slabs;
+}
+
+// The slabs of one dtype. In each round, one slab at most goes from each rank to each other.
+class Rounds {
+ public:
+  Rounds(comm::Group& group, std::span<const HeldOffer> offers,
+         std::span<const std::vector<Copy>> wanted, Dtype dtype)
+      : group_(group),
+        offers_(offers),
+        dtype_(dtype),
+        outgoing_(group.size()),
+        incoming_(group.size()),
+        staging_(group.size()) {
+    for (int receiver = 0; receiver < group.size(); ++receiver) {
+      std::vector<size_t> counts(group.size());
+      for (const Copy& slab : wanted[receiver]) {
+        const weights::Offer& offer = offers[slab.offer].offer;
+        if (offer.dtype != dtype) continue;
+        if (receiver == group.rank()) incoming_[offer.holder].push_back(slab);
+        if (offer.holder == receiver) continue;
+        if (offer.holder == group.rank()) outgoing_[receiver].push_back(slab);
+        shared_rounds_ = std::max(shared_rounds_, ++counts[offer.holder]);
+      }
+    }
+  }
+
+  void run(const weights::WeightTable& table, Platform& platform) {
+    const std::vector<Copy>& own = incoming_[group_.rank()];
+    for (size_t round = 0; round < std::max(shared_rounds_, own.size()); ++round) {
+      std::vector<TensorView> arrived = round < shared_rounds_ ? swap_slabs(round) : nothing();
+      if (round < own.size()) arrived[group_.rank()] = values_of(own[round]);
+      for (int peer = 0; peer < group_.size(); ++peer) {
+        if (round >= incoming_[peer].size()) continue;
+        const Copy& slab = incoming_[peer][round];
+        platform.write_weight(table.weight(slab.need),
+                              slab.box.relative_to(table.parts()[slab.need].box), arrived[peer]);
+      }
+    }
+  }
+
+ private:
+  std::vector<TensorView> swap_slabs(size_t round) {
+    std::vector<TensorView> sent = nothing();
+    std::vector<TensorView> arrived = nothing();
+    for (int peer = 0; peer < group_.size(); ++peer) {
+      if (round < outgoing_[peer].size()) sent[peer] = values_of(outgoing_[peer][round]);
+      if (peer == group_.rank() || round >= incoming_[peer].size()) continue;
+      const Shape& shape = incoming_[peer][round].box.extent;
+      staging_[peer].resize(shape.numel() * size_of(dtype_));
+      arrived[peer] = TensorView::contiguous(staging_[peer].data(), dtype_, shape);
+    }
+    group_.backend().all_to_all(arrived, sent);
+    return arrived;
+  }
+
+  std::vector<TensorView> nothing() const {
+    return {outgoing_.size(), TensorView::contiguous(nullptr, dtype_, {0})};
+  }
+
+  TensorView values_of(const Copy& slab) const {
+    const HeldOffer& held = offers_[slab.offer];
+    return slice(held.values, slab.box.relative_to(held.offer.part.box));
+  }
+
+  comm::Group& group_;
+  std::span<const HeldOffer> offers_;
+  Dtype dtype_;
+  std::vector<std::vector<Copy>> outgoing_;
+  std::vector<std::vector<Copy>> incoming_;
+  std::vector<std::vector<std::byte>> staging_;
+  size_t shared_rounds_ = 0;
+};
+
+}  // namespace
+
+void exchange_weights(comm::Group& group, std::span<const HeldOffer> offers,
+                      const weights::WeightTable& table, Platform& platform) {
+  const auto wanted = all_gather_value(group, plan_slabs(group, offers, table));
+  for (const Dtype dtype : {Dtype::kBF16, Dtype::kF16, Dtype::kF32, Dtype::kF64}) {
+    Rounds(group, offers, wanted, dtype).run(table, platform);
+  }
+  platform.synchronize();
+}
+
+}  // namespace lockstep::worker

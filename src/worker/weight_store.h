@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+
+#include "platform/region.h"
+#include "weights/ledger.h"
+#include "weights/weight_table.h"
+#include "worker/control.h"
+#include "worker/weight_exchange.h"
+
+namespace lockstep::worker {
+
+/// One rank's weights and their transactions. The ranks of `peers` make the same calls, and throw
+/// the same errors, after which the caller must abandon().
+class WeightStore {
+ public:
+  /// `poll` is called often while loading, and may throw.
+  WeightStore(Platform& platform, Region& memory, const weights::WeightTable& table, Dtype dtype,
+              comm::Group& peers, std::function<void()> poll);
+
+  const weights::Ledger& ledger() const { return ledger_; }
+
+  /// Fills the weights at start-up. Not collective.
+  void load(const EngineOptions& options);
+  void put(const LocalCall& call, bool commits);
+  void update_from_disk(const std::string& folder);
+  void abandon();
+
+  /// Gives the memory back; every tensor is then missing.
+  void discard();
+  void wake() { memory_.grow_to(table_.bytes()); }
+  /// Each replica reads its own weights back, and they must agree.
+  std::string digest(comm::Group& tp);
+
+ private:
+  std::vector<HeldOffer> collect_offers(comm::Group& group, const LocalCall& call, bool commits);
+  void inspect_offers(comm::Group& group, std::vector<HeldOffer>& offers) const;
+  std::vector<HeldOffer> admit(std::vector<HeldOffer> offers, bool commits);
+  uint64_t fingerprint(const weights::Copy& copy) const;
+
+  Platform& platform_;
+  Region& memory_;
+  const weights::WeightTable& table_;
+  Dtype dtype_;
+  comm::Group& peers_;
+  std::function<void()> poll_;
+  weights::Ledger ledger_;
+};
+
+}  // namespace lockstep::worker
