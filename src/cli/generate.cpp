@@ -62,7 +62,7 @@ void log_summary(const JobReport& job, const Engine& engine, const Output& outpu
     return;
   }
   const int64_t tokens = engine.stats().generated_tokens;
-  log::info("{} rows; {} new tokens in {:.2f} s, {:.0f} tokens/s", job.written.rows, tokens,
+  log::info("rows: {}; new tokens: {} in {:.2f} s, {:.0f} tokens/s", job.written.rows, tokens,
             job.run_seconds, static_cast<double>(tokens) / job.run_seconds);
   if (job.written.rows == 0) log::warning("the input has no rows");
   if (job.written.failed > 0)

@@ -199,13 +199,23 @@ def test_an_endless_input_is_read_only_so_far_ahead(model):
         feeder.join()
 
 
-def test_rows_behind_a_slow_one_share_its_steps(model):
-    slow = {"prompt": "a", "max_tokens": 1500, "ignore_eos": True}
-    rows = [slow] + [{"prompt": "b", "max_tokens": 2}] * 300
-    generate(rows, "-m", model, "--max-num-seqs", 2, "--stats", "stats.json")
+def test_rows_behind_a_slow_one_go_on(model):
+    slow = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True}
+    # Far more than the engine runs at once, or than a pipe holds.
+    quick = [{"prompt": "b", "max_tokens": 1, "padding": "x" * 20_000}] * 100
+    args = ["generate", "-m", model, "--max-num-seqs", 4, "--threads", 1, "-i", "-", "-o", "out"]
+    with running(command(*args)) as process:
+        print(to_jsonl([slow, *quick]), file=process.stdin, flush=True)
+        assert Path("out").read_text() == ""
+
+
+def test_stats_count_the_job(model):
+    rows = [{"prompt_token_ids": [7] * 40, "max_tokens": 3, "ignore_eos": True}] * 2
+    generate([*rows, {}], "-m", model, "--max-num-seqs", 1, "--stats", "stats.json", status=1)
     stats = json.loads(Path("stats.json").read_text())
-    assert (stats["rows"], stats["requests_per_replica"]) == (301, [301])
-    assert stats["steps"] < 1500 + 300  # In turn they would take 1500 + 600.
+    assert (stats["rows"], stats["failed_rows"], stats["requests_per_replica"]) == (3, 1, [2])
+    assert (stats["steps"], stats["prompt_tokens"], stats["generated_tokens"]) == (6, 80, 6)
+    assert stats["cached_tokens"] > 0 and stats["preemptions"] == 0
     assert stats["accepted_drafts"] == stats["rejected_drafts"] == stats["rebalances"] == 0
 
 
