@@ -53,8 +53,8 @@ HostBackend::HostBackend(Setup& setup, Channel& channel, const CallLog& log, Fab
       lengths_(size()),
       terms_(size()) {
   fabric_.connect(setup, fabric_.near().size() * near_stride(), size() * far_stride());
-  std::vector<Lane::Party> parties;
-  for (int member = 0; member < size(); ++member) parties.push_back({member, memory_of(member)});
+  std::vector<Lane::Party> parties(size());
+  for (int member = 0; member < size(); ++member) parties[member] = {member, memory_of(member)};
   group_lane_.emplace(fabric_, std::move(parties), outbox_bytes_, kGroupTag);
 }
 

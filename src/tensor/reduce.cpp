@@ -21,12 +21,11 @@ T combine(T a, T b) {
     const bool better = kOp == ReduceOp::kMin ? b < a : b > a;
     if constexpr (std::is_floating_point_v<T>) return better || __builtin_isnan(b) ? b : a;
     return better ? b : a;
-  } else {
+  } else if constexpr (std::is_signed_v<T> && std::is_integral_v<T>) {
     // Signed overflow is undefined, and unsigned arithmetic has the bits that we want.
-    using Math = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
-    const auto x = static_cast<Math>(a);
-    const auto y = static_cast<Math>(b);
-    return static_cast<T>(kOp == ReduceOp::kSum ? x + y : x * y);
+    return static_cast<T>(combine<kOp, std::make_unsigned_t<T>>(a, b));
+  } else {
+    return static_cast<T>(kOp == ReduceOp::kSum ? a + b : a * b);
   }
 }
 

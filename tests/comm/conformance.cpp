@@ -90,6 +90,7 @@ Dense fold_as(const std::vector<Dense>& terms, ReduceOp op) {
     return value;
   };
   Dense result = terms[0];
+  // NOLINTBEGIN(bugprone-signed-char-misuse): int8 is a number here.
   for (size_t i = 0; i < result.bits.size(); ++i) {
     auto total = Wide(load(terms[0].bits[i]));
     for (size_t term = 1; term < terms.size(); ++term) {
@@ -102,6 +103,7 @@ Dense fold_as(const std::vector<Dense>& terms, ReduceOp op) {
     }
     result.bits[i] = bits_of(T(total));
   }
+  // NOLINTEND(bugprone-signed-char-misuse)
   return result;
 }
 

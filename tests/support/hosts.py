@@ -5,7 +5,6 @@ import subprocess
 from dataclasses import dataclass
 
 import pytest
-
 from support.processes import running
 
 # Says when it is inside the new namespace, and keeps that alive.
