@@ -23,17 +23,7 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     save_model("llama", folder)
     (folder / "in.jsonl").write_text(to_jsonl(ROWS))
-    sampling = [
-        "--seed",
-        "1",
-        "--top-p",
-        "0.9",
-        "--logprobs",
-        "2",
-        "--max-tokens",
-        "12",
-        "--ignore-eos",
-    ]
+    sampling = "--seed 1 --top-p 0.9 --logprobs 2 --max-tokens 12 --ignore-eos".split()
     return ["generate", "-m", folder, "-i", folder / "in.jsonl", *sampling]
 
 

@@ -139,33 +139,14 @@ def test_the_default_model_on_many_layouts(default_model, kernel_set, tmp_path):
 
 def check_scoring(model, *flags, **options):
     rows = [{"prompt_token_ids": random_tokens(length, seed=3)} for length in (1, 40, 240)]
-    sampling = [
-        "-n",
-        "2",
-        "--temperature",
-        "0.7",
-        "--top-p",
-        "0.9",
-        "--max-tokens",
-        "30",
-        "--ignore-eos",
-        "--logprobs",
-        "0",
-    ]
+    sampling = (
+        "-n 2 --temperature 0.7 --top-p 0.9 --max-tokens 30 --ignore-eos --logprobs 0".split()
+    )
     sampled = generate(rows, "-m", model, *sampling, *flags, **options)
     samples = [(row["prompt_token_ids"], output) for row in sampled for output in row["outputs"]]
 
     whole = [{"prompt_token_ids": prompt + output["token_ids"]} for prompt, output in samples]
-    scoring = [
-        "--tp",
-        "3",
-        "--max-num-batched-tokens",
-        "77",
-        "--max-tokens",
-        "0",
-        "--prompt-logprobs",
-        "0",
-    ]
+    scoring = "--tp 3 --max-num-batched-tokens 77 --max-tokens 0 --prompt-logprobs 0".split()
     scored = generate(whole, "-m", model, *scoring, *flags, **options)
     for (prompt, output), row in zip(samples, scored, strict=True):
         assert len(output["token_logprobs"]) == 30

@@ -41,16 +41,7 @@ def errors(model, rows):
 
 def run_tiny(folder, *args, **options):
     rows = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
-    flags = [
-        "--logprobs=-1",
-        "--prompt-logprobs",
-        "0",
-        "--max-tokens",
-        "40",
-        "--ignore-eos",
-        "--seed",
-        "1",
-    ]
+    flags = "--logprobs=-1 --prompt-logprobs 0 --max-tokens 40 --ignore-eos --seed 1".split()
     return generate(rows, "-m", folder, *flags, *args, **options)
 
 
@@ -193,7 +184,7 @@ class TestTheDefaultModel:
     @staticmethod
     def run(folder, *args, **options):
         rows = [{"messages": messages} for messages in CONVERSATIONS]
-        flags = ["--logprobs", "0", "--prompt-logprobs", "0", "--max-tokens", "32", "--seed", "1"]
+        flags = "--logprobs 0 --prompt-logprobs 0 --max-tokens 32 --seed 1".split()
         return generate(rows, "-m", folder, *flags, *args, **options)
 
     def test_float32(self, default_model, reference):
