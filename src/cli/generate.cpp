@@ -20,6 +20,17 @@ ResultStyle result_style(const GenerateOptions& options) {
   return one_sample ? ResultStyle::kStreamedText : ResultStyle::kText;
 }
 
+// The engine would refuse every row instead, after --overwrite has emptied the output.
+void check_token_flags(const SamplingParams& params, int vocab_size) {
+  const auto check = [vocab_size](const char* flag, TokenId token) {
+    if (token >= 0 && token < vocab_size) return;
+    fail<InvalidArgument>("{}: there is no token {}; the vocabulary has the ids 0 to {}", flag,
+                          token, vocab_size - 1);
+  };
+  for (const TokenId token : params.stop_token_ids) check("--stop-token-ids", token);
+  for (const auto& [token, bias] : params.logit_bias) check("--logit-bias", token);
+}
+
 struct JobReport {
   RowCounts resumed;
   RowCounts written;
@@ -87,6 +98,7 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
 
   const Stopwatch loading;
   Engine engine(engine_options);
+  check_token_flags(options.defaults.params, engine.plan().vocab_size);
   if (output->is_resumable()) {
     describe_engine(engine.plan(), engine.seed(), engine_options.load_format, manifest);
     output->set_manifest(manifest);

@@ -151,6 +151,9 @@ def test_nothing_is_destroyed_by_mistake(model):
     assert "out exists" in run_file(model, CLEAN, "-o", "out", status=2).stderr
     assert "side file" in run_file(model, CLEAN, "-o", "out", "--resume", status=2).stderr
     run_file("/no/such/model", CLEAN, "-o", "out", "--overwrite", status=2)
+    for flag, value in (("--stop-token-ids", "1,49152"), ("--logit-bias", "49152:1")):
+        refusal = run_file(model, CLEAN, "-o", "out", "--overwrite", flag, value, status=2).stderr
+        assert f"{flag}: there is no token 49152" in refusal
     piped = ["generate", "-m", model, "-i", "-", "-o", "out", "--overwrite"]
     assert "JSON array" in lockstep(*piped, input=json.dumps(ROWS), status=2).stderr
     for args in (["-o", "link", "--overwrite"], ["--stats", "link"]):
