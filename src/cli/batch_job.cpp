@@ -5,6 +5,8 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "base/mailbox.h"
@@ -16,10 +18,26 @@ namespace {
 
 // Enough for a replica to go on at full width while one row takes thousands of steps.
 constexpr size_t kHeldBytesPerReplica = size_t{64} << 20;
+// With thousands of log-probabilities per token, a full batch of results would not fit in memory.
+constexpr int64_t kLogprobBytesPerReplica = int64_t{1} << 30;
 // How soon an interrupt, or the failure of an idle engine, is noticed.
 constexpr int kTickMilliseconds = 100;
 constexpr size_t kMaxExtraKeysListed = 32;
 constexpr int kMaxErrorsLogged = 10;
+
+// The most that a row's lists of best tokens can grow to while it runs.
+int64_t logprob_bytes(const SamplingParams& params, size_t row_bytes, const EnginePlan& plan) {
+  const auto bytes = [&](std::optional<int> count, int64_t tokens) {
+    const int64_t best =
+        count == -1 ? plan.vocab_size : std::min(count.value_or(0), plan.vocab_size);
+    return static_cast<double>(best * std::min<int64_t>(tokens, plan.max_model_len)) *
+           sizeof(TokenLogprob);
+  };
+  // A prompt has about one token per byte at most.
+  const double total = params.n * bytes(params.logprobs, params.max_tokens) +
+                       bytes(params.prompt_logprobs, static_cast<int64_t>(row_bytes));
+  return static_cast<int64_t>(std::min<double>(total, kLogprobBytesPerReplica));
+}
 
 }  // namespace
 
@@ -88,7 +106,8 @@ void BatchJob::run() {
 bool BatchJob::has_room() const {
   const bool engine_has_work =
       running_rows_ >= 2 * replicas_ && running_samples_ >= 2 * replicas_ * max_num_seqs_;
-  return !engine_has_work && held_bytes_ < kHeldBytesPerReplica * replicas_;
+  return !engine_has_work && held_bytes_ < kHeldBytesPerReplica * replicas_ &&
+         running_logprob_bytes_ < kLogprobBytesPerReplica * replicas_;
 }
 
 void BatchJob::start(const InputRow& row) {
@@ -111,6 +130,7 @@ void BatchJob::start(const InputRow& row) {
   }
   ++running_rows_;
   running_samples_ += slot.params.n;
+  running_logprob_bytes_ += logprob_bytes(slot.params, slot.bytes, engine_.plan());
 }
 
 void BatchJob::wait() {
@@ -136,6 +156,7 @@ void BatchJob::receive(int64_t index, const RequestOutput& output) {
   }
   --running_rows_;
   running_samples_ -= slot.params.n;
+  running_logprob_bytes_ -= logprob_bytes(slot.params, slot.bytes, engine_.plan());
   if (output.status == RequestStatus::kFailed) {
     reject(slot, output.error);
   } else if (style_ == ResultStyle::kJsonLines) {

@@ -75,6 +75,7 @@ class BatchJob {
   int64_t finished_rows_;
   int64_t running_rows_ = 0;
   int64_t running_samples_ = 0;
+  int64_t running_logprob_bytes_ = 0;
   size_t held_bytes_ = 0;
   bool output_begun_ = false;
 
