@@ -100,7 +100,7 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
   Engine engine(engine_options);
   check_token_flags(options.defaults.params, engine.plan().vocab_size);
   if (output->is_resumable()) {
-    describe_engine(engine.plan(), engine.seed(), engine_options.load_format, manifest);
+    describe_engine(engine.plan(), engine.seed(), engine_options, manifest);
     output->set_manifest(manifest);
   }
   if (resumed != nullptr) {

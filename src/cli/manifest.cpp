@@ -94,12 +94,17 @@ Json describe_job(const Input& input, const RowDefaults& defaults, const EngineO
   return manifest;
 }
 
-void describe_engine(const EnginePlan& plan, int64_t seed, LoadFormat load_format, Json& manifest) {
+void describe_engine(const EnginePlan& plan, int64_t seed, const EngineOptions& options,
+                     Json& manifest) {
   manifest.set("seed", seed);
   manifest.set("dtype", plan.dtype);
   manifest.set("kernel_set", plan.kernel_set);
   manifest.set("max_model_len", plan.max_model_len);
-  manifest.set(kModelFiles, hash_model(plan.model_path, load_format));
+  // A cache below max_model_len decides which rows are refused. The default's size follows the free
+  // memory, so it would never be found again.
+  const bool refuses_rows = options.kv_cache_tokens && plan.kv_cache_tokens < plan.max_model_len;
+  manifest.set("kv_cache_tokens", refuses_rows ? Json(plan.kv_cache_tokens) : Json());
+  manifest.set(kModelFiles, hash_model(plan.model_path, options.load_format));
 }
 
 void check_same_job(const Json& recorded, const Json& current, const std::string& output_name) {

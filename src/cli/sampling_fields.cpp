@@ -1,5 +1,6 @@
 #include "cli/sampling_fields.h"
 
+#include <cmath>
 #include <utility>
 
 #include "base/error.h"
@@ -48,7 +49,10 @@ Json field_to_json(const std::optional<T>& value) {
 
 Json field_to_json(const std::map<TokenId, double>& biases) {
   Json::Object object;
-  for (const auto& [token, bias] : biases) object.emplace_back(std::to_string(token), bias);
+  for (const auto& [token, bias] : biases) {
+    // As a number, an infinity would be read back as null.
+    object.emplace_back(std::to_string(token), std::isinf(bias) ? Json("-inf") : Json(bias));
+  }
   return object;
 }
 

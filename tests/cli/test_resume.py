@@ -111,6 +111,7 @@ def test_what_would_change_the_bits_is_refused(job, model_copy):
     assert "chat was false" in refusal("--chat")
     assert "dtype was" in refusal("--dtype", "float32")
     assert "max_model_len was" in refusal("--max-model-len", 99)
+    assert "kv_cache_tokens was null and is now 64" in refusal("--kv-cache-tokens", 64)
     assert "load_format was" in refusal("--load-format", "dummy")
     assert "logprobs_mode was" in refusal("--logprobs-mode", "processed_logprobs")
     if json.loads(lockstep("info", "--json").stdout)["kernel_set"] != "portable":
@@ -129,6 +130,21 @@ def test_what_would_change_the_bits_is_refused(job, model_copy):
 
     lockstep(*job, "--resume", "-m", model_copy, "--dtype", "bfloat16", "--temperature", 1)
     assert OUT.read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "status"),
+    [
+        (["--kv-cache-tokens", 64], ["--kv-cache-tokens", 64, "--tp", 2], 0),
+        (["--kv-cache-tokens", 64], [], 2),
+        (["--kv-cache-tokens", 8192], [], 0),
+        (["--logit-bias", "5:-inf"], ["--logit-bias", "5:-inf"], 0),
+        (["--logit-bias", "5:-inf"], ["--logit-bias", "6:-inf"], 2),
+    ],
+)
+def test_a_small_cache_and_banned_tokens_must_stay_the_same(job, first, then, status):
+    lockstep(*job, *first)
+    lockstep(*job, *then, "--resume", status=status)
 
 
 def test_an_edited_output_or_a_later_format_is_refused(job):
