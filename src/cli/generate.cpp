@@ -66,6 +66,30 @@ Json stats_json(const JobReport& job, const Engine& engine) {
   };
 }
 
+// A job that fails gets its statistics too, or an earlier run's would pass for them.
+void run_job(BatchJob& job, const GenerateOptions& options, const Engine& engine,
+             JobReport& report) {
+  const Stopwatch running;
+  const auto complete_report = [&] {
+    report.written = job.written();
+    report.run_seconds = running.seconds();
+    if (options.stats) write_report(*options.stats, stats_json(report, engine).dump(2) + '\n');
+  };
+  try {
+    job.run();
+  } catch (const InvalidArgument&) {
+    throw;  // Bad input changes no file.
+  } catch (const Error&) {
+    try {
+      complete_report();
+    } catch (const Error& second) {
+      log::error("{}", second.what());
+    }
+    throw;
+  }
+  complete_report();
+}
+
 void log_summary(const JobReport& job, const Engine& engine, const Output& output) {
   if (interrupt_status() != 0) {
     log::warning("interrupted after {} rows{}", job.written.rows,
@@ -109,16 +133,12 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
   }
   report.load_seconds = loading.seconds();
 
-  const Stopwatch running;
   const ResultStyle style = result_style(options);
   BatchJob job(engine, engine_options, options.defaults, input, *output, style, report.resumed);
   defer_interrupts();
-  job.run();
-  report.written = job.written();
-  report.run_seconds = running.seconds();
+  run_job(job, options, engine, report);
 
   if (style == ResultStyle::kJsonLines) log_summary(report, engine, *output);
-  if (options.stats) write_report(*options.stats, stats_json(report, engine).dump(2) + '\n');
   if (interrupt_status() != 0) return interrupt_status();
   return report.written.failed > 0 ? kExitRowsFailed : kExitDone;
 }

@@ -30,13 +30,15 @@ def all_gone(pids):
 @pytest.mark.parametrize("busy", [False, True])
 @pytest.mark.parametrize("layout", [["--tp", 3], ["--dp", 2, "--tp", 2]], ids=["tp3", "dp2-tp2"])
 def test_a_dead_worker_ends_the_job_and_is_named(model, layout, busy):
-    with running(command("generate", "-m", model, "-i", "-", *layout)) as process:
+    args = ["generate", "-m", model, "-i", "-", "--stats", "stats", *layout]
+    with running(command(*args)) as process:
         workers = start_work(process, busy)
         os.kill(workers[-1], signal.SIGKILL)
         assert process.wait(PROMISED_SECONDS) == 3
         assert all_gone(workers)
         error = process.stderr.read().splitlines()[-1]
     assert f"rank {len(workers)} (pid {workers[-1]}" in error
+    assert json.loads(Path("stats").read_text())["rows"] == 1
 
 
 @pytest.mark.parametrize("busy", [False, True])

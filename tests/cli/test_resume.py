@@ -1,6 +1,7 @@
 """However a job is cut, --resume ends with the bytes of an unbroken run."""
 
 import json
+import os
 import random
 import resource
 import shutil
@@ -71,6 +72,12 @@ def test_after_a_full_disk(model, job):
 
 def test_a_full_device_is_an_error(job):
     assert "No space left" in lockstep(*job, "-o", "/dev/full", status=3).stderr
+
+
+def test_statistics_that_cannot_be_written_hide_no_earlier_failure(job):
+    os.symlink("/dev/full", "stats")
+    errors = lockstep(*job, "-o", "/dev/full", "--stats", "stats", status=3).stderr.splitlines()
+    assert "cannot write stats" in errors[-2] and "cannot write /dev/full" in errors[-1]
 
 
 def test_after_a_cut_at_any_byte_of_either_file(job):
