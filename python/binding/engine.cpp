@@ -151,6 +151,7 @@ void bind_options(nb::module_& module) {
       .def_rw("rendezvous", &O::rendezvous)
       .def_rw("timeout", &O::timeout);
 
+  module.def("allowed_cpus", [] { return allowed_cpus(); });
   module.def("available_memory_bytes", [] { return available_host_memory(); });
   module.def(
       "plan_engine",

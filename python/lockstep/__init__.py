@@ -1,5 +1,7 @@
 """A distributed LLM inference engine that gives the same bits on every layout."""
 
+from typing import TYPE_CHECKING
+
 from lockstep import distributed
 from lockstep._core import (
     CommError,
@@ -16,6 +18,7 @@ from lockstep.outputs import CompletionOutput, Logprob, RequestOutput
 from lockstep.sampling_params import SamplingParams
 from lockstep.weights import WeightUpdate, digest, send_weights
 
+# VerlEngine is left out, so that `from lockstep import *` works without torch.
 __all__ = [
     "LLM",
     "CommError",
@@ -36,3 +39,14 @@ __all__ = [
     "distributed",
     "send_weights",
 ]
+
+if TYPE_CHECKING:
+    from lockstep.verl_engine import VerlEngine as VerlEngine
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "VerlEngine":
+            raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
+        from lockstep.verl_engine import VerlEngine  # It imports torch, which is optional.
+
+        return VerlEngine

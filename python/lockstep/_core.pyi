@@ -392,6 +392,7 @@ class EngineOptions:
     rendezvous: Rendezvous | None
     timeout: float
 
+def allowed_cpus() -> int: ...
 def available_memory_bytes() -> int: ...
 def plan_engine(options: EngineOptions) -> dict[str, Any]:
     """The fields of EnginePlan."""

@@ -92,12 +92,13 @@ def memory_tags(tags: str | Iterable[str] | None) -> tuple[bool, bool]:
     return 0 in named, 1 in named
 
 
-def kv_cache_tokens_within(options: _core.EngineOptions, fraction: float) -> int:
-    """The KV cache with which the engine takes at most that share of the available memory."""
+def kv_cache_tokens_within(options: _core.EngineOptions, fraction: float, engines: int = 1) -> int:
+    """The KV cache with which such engines take at most that share of the available memory."""
     if not isinstance(fraction, int | float) or not 0 < fraction <= 1:
         raise _core.InvalidArgument(f"the share of memory is {fraction!r}; it must be in (0, 1]")
     plan = _core.plan_engine(options)
-    budget = int(fraction * _core.available_memory_bytes()) // options.data_parallel_size
+    replicas = engines * options.data_parallel_size
+    budget = int(fraction * _core.available_memory_bytes()) // replicas
     fixed = sum(rank["weight_bytes"] + rank["scratch_bytes"] for rank in plan["ranks"])
     tokens = (budget - fixed) // sum(rank["kv_bytes_per_token"] for rank in plan["ranks"])
     if tokens <= 0:
@@ -119,7 +120,7 @@ def _is_eager(compilation_config: object) -> bool:
     return level == 0
 
 
-def _set_once(given: dict[str, Any], name: str, value: object, source: str) -> None:
+def set_once(given: dict[str, Any], name: str, value: object, source: str) -> None:
     if given.setdefault(name, value) != value:
         raise _core.InvalidArgument(f"{source} contradicts {name}={given[name]!r}")
 
@@ -128,13 +129,13 @@ def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in keywords.items() if value is not None}
     for alias, name in _ALIASES.items():
         if alias in given:
-            _set_once(given, name, given.pop(alias), alias)
+            set_once(given, name, given.pop(alias), alias)
     if "compilation_config" in given:
         eager = _is_eager(given.pop("compilation_config"))
         # enforce_eager=False enforces nothing, so it leaves the choice to the config.
         if given.get("enforce_eager") is False:
             del given["enforce_eager"]
-        _set_once(given, "enforce_eager", eager, "compilation_config")
+        set_once(given, "enforce_eager", eager, "compilation_config")
     for name in _ALREADY_SO.keys() & given.keys():
         if (value := given.pop(name)) not in _ALREADY_SO[name]:
             raise _core.InvalidArgument(f"{name}={value!r} is not supported")

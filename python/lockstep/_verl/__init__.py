@@ -1,0 +1,1 @@
+"""The parts of VerlEngine. They import torch."""

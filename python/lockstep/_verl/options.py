@@ -1,0 +1,95 @@
+"""Maps SGLang's engine arguments to the engine's options."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+
+from lockstep import _core
+from lockstep._options import engine_options, kv_cache_tokens_within, set_once
+
+_RENAMED = {
+    "model_path": "model",
+    "random_seed": "seed",
+    "context_length": "max_model_len",
+    "tp_size": "tensor_parallel_size",
+    "dp_size": "data_parallel_size",
+    "max_running_requests": "max_num_seqs",
+    "max_total_tokens": "kv_cache_tokens",
+    "chunked_prefill_size": "max_num_batched_tokens",
+    "disable_cuda_graph": "enforce_eager",
+    "enable_memory_saver": "enable_sleep_mode",
+    "dist_timeout": "timeout",
+    "device": "platform",
+    "gpu_memory_utilization": "mem_fraction_static",
+}
+
+# They choose among a host's devices, and the CPU platform has one.
+_DEVICE_CHOICES = ("base_gpu_id", "gpu_id_step")
+
+
+def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for name, value in keywords.items():
+        if value is None or (name == "lora_paths" and not value):
+            continue
+        if name == "lora_paths":
+            raise _core.InvalidArgument("lora_paths is not supported; send merged weights instead")
+        if name == "disable_radix_cache":
+            set_once(given, "enable_prefix_caching", not value, name)
+        elif name not in _DEVICE_CHOICES:
+            set_once(given, _RENAMED.get(name, name), value, name)
+        elif keywords.get("platform", keywords.get("device")) not in (None, "cpu"):
+            raise _core.InvalidArgument(f"{name} is supported only on the platform cpu")
+    return given
+
+
+def timeout_of(keywords: Mapping[str, Any]) -> float:
+    """It is needed to connect, and only then can a wrong one be reported to every rank."""
+    timeout = keywords.get("timeout", keywords.get("dist_timeout"))
+    is_valid = isinstance(timeout, int | float) and 0 < timeout < 1e9
+    return float(timeout) if is_valid else _core.EngineOptions().timeout
+
+
+def _trainer_ranks_on_host(nnodes: int) -> int:
+    try:
+        return _core.read_launch_environment().local_size
+    except _core.InvalidArgument:  # No launcher tells, as under Ray or multiprocessing.
+        return -(-dist.get_world_size() // nnodes)
+
+
+def _check_locally(options: _core.EngineOptions, nnodes: int) -> None:
+    """A rank whose engine failed before it connected would leave its peers waiting."""
+    try:
+        _core.plan_engine(options)
+    except _core.ModelError as error:
+        # The plan puts all ranks on this host.
+        if nnodes == 1 or "does not fit in memory" not in str(error):
+            raise
+
+
+def verl_options(keywords: Mapping[str, Any], ranks: list[int], nnodes: int) -> _core.EngineOptions:
+    """For the engine on these global ranks. It lacks only the rendezvous."""
+    if not isinstance(nnodes, int) or not 1 <= nnodes <= len(ranks):
+        raise _core.InvalidArgument(f"nnodes is {nnodes!r}, for a mesh of {len(ranks)} ranks")
+    given = _with_our_names(keywords)
+    fraction = given.pop("mem_fraction_static", None)
+    defaults = {"logprobs_mode": "temperature_logprobs", "seed_stream": ranks[0]}
+    options = engine_options(**{**defaults, "tensor_parallel_size": len(ranks), **given})
+    if (options.tensor_parallel_size, options.data_parallel_size) != (len(ranks), 1):
+        raise _core.InvalidArgument(
+            f"the mesh makes this one replica with tensor_parallel_size={len(ranks)}; "
+            "for data parallelism, give each replica its own slice of a 2-D mesh"
+        )
+    if options.external_launcher or options.rendezvous is not None:
+        raise _core.InvalidArgument("the mesh takes the place of external_launcher and rendezvous")
+
+    neighbours = _trainer_ranks_on_host(nnodes)
+    if options.threads is None:
+        options.threads = max(1, _core.allowed_cpus() // neighbours)
+    if fraction is not None:
+        engines = max(1, neighbours // len(ranks))
+        tokens = kv_cache_tokens_within(options, fraction, engines)
+        options.kv_cache_tokens = min(tokens, options.kv_cache_tokens or tokens)
+    _check_locally(options, nnodes)
+    return options
