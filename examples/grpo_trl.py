@@ -1,0 +1,86 @@
+"""TRL's GRPOTrainer, with its rollouts from a VerlEngine. See docs/rl.md.
+
+torchrun --standalone --nproc-per-node 1 examples/grpo_trl.py
+"""
+
+import argparse
+import random
+from typing import Any
+
+import torch.distributed as dist
+from datasets import Dataset
+from grpo_task import ANSWER_TOKENS, make_problem, reward
+from torch.distributed.device_mesh import init_device_mesh
+from trl import GRPOConfig, GRPOTrainer  # type: ignore[attr-defined]
+
+from lockstep import VerlEngine
+
+
+class EngineRollout:
+    """A `rollout_func`. TRL gives each rank its own prompts, so each has its own engine."""
+
+    def __init__(self, model: str) -> None:
+        mesh = init_device_mesh("cpu", (dist.get_world_size(), 1), mesh_dim_names=("dp", "tp"))
+        self.engine = VerlEngine(mesh["tp"], model_path=model, load_format="dummy", random_seed=0)
+
+    def __call__(self, prompts: list[str], trainer: Any) -> dict[str, Any]:
+        self.engine.update_weights_from_tensor(trainer.model.state_dict())
+        # TRL has repeated each prompt num_generations times, and each request gets its own seed.
+        prompt_ids = trainer.processing_class(prompts)["input_ids"]
+        params = {
+            "max_new_tokens": trainer.args.max_completion_length,
+            "temperature": trainer.args.temperature,
+        }
+        replies = self.engine.generate(
+            input_ids=prompt_ids, sampling_params=params, return_logprob=True
+        )
+        scores = [reply["meta_info"]["output_token_logprobs"] for reply in replies]
+        return {
+            "prompt_ids": prompt_ids,
+            "completion_ids": [reply["output_ids"] for reply in replies],
+            "logprobs": [[logprob for logprob, _, _ in entries] for entries in scores],
+        }
+
+
+def names_last_word(
+    completions: list[str], answer: list[str], **columns: Any
+) -> list[float | None]:
+    return [reward(text, word) for text, word in zip(completions, answer, strict=True)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--output-dir", default="grpo-trl")
+    args = parser.parse_args()
+
+    dist.init_process_group("gloo")
+    rng = random.Random(0)
+    prompts, answers = zip(*(make_problem(rng) for _ in range(1000)), strict=True)
+    config = GRPOConfig(
+        output_dir=args.output_dir,
+        max_steps=args.steps,
+        learning_rate=1e-4,
+        per_device_train_batch_size=64,
+        num_generations=8,
+        max_completion_length=ANSWER_TOKENS,
+        gradient_checkpointing=False,
+        use_cpu=True,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+    )
+    trainer = GRPOTrainer(
+        model=args.model,
+        args=config,
+        train_dataset=Dataset.from_dict({"prompt": prompts, "answer": answers}),
+        reward_funcs=names_last_word,
+        rollout_func=EngineRollout(args.model),
+    )
+    trainer.train()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""Starts the trainers. The checks are in on_ranks/, which every rank runs with its own pytest."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from support import tiny_models
+from support.hosts import two_hosts
+from support.paths import PACKAGES, ROOT
+from support.processes import running
+
+ON_RANKS = Path(__file__).parent / "on_ranks"
+ENVIRONMENT = {
+    "PYTHONPATH": os.pathsep.join(map(str, [PACKAGES, ROOT / "tests", ROOT / "examples"])),
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TRL_EXPERIMENTAL_SILENCE": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory, default_model):
+    """Folders named "llama", "qwen3" and "worded", which has a tokenizer."""
+    root = tmp_path_factory.mktemp("models")
+    for name in ("llama", "qwen3"):
+        tiny_models.save_model(name, root / name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(default_model)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save_pretrained(root / "worded")
+    model = tiny_models.make_model("llama-biases")
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    with torch.no_grad():
+        model.lm_head.weight.normal_(std=0.2)
+    model.save_pretrained(root / "worded")
+    return root
+
+
+def torchrun(ranks, *arguments, master="127.0.0.1:0"):
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    if master:
+        command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={master}", "--local-addr=127.0.0.1"]
+    return [*command, *map(str, arguments)]
+
+
+def checks(*files):
+    return ["-m", "pytest", "-xq", "-p", "no:cacheprovider", *(ON_RANKS / file for file in files)]
+
+
+def finish(process, status=0, timeout=600):
+    try:
+        output, log = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        process.terminate()  # Unlike a kill, this makes torchrun end its ranks.
+        pytest.fail("".join(["the job hangs\n", *process.communicate()]))
+    assert process.returncode == status, output + log
+    return output
+
+
+def run(command, models=None, **options):
+    with running(command, ENVIRONMENT | {"MODELS": str(models)}) as process:
+        return finish(process, **options)
+
+
+def test_two_ranks(models):
+    run(torchrun(2, *checks("weights.py", "generation.py", "errors.py")), models)
+
+
+def test_three_ranks(models):
+    run(torchrun(3, *checks("weights.py")), models)
+
+
+def test_two_engines_on_four_ranks(models):
+    run(torchrun(4, *checks("two_engines.py")), models)
+
+
+@pytest.mark.long
+def test_generation_and_errors_on_three_ranks(models):
+    run(torchrun(3, *checks("generation.py", "errors.py")), models)
+
+
+def test_two_hosts(models):
+    environment = ENVIRONMENT | {"MODELS": str(models), "GLOO_SOCKET_IFNAME": "wire"}
+    with two_hosts() as hosts:
+        launch = ["--nnodes=2", f"--master-addr={hosts[0].address}", "--master-port=29500"]
+        first, second = (
+            host.command(*torchrun(1, *launch, f"--node-rank={node}", master=None))
+            + checks("two_hosts.py")
+            for node, host in enumerate(hosts)
+        )
+        with running(first, environment) as a, running(second, environment) as b:
+            finish(a)
+            finish(b)
+
+
+def test_the_peers_of_a_killed_rank_get_an_error_that_names_it(models, tmp_path):
+    run(torchrun(4, ON_RANKS / "killed.py", models / "llama", tmp_path), status=1)
+    for survivor, victim in ((1, 0), (2, 3)):
+        pid = (tmp_path / f"{victim}.pid").read_text()
+        assert f"(pid {pid} " in (tmp_path / f"{survivor}.error").read_text()
+
+
+def grpo_reports(*arguments, script="examples/grpo_fsdp.py"):
+    output = run(torchrun(2, ROOT / script, *arguments), timeout=1200)
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+
+
+def test_the_fsdp_example_scores_what_the_engine_sampled(models):
+    reports = grpo_reports("--model", models / "worded", "--steps", 2)
+    assert [report["step"] for report in reports] == [1, 2]
+    # bfloat16 logits have 8 bits; other weights or positions would be off by about 1.
+    assert all(0 < report["mean_logprob_gap"] < 0.05 for report in reports)
+
+
+@pytest.mark.long
+def test_the_fsdp_example_learns(default_model):
+    rewards = [report["reward"] for report in grpo_reports("--model", default_model)]
+    assert sum(rewards[-5:]) / 5 > max(0.8, rewards[0] + 0.4)
+
+
+@pytest.mark.long
+def test_the_benchmark_runs_both_rollouts(models):
+    reports = grpo_reports("--model", models / "worded", "--steps", 2, script="bench/rl_step.py")
+    assert [report["step"] for report in reports] == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_the_trl_example_trains(models, tmp_path, ranks):
+    options = ["--model", models / "worded", "--steps", 2, "--output-dir", tmp_path]
+    output = run(torchrun(ranks, ROOT / "examples/grpo_trl.py", *options))
+    assert output.count("'rewards/names_last_word/mean'") == 2
