@@ -2,10 +2,11 @@
 // and a tensor must stay under 8 MiB, but it shows all that a backend has to do. A real one would
 // use the store only to connect, and forward each call to its device's library.
 
+#include "store_backend.h"
+
 #include <lockstep/comm/group.h>
 #include <lockstep/error.h>
 #include <lockstep/plugin/host_ops.h>
-#include <lockstep/plugin/plugin.h>
 
 #include <string>
 #include <vector>
@@ -92,14 +93,8 @@ class StoreBackend final : public Backend {
   std::vector<int64_t> received_;
 };
 
-std::unique_ptr<Backend> create_backend(const BackendRequest& request) {
-  return std::make_unique<StoreBackend>(request);
-}
-
 }  // namespace
 
-const lockstep::Plugin* lockstep_plugin() {
-  static constexpr BackendEntry kBackends[] = {{"store", create_backend}};
-  static constexpr Plugin kPlugin{.backends = kBackends};
-  return &kPlugin;
+std::unique_ptr<Backend> make_store_backend(const BackendRequest& request) {
+  return std::make_unique<StoreBackend>(request);
 }

@@ -29,6 +29,10 @@ std::vector<std::string> platform_names() {
 
 namespace lockstep {
 
+std::unique_ptr<Platform> make_cpu_platform(const PlatformOptions& options) {
+  return cpu::make_platform(options);
+}
+
 BackendFactory platform_backends(const std::string& platform, int local_rank, int local_size) {
   const std::shared_ptr<Platform> instance =
       engine::make_platform({.name = platform, .local_rank = local_rank, .local_size = local_size});

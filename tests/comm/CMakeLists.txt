@@ -1,7 +1,8 @@
 # Plugins for the tests, each in a folder of its own so that nothing finds it by accident.
 set(plugins "${CMAKE_CURRENT_BINARY_DIR}/plugins")
 add_subdirectory("${PROJECT_SOURCE_DIR}/examples/store_backend" store_backend)
-set_target_properties(store_backend PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${plugins}/example")
+set_target_properties(store_backend relay_platform
+                      PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${plugins}/example")
 add_library(future_plugin MODULE future_plugin.cpp)
 target_include_directories(future_plugin PRIVATE "${PROJECT_SOURCE_DIR}/include")
 set_target_properties(future_plugin PROPERTIES PREFIX "" OUTPUT_NAME future

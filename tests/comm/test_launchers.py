@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
-from support.cli import lockstep
+from support.cli import lockstep, to_jsonl
 from support.paths import BUILD, ROOT
 from support.ranks import PROGRAM, ask_all, free_port, job
+from support.tiny_models import save_model
 from torch.distributed import DistStoreError, TCPStore
 
 MINUTE = timedelta(seconds=60)
@@ -122,6 +123,15 @@ def test_a_backend_built_outside_the_tree_conforms(tmp_path):
     with job(3, env=env) as ranks:
         assert ask_all(ranks, "join store 60") == ["ok 3 local"] * 3
         assert ask_all(ranks, "conformance 5") == ["ok"] * 3
+
+    # The example's platform hands the same backend to an engine, through its hook.
+    save_model("llama", tmp_path / "model")
+    rows = [{"prompt_token_ids": [1, 2, 3], "max_tokens": 4, "logprobs": 1, "seed": 1}]
+    (tmp_path / "rows.jsonl").write_text(to_jsonl(rows))
+    args = ["generate", "-m", tmp_path / "model", "-i", tmp_path / "rows.jsonl", "--tp", 2]
+    relayed = run(prefix / "bin/lockstep", *args, "--platform=relay", "--backend=relay", env=env)
+    assert relayed == lockstep(*args).stdout.splitlines()
+    assert "the known ones" in lockstep(*args, "--backend=relay", env=env, status=2).stderr
 
 
 def test_bench_comm():

@@ -84,4 +84,7 @@ class LOCKSTEP_API Platform {
   }
 };
 
+/// The built-in platform, for a plugin to build on or to compare with.
+LOCKSTEP_API std::unique_ptr<Platform> make_cpu_platform(const PlatformOptions& options);
+
 }  // namespace lockstep
