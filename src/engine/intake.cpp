@@ -1,6 +1,12 @@
 #include "engine/intake.h"
 
 namespace lockstep::engine {
+namespace {
+
+// 1 GiB of them. A request that could exhaust the memory would take all the others with it.
+constexpr double kMaxLogprobs = 1 << 27;
+
+}  // namespace
 
 worker::Submit Intake::accept(Request request) const {
   const SamplingParams& params = request.params;
@@ -16,6 +22,7 @@ worker::Submit Intake::accept(Request request) const {
 
   std::vector<TokenId> prompt = tokens_of(std::move(request.prompt));
   check_length(std::ssize(prompt), params.max_tokens);
+  check_output_size(std::ssize(prompt), params);
   for (const TokenId token : prompt) check_token(token, "the prompt");
   if (params.prompt_logprobs_start >= std::ssize(prompt)) {
     fail<InvalidArgument>("prompt_logprobs_start is {}, but the prompt has {} tokens",
@@ -50,6 +57,24 @@ std::vector<TokenId> Intake::tokens_of(Prompt prompt) const {
     return tokenizer().encode(chat_template_.render(*chat), /*add_special_tokens=*/false);
   }
   return std::get<std::vector<TokenId>>(std::move(prompt));
+}
+
+void Intake::check_output_size(int64_t prompt_length, const SamplingParams& params) const {
+  const auto per_position = [&](std::optional<int> top) -> double {
+    if (!top) return 0;
+    return (*top < 0 ? plan_.vocab_size : std::min(*top, plan_.vocab_size)) +
+           params.logprob_token_ids.size();
+  };
+  const int64_t new_tokens =
+      std::min<int64_t>(params.max_tokens, plan_.max_model_len - prompt_length);
+  const double count =
+      per_position(params.logprobs) * params.n * new_tokens +
+      per_position(params.prompt_logprobs) * (prompt_length - params.prompt_logprobs_start);
+  if (count > kMaxLogprobs) {
+    fail<InvalidArgument>(
+        "the request asks for up to {:.0f} log-probabilities; the limit is {:.0f}", count,
+        kMaxLogprobs);
+  }
 }
 
 void Intake::check_length(int64_t prompt_length, int64_t max_tokens) const {

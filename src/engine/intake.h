@@ -27,6 +27,7 @@ class Intake {
 
  private:
   std::vector<TokenId> tokens_of(Prompt prompt) const;
+  void check_output_size(int64_t prompt_length, const SamplingParams& params) const;
   void check_length(int64_t prompt_length, int64_t max_tokens) const;
 
   const EnginePlan& plan_;

@@ -60,8 +60,14 @@ int64_t blocks_that_fit(const EnginePlan& plan, int64_t available_bytes) {
 
 int64_t resolve_kv_blocks(const EnginePlan& plan, const EngineOptions& options, int64_t fitting) {
   if (!options.kv_cache_tokens) {
-    const int64_t useful = options.max_num_seqs * ceil_div(plan.max_model_len, kBlockTokens);
-    return std::min(useful, ceil_div(fitting, kDefaultKvDivisor));
+    // With less, the free memory would decide which requests are refused.
+    const int64_t longest = ceil_div(plan.max_model_len, kBlockTokens);
+    if (longest > fitting) {
+      fail<ModelError>(
+          "the KV of {} tokens does not fit in memory; set max_model_len to {} at most",
+          plan.max_model_len, fitting * kBlockTokens);
+    }
+    return std::clamp(fitting / kDefaultKvDivisor, longest, options.max_num_seqs * longest);
   }
   if (*options.kv_cache_tokens > fitting * kBlockTokens) {
     fail<ModelError>(

@@ -198,6 +198,12 @@ TEST_P(EngineTest, RefusesBadRequestsAndGoesOn) {
   EXPECT_EQ(engine.generate({request_of(60, 5)})[0].outputs[0].token_ids.size(), 5);
 }
 
+TEST_P(EngineTest, RefusesARequestThatCouldExhaustTheMemory) {
+  Request greedy = request_of(5, 100, SamplingParams::kMaxSamples);
+  greedy.params.logprobs = -1;
+  EXPECT_ERROR(Engine(options()).submit(greedy), InvalidArgument, "165478400 log-probabilities");
+}
+
 TEST_P(EngineTest, ARefusedStartKeepsItsKindAndLeavesNoProcess) {
   EngineOptions bad = options(2);
   bad.load_format = LoadFormat::kAuto;

@@ -140,6 +140,7 @@ def test_a_tied_head_may_be_stored_under_either_name_or_both(tmp_path):
         ({"intermediate_size": 130}, "but the config implies"),
         ({"num_key_value_heads": 4}, "no multiple of num_key_value_heads"),
         ({"hidden_size": "wide"}, "hidden_size: expected an integer"),
+        ({"max_position_embeddings": 2**24, "num_hidden_layers": 4096}, "set max_model_len to"),
         ({"hidden_act": "gelu"}, "the activation gelu"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "the rope type longrope"),
         ({"layer_types": ["sliding_attention"] * 3}, "sliding-window"),
