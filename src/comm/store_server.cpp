@@ -1,3 +1,5 @@
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <atomic>
 #include <list>
@@ -23,6 +25,9 @@ class StoreServer::Impl {
     stopping_ = true;
     stop_.set();
     thread_.join();
+    // Closing is not enough while a forked child holds the sockets too.
+    ::shutdown(listener_.get(), SHUT_RDWR);
+    for (const Client& client : clients_) ::shutdown(client.socket.get(), SHUT_RDWR);
   }
 
   int port() const { return port_; }

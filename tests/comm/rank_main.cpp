@@ -1,6 +1,7 @@
 // One rank for the Python tests. It runs the commands in its arguments, or else those on its
 // standard input, and answers each with a line: "ok RESULT" or "error TEXT".
 
+#include <poll.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -117,7 +118,8 @@ class Rank {
   /// Like a trainer's data loader, it holds on to every socket. It ends with the standard input.
   static std::string fork_idle_child() {
     if (::fork() != 0) return "";
-    for (char byte = 0; ::read(STDIN_FILENO, &byte, 1) > 0;) continue;
+    pollfd hang_up{STDIN_FILENO, 0, 0};  // Reading would take commands from the parent.
+    ::poll(&hang_up, 1, /*timeout=*/-1);
     ::_exit(0);
   }
 

@@ -68,6 +68,13 @@ def test_a_death_shows_although_a_forked_child_keeps_the_sockets(backend):
         assert f"{name_of(ranks, 0)} died of SIGKILL" in ranks[1].answer(seconds=2)
 
 
+def test_a_forked_child_does_not_keep_the_port_of_a_closed_store():
+    with joined(2, "auto") as ranks:
+        assert ranks[0].ask("fork") == "ok"
+        assert ask_all(ranks, "close") == ["ok"] * 2
+        assert ask_all(ranks, "join auto 10") == ["ok 2 local"] * 2
+
+
 @both_backends
 def test_a_stopped_rank_is_named_at_the_timeout(backend):
     with joined(4, backend, TIMEOUT) as ranks:
