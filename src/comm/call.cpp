@@ -30,6 +30,12 @@ uint64_t fingerprint(const TensorView& view) {
   return state;
 }
 
+uint64_t fingerprint(Backend::Views views) {
+  uint64_t state = 0;
+  for (const TensorView& view : views) state = fingerprint(state, fingerprint(view));
+  return state;
+}
+
 std::string describe(const TensorView& view) {
   return fmt::format("{} {}", to_string(view.dtype), to_string(view.shape));
 }
@@ -67,7 +73,7 @@ const CallLog::Entry& CallLog::record(const Call& call) {
   entry.dtype_ = call.tensor != nullptr ? call.tensor->dtype : Dtype::kU8;
   entry.shape_ = call.tensor != nullptr ? std::optional(call.tensor->shape) : std::nullopt;
   if (call.is_collective()) {
-    history_ = fingerprint(history_ + entry.signature(), call.elements << 4 | code(entry.dtype_));
+    history_ = fingerprint(history_ + entry.signature(), call.shapes + code(entry.dtype_));
   }
   return entry;
 }

@@ -33,6 +33,7 @@ constexpr uint64_t fingerprint(uint64_t state, uint64_t value) {
 }
 
 uint64_t fingerprint(const TensorView& view);
+uint64_t fingerprint(Backend::Views views);
 
 /// One call on a group, as the user made it.
 struct Call {
@@ -40,8 +41,8 @@ struct Call {
   Cargo cargo = Cargo::kTensor;
   /// This member's tensor, if the call has just one.
   const TensorView* tensor = nullptr;
-  /// A number of elements that all members know and must agree on, if there is one.
-  int64_t elements = 0;
+  /// A fingerprint of the shapes that all members know and must agree on, if there are any.
+  uint64_t shapes = 0;
   std::optional<ReduceOp> reduction;
   /// The root, or the peer of a send or recv.
   std::optional<int> member;

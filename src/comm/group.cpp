@@ -147,7 +147,7 @@ Tensor Group::all_gather(const TensorView& input, int dim, Sizes sizes) {
   const Extents extents = gather_extents(input, axis, sizes, *this);
   Tensor output = Tensor::empty(input.dtype, joined_shape(input.shape, axis, extents));
   const std::vector<TensorView> shares = split(output, axis, extents);
-  impl_->run({.op = Op::kAllGather, .tensor = &input, .elements = output.numel(), .dim = axis},
+  impl_->run({.op = Op::kAllGather, .tensor = &input, .shapes = fingerprint(shares), .dim = axis},
              [&](Backend& backend) { backend.all_gather(shares, input); });
   return output;
 }
@@ -173,7 +173,7 @@ Tensor Group::reduce_scatter(const TensorView& input, int dim, ReduceOp op, Size
   Tensor output = Tensor::empty(input.dtype, shares[rank()].shape);
   const Call call{.op = Op::kReduceScatter,
                   .tensor = &input,
-                  .elements = input.numel(),
+                  .shapes = fingerprint(shares),
                   .reduction = op,
                   .dim = axis};
   impl_->run(call, [&](Backend& backend) { backend.reduce_scatter(output, shares, op); });

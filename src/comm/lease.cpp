@@ -80,36 +80,31 @@ void Group::Impl::check_view(const TensorView& view) {
   }
 }
 
-int64_t Group::Impl::check_shares(Views shares) const {
+void Group::Impl::check_shares(Views shares) const {
   if (std::ssize(shares) != size()) {
     fail<InvalidArgument>("group {} has {} members, but a list has {} tensors", name_, size(),
                           shares.size());
   }
-  int64_t elements = 0;
-  for (const TensorView& share : shares) {
-    check_view(share);
-    elements += share.numel();
-  }
-  return elements;
+  for (const TensorView& share : shares) check_view(share);
 }
 
 void Group::Impl::all_reduce(const TensorView& output, const TensorView& input, ReduceOp op) {
   check_alike(output, input);
-  run({.op = Op::kAllReduce, .tensor = &input, .elements = input.numel(), .reduction = op},
+  run({.op = Op::kAllReduce, .tensor = &input, .shapes = fingerprint(input), .reduction = op},
       [&](Backend& backend) { backend.all_reduce(output, input, op); });
 }
 
 void Group::Impl::reduce_scatter(const TensorView& output, Views inputs, ReduceOp op) {
-  const int64_t elements = check_shares(inputs);
+  check_shares(inputs);
   check_alike(output, inputs[rank_]);
-  run({.op = Op::kReduceScatter, .tensor = &output, .elements = elements, .reduction = op},
+  run({.op = Op::kReduceScatter, .tensor = &output, .shapes = fingerprint(inputs), .reduction = op},
       [&](Backend& backend) { backend.reduce_scatter(output, inputs, op); });
 }
 
 void Group::Impl::all_gather(Views outputs, const TensorView& input) {
-  const int64_t elements = check_shares(outputs);
+  check_shares(outputs);
   check_alike(outputs[rank_], input);
-  run({.op = Op::kAllGather, .tensor = &input, .elements = elements},
+  run({.op = Op::kAllGather, .tensor = &input, .shapes = fingerprint(outputs)},
       [&](Backend& backend) { backend.all_gather(outputs, input); });
 }
 
@@ -135,7 +130,7 @@ void Group::Impl::all_to_all(Views outputs, Views inputs) {
 void Group::Impl::broadcast(const TensorView& tensor, int root) {
   check_member(root);
   check_view(tensor);
-  run({.op = Op::kBroadcast, .tensor = &tensor, .elements = tensor.numel(), .member = root},
+  run({.op = Op::kBroadcast, .tensor = &tensor, .shapes = fingerprint(tensor), .member = root},
       [&](Backend& backend) { backend.broadcast(tensor, root); });
 }
 

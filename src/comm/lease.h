@@ -57,8 +57,8 @@ class Group::Impl final : public Backend {
 
  private:
   [[noreturn]] void fail_released() const;
-  /// Checks a list with a view for each member. Returns their elements in all.
-  int64_t check_shares(Views shares) const;
+  /// Checks a list with a view for each member.
+  void check_shares(Views shares) const;
 
   std::vector<int> ranks_;
   int rank_;

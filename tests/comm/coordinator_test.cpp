@@ -176,6 +176,23 @@ TEST_F(Platform, DeviceCallsAreCheckedOnTheHostGroup) {
   });
 }
 
+TEST_F(Platform, DeviceCallsWithEquallyManyElementsInOtherShapesAreCaught) {
+  const std::vector<int32_t> values(6);
+  const TensorView wide = view_of(values, Dtype::kI32, {2, 3});
+  const TensorView tall = view_of(values, Dtype::kI32, {3, 2});
+  const std::function<void(Group&, const TensorView&)> calls[] = {
+      [](Group& group, const TensorView& x) { group.all_reduce(x); },
+      [](Group& group, const TensorView& x) { group.all_gather(x, 0); }};
+  for (const auto& call : calls) {
+    run_job(2, [&](World& world) {
+      Coordinator tp = whole(world, "tp", device());
+      call(tp.device_group(), world.rank() == 0 ? wide : tall);
+      EXPECT_THAT([&] { tp.check_device_calls(); },
+                  ThrowsMessage<CommError>(AllOf(HasSubstr("[2, 3]"), HasSubstr("[3, 2]"))));
+    });
+  }
+}
+
 TEST_F(Platform, AFailureEndsAWaitInItsBackend) {
   run_job(2, [&](World& world) {
     Coordinator tp = whole(world, "tp", device());

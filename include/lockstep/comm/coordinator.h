@@ -54,7 +54,7 @@ class LOCKSTEP_API Coordinator {
   MessageQueue& queue();
 
   /// A platform's own backend carries no checks. This collective on the host group fails the job
-  /// unless all members have made the same calls on the device group.
+  /// unless all members have made the same collectives on the device group.
   void check_device_calls();
 
   /// Releases the device group's communicator. Local. Returns whether there was one.
