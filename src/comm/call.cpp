@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 namespace lockstep::comm {
 namespace {
 
@@ -62,13 +64,20 @@ uint64_t CallLog::Entry::signature() const {
   const uint64_t root = call_.is_collective() ? code(call_.member) : 0;
   const uint64_t fields = op | code(call_.cargo) << 4 | code(call_.reduction) << 8 |
                           code(call_.dim) << 12 | code(call_.gather_dim) << 16 | root << 20;
-  return fingerprint(fingerprint(0, number_), fields);
+  return fingerprint(fingerprint(0, number_), fields | code(group_) << 44);
 }
 
-const CallLog::Entry& CallLog::record(const Call& call) {
+int CallLog::enrol(const std::string& group_name) {
+  const auto group = std::ranges::find(group_names_, group_name) - group_names_.begin();
+  if (group == std::ssize(group_names_)) group_names_.push_back(group_name);
+  return static_cast<int>(group);
+}
+
+const CallLog::Entry& CallLog::record(int group, const Call& call) {
   Entry& entry = entries_[total_++ % entries_.size()];
   entry.call_ = call;
   entry.call_.tensor = nullptr;
+  entry.group_ = group;
   entry.number_ = call.is_collective() ? ++collective_count_ : ++pair_counts_[*call.member];
   entry.dtype_ = call.tensor != nullptr ? call.tensor->dtype : Dtype::kU8;
   entry.shape_ = call.tensor != nullptr ? std::optional(call.tensor->shape) : std::nullopt;
@@ -78,10 +87,15 @@ const CallLog::Entry& CallLog::record(const Call& call) {
   return entry;
 }
 
+std::string CallLog::describe(const Entry& entry) const {
+  if (group_names_.size() < 2) return entry.describe();
+  return fmt::format("{} on group {}", entry.describe(), group_names_[entry.group_]);
+}
+
 std::string CallLog::describe(std::string_view indent) const {
   std::vector<std::string> lines;
   for (uint64_t i = total_ - std::min<uint64_t>(total_, entries_.size()); i < total_; ++i) {
-    lines.push_back(fmt::format("{}{}", indent, entries_[i % entries_.size()].describe()));
+    lines.push_back(fmt::format("{}{}", indent, describe(entries_[i % entries_.size()])));
   }
   return fmt::format("{}", fmt::join(lines, "\n"));
 }

@@ -62,13 +62,14 @@ class CallLog {
     std::string title() const;
     /// "all_gather #412 (float32 [2, 3], dim 1)"
     std::string describe() const;
-    /// Equal on all members whose calls match, leaving their tensors aside.
+    /// Equal on all members whose calls and groups match, leaving their tensors aside.
     uint64_t signature() const;
 
    private:
     friend class CallLog;
 
     Call call_;
+    int group_ = 0;
     uint64_t number_ = 0;
     Dtype dtype_ = Dtype::kF32;
     std::optional<Shape> shape_;
@@ -76,15 +77,20 @@ class CallLog {
 
   explicit CallLog(int size) : pair_counts_(size) {}
 
-  const Entry& record(const Call& call);
+  /// Numbers the groups that share the communicator. All members enrol theirs in one order.
+  int enrol(const std::string& group_name);
+  const Entry& record(int group, const Call& call);
   bool empty() const { return total_ == 0; }
   const Entry& current() const { return entries_[(total_ - 1) % entries_.size()]; }
   /// Equal on all members that have made the same collectives.
   uint64_t history() const { return history_; }
+  /// With the name of its group, if there are several.
+  std::string describe(const Entry& entry) const;
   /// Oldest first, each line starting with `indent`.
   std::string describe(std::string_view indent) const;
 
  private:
+  std::vector<std::string> group_names_;
   std::array<Entry, 8> entries_;
   uint64_t total_ = 0;
   uint64_t collective_count_ = 0;

@@ -127,6 +127,11 @@ void Communicator::release_backend() {
   backend_.reset();
 }
 
+int Communicator::enrol(const std::string& group) {
+  const std::lock_guard lock(mutex_);
+  return log_.enrol(group);
+}
+
 std::string Communicator::recent_calls(std::string_view indent) {
   const std::lock_guard lock(mutex_);
   return log_.describe(indent);

@@ -38,12 +38,15 @@ class Communicator final : public Resource {
   Communicator(Setup& setup, World::Impl& world, const BackendChoice& choice, std::string name);
   ~Communicator() override;
 
-  /// Runs `body(backend)` as one call of the group called `group`.
+  /// Returns the number under which the group of that name makes its calls.
+  int enrol(const std::string& group);
+
+  /// Runs `body(backend)` as one call of the group with that name and number.
   template <typename Body>
-  void run(const std::string& group, const Call& call, const Body& body) {
+  void run(const std::string& group, int number, const Call& call, const Body& body) {
     const std::lock_guard lock(mutex_);
     group_ = &group;
-    log_.record(call);
+    log_.record(number, call);
     try {
       channel_.throw_if_stopped();
       body(*backend_);

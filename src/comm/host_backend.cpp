@@ -175,7 +175,7 @@ bool HostBackend::collect() {
 // All parties have seen the mismatch in the same round, so they can spend another on comparing
 // notes.
 void HostBackend::report_mismatch() {
-  std::string mine = log_.current().describe() + describe_routes();
+  std::string mine = log_.describe(log_.current()) + describe_routes();
   mine.resize(std::min(mine.size(), lane_->capacity(Layout::kCommon) - 1));
   std::memcpy(lane_->outbox(Layout::kCommon, 0), mine.c_str(), mine.size() + 1);
   std::ranges::fill(lengths_, mine.size() + 1);

@@ -24,8 +24,10 @@ Group::Impl::Impl(std::vector<int> ranks, int world_rank, std::string name)
       name_(std::move(name)) {}
 
 void Group::Impl::hold(std::shared_ptr<Communicator> communicator) {
+  const int number = communicator->enrol(name_);
   const std::lock_guard state(state_mutex_);
   const std::lock_guard call(call_mutex_);
+  number_ = number;
   communicator_ = std::move(communicator);
 }
 

@@ -34,7 +34,7 @@ class Group::Impl final : public Backend {
   void run(const Call& call, const Body& body) {
     const std::lock_guard lock(call_mutex_);
     if (!communicator_) fail_released();
-    communicator_->run(name_, call, body);
+    communicator_->run(name_, number_, call, body);
   }
 
   /// These throw InvalidArgument.
@@ -70,6 +70,8 @@ class Group::Impl final : public Backend {
   /// Never held while waiting for a peer. Changing what follows takes both mutexes.
   mutable std::mutex state_mutex_;
   std::shared_ptr<Communicator> communicator_;
+  /// Among the groups that share the communicator.
+  int number_ = 0;
   const char* state_ = "not made yet";
 };
 

@@ -149,6 +149,19 @@ TEST(Registry, AHitOnOneRankAloneIsAMissOnAll) {
   });
 }
 
+TEST(Registry, EqualCallsOnDifferentSharersAreAMismatch) {
+  run_job(2, [](World& world) {
+    Coordinator tp = whole(world, "tp");
+    Coordinator ep = whole(world, "ep");
+    ep.suspend();
+    ep.resume();
+    EXPECT_THAT([&] { (world.rank() == 0 ? tp : ep).device_group().all_reduce(view_of({1})); },
+                ThrowsMessage<CommError>(
+                    AllOf(HasSubstr("rank 0: all_reduce #1 (int32 [1], sum) on group tp:0"),
+                          HasSubstr("rank 1: all_reduce #1 (int32 [1], sum) on group ep:0"))));
+  });
+}
+
 TEST_F(Platform, AFailedHookLeavesNoTraceAndTheJobGoesOn) {
   std::barrier all(3);
   failing_rank_ = 1;
