@@ -59,6 +59,7 @@ class CpuExecutable : public Executable {
   std::vector<Matrix> allocate_values(const Program& program, const ScratchPlan& plan) {
     values_.emplace(plan.bytes).commit(0, plan.bytes);
     std::vector<Matrix> matrices;
+    matrices.reserve(plan.placements.size());
     for (const auto& [offset, stride] : plan.placements) {
       matrices.push_back({values_->data() + offset, stride, program.values[matrices.size()]});
     }

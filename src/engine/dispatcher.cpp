@@ -72,7 +72,7 @@ void Dispatcher::check_usable() const {
 }
 
 std::string Dispatcher::why_not_serving() const {
-  const std::string missing =
+  std::string missing =
       fmt::format("weights are missing, and an update must send them: {}", status_.missing_weights);
   if (!status_.is_asleep()) return missing;
   const MemoryTags tags = status_.asleep;

@@ -34,7 +34,7 @@ bool Replica::take_commands(Mailbox<Command>& commands) {
   return !commands.is_drained();
 }
 
-void Replica::execute(Submit submit) {
+void Replica::execute(Submit&& submit) {
   const RequestId id = submit.id;
   const auto added = requests_.try_emplace(id, std::move(submit), config_.rules,
                                            config_.max_model_len, config_.tokenizer.get());

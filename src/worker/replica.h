@@ -32,7 +32,7 @@ class Replica {
  private:
   bool can_step() const;
   bool take_commands(Mailbox<Command>& commands);
-  void execute(Submit submit);
+  void execute(Submit&& submit);
   void execute(const Abort& abort);
   void execute(const Control& control);
   void step();

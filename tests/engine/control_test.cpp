@@ -4,6 +4,7 @@
 #include <future>
 #include <list>
 #include <random>
+#include <thread>
 
 #include "base/range.h"
 #include "engine/fixture.h"
@@ -295,7 +296,7 @@ TEST_P(ControlTest, ASenderThatLeavesHalfWayCanJoinAgain) {
     const auto join = [&](int rank) {
       return comm::Group::stateless({.port = store.port(), .rank = rank, .size = 2});
     };
-    const auto sender = std::async(std::launch::async, [&] {
+    const std::jthread sender([&] {
       comm::Group group = join(0);
       send(group);
     });
