@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import trainer
+from support.processes import wait_until
 from support.trainer import PROMPTS, checkpoint, failing_at, identity, scaled, start
 from torch.distributed.tensor import DTensor, Partial, Shard
 
@@ -199,12 +200,11 @@ def test_a_rank_that_has_shut_down():
 
 def test_engines_leave_no_threads_or_descriptors():
     def held():
-        gc.collect()  # The tracebacks of earlier tests refer to their engines.
         return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
 
-    counts = []
-    for _ in range(4):
+    gc.collect()  # The tracebacks of earlier tests refer to their engines.
+    before = held()
+    for _ in range(8):
         with start(MESH) as engine:
             trainer.bits(engine)
-        counts.append(held())
-    assert counts[-1] == counts[0]
+    wait_until(lambda: all(now <= then for now, then in zip(held(), before, strict=True)), 10)
