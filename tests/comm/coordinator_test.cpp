@@ -246,7 +246,11 @@ class LifeCycle : public testing::TestWithParam<std::string> {};
 TEST_P(LifeCycle, AThousandCyclesLeakNothing) {
   const int cycles = GetParam() == "shm" || long_tests() ? 1000 : 10;
   std::vector<Holdings> holdings;
-  std::barrier count(2, [&]() noexcept { holdings.push_back(Holdings::now()); });
+  std::vector<int64_t> private_bytes;
+  std::barrier count(2, [&]() noexcept {
+    holdings.push_back(Holdings::now());
+    private_bytes.push_back(private_mapped_bytes());
+  });
   run_job(2, [&](World& world) {
     count.arrive_and_wait();
     for (int cycle = 0; cycle < cycles; ++cycle) {
@@ -260,6 +264,8 @@ TEST_P(LifeCycle, AThousandCyclesLeakNothing) {
   });
   EXPECT_GT(holdings[1].shared_mappings, holdings[0].shared_mappings);
   EXPECT_EQ(holdings[2], holdings[0]);
+  // The allocator and glibc's cache of stacks keep some; one buffer a cycle would be 500 MiB.
+  EXPECT_LT(private_bytes[2] - private_bytes[1], 64 << 20);
 }
 
 TEST_P(LifeCycle, ThingsCloseInAnyOrderAndTwice) {

@@ -82,6 +82,15 @@ ScopedEnv::~ScopedEnv() { saved_ ? ::setenv(name_, saved_->c_str(), 1) : ::unset
 
 std::string test_plugin_folder(const std::string& name) { return TEST_PLUGINS "/" + name; }
 
+int64_t private_mapped_bytes() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (word != "VmData:" && status) status >> word;
+  int64_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * 1024;
+}
+
 Holdings Holdings::now() {
   namespace fs = std::filesystem;
   Holdings holdings{std::ranges::distance(fs::directory_iterator("/proc/self/fd"))};

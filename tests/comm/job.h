@@ -60,6 +60,8 @@ class ScopedEnv {
 /// Where the plugins of examples/store_backend and future_plugin.cpp are.
 std::string test_plugin_folder(const std::string& name);
 
+int64_t private_mapped_bytes();
+
 /// What this process holds.
 struct Holdings {
   static Holdings now();
