@@ -25,8 +25,9 @@ Tensors = dict[str, torch.Tensor]
 
 def random_tensors(model: str) -> Tensors:
     """Each tensor of the model once, so a tied head is left out."""
+    config = AutoConfig.from_pretrained(model)
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+        skeleton = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     return {
         name: torch.empty(parameter.shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
         for name, parameter in skeleton.named_parameters()

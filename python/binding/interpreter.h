@@ -73,7 +73,7 @@ class Owned {
   ~Owned() {
     if (!object_) return;
     if (is_inherited()) {
-      new std::shared_ptr<T>(std::move(object_));
+      std::construct_at(&object_);  // Forgets it.
     } else {
       without_gil([&] { object_.reset(); });
     }
