@@ -105,7 +105,7 @@ class LOCKSTEP_API Engine {
   /// The same on every layout; see digest(). Throws NotServing while weights are missing.
   std::string weights_digest();
 
-  /// Level 1 keeps the weights in host memory, and level 2 discards them.
+  /// Level 1 keeps the weights where they are, and level 2 discards them.
   void sleep(int level = 1, MemoryTags tags = {}, const ControlOptions& options = {});
   void wake_up(MemoryTags tags = {});
   bool is_sleeping() const;

@@ -49,7 +49,8 @@ class LOCKSTEP_API WeightUpdate {
   /// Throws InvalidArgument for an unknown name, a wrong shape, NaN or infinity.
   ///
   /// The shards come from the engine's own processes, or from the members of `shard_holders`, each
-  /// of which makes this call on an engine of its own. That group must outlive the update.
+  /// of which makes this call on an engine that has started no workers. That group must outlive the
+  /// update.
   void put(std::span<const NamedTensor> tensors, comm::Group* shard_holders = nullptr);
   /// Returns the new version. Throws InvalidArgument if no tensor came, or only a part of one.
   int64_t commit();

@@ -64,7 +64,7 @@ void Dispatcher::check_health() const {
 
 void Dispatcher::check_usable() const {
   if (end_) throw EngineError(*end_);
-  if (turn_owner_ == std::this_thread::get_id()) {
+  if (turn_owners_.contains(std::this_thread::get_id())) {
     fail<InvalidArgument>(
         "this thread has a weight update open, and would wait for itself; commit or abandon it "
         "first");
@@ -87,8 +87,8 @@ void Dispatcher::begin_turn(const ControlOptions& options) {
   check_not_delivering();
   Lock lock(mutex_);
   check_usable();
-  wait(lock, options, [&] { return !turn_owner_; });
-  turn_owner_ = std::this_thread::get_id();
+  wait(lock, options, [&] { return turn_owners_.empty(); });
+  turn_owners_.insert(std::this_thread::get_id());
   first_held_ = next_id_;
   router_.hold_from(first_held_);
 
@@ -119,6 +119,7 @@ void Dispatcher::wait(Lock& lock, const ControlOptions& options,
 worker::Outcome Dispatcher::call(const worker::LocalCall& call) {
   Lock lock(mutex_);
   if (end_) throw EngineError(*end_);
+  turn_owners_.insert(std::this_thread::get_id());
   port_.caller.calls.push(call);
   for (Mailbox<worker::Command>& commands : port_.commands) commands.push(call.control);
   lock.unlock();
@@ -143,7 +144,7 @@ void Dispatcher::end_turn() {
   const Lock lock(mutex_);
   if (!status_.can_serve()) abort_from(first_held_, next_id_, why_not_serving());
   router_.hold_from(std::nullopt);
-  turn_owner_.reset();
+  turn_owners_.clear();
   changed_.notify_all();
 }
 

@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <map>
 #include <mutex>
+#include <set>
 #include <thread>
 
 #include "engine/rank_life.h"
@@ -55,7 +56,7 @@ class Dispatcher {
   std::vector<EngineStats> replica_stats_;
   RequestId next_id_ = 1;
   worker::Status status_;
-  std::optional<std::thread::id> turn_owner_;
+  std::set<std::thread::id> turn_owners_;  // An open update may be handed from thread to thread.
   RequestId first_held_ = 0;
   std::thread::id delivery_thread_;
   std::optional<std::string> end_;  // Why no more calls are taken.

@@ -30,6 +30,23 @@ uint64_t first_seed_index(const EngineOptions& options) {
   return stream << 40;
 }
 
+// A process that cannot start still meets the job's others, or they would wait out the timeout.
+EngineOptions resolve_for_job(const EngineOptions& options) {
+  if (!options.external_launcher && !options.rendezvous) return engine::resolve_options(options);
+  engine::validate_layout(options);
+  EngineOptions resolved;
+  const auto refusal = worker::attempt([&] { resolved = engine::resolve_options(options); });
+  if (!refusal) return resolved;
+  log::warning("this process cannot start, and waits to tell the others: {}", refusal->cause);
+  engine::LocalJob job(options, nullptr);
+  try {
+    job.world().connect();
+    worker::Rank::refuse(job.world(), *refusal);
+  } catch (const CommError&) {
+    refusal->raise();
+  }
+}
+
 // Reads it while the ranks read the weights.
 worker::TokenizerSource start_loading_tokenizer(const std::string& folder) {
   const auto loading = std::async(std::launch::async, text::Tokenizer::load, folder).share();
@@ -48,7 +65,7 @@ Engine::Impl::Impl(const EngineOptions& options, const worker::TokenizerSource& 
       next_seed_index(first_seed_index(options)) {}
 
 Engine::Engine(const EngineOptions& options)
-    : impl_(std::make_shared<Impl>(engine::resolve_options(options))) {}
+    : impl_(std::make_shared<Impl>(resolve_for_job(options))) {}
 
 Engine::~Engine() { shutdown(); }
 
@@ -105,7 +122,7 @@ void Engine::shutdown() { impl_->driver.shutdown(); }
 
 void follow_engine(const EngineOptions& options) {
   if (!options.external_launcher) fail<InvalidArgument>("follow_engine() needs external_launcher");
-  const EngineOptions resolved = engine::resolve_options(options);
+  const EngineOptions resolved = resolve_for_job(options);
   engine::LocalJob job(resolved, nullptr);
   if (job.world().rank() == 0) {
     fail<InvalidArgument>(

@@ -36,28 +36,32 @@ void validate(const Rendezvous& rendezvous, const EngineOptions& options) {
                           processes);
 }
 
-void validate(const EngineOptions& options) {
-  require_count("tensor_parallel_size", options.tensor_parallel_size, kMaxRanks);
-  require_count("data_parallel_size", options.data_parallel_size,
-                kMaxRanks / options.tensor_parallel_size);
+void validate_limits(const EngineOptions& options) {
   require_count("threads", options.threads, kMaxThreads);
   require_count("max_model_len", options.max_model_len, kMaxTokens);
   require_count("max_num_seqs", options.max_num_seqs, kMaxBatch);
   require_count("max_num_batched_tokens", options.max_num_batched_tokens, kMaxBatch);
   require_count("kv_cache_tokens", options.kv_cache_tokens, kMaxTokens);
-  if (!(options.timeout > 0 && options.timeout <= kMaxTimeout)) {
-    fail<InvalidArgument>("timeout is {}; it must be above 0 and at most {} seconds",
-                          options.timeout, kMaxTimeout);
-  }
   weights::parse_compute_dtype(options.dtype);
-  if (options.rendezvous) validate(*options.rendezvous, options);
 }
 
 }  // namespace
 
+void validate_layout(const EngineOptions& options) {
+  require_count("tensor_parallel_size", options.tensor_parallel_size, kMaxRanks);
+  require_count("data_parallel_size", options.data_parallel_size,
+                kMaxRanks / options.tensor_parallel_size);
+  if (!(options.timeout > 0 && options.timeout <= kMaxTimeout)) {
+    fail<InvalidArgument>("timeout is {}; it must be above 0 and at most {} seconds",
+                          options.timeout, kMaxTimeout);
+  }
+  if (options.rendezvous) validate(*options.rendezvous, options);
+}
+
 EngineOptions resolve_options(EngineOptions options, weights::ModelFiles most) {
   using weights::ModelFiles;
-  validate(options);
+  validate_layout(options);
+  validate_limits(options);
   const bool is_dummy = options.load_format == LoadFormat::kDummy;
   const ModelFiles files =
       std::min(most, is_dummy ? ModelFiles::kConfigAndTokenizer : ModelFiles::kAll);

@@ -1,5 +1,7 @@
 #include "worker/controller.h"
 
+#include <algorithm>
+
 #include "worker/agreement.h"
 
 namespace lockstep::worker {
@@ -24,6 +26,11 @@ std::string describe(const LocalCall& call) {
     case Kind::kPutAndCommit: break;
   }
   return call.shard_holders != nullptr ? "an update from shard holders" : "an update";
+}
+
+// A refusal would leave this rank in another state than its peers, so any error ends the job.
+void do_or_fail_job(std::string_view what, const std::function<void()>& step) {
+  if (const auto refusal = attempt(step)) fail("cannot {}: {}", what, refusal->cause);
 }
 
 }  // namespace
@@ -67,11 +74,26 @@ void Controller::check_calls_agree(const LocalCall& call) {
   mismatch->raise();
 }
 
+// A worker is no member of the holders' group, and would fall out of step with those that are.
+void Controller::check_holders_reach_all(const LocalCall& call) {
+  if (std::ranges::count(all_gather_value(peers_, caller_ != nullptr ? 1 : 0), 0) == 0) return;
+  run_together(peers_, [&] {
+    if (call.shard_holders == nullptr) return;
+    // The holders on other engines are in their update's first agreement, and hear it there.
+    run_together(*call.shard_holders, [] {
+      fail<InvalidArgument>(
+          "this engine has worker processes, which shard holders cannot reach; give each of its "
+          "ranks an Engine, or send whole tensors");
+    });
+  });
+}
+
 void Controller::apply(const LocalCall& call, Outcome& outcome) {
   const Control& control = call.control;
   switch (control.kind) {
     case Kind::kPut:
     case Kind::kPutAndCommit:
+      check_holders_reach_all(call);
       weights_.put(call, control.kind == Kind::kPutAndCommit);
       return wake({.kv_cache = false});
     case Kind::kLoad: weights_.update_from_disk(control.folder); return wake({.kv_cache = false});
@@ -85,14 +107,14 @@ void Controller::apply(const LocalCall& call, Outcome& outcome) {
 void Controller::sleep(int level, MemoryTags tags) {
   if (level != 1 && level != 2)
     fail<InvalidArgument>("the sleep level is {}; it must be 1 or 2", level);
-  if (tags.kv_cache && !asleep_.kv_cache) runner_.sleep();
+  if (tags.kv_cache && !asleep_.kv_cache) do_or_fail_job("sleep", [&] { runner_.sleep(); });
   if (tags.weights && level == 2) weights_.discard();
   asleep_ = {asleep_.weights || tags.weights, asleep_.kv_cache || tags.kv_cache};
 }
 
 void Controller::wake(MemoryTags tags) {
   if (tags.weights) weights_.wake();
-  if (tags.kv_cache && asleep_.kv_cache) runner_.wake();
+  if (tags.kv_cache && asleep_.kv_cache) do_or_fail_job("wake up", [&] { runner_.wake(); });
   asleep_ = {asleep_.weights && !tags.weights, asleep_.kv_cache && !tags.kv_cache};
 }
 

@@ -19,6 +19,7 @@ class Controller {
 
  private:
   void check_calls_agree(const LocalCall& call);
+  void check_holders_reach_all(const LocalCall& call);
   void apply(const LocalCall& call, Outcome& outcome);
   void sleep(int level, MemoryTags tags);
   void wake(MemoryTags tags);

@@ -74,11 +74,9 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
       options_(std::move(options)),
       mesh_(options_.data_parallel_size, options_.tensor_parallel_size),
       everyone_(group_of_everyone(world)) {
+  run_together(everyone_, [&] { spec_ = models::read_model_spec(options_.model); });
   const PlatformOptions platform_options = share_host();
-  run_together(everyone_, [&] {
-    spec_ = models::read_model_spec(options_.model);
-    platform_ = make_platform(platform_options);
-  });
+  run_together(everyone_, [&] { platform_ = make_platform(platform_options); });
   agree_on_plan();
   plan_.threads = platform_options.threads;
   make_tp_group(platform_options.local_rank);
@@ -96,6 +94,11 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
     weights_->load(options_);
     if (is_leader()) tokenizer_ = get_tokenizer();
   });
+}
+
+void Rank::refuse(comm::World& world, const Refusal& refusal) {
+  comm::Group everyone = group_of_everyone(world);
+  first_refusal(everyone, refusal)->raise();  // The constructor's first agreement.
 }
 
 void Rank::make_tp_group(int local_rank) {

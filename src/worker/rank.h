@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "lockstep/comm/coordinator.h"
+#include "worker/agreement.h"
 #include "worker/controller.h"
 #include "worker/replica.h"
 
@@ -21,6 +22,9 @@ class Rank {
   /// in a process that has no Engine.
   Rank(comm::World& world, EngineOptions options, const PlatformFactory& make_platform,
        const TokenizerSource& get_tokenizer, CallerPort* caller);
+
+  /// In place of the constructor, for a rank that knows already that it cannot start.
+  [[noreturn]] static void refuse(comm::World& world, const Refusal& refusal);
 
   const EnginePlan& plan() const { return plan_; }
   bool is_leader() const { return mesh_.tp_rank(world_.rank()) == 0; }

@@ -1,5 +1,7 @@
 #include "worker/replica.h"
 
+#include <cxxabi.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -8,6 +10,21 @@ namespace {
 
 // A report wakes the driver's thread, so with no output to bring it goes only now and then.
 constexpr int64_t kStepsPerReport = 16;
+
+// Returns what the user's code threw, whatever its type.
+std::optional<std::string> try_processor(const LogitsProcessor& processor, const TensorView& logits,
+                                         std::span<const LogitsRow> rows) {
+  try {
+    processor(logits, rows);
+    return std::nullopt;
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (const abi::__forced_unwind&) {
+    throw;  // The thread is being ended.
+  } catch (...) {
+    return "it threw something that is no std::exception";
+  }
+}
 
 }  // namespace
 
@@ -97,12 +114,10 @@ void Replica::process_logits(std::span<sched::Sequence* const> owners, const Ten
     for (; end < owners.size() && request_at(end).processor() == processor; ++end) {
       rows.push_back(request_at(end).logits_row(*owners[end]));
     }
-    try {
-      (*processor)(logits.narrow(0, first, end - first), rows);
-    } catch (const std::exception& error) {
-      const std::string cause = fmt::format("the logits processor failed: {}", error.what());
-      for (size_t row = first; row < end; ++row) execute(Abort{owners[row]->request, cause});
-    }
+    const auto error = try_processor(*processor, logits.narrow(0, first, end - first), rows);
+    if (!error) continue;
+    const std::string cause = "the logits processor failed: " + *error;
+    for (size_t row = first; row < end; ++row) execute(Abort{owners[row]->request, cause});
   }
 }
 

@@ -1,5 +1,7 @@
 // Weight updates and sleep, in every way that an engine's ranks can be started.
 
+#include <sys/resource.h>
+
 #include <cmath>
 #include <future>
 #include <list>
@@ -211,6 +213,14 @@ TEST_P(ControlTest, SleepsAndWakesByLevelAndTag) {
   EXPECT_TRUE(rollout(engine) == rollout_with(a_));
 }
 
+TEST_P(ControlTest, AReplicaThatCannotWakeFailsTheEngine) {
+  Engine engine(options(2, 2));
+  engine.sleep();
+  const rlimit no_files{};
+  ASSERT_EQ(::prlimit(std::ranges::max(child_processes()), RLIMIT_NOFILE, &no_files, nullptr), 0);
+  EXPECT_THROW(engine.wake_up(), EngineError);
+}
+
 TEST_P(ControlTest, RequestsOfOtherThreadsNeverMixVersions) {
   const CompletionOutput expected[] = {rollout_with(b_), rollout_with(a_)};
   Engine engine(options(2, 2));
@@ -264,6 +274,40 @@ TEST_P(ControlTest, TwoEnginesTakeShardsFromAllFourRanks) {
     if (rank == 1) return update.abandon("out of ideas");
     EXPECT_ERROR(update.commit(), InvalidArgument, "out of ideas");
   });
+}
+
+TEST_P(ControlTest, AnEngineWithWorkersRefusesShardHoldersAndLives) {
+  const comm::StoreServer store;
+  on_threads(2, [&](int rank) {
+    comm::Group trainers = comm::Group::stateless({.port = store.port(), .rank = rank, .size = 2});
+    Engine engine(options(1 + rank));
+    const CompletionOutput before = rollout(engine);
+    EXPECT_ERROR(engine.update_weights(a_.shards(rank, 2), {}, &trainers), InvalidArgument,
+                 "this engine has worker processes");
+    EXPECT_TRUE(rollout(engine) == before);
+  });
+}
+
+TEST_P(ControlTest, NoThreadThatHasUsedAnUpdateWaitsForIt) {
+  Engine engine(options());
+  WeightUpdate update = engine.begin_update();
+  on_threads(1, [&](int) {
+    update.put(a_.tensors);
+    EXPECT_ERROR(engine.sleep(1, {}, {.poll = [] { throw Error("it waits"); }}), InvalidArgument,
+                 "would wait for itself");
+  });
+  EXPECT_ERROR(engine.wake_up(), InvalidArgument, "would wait for itself");
+  EXPECT_EQ(update.commit(), 1);
+}
+
+TEST_P(ControlTest, AProcessorThatThrowsAnythingFailsOnlyItsRequest) {
+  Engine engine(options(2));
+  Request request = request_of(5, 10);
+  request.logits_processor = std::make_shared<LogitsProcessor>([](auto&&...) { throw 7; });
+  const RequestOutput output = engine.generate({request})[0];
+  EXPECT_EQ(output.status, RequestStatus::kFailed);
+  EXPECT_THAT(output.error, testing::HasSubstr("the logits processor failed"));
+  EXPECT_EQ(rollout(engine).token_ids.size(), 10);
 }
 
 TEST_P(ControlTest, ReplicasWithTheirOwnDriversDoNotWaitForEachOther) {

@@ -63,10 +63,17 @@ def test_unlike_hosts_agree_on_a_kernel_set(job):
     assert printed == lockstep(*job, env=portable).stdout, errors
 
 
-def test_hosts_that_disagree_are_refused(job):
-    with on_two_hosts(*job, "--tp", 2, second_args=("--dtype", "float32")) as (_, processes):
+@pytest.mark.parametrize(
+    ("second_args", "cause"),
+    [
+        (("--dtype", "float32"), "dtype is bfloat16 on rank 0 and float32 on rank 2"),
+        (("-m", "/no/such/model"), "on rank 2: "),
+    ],
+)
+def test_a_host_that_disagrees_or_cannot_start_ends_both(job, second_args, cause):
+    with on_two_hosts(*job, "--tp", 4, second_args=second_args) as (_, processes):
         for _, errors, status in results(processes):
-            assert "dtype is bfloat16 on rank 0 and float32 on rank 1" in errors
+            assert cause in errors
             assert status == 2
 
 

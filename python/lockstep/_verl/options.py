@@ -58,16 +58,6 @@ def _trainer_ranks_on_host(nnodes: int) -> int:
         return -(-dist.get_world_size() // nnodes)
 
 
-def _check_locally(options: _core.EngineOptions, nnodes: int) -> None:
-    """A rank whose engine failed before it connected would leave its peers waiting."""
-    try:
-        _core.plan_engine(options)
-    except _core.ModelError as error:
-        # The plan puts all ranks on this host.
-        if nnodes == 1 or "does not fit in memory" not in str(error):
-            raise
-
-
 def verl_options(keywords: Mapping[str, Any], ranks: list[int], nnodes: int) -> _core.EngineOptions:
     """For the engine on these global ranks. It lacks only the rendezvous."""
     if not isinstance(nnodes, int) or not 1 <= nnodes <= len(ranks):
@@ -91,5 +81,4 @@ def verl_options(keywords: Mapping[str, Any], ranks: list[int], nnodes: int) -> 
         engines = max(1, neighbours // len(ranks))
         tokens = kv_cache_tokens_within(options, fraction, engines)
         options.kv_cache_tokens = min(tokens, options.kv_cache_tokens or tokens)
-    _check_locally(options, nnodes)
     return options
