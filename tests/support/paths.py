@@ -9,4 +9,5 @@ BIN = BUILD / "bin"
 PACKAGES = BUILD / "python"
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRAINED_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LONG = os.environ.get("LOCKSTEP_TEST_LONG") == "1"

@@ -1,9 +1,11 @@
 """Small tokenizers, trained on the spot, with the pipelines of the families that we support."""
 
+import itertools
 import json
 import random
+import unicodedata
 
-from text.samples import random_text
+from text.samples import characters, random_text
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
@@ -17,10 +19,21 @@ DEEPSEEK_V3_WORDS = (
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
     r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# V2 lists its cased letters range by range; a few stand for them here.
+
+
+def cased_letters():
+    """Hundreds of literal characters and ranges, as in V2's class of letters."""
+
+    def is_cased(character):
+        return unicodedata.category(character) in ("Lu", "Ll", "Lt")
+
+    runs = [list(run) for cased, run in itertools.groupby(characters(0x1F000), is_cased) if cased]
+    return "".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else "".join(run) for run in runs)
+
+
 DEEPSEEK_V2_SPLITS = [
     "[\r\n]",
-    r"\s?[A-Za-zµÀ-ÖØ-öø-ƺΑ-ΡА-я𐐀-𐑏]+",
+    rf"\s?[{cased_letters()}]+",
     r"\s?[!-/:-~！-／：-～‘-‟　-。]+",
     r"\s+$",
     "[一-龥ࠀ-一가-퟿]+",

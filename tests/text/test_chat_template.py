@@ -6,7 +6,9 @@ import random
 import unicodedata
 
 import pytest
+from huggingface_hub import snapshot_download
 from jinja2 import TemplateError
+from support.paths import TRAINED_MOE
 from text.samples import random_text
 from text.snippets import FAILURES, SNIPPETS, VARIABLES
 from tokenizers import Tokenizer, models
@@ -27,6 +29,14 @@ LLAMA2_STYLE = (
     "{% if m['role'] == 'user' %}"
     "{{ bos_token + '[INST] ' + (head + m['content']).strip() + ' [/INST]' }}"
     "{% else %}{{ ' ' + m['content'].strip() + ' ' + eos_token }}{% endif %}{% endfor %}"
+)
+
+# And that of DeepSeek-V2's.
+DEEPSEEK_V2_STYLE = (
+    "{% set labels = {'system': '', 'user': 'User: ', 'assistant': 'Assistant: '} %}"
+    "{{ bos_token }}{% for m in messages if m['role'] in labels %}"
+    "{{ labels[m['role']] + m['content'] + (eos_token if m['role'] == 'assistant' else '\n\n') }}"
+    "{% endfor %}{{ 'Assistant:' if not add_generation_prompt is false }}"
 )
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -145,6 +155,25 @@ def test_trl_still_has_our_families():
 def test_llama2_style(driver, tmp_path):
     reference = make_model(tmp_path, {"chat_template": LLAMA2_STYLE})
     compare_on_random_chats(driver, tmp_path, reference, 30)
+
+
+def test_deepseek_v2_style(driver, tmp_path):
+    config = {"chat_template": DEEPSEEK_V2_STYLE}
+    for name, place in {"bos_token": "begin", "eos_token": "end"}.items():
+        config[name] = {"__type": "AddedToken", "content": f"<｜{place}▁of▁sentence｜>"}
+    reference = make_model(tmp_path, config)
+    prompt = compare(driver, tmp_path, reference, HELLO)
+    assert prompt == "<｜begin▁of▁sentence｜>User: Hello\n\nAssistant:"
+    compare_on_random_chats(driver, tmp_path, reference, 30)
+
+
+def test_granite(driver):
+    folder = snapshot_download(TRAINED_MOE, allow_patterns=["*.json"])
+    reference = AutoTokenizer.from_pretrained(folder)
+    compare_on_random_chats(driver, folder, reference, 30)
+    documents = [{"text": "Rain at noon."}, {"text": "Föhn from the south."}]
+    for variables in [{}, {"tools": TOOLS}, {"controls": {"citations": True, "length": "short"}}]:
+        assert compare(driver, folder, reference, HELLO, documents=documents, **variables)
 
 
 def test_default_model(driver, default_model):

@@ -7,12 +7,20 @@ import unicodedata
 
 import pytest
 from huggingface_hub import snapshot_download
-from support.paths import DEFAULT_MODEL
-from text.pipelines import BEHAVIORS, FAMILIES, PIPELINES, byte_level, isolate, train
+from support.paths import DEFAULT_MODEL, TRAINED_MOE
+from text.pipelines import (
+    BEHAVIORS,
+    DEEPSEEK_V2_SPLITS,
+    FAMILIES,
+    PIPELINES,
+    byte_level,
+    isolate,
+    train,
+)
 from text.samples import SAMPLES, characters, random_text
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-HUB_MODELS = {"smollm2": DEFAULT_MODEL, "gpt2": "openai-community/gpt2"}
+HUB_MODELS = {"smollm2": DEFAULT_MODEL, "gpt2": "openai-community/gpt2", "granite": TRAINED_MOE}
 NAMES = [*HUB_MODELS, *PIPELINES]
 
 
@@ -123,6 +131,13 @@ def test_character_classes_have_the_same_unicode_version(driver, tmp_path, patte
     text = "".join(characters(end))
     ours = reference.decode(driver.encode(text=text, add_special=False))
     assert set(ours) ^ set(keep_matches.normalize_str(text)) == set()
+
+
+@pytest.mark.parametrize("pattern", DEEPSEEK_V2_SPLITS, ids=range(len(DEEPSEEK_V2_SPLITS)))
+def test_deepseeks_literal_classes_match_the_same_characters(driver, tmp_path, pattern):
+    drop_matches = normalizers.Replace(Regex(pattern), "")
+    reference = load_untrained(driver, tmp_path, byte_level([], normalizer=drop_matches))
+    assert_same_ids(driver, reference, ["".join(characters(0x1F000)), "a \n b \r\n\u3000\n"])
 
 
 def test_digits_have_the_same_unicode_version(driver, tmp_path):
