@@ -1,171 +1,166 @@
-"""Compares `lockstep bench engine` with llama.cpp, and prints a Markdown table.
+"""Compares Lockstep with its peers, prints Markdown tables, and redraws the chart.
 
-Both take turns on each workload, with the same threads and a random BF16 model of the same shape.
-A rate is the median of the rounds; llama.cpp is given its best setting for each workload.
-Lockstep's times include sampling, and llama.cpp's do not.
+All take turns on each workload, with the same CPUs and a random model of the same shape. A figure
+is the median of the rounds. llama.cpp gets its best setting for each workload, and does no
+sampling. The other peers run the rollout and group jobs in BF16, sampling as Lockstep does.
+
+It needs the peers from bench/install_peers, and gguf, torch and transformers in this Python.
 """
 
 import argparse
-import ctypes
-import json
 import os
-import shlex
-import subprocess
+import platform
+import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
-from statistics import median
-from typing import Any
 
-from random_gguf import cached_gguf
+from comparison import chart, results, tables
+from comparison.contender import VARIANTS, Contender, Match, Measurement
+from comparison.llama_cpp import LlamaCpp
+from comparison.models import CACHE
+from comparison.ours import LAYOUTS, Lockstep
+from comparison.programs import BENCH
+from comparison.python_peers import PYTHON_PEERS
+from comparison.results import Result, Side
+from comparison.workloads import START, WORKLOADS
 
-ROOT = Path(__file__).resolve().parents[1]
-SHAPES = ROOT / "bench/shapes"
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep/bench"
-
-LAYOUTS = {"tp1": (1, 1), "tp2": (2, 1), "dp2": (1, 2)}  # (TP, DP)
-PEER_SETTINGS = ["-fa on", "-fa off"]
-
-
-@dataclass(frozen=True)
-class PeerWorkload:
-    """One of our workloads in the terms of llama-batched-bench."""
-
-    prompt_tokens: int
-    decode_steps: int
-    streams: int
-    rate: Callable[[float, float], float]  # From the seconds of prefill and of decoding.
-    flags: tuple[str, ...] = ()
-
-
-def decode(streams: int) -> PeerWorkload:
-    return PeerWorkload(128, 128, streams, lambda _, decoding: streams * 128 / decoding)
-
-
-# A job's first new token comes from the prefill, which leaves 127 steps.
-WORKLOADS = {
-    "prefill": PeerWorkload(512, 1, 1, lambda prefill, _: 512 / prefill),
-    "decode1": decode(1),
-    "decode8": decode(8),
-    "decode64": decode(64),
-    "rollout": PeerWorkload(128, 127, 64, lambda prefill, decoding: 8192 / (prefill + decoding)),
-    # The tool can share only one prompt. So this counts eight prefills, and then lets all 64
-    # streams decode behind a single prompt, which is less work than ours.
-    "group": PeerWorkload(
-        512, 127, 64, lambda prefill, decoding: 8192 / (8 * prefill + decoding), ("-pps", "-kvu")
-    ),
+PEERS = [LlamaCpp.name, *PYTHON_PEERS]
+DEFAULT_SHAPES = [BENCH / "shapes/smollm2-135m", BENCH / "shapes/qwen2.5-0.5b"]
+VARIANT_WORKLOADS = {
+    "bf16": WORKLOADS,
+    "int8": [workload for workload in WORKLOADS if workload != START],
+    "avx2": ["rollout"],
 }
 
-
-def output_of(command: list[Any]) -> str:
-    words = [str(word) for word in command]
-    result = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    if result.returncode != 0:
-        sys.exit(f"{shlex.join(words)} failed:\n{result.stderr[-2000:]}")
-    return result.stdout
+# By workload, those who take turns on it. Lockstep in one process is the first.
+Schedule = dict[str, list[Contender]]
 
 
-def check_peer_is_native(peer: Path) -> str:
-    """Its CPU features. A build for a generic CPU is many times slower, and no fair peer."""
-    library = peer.resolve().parent / "libllama.so"
-    if not library.exists():
-        return f"CPU features unchecked, since {library.name} is not beside the program"
-    describe = ctypes.CDLL(str(library)).llama_print_system_info
-    describe.restype = ctypes.c_char_p
-    features = str(describe().decode())
-    cpu_flags = Path("/proc/cpuinfo").read_text().split()
-    for feature in ("avx2", "avx512_bf16"):
-        if feature in cpu_flags and f"{feature.upper()} = 1" not in features:
-            sys.exit(f"{peer} does not use this CPU's {feature}; build it with GGML_NATIVE=ON")
-    return features.replace(" = 1", "").replace(" |", "").strip()
+def describe_machine(threads: int) -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{model[1] if model else platform.machine()}, {threads} threads"
 
 
-def run_peer(args: argparse.Namespace, shape: str, workload: str, setting: str) -> float:
-    work = WORKLOADS[workload]
-    tokens = work.prompt_tokens + work.decode_steps
-    shared = work.prompt_tokens * (work.streams - 1) if "-pps" in work.flags else 0
-    command = [args.peer, "-m", cached_gguf(SHAPES / shape, CACHE), "--offline"]
-    command += ["-t", args.threads, "-tb", args.threads, "-c", tokens * work.streams - shared]
-    command += ["-npp", work.prompt_tokens, "-ntg", work.decode_steps, "-npl", work.streams]
-    command += ["--output-format", "jsonl", *work.flags, *shlex.split(setting)]
-    (result,) = (json.loads(line) for line in output_of(command).splitlines() if "t_pp" in line)
-    return work.rate(result["t_pp"], result["t_tg"])
+def make_schedule(args: argparse.Namespace, match: Match, workers: ExitStack) -> Schedule:
+    others: list[Contender] = [Lockstep(match, args.lockstep, LAYOUTS[n]) for n in args.layouts]
+    for name in args.peers:
+        if name == LlamaCpp.name:
+            others.append(LlamaCpp(match, args.peers_folder))
+        else:
+            others.append(PYTHON_PEERS[name](match, args.peers_folder, args.peer_dtype, workers))
+    ours = Lockstep(match, args.lockstep)
+    schedule: Schedule = {}
+    for workload in VARIANT_WORKLOADS[match.variant]:
+        rivals = [contender for contender in others if contender.takes(workload)]
+        if rivals and workload in args.workloads:
+            schedule[workload] = [ours, *rivals]
+    for contender in [ours, *others]:
+        if workloads := [name for name, field in schedule.items() if contender in field]:
+            contender.prepare(workloads)
+    return schedule
 
 
-def run_lockstep(args: argparse.Namespace, shape: str, workload: str, layout: str) -> Any:
-    tp, dp = LAYOUTS[layout]
-    command = [args.lockstep, "bench", "engine", "--json", "--workloads", workload, "--repeats", 1]
-    command += ["-m", SHAPES / shape, "--load-format", "dummy", "--tp", tp, "--dp", dp]
-    return json.loads(output_of([*command, "--threads", args.threads // (tp * dp)]))
+def pair_up(match: Match, workload: str, runs: dict[str, list[Measurement]]) -> Iterator[Result]:
+    ours, *others = (Side.of(name, measurements) for name, measurements in runs.items())
+    layout_names = [layout.name for layout in LAYOUTS.values()]
+    machine = describe_machine(match.threads)
+    for other in others:
+        first, baseline = (other, ours) if other.name in layout_names else (ours, other)
+        yield Result(match.shape.name, match.variant, workload, first, baseline, machine)
 
 
-def memory_ratio(report: Any) -> float:
-    needed = report["weight_bytes"] + report["peak_kv_bytes"] + 100e6
-    return float(report["peak_resident_bytes"] / needed)
+def take_turns(match: Match, schedule: Schedule, rounds: int) -> Iterator[list[Result]]:
+    """Yields a workload's results so far after each of its rounds."""
+    runs: dict[str, dict[str, list[Measurement]]] = {name: defaultdict(list) for name in schedule}
+    for turn in range(1, rounds + 1):
+        for workload, field in schedule.items():
+            for contender in field:
+                run = contender.measure(workload, turn)
+                runs[workload][contender.name].append(run)
+                label = f"{match.shape.name} {match.variant} {workload} {turn}/{rounds}"
+                print(f"{label}: {contender.name} {run.value:.4g}", file=sys.stderr)
+            yield list(pair_up(match, workload, runs[workload]))
 
 
-def compare(args: argparse.Namespace, shape: str, workload: str) -> list[str]:
-    """The cells of one row of the table."""
-    rates, memory = defaultdict(list), []
-    for turn in range(1, args.rounds + 1):
-        for setting in args.peer_settings:
-            rates[setting].append(run_peer(args, shape, workload, setting))
-        for layout in args.layouts:
-            report = run_lockstep(args, shape, workload, layout)
-            rates[layout].append(report["workloads"][workload]["tokens_per_second"])
-            memory.append(memory_ratio(report))
-        latest = ", ".join(f"{name}: {runs[-1]:.0f}" for name, runs in rates.items())
-        print(f"{shape} {workload} {turn}/{args.rounds}: {latest}", file=sys.stderr)
+def compare(args: argparse.Namespace) -> Iterator[list[Result]]:
+    # Every program inherits these CPUs, so a busy neighbour competes for the same ones.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
+    for shape in args.shapes:
+        for variant in args.precisions:
+            match = Match(shape, variant, args.threads)
+            with ExitStack() as workers:
+                schedule = make_schedule(args, match, workers)
+                yield from take_turns(match, schedule, 0 if args.prepare else args.rounds)
 
-    medians = {name: median(runs) for name, runs in rates.items()}
-    best = max(args.peer_settings, key=lambda setting: medians[setting])
-    ours = [f"{medians[name]:.1f} ({medians[name] / medians[best]:.2f}x)" for name in args.layouts]
-    return [shape, workload, f"{medians[best]:.1f}", f"`{best}`", *ours, f"{max(memory):.2f}"]
+
+def shape_folder(name: str) -> Path:
+    for folder in (BENCH / "shapes" / name, Path(name)):
+        if (folder / "config.json").exists():
+            return folder.resolve()
+    raise argparse.ArgumentTypeError(f"{name} is neither in bench/shapes nor has a config.json")
+
+
+def argument_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--lockstep", type=Path, default=BENCH.parent / "build/bin/lockstep")
+    add("--peers-folder", type=Path, default=CACHE / "peers", help="see bench/install_peers")
+    add("--shapes", nargs="+", type=shape_folder, default=DEFAULT_SHAPES, help="names or folders")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    add("--precisions", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    add("--peers", nargs="*", choices=PEERS, default=PEERS)
+    add(
+        "--peer-dtype",
+        choices=["bfloat16", "float32"],
+        default="bfloat16",
+        help="of the peers but llama.cpp; float32 can be faster on a CPU without BF16 instructions",
+    )
+    add("--layouts", nargs="*", choices=LAYOUTS, default=list(LAYOUTS), help="on the rollout job")
+    add("--threads", type=int, default=2, help="in all, shared among the ranks")
+    add("--rounds", type=int, default=3, help="a claim needs at least 3")
+    add("--results", type=Path, help="a JSON file; a result replaces its like, and others stay")
+    add("--chart", type=Path, nargs="?", const=BENCH.parent / "docs/speed.svg", help="an SVG file")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--prepare", action="store_true", help="only fill the caches of models")
+    only.add_argument("--redraw", action="store_true", help="only report what --results holds")
+    return parser
 
 
 def parse_arguments() -> argparse.Namespace:
-    shapes = sorted(folder.name for folder in SHAPES.iterdir())
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", type=Path, help="the path of llama-batched-bench")
-    parser.add_argument("--lockstep", type=Path, default=ROOT / "build/bin/lockstep")
-    parser.add_argument("--shapes", nargs="+", choices=shapes, default=shapes)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
-    parser.add_argument("--threads", type=int, default=2, help="in all, shared among the ranks")
-    parser.add_argument("--rounds", type=int, default=3, help="a claim needs at least 3")
-    parser.add_argument(
-        "--peer-setting",
-        dest="peer_settings",
-        action="append",
-        metavar="FLAGS",
-        help=f"may be repeated; by default {PEER_SETTINGS}",
-    )
+    parser = argument_parser()
     args = parser.parse_args()
-    args.peer_settings = args.peer_settings or PEER_SETTINGS
-    if args.rounds < 1:
+    cpus = len(os.sched_getaffinity(0))
+    if args.redraw:
+        if not (args.results and args.results.exists()):
+            parser.error("--redraw needs an existing --results file")
+    elif not args.lockstep.exists():
+        parser.error(f"{args.lockstep} is missing: build it, or pass --lockstep")
+    elif args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if any(args.threads % (LAYOUTS[name][0] * LAYOUTS[name][1]) for name in args.layouts):
+    elif not 1 <= args.threads <= cpus:
+        parser.error(f"--threads must be from 1 to the {cpus} CPUs that this process may use")
+    elif any(args.threads % (LAYOUTS[name].tp * LAYOUTS[name].dp) for name in args.layouts):
         parser.error("--threads must divide evenly among the ranks of each layout")
     return args
 
 
-def print_row(cells: list[str]) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
 def main() -> None:
     args = parse_arguments()
-    print(f"Tokens/s on {args.threads} threads, medians of {args.rounds}.")
-    print("Memory is Lockstep's highest peak over (weights + KV in use + 100 MB).")
-    print(f"llama.cpp: {check_peer_is_native(args.peer)}.\n")
-    header = ["Shape", "Workload", "llama.cpp", "Its setting", *args.layouts, "Memory"]
-    print_row(header)
-    print_row(["---"] * len(header))
-    for shape in args.shapes:
-        for workload in args.workloads:
-            print_row(compare(args, shape, workload))
+    known = results.load(args.results) if args.results and args.results.exists() else []
+    for latest in [] if args.redraw else compare(args):
+        known = results.merge(known, latest)
+        if args.results:  # At once, so that an interrupted run loses little.
+            results.save(known, args.results)
+    if args.prepare:
+        return
+    if not known:
+        sys.exit("none of these peers and layouts runs these workloads at these precisions")
+    print(tables.markdown(known))
+    if args.chart:
+        args.chart.write_text(chart.svg(known))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,36 @@
+"""What takes a turn in a comparison."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+# avx2 is BF16 on the AVX2 kernels of both sides.
+VARIANTS = {"bf16": "BF16", "int8": "int8", "avx2": "BF16, AVX2"}
+
+
+@dataclass(frozen=True)
+class Match:
+    """What all contenders have in common."""
+
+    shape: Path
+    variant: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class Measurement:
+    value: float  # Tokens per second, or the seconds of a start.
+    version: str
+    setting: str = ""
+    memory: float | None = None  # The peak over (weights + KV in use + 100 MB).
+
+
+class Contender(Protocol):
+    name: str
+
+    def takes(self, workload: str) -> bool: ...
+
+    def prepare(self, workloads: list[str]) -> None:
+        """Makes the models that these workloads need, and loads any that stay loaded."""
+
+    def measure(self, workload: str, turn: int) -> Measurement: ...

@@ -1,0 +1,35 @@
+"""The work that `lockstep bench engine` times, for the peers to repeat."""
+
+from dataclasses import dataclass
+
+TEMPERATURE = 0.8
+TOP_P = 0.95
+
+
+@dataclass(frozen=True)
+class Job:
+    prompts: int
+    prompt_tokens: int
+    samples: int
+    new_tokens: int
+
+    @property
+    def streams(self) -> int:
+        return self.prompts * self.samples
+
+
+# A stream's first token comes from its prefill, so 128 decode steps make 129.
+JOBS = {
+    "prefill": Job(1, 512, 1, 1),
+    "decode1": Job(1, 128, 1, 129),
+    "decode8": Job(8, 128, 1, 129),
+    "decode64": Job(64, 128, 1, 129),
+    "rollout": Job(64, 128, 1, 128),
+    "group": Job(8, 512, 8, 128),
+}
+
+# Measured in seconds from the start of the process to the first token; the jobs are in tokens/s.
+START = "start"
+START_PROMPT_TOKENS = 16
+
+WORKLOADS = [*JOBS, START]
