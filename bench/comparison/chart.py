@@ -18,7 +18,8 @@ LABELS = {
     "group": "Group job",
 }
 COLOURS = {"bf16": "#2f81f7", "int8": "#d9822b", "avx2": "#8d7bd8"}
-MARGIN, ROW, LABEL_WIDTH, PANEL_WIDTH, BAR_WIDTH = 16, 20, 150, 230, 170
+MARGIN, ROW, LABEL_WIDTH, PANEL_WIDTH, BAR_WIDTH = 16, 20, 150, 260, 160
+LONGEST_BAR = 6  # A larger ratio is cut short, or it would flatten all the other bars.
 
 # The chart has a background of its own, as a page's theme may differ from the browser's.
 STYLE = """<style>
@@ -39,11 +40,12 @@ def panel_left(index: int) -> int:
 
 
 def bar(x: int, y: int, result: Result, unit: float) -> list[str]:
-    width, colour = result.ratio * unit, COLOURS[result.variant]
+    width, colour = min(result.ratio, LONGEST_BAR) * unit, COLOURS[result.variant]
+    cut = " (cut)" if result.ratio > LONGEST_BAR else ""
     return [
         f'<rect x="{x}" y="{y + 2}" width="{width:.1f}" height="{ROW - 5}" fill="{colour}"/>',
         f'<line x1="{x + unit:.1f}" x2="{x + unit:.1f}" y1="{y}" y2="{y + ROW}"/>',
-        text(x + max(width, unit) + 5, y, f"{result.ratio:.2f}x"),
+        text(x + max(width, unit) + 5, y, f"{result.ratio:.2f}x{cut}"),
     ]
 
 
@@ -60,7 +62,8 @@ def svg(all_results: list[Result]) -> str:
     if not results:
         sys.exit("there is nothing to draw: no result compares a rate with a peer's")
     shapes = list(dict.fromkeys(result.shape for result in results))
-    unit = BAR_WIDTH / max(1, *(result.ratio for result in results))
+    longest = min(LONGEST_BAR, max(result.ratio for result in results))
+    unit = BAR_WIDTH / max(1, longest)
     title = "Lockstep's tokens/s over the peer's (dashed: equal)"
     parts = [text(MARGIN, MARGIN, title, "title")]
     y = MARGIN + ROW + ROW // 2

@@ -148,7 +148,10 @@ class LlamaCpp:
 
     def time_batch(self, batch: Batch, setting: str) -> Timing:
         output = output_of([*self.command(batch, setting), "--output-format", "jsonl"])
-        (result,) = (json.loads(line) for line in output.splitlines() if "t_pp" in line)
+        lines = [line for line in output.splitlines() if "t_pp" in line]
+        if not lines:
+            sys.exit(f"{self.program} gave no result for {batch}; build it with install_peers")
+        result = json.loads(lines[0])
         return Timing(1 / result["speed_pp"], result["t_tg"] / batch.steps)
 
     def time_start(self) -> Measurement:
