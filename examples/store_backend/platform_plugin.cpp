@@ -33,9 +33,7 @@ class RelayPlatform final : public Platform {
   size_t weight_bytes(Dtype dtype, const Shape& shape) const override {
     return cpu_->weight_bytes(dtype, shape);
   }
-  size_t kv_block_bytes(Dtype dtype, int heads, int head_dim) const override {
-    return cpu_->kv_block_bytes(dtype, heads, head_dim);
-  }
+  size_t kv_block_bytes(const KvShape& shape) const override { return cpu_->kv_block_bytes(shape); }
   void write_weight(const Weight& weight, const Box& box, const TensorView& values) override {
     cpu_->write_weight(weight, box, values);
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,11 +22,21 @@ struct SystemInfo {
 
 LOCKSTEP_API SystemInfo system_info();
 
-/// What one tensor-parallel rank holds. Every replica is cut alike.
+/// The limits of the CPU platform on this host.
+struct Roofline {
+  double bytes_per_second = 0;  ///< Read from memory.
+  double flops = 0;             ///< Of the matrix kernel, on operands that stay in the L1 cache.
+};
+
+/// Takes about a second, on as many threads as all the ranks of such an engine have.
+LOCKSTEP_API Roofline measure_roofline(const EngineOptions& options);
+
+/// What one rank holds.
 struct RankPlan {
   int query_heads = 0;
   int kv_heads = 0;
   int64_t weight_bytes = 0;
+  int64_t expert_bytes = 0;  ///< The part of the weights that is routed experts.
   int64_t kv_bytes_per_token = 0;
   int64_t scratch_bytes = 0;  ///< At most; pages are committed as they are used.
 };
@@ -41,11 +52,28 @@ struct EnginePlan {
   int max_model_len = 0;
   int64_t kv_cache_tokens = 0;
   int threads = 0;
-  std::vector<RankPlan> ranks;
+  std::vector<RankPlan> ranks;  ///< Replica by replica.
 };
 
 /// What an Engine would do with these options. Of a hub model only config.json is fetched.
 LOCKSTEP_API EnginePlan plan_engine(const EngineOptions& options);
+
+/// The time that the first rank has spent in one kind of op.
+struct OpTime {
+  std::string op;
+  bool in_prefill = false;  ///< In steps where most rows draw no token.
+  double seconds = 0;
+  double flops = 0;
+  double bytes = 0;
+};
+
+/// Empty for a dense model. A load counts pairs of a token and an expert, from all replicas.
+struct ExpertStats {
+  int64_t rebalances = 0;  ///< Those that have moved all their experts.
+  int64_t moved_experts = 0;
+  std::vector<int64_t> load_per_rank;                 ///< For each expert-parallel rank.
+  std::vector<std::vector<int64_t>> load_per_expert;  ///< For each layer that has experts.
+};
 
 /// Counters since the engine started, over all replicas. They include every request whose last
 /// output has been delivered.
@@ -59,7 +87,18 @@ struct EngineStats {
   int64_t preemptions = 0;
   int64_t kv_tokens_in_use = 0;
   int64_t peak_kv_tokens = 0;  ///< The sum of the replicas' peaks.
+  int64_t accepted_drafts = 0;
+  int64_t rejected_drafts = 0;
   std::vector<int64_t> requests_per_replica;
+  ExpertStats experts;
+  std::vector<OpTime> op_times;
+
+  /// The share of the drafts that were accepted, if there were any.
+  std::optional<double> acceptance_rate() const {
+    const int64_t drafts = accepted_drafts + rejected_drafts;
+    if (drafts == 0) return std::nullopt;
+    return static_cast<double>(accepted_drafts) / static_cast<double>(drafts);
+  }
 };
 
 }  // namespace lockstep

@@ -17,10 +17,19 @@ enum class LoadFormat : uint8_t {
   kDummy,  ///< Random weights, the same on every layout. Needs only config.json.
 };
 
+enum class Quantization : uint8_t { kNone, kInt8 };
+
+enum class SpeculativeMethod : uint8_t {
+  kNone,
+  kMtp,    ///< Drafts come from the model's multi-token-prediction layer.
+  kNgram,  ///< Drafts are what followed the last few tokens earlier in the sequence.
+};
+
 /// Joins processes that each construct an Engine with the same options. There are two layouts:
 ///
-/// - data_parallel_size processes. Each leads one replica, with its own requests, weights and
-/// sleep.
+/// - data_parallel_size processes. Each leads one replica, with its own requests. Replicas of a
+///   dense model also have their own weights and sleep; those that share experts all make the same
+///   calls that update, digest, sleep, wake or shut down.
 /// - tensor_parallel_size processes, and one replica. Each is one rank. Only the first takes
 ///   requests, and all make the same calls that update, digest, sleep or wake.
 struct Rendezvous {
@@ -31,11 +40,12 @@ struct Rendezvous {
   std::string prefix;  ///< Keeps apart the jobs that use one store.
 };
 
-/// See docs/cli.md, where most are flags. Of these only model, dtype, load_format, seed,
-/// logprobs_mode, max_model_len and platform can change an output.
+/// See docs/cli.md, where most are flags. Of these only model, dtype, quantization, load_format,
+/// seed, logprobs_mode, max_model_len and platform can change an output.
 struct EngineOptions {
   std::string model = "HuggingFaceTB/SmolLM2-135M-Instruct";  ///< A folder or a hub name.
   std::string dtype = "auto";  ///< "bfloat16" (which is "auto") or "float32".
+  Quantization quantization = Quantization::kNone;
   LoadFormat load_format = LoadFormat::kAuto;
   std::optional<int64_t> seed;  ///< By default random, and logged.
   /// Engines with one seed and different streams give their unseeded requests different seeds. By
@@ -45,6 +55,7 @@ struct EngineOptions {
 
   int tensor_parallel_size = 1;
   int data_parallel_size = 1;
+  int expert_tensor_parallel_size = 1;  ///< Ranks that share each expert.
   std::optional<int> threads;  ///< Per rank. By default the allowed CPUs, shared among ranks.
 
   std::optional<int> max_model_len;        ///< By default the model's own limit.
@@ -54,6 +65,13 @@ struct EngineOptions {
   bool enable_prefix_caching = true;
   bool enforce_eager = false;
 
+  bool enable_eplb = false;  ///< Move experts between ranks to even out their load.
+  int num_redundant_experts = 0;
+  std::optional<int> eplb_interval;  ///< Steps between rebalancings; by default 1,000.
+  SpeculativeMethod speculative_method = SpeculativeMethod::kNone;
+  std::optional<int> num_speculative_tokens;  ///< By default 1 for kMtp and 3 for kNgram.
+
+  std::string trace;  ///< A file that gets the timeline of every rank's ops at shutdown.
   std::string platform = "cpu";
   std::string backend = "auto";
   bool external_launcher = false;  ///< Take rank and world from torchrun, mpirun or srun.

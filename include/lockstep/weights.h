@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "lockstep/export.h"
+#include "lockstep/options.h"
 #include "lockstep/tensor.h"
 
 namespace lockstep {
@@ -25,7 +26,7 @@ struct NamedTensor {
   };
 
   /// As in the checkpoint. What FSDP, activation checkpointing, DDP, torch.compile and PEFT add to
-  /// it is stripped.
+  /// it is stripped. Experts may come one by one, or fused as transformers holds them.
   std::string name;
   TensorView values;
   std::optional<Shard> shard;
@@ -33,7 +34,8 @@ struct NamedTensor {
 
 /// What Engine::weights_digest() returns once an engine of that dtype holds these whole tensors.
 LOCKSTEP_API std::string digest(std::span<const NamedTensor> tensors,
-                                std::string_view dtype = "bfloat16");
+                                std::string_view dtype = "bfloat16",
+                                Quantization quantization = Quantization::kNone);
 
 /// A transaction on an engine's weights, in which no request runs. Once a call has thrown, the
 /// update is over: the engine serves the old version if nothing was written, and otherwise refuses

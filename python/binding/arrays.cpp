@@ -137,10 +137,11 @@ void bind_arrays(nb::module_& module) {
 
   module.def(
       "digest",
-      [](const std::vector<NamedArray>& tensors, std::string_view dtype) {
-        return without_gil([&] { return digest(tensors_of(tensors), dtype); });
+      [](const std::vector<NamedArray>& tensors, std::string_view dtype,
+         Quantization quantization) {
+        return without_gil([&] { return digest(tensors_of(tensors), dtype, quantization); });
       },
-      "tensors"_a, "dtype"_a = "bfloat16");
+      "tensors"_a, "dtype"_a, "quantization"_a);
 }
 
 }  // namespace lockstep::python

@@ -88,7 +88,7 @@ nb::object to_dict(const EnginePlan& plan) {
   nb::list ranks;
   for (const RankPlan& rank : plan.ranks) {
     ranks.append(dict("query_heads"_a = rank.query_heads, "kv_heads"_a = rank.kv_heads,
-                      "weight_bytes"_a = rank.weight_bytes,
+                      "weight_bytes"_a = rank.weight_bytes, "expert_bytes"_a = rank.expert_bytes,
                       "kv_bytes_per_token"_a = rank.kv_bytes_per_token,
                       "scratch_bytes"_a = rank.scratch_bytes));
   }
@@ -101,13 +101,18 @@ nb::object to_dict(const EnginePlan& plan) {
 
 nb::object to_dict(const EngineStats& stats) {
   const nb::handle dict(&PyDict_Type);
-  return dict("steps"_a = stats.steps, "prompt_tokens"_a = stats.prompt_tokens,
-              "generated_tokens"_a = stats.generated_tokens,
-              "computed_tokens"_a = stats.computed_tokens, "cached_tokens"_a = stats.cached_tokens,
-              "prefill_chunks"_a = stats.prefill_chunks, "preemptions"_a = stats.preemptions,
-              "kv_tokens_in_use"_a = stats.kv_tokens_in_use,
-              "peak_kv_tokens"_a = stats.peak_kv_tokens,
-              "requests_per_replica"_a = stats.requests_per_replica);
+  return dict(
+      "steps"_a = stats.steps, "prompt_tokens"_a = stats.prompt_tokens,
+      "generated_tokens"_a = stats.generated_tokens, "computed_tokens"_a = stats.computed_tokens,
+      "cached_tokens"_a = stats.cached_tokens, "prefill_chunks"_a = stats.prefill_chunks,
+      "preemptions"_a = stats.preemptions, "kv_tokens_in_use"_a = stats.kv_tokens_in_use,
+      "peak_kv_tokens"_a = stats.peak_kv_tokens,
+      "requests_per_replica"_a = stats.requests_per_replica,
+      "accepted_drafts"_a = stats.accepted_drafts, "rejected_drafts"_a = stats.rejected_drafts,
+      "acceptance_rate"_a = stats.acceptance_rate(), "rebalances"_a = stats.experts.rebalances,
+      "moved_experts"_a = stats.experts.moved_experts,
+      "expert_load_per_rank"_a = stats.experts.load_per_rank,
+      "expert_load"_a = stats.experts.load_per_expert);
 }
 
 void bind_options(nb::module_& module) {
@@ -118,6 +123,13 @@ void bind_options(nb::module_& module) {
   nb::enum_<LoadFormat>(module, "LoadFormat")
       .value("AUTO", LoadFormat::kAuto)
       .value("DUMMY", LoadFormat::kDummy);
+  nb::enum_<Quantization>(module, "Quantization")
+      .value("NONE", Quantization::kNone)
+      .value("INT8", Quantization::kInt8);
+  nb::enum_<SpeculativeMethod>(module, "SpeculativeMethod")
+      .value("NONE", SpeculativeMethod::kNone)
+      .value("MTP", SpeculativeMethod::kMtp)
+      .value("NGRAM", SpeculativeMethod::kNgram);
   nb::enum_<RunningRequests>(module, "RunningRequests")
       .value("FINISH", RunningRequests::kFinish)
       .value("ABORT", RunningRequests::kAbort)
@@ -132,12 +144,14 @@ void bind_options(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("model", &O::model)
       .def_rw("dtype", &O::dtype)
+      .def_rw("quantization", &O::quantization)
       .def_rw("load_format", &O::load_format)
       .def_rw("seed", &O::seed)
       .def_rw("seed_stream", &O::seed_stream)
       .def_rw("logprobs_mode", &O::logprobs_mode)
       .def_rw("tensor_parallel_size", &O::tensor_parallel_size)
       .def_rw("data_parallel_size", &O::data_parallel_size)
+      .def_rw("expert_tensor_parallel_size", &O::expert_tensor_parallel_size)
       .def_rw("threads", &O::threads)
       .def_rw("max_model_len", &O::max_model_len)
       .def_rw("max_num_seqs", &O::max_num_seqs)
@@ -145,6 +159,12 @@ void bind_options(nb::module_& module) {
       .def_rw("kv_cache_tokens", &O::kv_cache_tokens)
       .def_rw("enable_prefix_caching", &O::enable_prefix_caching)
       .def_rw("enforce_eager", &O::enforce_eager)
+      .def_rw("enable_eplb", &O::enable_eplb)
+      .def_rw("num_redundant_experts", &O::num_redundant_experts)
+      .def_rw("eplb_interval", &O::eplb_interval)
+      .def_rw("speculative_method", &O::speculative_method)
+      .def_rw("num_speculative_tokens", &O::num_speculative_tokens)
+      .def_rw("trace", &O::trace)
       .def_rw("platform", &O::platform)
       .def_rw("backend", &O::backend)
       .def_rw("external_launcher", &O::external_launcher)

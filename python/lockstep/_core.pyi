@@ -43,7 +43,7 @@ class NamedTensor:
     ) -> None:
         """`shard` is the whole tensor's shape, and the offset of `values` in it."""
 
-def digest(tensors: Sequence[NamedTensor], dtype: str = "bfloat16") -> str: ...
+def digest(tensors: Sequence[NamedTensor], dtype: str, quantization: Quantization) -> str: ...
 
 # Groups
 
@@ -358,6 +358,15 @@ class LogprobsMode(enum.Enum):
     TEMPERATURE = 1
     PROCESSED = 2
 
+class Quantization(enum.Enum):
+    NONE = 0
+    INT8 = 1
+
+class SpeculativeMethod(enum.Enum):
+    NONE = 0
+    MTP = 1
+    NGRAM = 2
+
 class LoadFormat(enum.Enum):
     AUTO = 0
     DUMMY = 1
@@ -373,12 +382,14 @@ class EngineOptions:
     def __init__(self) -> None: ...
     model: str
     dtype: str
+    quantization: Quantization
     load_format: LoadFormat
     seed: int | None
     seed_stream: int | None
     logprobs_mode: LogprobsMode
     tensor_parallel_size: int
     data_parallel_size: int
+    expert_tensor_parallel_size: int
     threads: int | None
     max_model_len: int | None
     max_num_seqs: int
@@ -386,6 +397,12 @@ class EngineOptions:
     kv_cache_tokens: int | None
     enable_prefix_caching: bool
     enforce_eager: bool
+    enable_eplb: bool
+    num_redundant_experts: int
+    eplb_interval: int | None
+    speculative_method: SpeculativeMethod
+    num_speculative_tokens: int | None
+    trace: str
     platform: str
     backend: str
     external_launcher: bool

@@ -9,9 +9,34 @@ from lockstep import _core
 
 T = TypeVar("T")
 
-_ALIASES = {"tp": "tensor_parallel_size", "dp": "data_parallel_size"}
+_ALIASES = {
+    "tp": "tensor_parallel_size",
+    "dp": "data_parallel_size",
+    "etp": "expert_tensor_parallel_size",
+}
+
+# vLLM gathers these options in dicts, where some have other names.
+_SECTIONS = {
+    "speculative_config": {
+        "method": "speculative_method",
+        "num_speculative_tokens": "num_speculative_tokens",
+    },
+    "eplb_config": {
+        "num_redundant_experts": "num_redundant_experts",
+        "step_interval": "eplb_interval",
+    },
+    "additional_config": {"expert_tensor_parallel_size": "expert_tensor_parallel_size"},
+}
+
+QUANTIZATIONS = {"none": _core.Quantization.NONE, "int8": _core.Quantization.INT8}
 
 _ENUMS: dict[str, Mapping[str, object]] = {
+    "quantization": QUANTIZATIONS,
+    "speculative_method": {
+        "none": _core.SpeculativeMethod.NONE,
+        "mtp": _core.SpeculativeMethod.MTP,
+        "ngram": _core.SpeculativeMethod.NGRAM,
+    },
     "load_format": {"auto": _core.LoadFormat.AUTO, "dummy": _core.LoadFormat.DUMMY},
     "logprobs_mode": {
         "raw_logprobs": _core.LogprobsMode.RAW,
@@ -33,12 +58,8 @@ _ALREADY_SO: dict[str, tuple[object, ...]] = {
     "disable_log_stats": (True,),
     "enable_chunked_prefill": (True,),
     "pipeline_parallel_size": (1,),
-    "expert_tensor_parallel_size": (1,),
-    "etp": (1,),
-    "enable_expert_parallel": (False,),
-    "enable_eplb": (False,),
+    "enable_expert_parallel": (False, True),  # Experts are always spread; only speed could tell.
     "enable_lora": (False,),
-    "quantization": (),
     "kv_cache_dtype": ("auto",),
     "tokenizer_mode": ("auto",),
     "skip_tokenizer_init": (False,),
@@ -97,13 +118,12 @@ def kv_cache_tokens_within(options: _core.EngineOptions, fraction: float, engine
     if not isinstance(fraction, int | float) or not 0 < fraction <= 1:
         raise _core.InvalidArgument(f"the share of memory is {fraction!r}; it must be in (0, 1]")
     plan = _core.plan_engine(options)
-    replicas = engines * options.data_parallel_size
-    budget = int(fraction * _core.available_memory_bytes()) // replicas
+    budget = int(fraction * _core.available_memory_bytes()) // engines
     fixed = sum(rank["weight_bytes"] + rank["scratch_bytes"] for rank in plan["ranks"])
     tokens = (budget - fixed) // sum(rank["kv_bytes_per_token"] for rank in plan["ranks"])
     if tokens <= 0:
         raise _core.InvalidArgument(
-            f"{fraction} of the available memory is {budget >> 20} MiB a replica, and weights and "
+            f"{fraction} of the available memory is {budget >> 20} MiB an engine, and weights and "
             f"scratch memory alone need {fixed >> 20} MiB"
         )
     return int(min(tokens, plan["kv_cache_tokens"]))
@@ -130,6 +150,12 @@ def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
     for alias, name in _ALIASES.items():
         if alias in given:
             set_once(given, name, given.pop(alias), alias)
+    for section, names in _SECTIONS.items():
+        entries = given.pop(section, {})
+        if not isinstance(entries, Mapping):
+            raise _core.InvalidArgument(f"{section} is {entries!r}; it must be a dict")
+        for key, value in entries.items():
+            set_once(given, choose(f"a key of {section}", key, names), value, section)
     if "compilation_config" in given:
         eager = _is_eager(given.pop("compilation_config"))
         # enforce_eager=False enforces nothing, so it leaves the choice to the config.

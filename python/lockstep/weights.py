@@ -22,9 +22,12 @@ def each_tensor(named_tensors: NamedTensors) -> Iterator[_core.NamedTensor]:
         yield _arrays.named_tensor(*pair)
 
 
-def digest(named_tensors: NamedTensors, dtype: object = "bfloat16") -> str:
-    """What LLM.weights_digest() returns once an engine of that dtype holds these tensors."""
-    return _core.digest(list(each_tensor(named_tensors)), _options.dtype_name(dtype))
+def digest(
+    named_tensors: NamedTensors, dtype: object = "bfloat16", quantization: str | None = None
+) -> str:
+    """What LLM.weights_digest() returns once an engine with those options holds these tensors."""
+    method = _options.choose("quantization", quantization or "none", _options.QUANTIZATIONS)
+    return _core.digest(list(each_tensor(named_tensors)), _options.dtype_name(dtype), method)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
+#include <vector>
 
 namespace lockstep {
 
@@ -16,6 +18,7 @@ struct Range {
   constexpr int64_t size() const { return end - begin; }
   constexpr bool empty() const { return end == begin; }
   constexpr Range scaled(int64_t factor) const { return {begin * factor, end * factor}; }
+  constexpr Range shifted(int64_t by) const { return {begin + by, end + by}; }
   bool operator==(const Range&) const = default;
 };
 
@@ -25,6 +28,13 @@ constexpr Range even_share(int64_t total, int64_t parts, int64_t index) {
   const int64_t longer = total % parts;
   const int64_t begin = index * length + std::min(index, longer);
   return {begin, begin + length + (index < longer ? 1 : 0)};
+}
+
+inline std::vector<Range> laid_end_to_end(std::span<const int64_t> lengths) {
+  std::vector<Range> ranges;
+  for (const int64_t length : lengths)
+    ranges.push_back(Range{0, length}.shifted(ranges.empty() ? 0 : ranges.back().end));
+  return ranges;
 }
 
 }  // namespace lockstep

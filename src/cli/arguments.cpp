@@ -80,7 +80,8 @@ class Flags {
     CLI::Option* option =
         add_parser(names, help, [&value](const std::string& text) { parse_into(text, value); });
     if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string>) {
-      option->description(fmt::format("{} ({})", help, value));
+      const std::string fallback = fmt::to_string(value);
+      if (!fallback.empty()) option->description(fmt::format("{} ({})", help, fallback));
     }
     return option->option_text(kPlaceholder<T>);
   }
@@ -151,8 +152,11 @@ void add_engine_flags(CLI::App& command, EngineOptions& o) {
   flags.add("-m,--model", o.model, "A folder or a hub name")->option_text("NAME");
   flags.add("--tp,--tensor-parallel-size", o.tensor_parallel_size, "Ranks that share the model");
   flags.add("--dp,--data-parallel-size", o.data_parallel_size, "Replicas of the model");
+  flags.add("--etp,--expert-tensor-parallel-size", o.expert_tensor_parallel_size,
+            "Ranks that share each expert");
   flags.add("--threads", o.threads, "Per rank (the allowed CPUs, shared among the ranks)");
   flags.add("--dtype", o.dtype, "auto is bfloat16")->option_text("auto|bfloat16|float32");
+  flags.add("--quantization", o.quantization, kQuantizations, "Of the matrices, while loading");
   flags.add("--seed", o.seed, "Rows without a seed derive theirs from this one (random)");
   flags.add("--max-model-len", o.max_model_len, "Prompt and output tokens (the model's limit)");
   flags.add("--max-num-seqs", o.max_num_seqs, "Samples that run at once in a replica");
@@ -162,6 +166,13 @@ void add_engine_flags(CLI::App& command, EngineOptions& o) {
   flags.add("--enforce-eager", o.enforce_eager, "Launch op by op, not as a graph");
   flags.add("--load-format", o.load_format, kLoadFormats, "dummy makes up random weights");
   flags.add("--logprobs-mode", o.logprobs_mode, kLogprobsModes, "Which distribution is reported");
+  flags.add("--enable-eplb", o.enable_eplb, "Move experts to even out the ranks' load");
+  flags.add("--num-redundant-experts", o.num_redundant_experts, "Spare slots for busy experts");
+  flags.add("--eplb-interval", o.eplb_interval, "Steps between rebalancings (1000)");
+  flags.add("--speculative-method", o.speculative_method, kSpeculativeMethods, "What makes drafts");
+  flags.add("--num-speculative-tokens", o.num_speculative_tokens,
+            "A step's drafts (mtp 1, ngram 3)");
+  flags.add("--trace", o.trace, "Write each rank's ops here, for Perfetto")->option_text("FILE");
   flags.add("--platform", o.platform, "Where the model runs")->option_text("NAME");
   flags.add("--backend", o.backend, "What carries the collectives")->option_text("NAME");
   flags.add("--external-launcher", o.external_launcher, "Run under torchrun, mpirun or srun");
@@ -256,6 +267,7 @@ void add_bench(CLI::App& app, Arguments& arguments) {
       ->check(CLI::IsMember(bench_workload_names()))
       ->option_text(fmt::to_string(fmt::join(bench_workload_names(), ",")));
   flags.add("--repeats", arguments.bench.repeats, "Report the median of this many runs");
+  flags.add("--roofline", arguments.bench.roofline, "Measure the machine's limits too");
   command.add_flag("--json", arguments.bench.json, "Print JSON");
   add_engine_flags(command, arguments.engine);
 

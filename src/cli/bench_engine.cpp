@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <numeric>
 #include <random>
 
 #include "base/error.h"
@@ -9,6 +10,8 @@
 #include "base/mailbox.h"
 #include "base/progress.h"
 #include "cli/commands.h"
+#include "cli/op_table.h"
+#include "cli/option_names.h"
 #include "cli/output.h"
 #include "cli/rates.h"
 #include "cli/stopwatch.h"
@@ -135,7 +138,8 @@ int64_t peak_resident_bytes() {
   return total;
 }
 
-Json measure(Bench& bench, const Workload& work, int repeats) {
+Json measure(Engine& engine, Bench& bench, const Workload& work, int repeats) {
+  const EngineStats before = engine.stats();
   std::vector<double> rates;
   std::vector<double> seconds;
   for (int repeat = 1; repeat <= repeats; ++repeat) {
@@ -150,7 +154,11 @@ Json measure(Bench& bench, const Workload& work, int repeats) {
     }
   }
   const Json rate = rates.empty() ? Json() : Json(median(rates));
-  return Json::Object{{"tokens_per_second", rate}, {"seconds", median(seconds)}, {"runs", rates}};
+  return Json::Object{{"tokens_per_second", rate},
+                      {"seconds", median(seconds)},
+                      {"runs", rates},
+                      {"mean_seconds", std::reduce(seconds.begin(), seconds.end()) / repeats},
+                      {"ops", ops_between(before, engine.stats(), repeats)}};
 }
 
 Json report_json(const Engine& engine, const EngineOptions& options, double load_seconds,
@@ -160,12 +168,14 @@ Json report_json(const Engine& engine, const EngineOptions& options, double load
   int64_t weight_bytes = 0;
   int64_t kv_bytes_per_token = 0;
   for (const RankPlan& rank : plan.ranks) {
-    weight_bytes += rank.weight_bytes * options.data_parallel_size;
+    weight_bytes += rank.weight_bytes;
     kv_bytes_per_token += rank.kv_bytes_per_token;
   }
+  kv_bytes_per_token /= options.data_parallel_size;
   return Json::Object{
       {"model", options.model},
       {"dtype", plan.dtype},
+      {"quantization", name_of(options.quantization, kQuantizations)},
       {"kernel_set", plan.kernel_set},
       {"tensor_parallel_size", options.tensor_parallel_size},
       {"data_parallel_size", options.data_parallel_size},
@@ -192,6 +202,7 @@ std::string report_text(const Json& report) {
     const std::string shown = rate.is_null() ? "-" : fmt::format("{:.1f}", rate.as_double());
     text += fmt::format("{:<10} {:>10} {:>9.3f}\n", name, shown, result["seconds"].as_double());
   }
+  text += op_tables(report);
   return text + fmt::format("\nloaded in {:.2f} s; weights {}, peak KV {}, peak resident {}\n",
                             report["load_seconds"].as_double(), bytes("weight_bytes"),
                             bytes("peak_kv_bytes"), bytes("peak_resident_bytes"));
@@ -216,10 +227,15 @@ int bench_engine(const BenchOptions& options, const EngineOptions& engine_option
   Json::Object results;
   for (const Workload& work : kWorkloads) {
     if (options.workloads.empty() || std::ranges::count(options.workloads, work.name) > 0) {
-      results.emplace_back(work.name, measure(bench, work, options.repeats));
+      results.emplace_back(work.name, measure(engine, bench, work, options.repeats));
     }
   }
-  const Json report = report_json(engine, engine_options, load_seconds, std::move(results));
+  Json report = report_json(engine, engine_options, load_seconds, std::move(results));
+  if (options.roofline && engine_options.platform == "cpu" && !engine_options.external_launcher) {
+    const Roofline roofline = measure_roofline(engine_options);
+    report.set("roofline", Json::Object{{"bytes_per_second", roofline.bytes_per_second},
+                                        {"flops", roofline.flops}});
+  }
   write_report("-", options.json ? report.dump(2) + '\n' : report_text(report));
   return kExitDone;
 }

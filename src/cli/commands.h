@@ -38,6 +38,7 @@ int generate(const GenerateOptions& options, EngineOptions engine_options);
 
 struct BenchOptions {
   std::vector<std::string> workloads;  ///< Empty for all.
+  bool roofline = true;
   int repeats = 3;
   bool json = false;
 };

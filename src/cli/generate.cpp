@@ -59,10 +59,13 @@ Json stats_json(const JobReport& job, const Engine& engine) {
       {"kv_tokens_in_use", stats.kv_tokens_in_use},
       {"peak_kv_tokens", stats.peak_kv_tokens},
       {"requests_per_replica", stats.requests_per_replica},
-      // The engine neither speculates nor moves experts.
-      {"accepted_drafts", 0},
-      {"rejected_drafts", 0},
-      {"rebalances", 0},
+      {"accepted_drafts", stats.accepted_drafts},
+      {"rejected_drafts", stats.rejected_drafts},
+      {"acceptance_rate", stats.acceptance_rate() ? Json(*stats.acceptance_rate()) : Json()},
+      {"rebalances", stats.experts.rebalances},
+      {"moved_experts", stats.experts.moved_experts},
+      {"expert_load_per_rank", stats.experts.load_per_rank},
+      {"expert_load", stats.experts.load_per_expert},
   };
 }
 
@@ -96,9 +99,11 @@ void log_summary(const JobReport& job, const Engine& engine, const Output& outpu
                  output.is_resumable() ? "; --resume goes on from there" : "");
     return;
   }
-  const int64_t tokens = engine.stats().generated_tokens;
+  const EngineStats stats = engine.stats();
+  const int64_t tokens = stats.generated_tokens;
   log::info("rows: {}; new tokens: {} in {:.2f} s, {:.0f} tokens/s", job.written.rows, tokens,
             job.run_seconds, static_cast<double>(tokens) / job.run_seconds);
+  if (const auto rate = stats.acceptance_rate()) log::info("drafts accepted: {:.0f}%", 100 * *rate);
   if (job.written.rows == 0) log::warning("the input has no rows");
   if (job.written.failed > 0)
     log::error("{} of {} rows failed", job.written.failed, job.written.rows);

@@ -30,6 +30,7 @@ Json plan_json(const EnginePlan& plan, const EngineOptions& options) {
         {"query_heads", rank.query_heads},
         {"kv_heads", rank.kv_heads},
         {"weight_bytes", rank.weight_bytes},
+        {"expert_bytes", rank.expert_bytes},
         {"kv_bytes_per_token", rank.kv_bytes_per_token},
         {"scratch_bytes", rank.scratch_bytes},
     });
@@ -45,6 +46,7 @@ Json plan_json(const EnginePlan& plan, const EngineOptions& options) {
       {"kv_cache_tokens", plan.kv_cache_tokens},
       {"tensor_parallel_size", options.tensor_parallel_size},
       {"data_parallel_size", options.data_parallel_size},
+      {"expert_tensor_parallel_size", options.expert_tensor_parallel_size},
       {"threads", plan.threads},
       {"ranks", ranks},
   };
@@ -76,12 +78,14 @@ std::string plan_text(const EnginePlan& plan, const EngineOptions& options) {
       plan.model_path, plan.architecture, plan.parameters, plan.vocab_size, plan.dtype,
       plan.max_model_len, options.data_parallel_size, options.tensor_parallel_size, plan.threads,
       plan.kv_cache_tokens);
-  constexpr const char* kRow = "{:>7} {:>6} {:>9} {:>10} {:>13} {:>10}\n";
-  text += fmt::format(kRow, "TP rank", "heads", "KV heads", "weights", "KV per token", "scratch");
+  constexpr const char* kRow = "{:>4} {:>6} {:>9} {:>10} {:>11} {:>13} {:>10}\n";
+  text += fmt::format(kRow, "rank", "heads", "KV heads", "weights", "of experts", "KV per token",
+                      "scratch");
   for (size_t i = 0; i < plan.ranks.size(); ++i) {
     const RankPlan& rank = plan.ranks[i];
     text += fmt::format(kRow, i, rank.query_heads, rank.kv_heads, bytes(rank.weight_bytes),
-                        bytes(rank.kv_bytes_per_token), bytes(rank.scratch_bytes));
+                        bytes(rank.expert_bytes), bytes(rank.kv_bytes_per_token),
+                        bytes(rank.scratch_bytes));
   }
   return text;
 }

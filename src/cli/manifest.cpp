@@ -84,6 +84,7 @@ Json describe_job(const Input& input, const RowDefaults& defaults, const EngineO
     if (name != "seed") manifest.set(name, value);
   }
   manifest.set("chat", defaults.chat);
+  manifest.set("quantization", name_of(options.quantization, kQuantizations));
   manifest.set("load_format", name_of(options.load_format, kLoadFormats));
   manifest.set("logprobs_mode", name_of(options.logprobs_mode, kLogprobsModes));
   manifest.set("platform", options.platform);

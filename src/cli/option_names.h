@@ -15,6 +15,14 @@ using Named = std::pair<std::string_view, Enum>;
 inline constexpr Named<LoadFormat> kLoadFormats[] = {{"auto", LoadFormat::kAuto},
                                                      {"dummy", LoadFormat::kDummy}};
 
+inline constexpr Named<Quantization> kQuantizations[] = {{"none", Quantization::kNone},
+                                                         {"int8", Quantization::kInt8}};
+
+inline constexpr Named<SpeculativeMethod> kSpeculativeMethods[] = {
+    {"none", SpeculativeMethod::kNone},
+    {"mtp", SpeculativeMethod::kMtp},
+    {"ngram", SpeculativeMethod::kNgram}};
+
 inline constexpr Named<LogprobsMode> kLogprobsModes[] = {
     {"raw_logprobs", LogprobsMode::kRaw},
     {"temperature_logprobs", LogprobsMode::kTemperature},

@@ -6,13 +6,20 @@ lockstep_module(cpu
     kernels/kernel_set.cpp
     kernels/scalar_math.cpp
     kernels/targets.cpp
+    kv_layout.cpp
     mapping.cpp
     packing.cpp
+    roofline.cpp
+    router.cpp
     sampler.cpp
     scratch_plan.cpp
     stages/attention.cpp
     stages/collective.cpp
+    stages/expert_dispatch.cpp
+    stages/experts.cpp
+    stages/latent_attention.cpp
     stages/linear.cpp
+    stages/product.cpp
     stages/rotary_kv_write.cpp
     stages/rowwise.cpp
     stages/sample.cpp
@@ -21,7 +28,7 @@ lockstep_module(cpu
 # Only Highway's headers are used: we choose among its targets ourselves.
 target_include_directories(lockstep_cpu SYSTEM PRIVATE ${hwy_INCLUDE_DIRS})
 
-set_source_files_properties(packing.cpp sampler.cpp stages/rotary_kv_write.cpp
+set_source_files_properties(kv_layout.cpp packing.cpp sampler.cpp
                             PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(lockstep_cpu PRIVATE kernels/dot_product_tiles.cpp)

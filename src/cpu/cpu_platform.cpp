@@ -59,12 +59,14 @@ class CpuPlatform : public Platform {
     return packed_bytes(dtype, shape);
   }
 
-  size_t kv_block_bytes(Dtype dtype, int heads, int head_dim) const override {
-    return heads * KvLayout(dtype, head_dim).head_bytes();
+  size_t kv_block_bytes(const KvShape& shape) const override {
+    return shape.heads * KvLayout(shape).head_bytes();
   }
 
   void write_weight(const Weight& weight, const Box& box, const TensorView& values) override {
     check_box(weight, box, values);
+    check_invariant(weight.dtype != Dtype::kI8 || box.extent[1] == weight.shape[1],
+                    "an int8 matrix is written in whole rows");
     std::byte* storage = memory_.address(weight.location);
     if (weight.shape.ndim() == 1) return pack(storage, weight, box, values);
     // A task is the box's part of one panel.

@@ -12,17 +12,21 @@
 namespace lockstep::cpu {
 namespace {
 
-StagePtr make_stage(const StageContext& context, const OpGroup& group) {
+using Clock = std::chrono::steady_clock;
+
+void add_stages(const StageContext& context, const OpGroup& group, Stages& stages) {
+  const Op& op = group.ops[0];
   switch (group.kind) {
-    case StageKind::kLinear: return make_linear(context, group.ops);
-    case StageKind::kGatedLinear: return make_gated_linear(context, group.ops);
-    case StageKind::kRotaryKvWrite: return make_rotary_kv_write(context, group.ops[0]);
-    case StageKind::kAttention: return make_attention(context, group.ops[0]);
-    case StageKind::kCollective: return make_collective(context, group.ops[0]);
-    case StageKind::kSample: return make_sample(context, group.ops[0]);
-    case StageKind::kRowwise: break;
+    case StageKind::kRowwise: return stages.push_back(make_rowwise(context, group.ops));
+    case StageKind::kLinear: return stages.push_back(make_linear(context, group.ops));
+    case StageKind::kGatedLinear: return stages.push_back(make_gated_linear(context, group.ops));
+    case StageKind::kRotaryKvWrite: return stages.push_back(make_rotary_kv_write(context, op));
+    case StageKind::kAttention: return stages.push_back(make_attention(context, op));
+    case StageKind::kLatentAttention: return add_latent_attention(context, op, stages);
+    case StageKind::kExperts: return add_experts(context, op, stages);
+    case StageKind::kCollective: return stages.push_back(make_collective(context, op));
+    case StageKind::kSample: return stages.push_back(make_sample(context, op));
   }
-  return make_rowwise(context, group.ops);
 }
 
 class CpuExecutable : public Executable {
@@ -31,13 +35,18 @@ class CpuExecutable : public Executable {
                 const Memory& memory, ThreadTeam& team)
       : team_(team),
         eager_(options.eager),
+        on_op_(options.on_op),
         max_rows_(program.max_rows),
         rank_(program.rank),
         group_size_(program.group_size) {
     const std::vector<OpGroup> groups = group_ops(program, eager_);
-    const std::vector<Matrix> matrices = allocate_values(program, plan_scratch(program, groups));
-    const StageContext context{program, kernels, memory, matrices, options.group, team.size()};
-    for (const OpGroup& group : groups) stages_.push_back(make_stage(context, group));
+    const ScratchPlan plan = plan_scratch(program, groups);
+    const std::vector<Matrix> matrices = allocate_values(program, plan);
+    const StageContext context{program,    options,  kernels,
+                               memory,     matrices, values_->data() + plan.workspace_offset,
+                               team.size()};
+    for (const OpGroup& group : groups) add_stages(context, group, stages_);
+    starts_.resize(stages_.size() + 1);
     chain_prefetches();
     allocate_thread_scratch();
     segments_.reserve(max_rows_);
@@ -46,12 +55,16 @@ class CpuExecutable : public Executable {
   void launch(const Batch& batch) override {
     check_invariant(batch.rows() <= max_rows_, "a batch fits its program");
     cut_segments(batch);
-    const Step step{batch, segments_, even_share(batch.rows(), group_size_, rank_)};
+    const Step step{batch, segments_, rank_, group_size_};
     const std::span<const StagePtr> stages = stages_;
     if (eager_) {
       for (size_t i = 0; i < stages.size(); ++i) run(step, stages.subspan(i, 1));
     } else {
       run(step, stages);
+    }
+    starts_.back() = Clock::now();
+    for (size_t i = 0; on_op_ && i < stages.size(); ++i) {
+      on_op_({stages[i]->name(), starts_[i], starts_[i + 1], stages[i]->work(step)});
     }
   }
 
@@ -103,6 +116,7 @@ class CpuExecutable : public Executable {
       std::byte* scratch = thread_scratch_->data() + member.index() * thread_scratch_stride_;
       for (const StagePtr& stage : stages) {
         if (&stage != stages.data()) member.barrier();
+        if (member.index() == 0) starts_[&stage - stages_.data()] = Clock::now();
         run_stage(*stage, step, member, reinterpret_cast<float*>(scratch));
       }
     };
@@ -123,13 +137,15 @@ class CpuExecutable : public Executable {
 
   ThreadTeam& team_;
   bool eager_;
+  std::function<void(const OpRecord&)> on_op_;
   int max_rows_;
   int rank_;
   int group_size_;
   std::optional<Mapping> values_;
   std::optional<Mapping> thread_scratch_;
   size_t thread_scratch_stride_ = 0;
-  std::vector<StagePtr> stages_;
+  Stages stages_;
+  std::vector<Clock::time_point> starts_;
   std::vector<Chunk> segments_;
   std::atomic<bool> failed_{false};
   std::exception_ptr failure_;

@@ -12,7 +12,10 @@ StageKind kind_of(const Op& op) {
   if (is<op::Linear>(op)) return StageKind::kLinear;
   if (is<op::RotaryKvWrite>(op)) return StageKind::kRotaryKvWrite;
   if (is<op::PagedAttention>(op)) return StageKind::kAttention;
-  if (is<op::AllReduce, op::AllGather, op::AllToAll>(op)) return StageKind::kCollective;
+  if (is<op::LatentAttention>(op)) return StageKind::kLatentAttention;
+  if (is<op::Experts>(op)) return StageKind::kExperts;
+  if (is<op::AllReduce, op::AllGather, op::AllToAll, op::JoinRows>(op))
+    return StageKind::kCollective;
   if (is<op::Sample>(op)) return StageKind::kSample;
   return StageKind::kRowwise;
 }
@@ -21,8 +24,8 @@ bool can_join(const Op& first, const Op& next) {
   const StageKind kind = kind_of(first);
   if (kind != kind_of(next)) return false;
   if (kind == StageKind::kLinear) return first.inputs == next.inputs;
-  // A gather reads other rows than its own, which a store before it may not have written yet.
-  return kind == StageKind::kRowwise && !is<op::GatherRows>(next);
+  // These read other rows than their own, which the ops before them may not have written yet.
+  return kind == StageKind::kRowwise && !is<op::GatherRows, op::SelectRows>(next);
 }
 
 std::vector<int> count_uses(const Program& program) {

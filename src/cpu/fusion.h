@@ -13,11 +13,13 @@ enum class StageKind : uint8_t {
   kGatedLinear,
   kRotaryKvWrite,
   kAttention,
+  kLatentAttention,
+  kExperts,
   kCollective,
   kSample,
 };
 
-/// Consecutive ops that run as one stage.
+/// Consecutive ops that run as one stage, or an op that takes several.
 struct OpGroup {
   StageKind kind = StageKind::kRowwise;
   std::span<const Op> ops;

@@ -1,9 +1,11 @@
 #include "cpu/packing.h"
 
 #include <cstring>
+#include <vector>
 
 #include "cpu/panel.h"
 #include "tensor/floats.h"
+#include "tensor/int8.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -85,6 +87,47 @@ void clear_padding(std::byte* storage, const Weight& weight, const Box& box) {
   }
 }
 
+// An int8 row's first lane. Its scale is in the same lane of the panel's last line.
+template <typename Byte>
+Byte* int8_row(Byte* storage, const Weight& weight, int64_t row) {
+  return storage + row / kPanelWidth * panel_bytes(Dtype::kI8, weight.shape[1]) +
+         row % kPanelWidth * kLaneBytes;
+}
+
+void pack_int8(std::byte* storage, const Weight& weight, const Box& box, const TensorView& values) {
+  const int64_t lines = panel_lines(Dtype::kI8, weight.shape[1]) - 1;
+  RowQuantizer quantizer;
+  std::vector<int8_t> row(lines * kLaneBytes);
+  for (int64_t i = 0; i < box.extent[0]; ++i) {
+    const float scale = quantizer.quantize(values, i, row.data());
+    std::byte* lane = int8_row(storage, weight, box.offset[0] + i);
+    for (int64_t line = 0; line < lines; ++line, lane += kLineBytes) {
+      uint32_t four = 0;
+      std::memcpy(&four, &row[line * kLaneBytes], kLaneBytes);
+      four ^= 0x80808080;  // Adds 128 to each.
+      std::memcpy(lane, &four, kLaneBytes);
+    }
+    std::memcpy(lane, &scale, sizeof scale);
+  }
+}
+
+template <typename Given>
+void unpack_int8(const std::byte* storage, const Weight& weight, const Box& box,
+                 const TensorView& values) {
+  const int64_t lines = panel_lines(Dtype::kI8, weight.shape[1]) - 1;
+  for (int64_t i = 0; i < box.extent[0]; ++i) {
+    const std::byte* row = int8_row(storage, weight, box.offset[0] + i);
+    float scale = 0;
+    std::memcpy(&scale, row + lines * kLineBytes, sizeof scale);
+    Given* const given = static_cast<Given*>(values.data) + i * values.strides[0];
+    for (int64_t k = 0; k < box.extent[1]; ++k) {
+      const auto stored = static_cast<int>(row[panel_index<uint8_t>(0, box.offset[1] + k)]);
+      const auto level = static_cast<float>(stored - Int8Block::kWeightOffset);
+      given[k * values.strides[1]] = convert_float<Given>(level * scale);
+    }
+  }
+}
+
 }  // namespace
 
 size_t packed_bytes(Dtype dtype, const Shape& shape) {
@@ -93,6 +136,7 @@ size_t packed_bytes(Dtype dtype, const Shape& shape) {
 }
 
 void pack(std::byte* storage, const Weight& weight, const Box& box, const TensorView& values) {
+  if (weight.dtype == Dtype::kI8) return pack_int8(storage, weight, box, values);
   if (transpose_lanes(storage, weight, box, values)) return;
   transfer_box(storage, weight, box, values, [&]<typename Stored>(Stored& stored, auto given) {
     const bool is_rounded = weight.dtype == Dtype::kBF16;
@@ -104,6 +148,11 @@ void pack(std::byte* storage, const Weight& weight, const Box& box, const Tensor
 
 void unpack(const std::byte* storage, const Weight& weight, const Box& box,
             const TensorView& values) {
+  if (weight.dtype == Dtype::kI8) {
+    return with_float_type(values.dtype, [&]<typename Given>(Given) {
+      unpack_int8<Given>(storage, weight, box, values);
+    });
+  }
   transfer_box(
       const_cast<std::byte*>(storage), weight, box, values,
       []<typename Given>(auto stored, Given& given) { given = convert_float<Given>(stored); });

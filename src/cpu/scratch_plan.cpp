@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cpu/thread_team.h"
+#include "cpu/stages/stage.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -54,9 +54,14 @@ std::vector<Range> find_lives(std::span<const OpGroup> groups, std::span<const H
   return lives;
 }
 
-// An odd number of cache lines, so that the rows of a tile fall into different cache sets.
-size_t row_stride(const ValueType& type) {
-  return (ceil_div(type.width * size_of(type.dtype), kCacheLine) | 1) * kCacheLine;
+size_t workspace_bytes(const Program& program, std::span<const OpGroup> groups) {
+  size_t bytes = 0;
+  for (const auto& [kind, ops] : groups) {
+    if (kind == StageKind::kExperts) bytes = std::max(bytes, experts_workspace(program, ops[0]));
+    if (kind == StageKind::kLatentAttention)
+      bytes = std::max(bytes, latent_attention_workspace(program, ops[0]));
+  }
+  return bytes;
 }
 
 }  // namespace
@@ -94,6 +99,8 @@ ScratchPlan plan_scratch(const Program& program, std::span<const OpGroup> groups
     plan.placements[value] = plan.placements[homes[value].owner];
     plan.placements[value].offset += homes[value].column_offset;
   }
+  plan.workspace_offset = plan.bytes;
+  plan.bytes += workspace_bytes(program, groups);
   return plan;
 }
 

@@ -1,5 +1,7 @@
 #include "engine/dispatcher.h"
 
+#include <numeric>
+
 #include "base/log.h"
 
 namespace lockstep::engine {
@@ -7,6 +9,10 @@ namespace {
 
 constexpr std::chrono::milliseconds kPollInterval{50};
 constexpr const char* kShutDown = "the engine has been shut down";
+
+int64_t total_load(const EngineStats& stats) {
+  return std::reduce(stats.experts.load_per_rank.begin(), stats.experts.load_per_rank.end());
+}
 
 }  // namespace
 
@@ -49,6 +55,10 @@ EngineStats Dispatcher::stats() const {
   for (const EngineStats& replica : replica_stats_) {
     for (const auto counter : worker::kCounters) total.*counter += replica.*counter;
   }
+  if (replica_stats_.empty()) return total;
+  total.op_times = replica_stats_.front().op_times;
+  // Each replica reports the load of all, so the latest report counts.
+  total.experts = std::ranges::max_element(replica_stats_, {}, total_load)->experts;
   return total;
 }
 

@@ -20,6 +20,14 @@ SystemInfo system_info() {
           .available_memory_bytes = available_host_memory()};
 }
 
+Roofline measure_roofline(const EngineOptions& options) {
+  engine::validate_layout(options);
+  const int ranks = options.data_parallel_size * options.tensor_parallel_size;
+  const weights::Precision precision(options);
+  return engine::measure_cpu(std::max(ranks * worker::threads_per_rank(options, ranks), 1),
+                             precision.is_int8 ? Dtype::kI8 : precision.compute);
+}
+
 EnginePlan plan_engine(const EngineOptions& options) {
   const EngineOptions resolved = engine::resolve_options(options, weights::ModelFiles::kConfig);
   const int ranks = options.data_parallel_size * options.tensor_parallel_size;

@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "weights/inspection.h"
+#include "lockstep/comm/mesh.h"
+#include "weights/precision.h"
 
 namespace lockstep::engine {
 namespace {
@@ -13,6 +14,8 @@ constexpr int64_t kMaxRanks = 1024;
 constexpr int64_t kMaxThreads = 1024;
 constexpr int64_t kMaxBatch = 1 << 20;
 constexpr int64_t kMaxTokens = int64_t{1} << 35;
+constexpr int64_t kMaxRedundantExperts = 4096;
+constexpr int64_t kMaxDrafts = 64;
 constexpr double kMaxTimeout = 1e8;
 
 void require_count(std::string_view name, std::optional<int64_t> value, int64_t limit) {
@@ -42,7 +45,29 @@ void validate_limits(const EngineOptions& options) {
   require_count("max_num_seqs", options.max_num_seqs, kMaxBatch);
   require_count("max_num_batched_tokens", options.max_num_batched_tokens, kMaxBatch);
   require_count("kv_cache_tokens", options.kv_cache_tokens, kMaxTokens);
-  weights::parse_compute_dtype(options.dtype);
+  const weights::Precision precision(options);
+  if (!options.trace.empty() && options.rendezvous &&
+      options.rendezvous->processes != options.data_parallel_size) {
+    fail<InvalidArgument>("there is no trace of ranks that shut down each on its own");
+  }
+}
+
+void validate_experts(const EngineOptions& options) {
+  const comm::Mesh mesh(options.data_parallel_size, options.tensor_parallel_size,
+                        options.expert_tensor_parallel_size);
+  require_count("eplb_interval", options.eplb_interval, std::numeric_limits<int>::max());
+  if (options.num_redundant_experts != 0)
+    require_count("num_redundant_experts", options.num_redundant_experts, kMaxRedundantExperts);
+  if (!options.enable_eplb && (options.eplb_interval || options.num_redundant_experts != 0)) {
+    fail<InvalidArgument>("{} needs enable_eplb",
+                          options.eplb_interval ? "eplb_interval" : "num_redundant_experts");
+  }
+}
+
+void validate_speculation(const EngineOptions& options) {
+  require_count("num_speculative_tokens", options.num_speculative_tokens, kMaxDrafts);
+  if (options.num_speculative_tokens && options.speculative_method == SpeculativeMethod::kNone)
+    fail<InvalidArgument>("num_speculative_tokens needs speculative_method");
 }
 
 }  // namespace
@@ -62,6 +87,9 @@ EngineOptions resolve_options(EngineOptions options, weights::ModelFiles most) {
   using weights::ModelFiles;
   validate_layout(options);
   validate_limits(options);
+  validate_experts(options);
+  validate_speculation(options);
+  if (!options.trace.empty()) options.trace = std::filesystem::absolute(options.trace);
   const bool is_dummy = options.load_format == LoadFormat::kDummy;
   const ModelFiles files =
       std::min(most, is_dummy ? ModelFiles::kConfigAndTokenizer : ModelFiles::kAll);

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/plugins.h"
 #include "cpu/cpu_platform.h"
+#include "cpu/roofline.h"
 #include "lockstep/platform_backends.h"
 
 namespace lockstep::engine {
@@ -17,6 +18,10 @@ std::unique_ptr<Platform> make_platform(const PlatformOptions& options) {
       "the platform \"{}\" is unknown; these are known: {}. LOCKSTEP_PLUGIN_PATH adds folders of "
       "plugins",
       options.name, fmt::join(platform_names(), ", "));
+}
+
+Roofline measure_cpu(int threads, Dtype matrices) {
+  return cpu::measure_roofline(threads, matrices);
 }
 
 std::vector<std::string> platform_names() {

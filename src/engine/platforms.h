@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/info.h"
 #include "lockstep/plugin/platform.h"
 
 namespace lockstep::engine {
@@ -12,5 +13,7 @@ namespace lockstep::engine {
 std::unique_ptr<Platform> make_platform(const PlatformOptions& options);
 
 std::vector<std::string> platform_names();
+
+Roofline measure_cpu(int threads, Dtype matrices);
 
 }  // namespace lockstep::engine

@@ -61,9 +61,8 @@ void lead_for_driver(comm::World& world, worker::Rank& rank, int tp_size, Driver
   });
 }
 
-void lead_other_replica(comm::World& world, worker::Rank& rank) {
+void lead_other_replica(comm::World& world, worker::Rank& rank, Mailbox<Command>& commands) {
   Link link(world, world.rank());
-  Mailbox<Command> commands;
   const std::jthread relay([&] {
     guard(world, [&] { receive_all(link.commands, commands); });
     commands.close();
@@ -73,14 +72,15 @@ void lead_other_replica(comm::World& world, worker::Rank& rank) {
   });
 }
 
-void serve(comm::World& world, worker::Rank& rank, const EngineOptions& options, DriverPort* port) {
+void serve(comm::World& world, worker::Rank& rank, const EngineOptions& options, DriverPort* port,
+           Mailbox<Command>& relayed) {
   if (!rank.is_leader()) {
     if (port != nullptr) port->on_ready(rank.plan());
     rank.follow();
   } else if (port != nullptr) {
     lead_for_driver(world, rank, options.tensor_parallel_size, *port);
   } else {
-    lead_other_replica(world, rank);
+    lead_other_replica(world, rank, relayed);
   }
 }
 
@@ -89,6 +89,7 @@ void serve(comm::World& world, worker::Rank& rank, const EngineOptions& options,
 void run_rank(comm::World& world, const EngineOptions& options, DriverPort* port) {
   const DefaultFloatMode float_mode;
   const auto load_tokenizer = [&] { return text::Tokenizer::load(options.model); };
+  Mailbox<Command> relayed;
   // It outlives the guards, so that the peers hear the cause before they see its groups closed.
   std::optional<worker::Rank> rank;
   std::exception_ptr refusal;
@@ -104,7 +105,7 @@ void run_rank(comm::World& world, const EngineOptions& options, DriverPort* port
     }
   });
   if (refusal) std::rethrow_exception(refusal);
-  if (rank) guard(world, [&] { serve(world, *rank, options, port); });
+  if (rank) guard(world, [&] { serve(world, *rank, options, port, relayed); });
   if (const std::optional<std::string> cause = world.failure()) throw CommError(*cause);
 }
 

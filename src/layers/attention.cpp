@@ -1,7 +1,5 @@
 #include "layers/attention.h"
 
-#include <cmath>
-
 namespace lockstep::layers {
 namespace {
 
@@ -34,7 +32,7 @@ Attention::Attention(Context& context, const std::string& name, const Config& co
   attention_ = {.cache = write_.cache,
                 .first_head = static_cast<int>(heads_.own.begin % group_size),
                 .group_size = group_size,
-                .scale = static_cast<float>(1 / std::sqrt(config.head_dim))};
+                .scale = config.scale};
 }
 
 Value Attention::record(Recorder& r, Value x, Value angles) const {

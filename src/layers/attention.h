@@ -13,6 +13,7 @@ class Attention {
     int heads = 0;
     int kv_heads = 0;
     int head_dim = 0;
+    float scale = 1;
     bool qkv_bias = false;
     bool output_bias = false;
     std::optional<float> qk_norm_epsilon;  ///< If set, each query and key head is normalised.

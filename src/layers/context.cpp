@@ -2,45 +2,77 @@
 
 namespace lockstep::layers {
 
+Split Split::among(int ranks, int rank, int64_t total, int64_t granule) {
+  Split split{.total = total};
+  for (int other = 0; other < ranks; ++other) {
+    const Range whole = even_share(ceil_div(total, granule), ranks, other).scaled(granule);
+    const Range share{std::min(whole.begin, total), std::min(whole.end, total)};
+    split.widths.push_back(share.size());
+    if (other == rank) split.own = share;
+  }
+  return split;
+}
+
 Split Split::scaled(int64_t factor) const {
   Split result{total * factor, own.scaled(factor), widths};
   for (int64_t& width : result.widths) width *= factor;
   return result;
 }
 
-Context::Context(const Platform& platform, Dtype dtype, int rank, int size, const Memory& memory)
+Context::Context(const Platform& platform, const EngineOptions& options, int rank,
+                 const Memory& memory)
     : platform_(platform),
-      dtype_(dtype),
+      options_(options),
       rank_(rank),
-      size_(size),
       memory_(memory),
-      table_(platform, memory.weights) {}
+      table_(platform, weights::Precision(options), memory.weights) {}
 
 Split Context::split(int64_t total, int64_t granule) const {
-  Split split{.total = total};
-  for (int rank = 0; rank < size_; ++rank) {
-    const Range whole = even_share(ceil_div(total, granule), size_, rank).scaled(granule);
-    const Range share{std::min(whole.begin, total), std::min(whole.end, total)};
-    split.widths.push_back(share.size());
-    if (rank == rank_) split.own = share;
-  }
-  return split;
+  const int ranks = options_.tensor_parallel_size;
+  return Split::among(ranks, rank_ % ranks, total, granule);
 }
 
-Weight Context::matrix(std::string name, int64_t outputs, int64_t inputs, Range own) {
+Split Context::split_expert(int64_t total) const {
+  const int ranks = options_.expert_tensor_parallel_size;
+  return Split::among(ranks, rank_ % ranks, total, kTile);
+}
+
+Weight Context::matrix(std::string name, int64_t outputs, int64_t inputs, Range own,
+                       weights::WeightTable::Layout layout) {
   const Box box{{own.begin, 0}, {own.size(), inputs}};
-  return table_.declare({std::move(name), {outputs, inputs}, box}, dtype_);
+  return table_.declare({std::move(name), {outputs, inputs}, box}, layout);
 }
 
 Weight Context::vector(std::string name, int64_t size, Range own) {
-  return table_.declare({std::move(name), {size}, {{own.begin}, {own.size()}}}, dtype_);
+  return table_.declare({std::move(name), {size}, {{own.begin}, {own.size()}}});
 }
 
-KvCache Context::kv_cache(int heads, int head_dim) {
-  const KvCache cache{memory_.kv_cache + kv_block_bytes_, memory_.kv_block_stride, dtype_, heads,
-                      head_dim};
-  kv_block_bytes_ += platform_.kv_block_bytes(dtype_, heads, head_dim);
+KvCache Context::kv_cache(int heads, int head_dim, int latent_dim) {
+  const KvCache cache{{table_.precision().compute, heads, head_dim, latent_dim},
+                      memory_.kv_cache + kv_block_bytes_,
+                      memory_.kv_block_stride};
+  kv_block_bytes_ += platform_.kv_block_bytes(cache);
   return cache;
+}
+
+ExpertSlots& Context::add_expert_slots(std::string block, int experts) {
+  const int run = options_.expert_tensor_parallel_size;
+  const int runs = options_.data_parallel_size * options_.tensor_parallel_size / run;
+  const int64_t slots = experts + options_.num_redundant_experts;
+  expert_slots_.push_back({.block = std::move(block),
+                           .experts = experts,
+                           .slots = Split::among(runs, rank_ / run, slots, 1),
+                           .first_part = table_.parts().size(),
+                           .start = memory_.weights + table_.bytes(),
+                           .placement = memory_.placements + slot_count_ * sizeof(int32_t),
+                           .load = memory_.loads + slot_count_ * sizeof(int64_t)});
+  slot_count_ += slots;
+  return expert_slots_.back();
+}
+
+Recorder Context::recorder(int max_rows) const {
+  const int ranks = options_.tensor_parallel_size;
+  return {table_.precision().compute, max_rows, rank_ % ranks, ranks};
 }
 
 }  // namespace lockstep::layers

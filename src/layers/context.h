@@ -9,8 +9,13 @@
 
 namespace lockstep::layers {
 
-/// How the outputs of a matrix are cut among the tensor-parallel ranks.
+/// How the outputs of a matrix are cut among some ranks.
 struct Split {
+  /// Shares that are multiples of `granule`, but for the last, and as even as that allows.
+  static Split among(int ranks, int rank, int64_t total, int64_t granule);
+  /// For what every rank computes all of.
+  static Split replicated(int64_t total) { return {total, {0, total}}; }
+
   int64_t total = 0;
   Range own;
   std::vector<int64_t> widths;  ///< Of every rank.
@@ -18,42 +23,71 @@ struct Split {
   Split scaled(int64_t factor) const;
 };
 
-/// What layers are built in: one rank's place in its group, and its memory for weights and KV.
+/// One layer's experts lie in slots, which are spread over the expert-parallel ranks.
+struct ExpertSlots {
+  std::string block;  ///< The start of their tensors' names.
+  int experts = 0;
+  Split slots;
+  /// This rank's slots follow one another, in the weight table and in memory.
+  size_t first_part = 0;
+  Location start;
+  size_t slot_bytes = 0;
+  Location placement;  ///< See op::Experts.
+  Location load;
+
+  /// Spare slots start with copies of the first experts.
+  int first_expert_in(int64_t slot) const { return static_cast<int>(slot % experts); }
+};
+
+/// What layers are built in: one rank's place in the mesh, and its memory.
 class Context {
  public:
   struct Memory {
     Location weights;
     Location kv_cache;
     size_t kv_block_stride = 0;
+    Location placements;
+    Location loads;
   };
 
-  Context(const Platform& platform, Dtype dtype, int rank, int size, const Memory& memory);
+  Context(const Platform& platform, const EngineOptions& options, int rank, const Memory& memory);
 
-  /// Shares that are multiples of `granule`, but for the last, and as even as that allows.
+  /// Among the tensor-parallel ranks.
   Split split(int64_t total, int64_t granule = kTile) const;
+  /// Among the ranks that hold parts of the same experts.
+  Split split_expert(int64_t total) const;
 
   /// The rows `own` of a matrix [outputs, inputs].
-  Weight matrix(std::string name, int64_t outputs, int64_t inputs, Range own);
+  Weight matrix(std::string name, int64_t outputs, int64_t inputs, Range own,
+                weights::WeightTable::Layout layout = weights::WeightTable::Layout::kAsStored);
   Weight vector(std::string name, int64_t size, Range own);
   /// Room in each KV block for one more layer.
-  KvCache kv_cache(int heads, int head_dim);
+  KvCache kv_cache(int heads, int head_dim, int latent_dim = 0);
+  /// Slots for one more layer, whose weights the caller declares next.
+  ExpertSlots& add_expert_slots(std::string block, int experts);
 
-  Recorder recorder(int max_rows) const { return {dtype_, max_rows, rank_, size_}; }
+  int rank() const { return rank_; }
+  bool wants_drafts() const { return options_.speculative_method == SpeculativeMethod::kMtp; }
+  Recorder recorder(int max_rows) const;
   weights::WeightTable& table() { return table_; }
   const weights::WeightTable& table() const { return table_; }
   size_t kv_block_bytes() const { return kv_block_bytes_; }
+  const std::vector<ExpertSlots>& expert_slots() const { return expert_slots_; }
+  /// Of all layers and ranks.
+  int64_t slot_count() const { return slot_count_; }
 
  private:
   // Matrix kernels work in tiles of outputs, and a partial tile costs as much as a whole one.
   static constexpr int64_t kTile = 32;
 
   const Platform& platform_;
-  Dtype dtype_;
+  EngineOptions options_;
   int rank_;
-  int size_;
   Memory memory_;
   weights::WeightTable table_;
   size_t kv_block_bytes_ = 0;
+  std::vector<ExpertSlots> expert_slots_;
+  int64_t slot_count_ = 0;
 };
 
 }  // namespace lockstep::layers

@@ -1,2 +1,3 @@
-lockstep_module(models SOURCES config.cpp llama.cpp model.cpp qwen.cpp rope.cpp
-                DEPENDS lockstep_layers)
+lockstep_module(models
+  SOURCES config.cpp decoder.cpp deepseek.cpp granite.cpp llama.cpp model.cpp qwen.cpp rope.cpp
+  DEPENDS lockstep_layers)

@@ -1,5 +1,6 @@
 #include "models/config.h"
 
+#include <algorithm>
 #include <functional>
 
 #include "base/error.h"
@@ -33,6 +34,11 @@ std::vector<T> read_list(const Json& object, std::string_view key, const Convert
 
 }  // namespace
 
+bool Config::is_set_to_null(std::string_view key) const {
+  return !has(key) && std::ranges::any_of(object_.as_object(),
+                                          [&](const auto& field) { return field.first == key; });
+}
+
 Config Config::section(std::string_view key) const {
   return read<Config>(object_, key, std::nullopt, [](const Json& value) {
     value.as_object();
@@ -41,11 +47,26 @@ Config Config::section(std::string_view key) const {
 }
 
 int Config::size(std::string_view key, std::optional<int> fallback, int limit) const {
-  return read(object_, key, fallback, [limit](const Json& value) {
+  return integer(key, fallback, 1, limit);
+}
+
+int Config::count(std::string_view key, int fallback, int limit) const {
+  return integer(key, fallback, 0, limit);
+}
+
+int Config::integer(std::string_view key, std::optional<int> fallback, int least, int most) const {
+  return read(object_, key, fallback, [=](const Json& value) {
     const int64_t number = value.as_int();
-    if (number < 1 || number > limit)
-      fail<InvalidArgument>("{} is not from 1 to {}", number, limit);
+    if (number < least || number > most)
+      fail<InvalidArgument>("{} is not from {} to {}", number, least, most);
     return static_cast<int>(number);
+  });
+}
+
+double Config::non_negative(std::string_view key, double fallback) const {
+  return read<double>(object_, key, fallback, [](const Json& value) {
+    if (value.as_double() < 0) fail<InvalidArgument>("{} is negative", value.excerpt());
+    return value.as_double();
   });
 }
 

@@ -18,10 +18,14 @@ class Config {
   explicit Config(const Json& object) : object_(object) {}
 
   bool has(std::string_view key) const { return !object_[key].is_null(); }
+  bool is_set_to_null(std::string_view key) const;
   Config section(std::string_view key) const;
 
   /// From 1 to `limit`.
   int size(std::string_view key, std::optional<int> fallback = {}, int limit = kMaxSize) const;
+  /// From 0 to `limit`.
+  int count(std::string_view key, int fallback, int limit = kMaxSize) const;
+  double non_negative(std::string_view key, double fallback) const;
   double positive(std::string_view key, std::optional<double> fallback = {}) const;
   bool flag(std::string_view key, bool fallback) const;
   std::string text(std::string_view key, const std::string& fallback) const;
@@ -30,6 +34,8 @@ class Config {
   std::vector<std::string> texts(std::string_view key) const;
 
  private:
+  int integer(std::string_view key, std::optional<int> fallback, int least, int most) const;
+
   const Json& object_;
 };
 

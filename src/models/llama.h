@@ -1,23 +1,8 @@
 #pragma once
 
-#include "layers/attention.h"
-#include "models/config.h"
-#include "models/model.h"
+#include "models/decoder.h"
 
 namespace lockstep::models {
-
-/// Llama's architecture, with the options by which its relatives differ.
-struct LlamaConfig {
-  int vocab_size = 0;
-  int layers = 0;
-  int mlp_width = 0;
-  int max_positions = 0;
-  float norm_epsilon = 0;
-  bool mlp_bias = false;
-  bool tied = false;
-  layers::Attention::Config attention;
-  std::vector<float> rope_frequencies;
-};
 
 /// What transformers assumes for a family where its config is silent.
 struct LlamaDefaults {
@@ -25,9 +10,15 @@ struct LlamaDefaults {
   std::optional<int> head_dim;
 };
 
-/// Reads the fields that the relatives share. No bias is on.
-LlamaConfig read_llama_config(const Config& config, const LlamaDefaults& defaults);
-ModelSpec make_llama_spec(const LlamaConfig& config);
+/// A decoder with Llama's attention, for its relatives to change. No bias is on.
+struct LlamaConfig : DecoderConfig {
+  LlamaConfig(const Config& config, const LlamaDefaults& defaults);
+
+  layers::Attention::Config& heads() { return std::get<layers::Attention::Config>(attention); }
+  void read_attention_bias(const Config& config) {
+    heads().qkv_bias = heads().output_bias = config.flag("attention_bias", false);
+  }
+};
 
 ModelSpec read_llama(const Config& config);
 

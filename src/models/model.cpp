@@ -6,6 +6,8 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "models/deepseek.h"
+#include "models/granite.h"
 #include "models/llama.h"
 #include "models/qwen.h"
 
@@ -22,6 +24,10 @@ constexpr Family kFamilies[] = {
     {"LlamaForCausalLM", "llama", read_llama},
     {"Qwen2ForCausalLM", "qwen2", read_qwen2},
     {"Qwen3ForCausalLM", "qwen3", read_qwen3},
+    {"Qwen3MoeForCausalLM", "qwen3_moe", read_qwen3_moe},
+    {"DeepseekV2ForCausalLM", "deepseek_v2", read_deepseek_v2},
+    {"DeepseekV3ForCausalLM", "deepseek_v3", read_deepseek_v3},
+    {"GraniteMoeForCausalLM", "granitemoe", read_granite_moe},
 };
 
 // A config that was saved without a model names no architecture, only its type.

@@ -11,4 +11,7 @@ ModelSpec read_qwen2(const Config& config);
 /// Llama with a norm on each query and key head.
 ModelSpec read_qwen3(const Config& config);
 
+/// Qwen3 with experts.
+ModelSpec read_qwen3_moe(const Config& config);
+
 }  // namespace lockstep::models

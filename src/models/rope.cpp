@@ -2,6 +2,7 @@
 
 #include "models/rope.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -10,14 +11,14 @@
 namespace lockstep::models {
 namespace {
 
-std::vector<float> unscaled_frequencies(double theta, int head_dim) {
-  std::vector<float> frequencies;
+std::vector<float> periods_of(double theta, int head_dim) {
+  std::vector<float> periods;
   for (int i = 0; i < head_dim; i += 2) {
     const float exponent = static_cast<float>(i) / static_cast<float>(head_dim);
     // Rounding from double hides the last bit in which libms differ.
-    frequencies.push_back(1 / static_cast<float>(std::pow(theta, double{exponent})));
+    periods.push_back(static_cast<float>(std::pow(theta, double{exponent})));
   }
-  return frequencies;
+  return periods;
 }
 
 // Slows the long wavelengths, keeps the short ones, and blends those in between.
@@ -38,9 +39,50 @@ void scale_as_llama3(const Config& rope, std::vector<float>& frequencies) {
   }
 }
 
+// Slows the pairs that turn few times in the original context, and keeps those that turn often.
+Rope scale_as_yarn(const Config& yarn, double theta, std::span<const float> periods,
+                   int max_positions) {
+  const double context = yarn.positive("original_max_position_embeddings", max_positions);
+  const double factor = yarn.positive("factor", max_positions / context);
+  const auto pairs = static_cast<double>(periods.size());
+  const auto pair_that_turns = [&](double times) {
+    return pairs * std::log(context / (times * 2 * std::numbers::pi)) / std::log(theta);
+  };
+  double low = pair_that_turns(yarn.positive("beta_fast", 32));
+  double high = pair_that_turns(yarn.positive("beta_slow", 1));
+  if (yarn.flag("truncate", true)) {
+    low = std::floor(low);
+    high = std::ceil(high);
+  }
+  low = std::max(low, 0.0);
+  high = std::min(high, 2 * pairs - 1);
+  const auto span = static_cast<float>(low == high ? 0.001 : high - low);
+
+  Rope rope;
+  for (const float period : periods) {
+    const auto pair = static_cast<float>(rope.angles.frequencies.size());
+    const float kept = 1 - std::clamp((pair - static_cast<float>(low)) / span, 0.0F, 1.0F);
+    const float slowed = 1 / (static_cast<float>(factor) * period);
+    rope.angles.frequencies.push_back(slowed * (1 - kept) + 1 / period * kept);
+  }
+
+  const auto magnitude = [&](double weight) {
+    return factor > 1 ? 1 + 0.1 * weight * std::log(factor) : 1;
+  };
+  const double rotated = yarn.non_negative("mscale", 0);
+  const double all = yarn.non_negative("mscale_all_dim", 0);
+  rope.all_dim_scale = magnitude(all);
+  const double scale = rotated > 0 && all > 0 ? magnitude(rotated) / magnitude(all) : magnitude(1);
+  rope.angles.scale = static_cast<float>(yarn.positive("attention_factor", scale));
+  return rope;
+}
+
 }  // namespace
 
-std::vector<float> read_rope_frequencies(const Config& config, int head_dim) {
+Rope read_rope(const Config& config, int head_dim, int max_positions) {
+  if (head_dim == 0 || head_dim % 2 != 0) {
+    fail<InvalidArgument>("head_dim is {}, but rotary positions turn pairs of elements", head_dim);
+  }
   static const Json kEmpty = Json::Object();
   const char* key = config.has("rope_scaling") ? "rope_scaling" : "rope_parameters";
   const Config rope = config.has(key) ? config.section(key) : Config(kEmpty);
@@ -49,17 +91,21 @@ std::vector<float> read_rope_frequencies(const Config& config, int head_dim) {
   }
 
   const double theta = rope.positive("rope_theta", config.positive("rope_theta", 10000));
-  std::vector<float> frequencies = unscaled_frequencies(theta, head_dim);
+  const std::vector<float> periods = periods_of(theta, head_dim);
   const std::string type = rope.text("rope_type", rope.text("type", "default"));
+  if (type == "yarn") return scale_as_yarn(rope, theta, periods, max_positions);
+
+  std::vector<float> frequencies = periods;
+  for (float& value : frequencies) value = 1 / value;
   if (type == "llama3") {
     scale_as_llama3(rope, frequencies);
   } else if (type == "linear") {
     for (float& frequency : frequencies) frequency /= static_cast<float>(rope.positive("factor"));
   } else if (type != "default") {
-    fail<InvalidArgument>("the rope type {} is not supported; default, linear and llama3 are",
+    fail<InvalidArgument>("the rope type {} is not supported; default, linear, llama3 and yarn are",
                           type);
   }
-  return frequencies;
+  return {{std::move(frequencies)}};
 }
 
 }  // namespace lockstep::models

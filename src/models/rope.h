@@ -1,13 +1,18 @@
 #pragma once
 
-#include <vector>
-
+#include "lockstep/plugin/program.h"
 #include "models/config.h"
 
 namespace lockstep::models {
 
-/// The head_dim / 2 rotary frequencies, from `rope_parameters` or the older `rope_theta` and
+struct Rope {
+  op::RotaryAngles angles;
+  /// YaRN's factor for all of a query and a key, which only DeepSeek applies.
+  double all_dim_scale = 1;
+};
+
+/// For `head_dim` rotated elements, from `rope_parameters` or the older `rope_theta` and
 /// `rope_scaling`. Throws InvalidArgument for a kind of scaling that is not supported.
-std::vector<float> read_rope_frequencies(const Config& config, int head_dim);
+Rope read_rope(const Config& config, int head_dim, int max_positions);
 
 }  // namespace lockstep::models

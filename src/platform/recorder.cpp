@@ -19,24 +19,39 @@ Value Recorder::add(Value a, Value b) {
   return record(op::Add{}, {a, b}, program_.type(a));
 }
 
+Value Recorder::scale(Value x, float factor) {
+  if (factor == 1) return x;
+  return record(op::Scale{factor}, {x}, program_.type(x));
+}
+
+Value Recorder::concat(Value a, Value b) {
+  ValueType type = program_.type(a);
+  type.width += program_.type(b).width;
+  return record(op::Concat{}, {a, b}, type);
+}
+
+Value Recorder::rms_norm_in_float32(Value x, const op::RmsNorm& norm) {
+  return record(norm, {x}, program_.type(x));
+}
+
 Value Recorder::rms_norm(Value x, const op::RmsNorm& norm) {
   return record(norm, {x}, compute_type(x));
 }
 
 Value Recorder::linear(Value x, const op::Linear& linear) {
+  x = operand(x, linear.matrix.dtype);
   const ValueType input = program_.type(x);
   check_invariant(input.dtype == linear.matrix.dtype && input.width == linear.matrix.shape[1],
                   "a matrix fits its input");
-  return record(linear, {x}, {.width = linear.matrix.shape[0]});
+  return record(linear, {x}, float_type(x, linear.matrix.shape[0]));
 }
 
 Value Recorder::gated_silu(Value gate, Value up) {
   return record(op::GatedSilu{}, {gate, up}, compute_type(gate));
 }
 
-Value Recorder::rotary_angles(std::vector<float> frequencies) {
-  const ValueType type{.width = 2 * std::ssize(frequencies)};
-  return record(op::RotaryAngles{std::move(frequencies)}, {}, type);
+Value Recorder::rotary_angles(const op::RotaryAngles& angles) {
+  return record(angles, {}, {.width = 2 * std::ssize(angles.frequencies)});
 }
 
 Value Recorder::rotary_kv_write(Value q, Value k, Value v, Value angles,
@@ -46,6 +61,29 @@ Value Recorder::rotary_kv_write(Value q, Value k, Value v, Value angles,
 
 Value Recorder::paged_attention(Value q, const op::PagedAttention& attention) {
   return record(attention, {q}, compute_type(q));
+}
+
+Value Recorder::latent_attention(Value q, Value kv, Value angles,
+                                 const op::LatentAttention& attention) {
+  ValueType type{.dtype = compute_dtype_};
+  for (const auto& head : attention.heads) type.width += head.from_latent.shape[0];
+  return record(attention, {q, kv, angles}, type);
+}
+
+Value Recorder::route(Value logits, const op::Route& route) {
+  return record(route, {logits}, float_type(logits, int64_t{2} * route.top_k));
+}
+
+Value Recorder::experts(Value x, Value routes, const op::Experts& experts, Dtype matrices) {
+  ValueType type = float_type(x, program_.type(x).width);
+  type.own_rows = program_.group_size > 1;
+  return record(experts, {operand(x, matrices), routes}, type);
+}
+
+Value Recorder::select_rows(Value x) {
+  ValueType type = program_.type(x);
+  type.output_rows = true;
+  return record(op::SelectRows{}, {x}, type);
 }
 
 void Recorder::store_rows(Value x, Location destination) {
@@ -75,6 +113,28 @@ Value Recorder::all_to_all(Value x, const std::vector<int64_t>& widths) {
   ValueType type = joined_type(x, widths);
   type.own_rows = true;
   return record(op::AllToAll{widths}, {x}, type);
+}
+
+Value Recorder::join_rows(Value x) {
+  if (program_.group_size == 1) return x;
+  ValueType type = program_.type(x);
+  type.own_rows = false;
+  return record(op::JoinRows{}, {x}, type);
+}
+
+Value Recorder::operand(Value x, Dtype matrices) {
+  if (matrices != Dtype::kI8) return x;
+  if (const auto earlier = quantized_.find(x); earlier != quantized_.end()) return earlier->second;
+  ValueType type = program_.type(x);
+  type.dtype = Dtype::kI8;
+  return quantized_[x] = record(op::Quantize{}, {x}, type);
+}
+
+ValueType Recorder::float_type(Value rows_like, int64_t width) const {
+  ValueType type = program_.type(rows_like);
+  type.dtype = Dtype::kF32;
+  type.width = width;
+  return type;
 }
 
 Value Recorder::record(Operation operation, std::vector<Value> inputs, ValueType type) {

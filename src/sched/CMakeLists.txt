@@ -1,1 +1,3 @@
-lockstep_module(sched SOURCES block_pool.cpp sampling_state.cpp scheduler.cpp DEPENDS lockstep_base)
+lockstep_module(sched
+  SOURCES block_pool.cpp drafting.cpp expert_placement.cpp sampling_state.cpp scheduler.cpp
+  DEPENDS lockstep_base)

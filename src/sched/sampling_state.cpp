@@ -40,6 +40,12 @@ std::optional<int> SamplingState::first_scored() const {
 }
 
 SampleRow SamplingState::plan_draw(int source_row, StepPlan& plan) const {
+  SampleRow row = plan_draft(source_row, plan);
+  if (params_->logprobs) ask_for_logprobs(*params_->logprobs, row, plan);
+  return row;
+}
+
+SampleRow SamplingState::plan_draft(int source_row, StepPlan& plan) const {
   const uint64_t random_bits = hash_combine(history_, mix_bits(seed_));
   SampleRow row{.source_row = source_row,
                 .temperature = to_float(params_->temperature),
@@ -51,7 +57,6 @@ SampleRow SamplingState::plan_draw(int source_row, StepPlan& plan) const {
                 .logprobs_mode = rules_->logprobs_mode};
   plan_adjustments(plan.adjustments);
   row.adjustments = static_cast<int32_t>(plan.adjustments.size()) - row.first_adjustment;
-  if (params_->logprobs) ask_for_logprobs(*params_->logprobs, row, plan);
   return row;
 }
 

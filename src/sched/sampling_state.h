@@ -29,6 +29,8 @@ class SamplingState {
   std::optional<int> first_scored() const;
   /// The row that draws the next token. Adds what it refers to to the plan.
   SampleRow plan_draw(int source_row, StepPlan& plan) const;
+  /// The same draw, with the same random number, but no log-probabilities.
+  SampleRow plan_draft(int source_row, StepPlan& plan) const;
   /// The same for scoring a token of the prompt.
   SampleRow plan_score(int source_row, TokenId token, StepPlan& plan) const;
 

@@ -11,11 +11,10 @@ namespace lockstep::sched {
 namespace {
 
 int seats_of(const Sequence& sequence) { return 1 + static_cast<int>(sequence.followers.size()); }
-int length_of(const Sequence& sequence) { return static_cast<int>(sequence.tokens.size()); }
 
 void start(Sequence& sequence, std::span<const TokenId> prompt) {
   sequence.tokens.assign(prompt.begin(), prompt.end());
-  sequence.prompt_length = length_of(sequence);
+  sequence.prompt_length = sequence.length();
   sequence.sampling.start(prompt);
 }
 
@@ -63,6 +62,8 @@ Step Scheduler::schedule() {
   check_invariant(!step.plan.tokens.empty(), "every step makes progress");
 
   step.plan.block_extent = pool_.extent();
+  step.plan.is_mostly_prefill =
+      2 * (step.owners.size() + step.hosted_owners.size()) < step.plan.tokens.size();
   ++counters_.steps;
   counters_.computed_tokens += std::ssize(step.plan.tokens);
   return step;
@@ -70,7 +71,7 @@ Step Scheduler::schedule() {
 
 // Gives a running sequence a block of its own for its newest token. False if it was preempted.
 bool Scheduler::make_room(Sequence& sequence, StepPlan& plan) {
-  const size_t index = (length_of(sequence) - 1) / kBlockTokens;
+  const size_t index = (sequence.length() - 1) / kBlockTokens;
   while (index == sequence.blocks.size() || pool_.users(sequence.blocks[index]) > 1) {
     if (pool_.available() == 0) {
       const bool is_youngest = running_.back() == &sequence;
@@ -99,7 +100,7 @@ void Scheduler::requeue_youngest() {
 bool Scheduler::admit(Sequence& sequence) {
   if (seats_ + seats_of(sequence) > limits_.max_sequences) return false;
   std::vector<BlockId> blocks = find_cached(sequence);
-  const int64_t total = ceil_div(length_of(sequence), kBlockTokens);
+  const int64_t total = ceil_div(sequence.length(), kBlockTokens);
   const auto in_use =
       std::ranges::count_if(blocks, [&](BlockId id) { return pool_.users(id) > 0; });
   // Without some headroom the newcomer would be preempted on the next step.
@@ -110,6 +111,7 @@ bool Scheduler::admit(Sequence& sequence) {
   for (const BlockId id : blocks) pool_.retain(id);
   while (std::ssize(blocks) < total) blocks.push_back(pool_.allocate());
   sequence.blocks = std::move(blocks);
+  sequence.published_blocks = sequence.computed / kBlockTokens;
   seats_ += seats_of(sequence);
   if (!sequence.cached_tokens) {
     sequence.cached_tokens = sequence.computed;
@@ -120,7 +122,7 @@ bool Scheduler::admit(Sequence& sequence) {
 
 std::vector<BlockId> Scheduler::find_cached(Sequence& sequence) const {
   // The cache has no hidden states, and the last token's is always needed.
-  const size_t reusable = sequence.next_scored.value_or(length_of(sequence) - 1) / kBlockTokens;
+  const size_t reusable = sequence.next_scored.value_or(sequence.length() - 1) / kBlockTokens;
   std::vector<BlockId> blocks;
   while (limits_.prefix_caching && blocks.size() < reusable) {
     const std::optional<BlockId> id = pool_.find(block_hash(sequence, blocks.size()));
@@ -133,27 +135,17 @@ std::vector<BlockId> Scheduler::find_cached(Sequence& sequence) const {
 // Plans the next chunk of running_[place]. Returns the place after it and after its new forks.
 size_t Scheduler::advance(size_t place, Step& step) {
   Sequence& sequence = *running_[place];
-  StepPlan& plan = step.plan;
-  const auto first_row = static_cast<int32_t>(plan.tokens.size());
-  const Chunk chunk{
-      .first_row = first_row,
-      .rows = std::min(length_of(sequence) - sequence.computed, limits_.max_tokens - first_row),
-      .position = sequence.computed,
-      .table_offset = static_cast<int32_t>(plan.block_table.size())};
-  plan.chunks.push_back(chunk);
-  std::ranges::copy(std::span(sequence.tokens).subspan(chunk.position, chunk.rows),
-                    std::back_inserter(plan.tokens));
-  plan.block_table.insert(plan.block_table.end(), sequence.blocks.begin(), sequence.blocks.end());
-  sequence.computed += chunk.rows;
+  const Chunk chunk = plan_chunk(place, step.plan);
+  step.chunk_owners.push_back(&sequence);
 
   // Later sequences of this very step may use these: each layer writes all KV before it reads any.
   const int full_blocks = limits_.prefix_caching ? sequence.computed / kBlockTokens : 0;
-  for (int block = chunk.position / kBlockTokens; block < full_blocks; ++block) {
+  for (int& block = sequence.published_blocks; block < full_blocks; ++block) {
     pool_.publish(sequence.blocks[block], block_hash(sequence, block));
   }
 
   plan_scores(sequence, chunk, step);
-  if (sequence.computed < length_of(sequence)) {
+  if (sequence.computed < sequence.length()) {
     ++counters_.prefill_chunks;
     return place + 1;
   }
@@ -161,11 +153,64 @@ size_t Scheduler::advance(size_t place, Step& step) {
   for (Sequence* follower : followers) fork(sequence, *follower);
   running_.insert(running_.begin() + place + 1, followers.begin(), followers.end());
   for (Sequence* drawing : std::span(running_).subspan(place, 1 + followers.size())) {
-    const SampleRow row = drawing->sampling.plan_draw(chunk.first_row + chunk.rows - 1, plan);
-    (drawing->has_processor ? plan.hosted_samples : plan.samples).push_back(row);
-    (drawing->has_processor ? step.hosted_owners : step.owners).push_back(drawing);
+    plan_draws(*drawing, chunk.first_row + sequence.computed - chunk.position - 1, step);
   }
   return place + 1 + followers.size();
+}
+
+// Drafts take only the rows and blocks that no running sequence needs.
+Chunk Scheduler::plan_chunk(size_t place, StepPlan& plan) {
+  Sequence& sequence = *running_[place];
+  const int budget = limits_.max_tokens - static_cast<int>(plan.tokens.size());
+  const int rows = std::min(sequence.length() - sequence.computed, budget);
+  if (!sequence.drafts.empty()) {
+    const int spare_rows = std::max(budget - static_cast<int>(running_.size() - place), 0);
+    const int wanted = std::min(static_cast<int>(sequence.drafts.size()), spare_rows);
+    const int room = reserve(sequence, sequence.length() + wanted) - sequence.length();
+    sequence.drafts.resize(std::min(wanted, room));
+  }
+  plan.add_chunk(std::span(sequence.tokens).subspan(sequence.computed, rows), sequence.computed,
+                 sequence.blocks);
+  plan.tokens.insert(plan.tokens.end(), sequence.drafts.begin(), sequence.drafts.end());
+  plan.chunks.back().rows += static_cast<int32_t>(sequence.drafts.size());
+  sequence.computed += rows;
+  return plan.chunks.back();
+}
+
+void Scheduler::plan_draws(Sequence& sequence, int row, Step& step) {
+  const auto add = [&](const SamplingState& sampling) {
+    const SampleRow sample = sampling.plan_draw(row++, step.plan);
+    (sequence.has_processor ? step.plan.hosted_samples : step.plan.samples).push_back(sample);
+    (sequence.has_processor ? step.hosted_owners : step.owners).push_back(&sequence);
+  };
+  add(sequence.sampling);
+  if (sequence.drafts.empty()) return;
+  SamplingState supposed = sequence.sampling;
+  for (const TokenId draft : sequence.drafts) {
+    supposed.append(draft);
+    add(supposed);
+  }
+}
+
+bool Scheduler::check_draft(Sequence& sequence) {
+  std::vector<TokenId>& drafts = sequence.drafts;
+  if (drafts.empty() || drafts.front() != sequence.tokens.back()) {
+    counters_.rejected_drafts += std::ssize(drafts);
+    drafts.clear();
+    return false;
+  }
+  drafts.erase(drafts.begin());
+  ++counters_.accepted_drafts;
+  ++sequence.computed;
+  return true;
+}
+
+int Scheduler::reserve(Sequence& sequence, int tokens) {
+  const auto room = [&] { return static_cast<int>(sequence.blocks.size()) * kBlockTokens; };
+  while (room() < tokens && pool_.available() >= std::ssize(running_)) {
+    sequence.blocks.push_back(pool_.allocate());
+  }
+  return room();
 }
 
 void Scheduler::plan_scores(Sequence& sequence, const Chunk& chunk, Step& step) {
@@ -186,6 +231,7 @@ void Scheduler::fork(const Sequence& leader, Sequence& follower) {
   follower.computed = leader.computed;
   follower.cached_tokens = leader.cached_tokens;
   follower.block_hashes = leader.block_hashes;
+  follower.published_blocks = leader.published_blocks;
   follower.blocks = leader.blocks;
   for (const BlockId id : follower.blocks) pool_.retain(id);
 }
@@ -212,7 +258,8 @@ void Scheduler::forget_kv() {
 void Scheduler::release_blocks(Sequence& sequence) {
   for (const BlockId id : std::views::reverse(sequence.blocks)) pool_.release(id);
   sequence.blocks.clear();
-  sequence.computed = 0;
+  sequence.drafts.clear();
+  sequence.computed = sequence.published_blocks = 0;
   seats_ -= seats_of(sequence);
 }
 

@@ -16,6 +16,7 @@ struct Sequence {
   int index = 0;
   SamplingState sampling;
   bool has_processor = false;
+  int max_length = 0;  ///< Of its tokens; no draft goes past it.
 
   std::vector<TokenId> tokens;  ///< The prompt and the output so far.
   int prompt_length = 0;
@@ -25,8 +26,18 @@ struct Sequence {
   std::optional<int> cached_tokens;  ///< Found in the prefix cache when it was first admitted.
   std::vector<BlockId> blocks;
   std::vector<Hash128> block_hashes;
+  int published_blocks = 0;     ///< These first ones have been offered to the prefix cache.
+  std::vector<TokenId> drafts;  ///< Guesses of its next tokens, which its next step checks.
   /// Samples that fork from this one at the end of the prompt, and have no tokens until then.
   std::vector<Sequence*> followers;
+
+  int length() const { return static_cast<int>(tokens.size()); }
+
+  /// How many drafts it has a use for. Only one that is decoding has any.
+  int draft_room() const {
+    const bool is_decoding = length() > prompt_length && computed == length() - 1;
+    return is_decoding && !has_processor ? max_length - length() - 1 : 0;
+  }
 
   void append(TokenId token) {
     tokens.push_back(token);
@@ -38,6 +49,7 @@ struct Step {
   StepPlan plan;
   std::vector<Sequence*> owners;  ///< Of each of the plan's samples.
   std::vector<Sequence*> hosted_owners;
+  std::vector<Sequence*> chunk_owners;
 };
 
 /// Continuous batching, first come first served. Each step gives the running sequences their next
@@ -59,6 +71,8 @@ class Scheduler {
     int64_t cached_tokens = 0;
     int64_t prefill_chunks = 0;
     int64_t preemptions = 0;
+    int64_t accepted_drafts = 0;
+    int64_t rejected_drafts = 0;
   };
 
   explicit Scheduler(const Limits& limits)
@@ -71,6 +85,12 @@ class Scheduler {
   /// Plans the next step, which must then be run. Before the one after it, each sequence that drew
   /// a token must have it appended or be finished.
   Step schedule();
+  /// A sequence with drafts has a sample for each, after its first. Call this once a token is
+  /// appended: it says whether that was the next draft, so that the next sample holds too.
+  bool check_draft(Sequence& sequence);
+  /// Tries to give a running sequence blocks for that many tokens, but never at the price of a
+  /// preemption. Returns how many it has room for.
+  int reserve(Sequence& sequence, int tokens);
   void finish(Sequence& sequence);
   /// Drops all samples of a request, running or waiting.
   void remove(RequestId request);
@@ -88,6 +108,8 @@ class Scheduler {
   bool admit(Sequence& sequence);
   std::vector<BlockId> find_cached(Sequence& sequence) const;
   size_t advance(size_t place, Step& step);
+  Chunk plan_chunk(size_t place, StepPlan& plan);
+  static void plan_draws(Sequence& sequence, int row, Step& step);
   void plan_scores(Sequence& sequence, const Chunk& chunk, Step& step);
   void fork(const Sequence& leader, Sequence& follower);
   void release_blocks(Sequence& sequence);

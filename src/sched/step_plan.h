@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "lockstep/plugin/batch.h"
@@ -12,17 +13,32 @@ struct BlockCopy {
   BlockId source = 0;
 };
 
-/// All that a rank needs for one step. Ranks keep nothing between steps but the KV cache.
+/// All that a rank needs for one step. Ranks keep nothing between steps but the KV cache, and the
+/// last rows' states for the drafts that follow.
 struct StepPlan {
-  int32_t block_extent = 0;       ///< The blocks below it need memory.
-  std::vector<BlockCopy> copies;  ///< In order, before the model runs.
+  bool is_draft = false;           ///< A pass of the prediction layer, not a step of the model.
+  bool is_mostly_prefill = false;  ///< Only for the profile.
+  int32_t block_extent = 0;        ///< The blocks below it need memory.
+  std::vector<BlockCopy> copies;   ///< In order, before the model runs.
   std::vector<TokenId> tokens;
   std::vector<Chunk> chunks;
   std::vector<BlockId> block_table;
+  std::vector<int32_t>
+      source_rows;  ///< For a draft: the row of the plan before that has its state.
   std::vector<SampleRow> samples;
   std::vector<SampleRow> hosted_samples;  ///< Those with a logits processor.
   std::vector<LogitAdjustment> adjustments;
   std::vector<TokenId> listed_tokens;
+
+  Chunk add_chunk(std::span<const TokenId> rows, int position, std::span<const BlockId> blocks) {
+    chunks.push_back({.first_row = static_cast<int32_t>(tokens.size()),
+                      .rows = static_cast<int32_t>(rows.size()),
+                      .position = position,
+                      .table_offset = static_cast<int32_t>(block_table.size())});
+    tokens.insert(tokens.end(), rows.begin(), rows.end());
+    block_table.insert(block_table.end(), blocks.begin(), blocks.end());
+    return chunks.back();
+  }
 };
 
 }  // namespace lockstep::sched

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "weights/checkpoint.h"
+#include "weights/fused_experts.h"
 #include "weights/loader.h"
 #include "weights/names.h"
 
@@ -14,7 +15,7 @@ class CheckpointSource : public WeightSource {
       : checkpoint_(folder) {
     const auto& tensors = checkpoint_.tensors();
     for (const auto& [stored_name, tensor] : tensors) {
-      if (is_derived(stored_name)) continue;
+      if (table.ignores(stored_name)) continue;
       std::string name = canonical_name(stored_name);
       if (const auto alias = table.aliases().find(name); alias != table.aliases().end())
         name = alias->second;
@@ -24,18 +25,34 @@ class CheckpointSource : public WeightSource {
             "tie_word_embeddings to false",
             stored_name, name);
       }
-      offers_.push_back({name, tensor.shape, Box::whole(tensor.shape)});
-      stored_.push_back(&tensor);
+      if (is_fused(name)) {
+        offer_experts(name, tensor);
+      } else {
+        offer(name, tensor);
+      }
     }
   }
 
   const std::vector<TensorPart>& offers() const override { return offers_; }
 
-  TensorView read_rows(size_t offer, int64_t first, int64_t count) override {
-    return read(*stored_[offer], first, count, staging_);
+  TensorView read_rows(size_t index, int64_t first, int64_t count) override {
+    return read(stored_[index], first, count, staging_);
   }
 
  private:
+  void offer(const std::string& name, const StoredTensor& tensor) {
+    offers_.push_back({name, tensor.shape, Box::whole(tensor.shape)});
+    stored_.push_back(tensor);
+  }
+
+  void offer_experts(const std::string& name, const StoredTensor& fused) {
+    const auto element = static_cast<int64_t>(size_of(fused.dtype));
+    for (const ExpertMatrix& matrix : matrices_of(name, fused.shape)) {
+      const int64_t first = (matrix.expert * fused.shape[1] + matrix.first_row) * fused.shape[2];
+      offer(matrix.name, {fused.dtype, matrix.shape, fused.shard, fused.offset + first * element});
+    }
+  }
+
   TensorView read(const StoredTensor& tensor, int64_t first, int64_t count,
                   std::vector<std::byte>& bytes) const {
     Shape shape = tensor.shape;
@@ -59,7 +76,7 @@ class CheckpointSource : public WeightSource {
 
   Checkpoint checkpoint_;
   std::vector<TensorPart> offers_;
-  std::vector<const StoredTensor*> stored_;
+  std::vector<StoredTensor> stored_;
   std::vector<std::byte> staging_;
 };
 

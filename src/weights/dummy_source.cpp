@@ -11,7 +11,7 @@ namespace {
 // What each random byte stands for. Activations keep their size through such weights.
 std::array<BFloat16, 256> levels_for(const TensorPart& part) {
   const bool is_matrix = part.shape.ndim() > 1;
-  const float centre = is_matrix || part.name.ends_with(".bias") ? 0 : 1;
+  const float centre = is_matrix || part.name.ends_with("bias") ? 0 : 1;
   const float bound = is_matrix ? std::sqrt(3.0F / part.shape[1]) : 0.25F;
   std::array<BFloat16, 256> levels;
   for (size_t i = 0; i < levels.size(); ++i) {
@@ -22,9 +22,7 @@ std::array<BFloat16, 256> levels_for(const TensorPart& part) {
 
 class DummySource : public WeightSource {
  public:
-  explicit DummySource(const WeightTable& table) : offers_(table.parts()) {
-    for (TensorPart& offer : offers_) offer.box = Box::whole(offer.shape);
-  }
+  explicit DummySource(const WeightTable& table) : offers_(table.tensors()) {}
 
   const std::vector<TensorPart>& offers() const override { return offers_; }
 

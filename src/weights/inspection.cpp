@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "tensor/floats.h"
+#include "tensor/int8.h"
 #include "weights/names.h"
 
 namespace lockstep::weights {
@@ -86,12 +87,6 @@ bool lies_inside(const Box& box, const Shape& whole) {
 
 }  // namespace
 
-Dtype parse_compute_dtype(std::string_view name) {
-  if (name == "auto" || name == "bfloat16") return Dtype::kBF16;
-  if (name == "float32") return Dtype::kF32;
-  fail<InvalidArgument>("dtype is \"{}\"; use auto, bfloat16 or float32", name);
-}
-
 TensorPart describe(const NamedTensor& tensor) {
   const auto& [name, values, shard] = tensor;
   if (!is_floating(values.dtype)) {
@@ -114,23 +109,39 @@ Inspection inspect(const TensorView& values, const Shape& offset, Dtype dtype,
   Inspection result;
   if (values.numel() == 0) return result;
   with_float_type(values.dtype, [&]<typename Given>(Given) {
-    result = dtype == Dtype::kBF16
+    result = dtype != Dtype::kF32
                  ? Inspector<BFloat16, Given>(values, offset, wants_fingerprint).result()
                  : Inspector<float, Given>(values, offset, wants_fingerprint).result();
   });
   return result;
 }
 
+uint64_t stored_fingerprint(const TensorView& values, const Shape& offset, Dtype dtype) {
+  if (dtype != Dtype::kI8) return inspect(values, offset, dtype, true).fingerprint;
+  const int64_t width = values.shape[1];
+  RowQuantizer quantizer;
+  std::vector<int8_t> levels(width);
+  std::vector<float> row(width);
+  uint64_t sum = 0;
+  for (int64_t i = 0; i < values.shape[0]; ++i) {
+    const float scale = quantizer.quantize(values, i, levels.data());
+    for (int64_t k = 0; k < width; ++k) row[k] = static_cast<float>(levels[k]) * scale;
+    sum += stored_fingerprint(TensorView::contiguous(row.data(), Dtype::kF32, {1, width}),
+                              {offset[0] + i, 0}, Dtype::kF32);
+  }
+  return sum;
+}
+
 void Digest::add(const std::string& name, const Shape& shape, uint64_t fingerprint) {
   tensors_.try_emplace(name, Entry{shape}).first->second.fingerprint += fingerprint;
 }
 
-std::string Digest::finish(Dtype dtype) && {
+std::string Digest::finish(const Precision& precision) && {
   if (const auto head = tensors_.find(std::string(kHeadName)); head != tensors_.end()) {
     const Entry& embedding = tensors_.emplace(kEmbeddingName, head->second).first->second;
     if (embedding == head->second) tensors_.erase(head);
   }
-  Hash128 hash = hash_bytes(to_string(dtype));
+  Hash128 hash = hash_bytes(precision.describe());
   for (const auto& [name, entry] : tensors_) {
     hash =
         hash_bytes(fmt::format("{} {} {}", name, to_string(entry.shape), entry.fingerprint), hash);

@@ -5,12 +5,10 @@
 
 #include "lockstep/weights.h"
 #include "weights/copy_plan.h"
+#include "weights/precision.h"
 
-/// Reading a tensor's values as an engine would hold them: rounded to its compute dtype.
+/// Reading a tensor's values as an engine would hold them: rounded to the dtype that it stores.
 namespace lockstep::weights {
-
-/// "auto", "bfloat16" or "float32". Throws InvalidArgument for another name.
-Dtype parse_compute_dtype(std::string_view name);
 
 /// Its canonical name and its box. Throws InvalidArgument unless it is a well-formed float tensor.
 TensorPart describe(const NamedTensor& tensor);
@@ -22,16 +20,20 @@ struct Inspection {
   uint64_t fingerprint = 0;
 };
 
-/// One pass over the values, which start at `offset` in their tensor.
+/// One pass over the values, which start at `offset` in their tensor. For int8 it reads them as
+/// bfloat16, which they pass through, so that it can take pieces of rows.
 Inspection inspect(const TensorView& values, const Shape& offset, Dtype dtype,
                    bool wants_fingerprint);
+
+/// Of whole rows, as an engine that stores them in that dtype reads them back.
+uint64_t stored_fingerprint(const TensorView& values, const Shape& offset, Dtype dtype);
 
 /// Adds fingerprints up to the digest of a model.
 class Digest {
  public:
   void add(const std::string& name, const Shape& shape, uint64_t fingerprint);
   /// A head that equals the embedding doesn't count, so tying makes no difference.
-  std::string finish(Dtype dtype) &&;
+  std::string finish(const Precision& precision) &&;
 
  private:
   struct Entry {

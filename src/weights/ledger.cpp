@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "weights/fused_experts.h"
 
 namespace lockstep::weights {
 namespace {
@@ -25,18 +26,20 @@ std::vector<size_t> find_originals(std::span<const Offer> offers) {
 
 }  // namespace
 
-Ledger::Ledger(std::span<const TensorPart> tensors, Aliases aliases)
-    : aliases_(std::move(aliases)) {
+Ledger::Ledger(std::span<const TensorPart> tensors, Aliases aliases, std::string draft_prefix)
+    : aliases_(std::move(aliases)), draft_prefix_(std::move(draft_prefix)) {
   for (const TensorPart& tensor : tensors) shapes_.emplace(tensor.name, tensor.shape);
 }
 
 std::string Ledger::describe_missing() const {
   constexpr size_t kNamed = 3;
   std::string text;
-  auto name = missing_.begin();
-  for (size_t i = 0; i < std::min(kNamed, missing_.size()); ++i)
-    text += (i > 0 ? ", " : "") + *name++;
-  if (missing_.size() > kNamed) text += fmt::format(" and {} more", missing_.size() - kNamed);
+  size_t count = 0;
+  for (const std::string& name : missing_) {
+    if (!draft_prefix_.empty() && name.starts_with(draft_prefix_)) continue;
+    if (++count <= kNamed) text += (count > 1 ? ", " : "") + name;
+  }
+  if (count > kNamed) text += fmt::format(" and {} more", count - kNamed);
   return text;
 }
 
@@ -46,12 +49,25 @@ const std::string& Ledger::stored_name(const std::string& name) const {
 }
 
 void Ledger::check_part(const TensorPart& part) const {
-  const auto shape = shapes_.find(stored_name(part.name));
-  if (shape == shapes_.end()) fail<InvalidArgument>("the model has no tensor {}", part.name);
-  if (shape->second != part.shape) {
+  const auto found = shapes_.find(stored_name(part.name));
+  const Shape shape = found != shapes_.end() ? found->second : fused_shape(part);
+  if (shape.ndim() == 0) fail<InvalidArgument>("the model has no tensor {}", part.name);
+  if (shape != part.shape) {
     fail<InvalidArgument>("{} has the shape {}, but the model's is {}", part.name,
-                          to_string(part.shape), to_string(shape->second));
+                          to_string(part.shape), to_string(shape));
   }
+}
+
+// What the model's experts would have under that name, or no shape.
+Shape Ledger::fused_shape(const TensorPart& part) const {
+  Shape shape;
+  for (int64_t expert = 0; is_fused(part.name); ++expert) {
+    const std::vector<ExpertMatrix> matrices = matrices_of(part.name, part.shape, expert);
+    const auto found = shapes_.find(matrices.front().name);
+    if (found == shapes_.end()) break;
+    shape = {expert + 1, std::ssize(matrices) * found->second[0], found->second[1]};
+  }
+  return shape;
 }
 
 std::vector<bool> Ledger::needs_fingerprints(std::span<const Offer> offers) const {

@@ -25,16 +25,20 @@ class Ledger {
  public:
   using Aliases = std::map<std::string, std::string>;
 
-  /// Starts with every tensor valid, at version 0.
-  Ledger(std::span<const TensorPart> tensors, Aliases aliases);
+  /// Starts with every tensor valid, at version 0. Those with the draft prefix are not needed to
+  /// serve.
+  Ledger(std::span<const TensorPart> tensors, Aliases aliases, std::string draft_prefix = "");
 
   int64_t version() const { return version_; }
   bool is_open() const { return !received_.empty(); }
   /// Such as "model.norm.weight and 3 more tensors", or empty.
   std::string describe_missing() const;
+  bool is_missing(const std::string& name) const { return missing_.contains(name); }
+  bool is_whole() const { return missing_.empty(); }
 
   /// The tensor that is stored for a name: the embedding for a tied head.
   const std::string& stored_name(const std::string& name) const;
+  /// It may be of fused experts, which the other methods take one by one.
   void check_part(const TensorPart& part) const;
   /// For each offer, whether it must be compared with another: a replica, or a tied tensor's twin.
   std::vector<bool> needs_fingerprints(std::span<const Offer> offers) const;
@@ -60,6 +64,7 @@ class Ledger {
     uint64_t fingerprint = 0;
   };
 
+  Shape fused_shape(const TensorPart& part) const;
   bool is_complete(const std::string& name) const;
   const std::string* twin_of(const std::string& name) const;
   void add(const Offer& offer);
@@ -67,6 +72,7 @@ class Ledger {
 
   std::map<std::string, Shape> shapes_;
   Aliases aliases_;
+  std::string draft_prefix_;
   std::set<std::string> missing_;
   int64_t version_ = 0;
   std::map<std::string, Received> received_;

@@ -36,7 +36,7 @@ void read_weights(const WeightTable& table, WeightSource& source, const SlabCons
       if (!inspect(values, box.offset, weight.dtype, false).is_finite) {
         fail<ModelError>("{} holds NaN or infinity", need.name);
       }
-      consume(weight, box.relative_to(need.box), values);
+      consume(copy.need, box, values);
     }
   }
 }

@@ -25,9 +25,9 @@ std::unique_ptr<WeightSource> open_checkpoint(const std::filesystem::path& folde
 /// Random values that depend on a tensor's name and shape alone.
 std::unique_ptr<WeightSource> make_dummy_source(const WeightTable& table);
 
-using SlabConsumer = std::function<void(const Weight&, const Box&, const TensorView&)>;
+using SlabConsumer = std::function<void(size_t part, const Box&, const TensorView&)>;
 
-/// Reads this rank's share, and hands it over a slab at a time, with its box in the weight. Throws
+/// Reads this rank's share, and hands it over a slab at a time, with its box in the tensor. Throws
 /// ModelError at the first NaN or infinity, and before the first slab unless the source has exactly
 /// the model's tensors.
 void read_weights(const WeightTable& table, WeightSource& source, const SlabConsumer& consume);

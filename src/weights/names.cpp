@@ -8,6 +8,10 @@ namespace {
 constexpr std::string_view kInnerWrappers[] = {
     "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod.", "base_layer."};
 constexpr std::string_view kOuterWrappers[] = {"module.", "base_model.model."};
+constexpr std::pair<std::string_view, std::string_view> kRenamedEndings[] = {
+    {"block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj"},
+    {"block_sparse_moe.output_linear.weight", "block_sparse_moe.experts.down_proj"},
+    {"block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"}};
 
 }  // namespace
 
@@ -18,6 +22,10 @@ std::string canonical_name(std::string_view name) {
     name.remove_prefix(part.size());
     if (std::ranges::count(kInnerWrappers, part) == 0) result += part;
     if (std::ranges::count(kOuterWrappers, result) > 0) result.clear();
+  }
+  for (const auto& [old_ending, ending] : kRenamedEndings) {
+    if (result.ends_with(old_ending))
+      result.replace(result.size() - old_ending.size(), old_ending.size(), ending);
   }
   return result;
 }

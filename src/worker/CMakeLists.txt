@@ -3,10 +3,14 @@ lockstep_module(worker
     active_request.cpp
     agreement.cpp
     controller.cpp
+    expert_balancer.cpp
     host_detour.cpp
     model_runner.cpp
     model_share.cpp
+    op_profile.cpp
+    pacer.cpp
     rank.cpp
+    rank_groups.cpp
     replica.cpp
     resource_plan.cpp
     sample_reader.cpp

@@ -29,7 +29,8 @@ ActiveRequest::ActiveRequest(Submit submit, const sched::SamplingRules& rules, i
     // A request that only scores its prompt runs one sequence, and discards the token it draws.
     if (may_generate() || (index == 0 && params.prompt_logprobs)) {
       sequences_.push_back({submit_.id, index, sched::SamplingState(rules, params, seed),
-                            processor() != nullptr && may_generate()});
+                            processor() != nullptr && may_generate(),
+                            static_cast<int>(submit_.prompt.size()) + token_limit_});
     }
   }
 }

@@ -9,9 +9,19 @@
 
 namespace lockstep::worker {
 
-/// A call that all ranks under one driver execute together, between two steps.
+/// A call that some ranks execute together, between two steps: those under one driver, and all that
+/// share experts with them.
 struct Control {
-  enum class Kind : uint8_t { kPut, kPutAndCommit, kLoad, kDigest, kSleep, kWake, kResetCache };
+  enum class Kind : uint8_t {
+    kPut,
+    kPutAndCommit,
+    kLoad,
+    kDigest,
+    kSleep,
+    kWake,
+    kResetCache,
+    kShutdown
+  };
 
   Kind kind = Kind::kPut;
   int level = 0;
@@ -33,6 +43,7 @@ struct Status {
   std::string missing_weights;
   MemoryTags asleep{false, false};
   bool is_updating = false;
+  bool has_draft_weights = true;
 
   bool is_asleep() const { return asleep.weights || asleep.kv_cache; }
   bool can_serve() const { return !is_asleep() && missing_weights.empty(); }

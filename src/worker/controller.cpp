@@ -22,6 +22,7 @@ std::string describe(const LocalCall& call) {
     case Kind::kSleep: return fmt::format("sleep({}, {})", control.level, describe(control.tags));
     case Kind::kWake: return fmt::format("wake_up({})", describe(control.tags));
     case Kind::kResetCache: return "reset_prefix_cache";
+    case Kind::kShutdown: return "shutdown";
     case Kind::kPut:
     case Kind::kPutAndCommit: break;
   }
@@ -36,16 +37,20 @@ void do_or_fail_job(std::string_view what, const std::function<void()>& step) {
 }  // namespace
 
 Status Controller::execute(const Control& control) {
-  const std::optional<LocalCall> call =
-      caller_ != nullptr ? caller_->calls.pop() : LocalCall{control};
+  // A replica that shuts down takes part only to refuse the call that the others wait in.
+  const bool has_caller = caller_ != nullptr && control.kind != Kind::kShutdown;
+  const std::optional<LocalCall> call = has_caller ? caller_->calls.pop() : LocalCall{control};
   if (!call) fail<CommError>("the engine was shut down during a call of its other ranks");
 
+  const bool needs_peers = control.kind != Kind::kResetCache;
+  comm::Group& group = needs_peers ? peers_ : driven_;
+  if (needs_peers) runner_.balancer().finish_moves();
   Outcome outcome;
   const std::optional<Refusal> refusal = attempt([&] {
-    check_calls_agree(*call);
+    check_calls_agree(group, *call);
     apply(*call, outcome);
   });
-  peers_.barrier();  // Throws if it was the job that failed.
+  group.barrier();  // Throws if it was the job that failed.
   if (refusal) {
     weights_.abandon();
     try {
@@ -56,19 +61,20 @@ Status Controller::execute(const Control& control) {
   }
 
   const weights::Ledger& ledger = weights_.ledger();
-  outcome.status = {ledger.version(), ledger.describe_missing(), asleep_, ledger.is_open()};
-  if (caller_ != nullptr) caller_->outcomes.push(outcome);
+  outcome.status = {ledger.version(), ledger.describe_missing(), asleep_, ledger.is_open(),
+                    ledger.is_whole()};
+  if (has_caller) caller_->outcomes.push(outcome);
   return outcome.status;
 }
 
-void Controller::check_calls_agree(const LocalCall& call) {
+void Controller::check_calls_agree(comm::Group& group, const LocalCall& call) {
   const auto mismatch = attempt([&] {
-    require_same(peers_, caller_ != nullptr ? std::optional(describe(call)) : std::nullopt,
+    require_same(group, caller_ != nullptr ? std::optional(describe(call)) : std::nullopt,
                  "made different calls");
   });
   if (!mismatch) return;
   // A rank that gave an update up before it knew the shard holders has the better explanation.
-  run_together(peers_, [&] {
+  run_together(group, [&] {
     if (call.abandoned) fail<InvalidArgument>("the update was abandoned: {}", *call.abandoned);
   });
   mismatch->raise();
@@ -97,10 +103,11 @@ void Controller::apply(const LocalCall& call, Outcome& outcome) {
       weights_.put(call, control.kind == Kind::kPutAndCommit);
       return wake({.kv_cache = false});
     case Kind::kLoad: weights_.update_from_disk(control.folder); return wake({.kv_cache = false});
-    case Kind::kDigest: outcome.digest = weights_.digest(tp_.host_group()); return;
+    case Kind::kDigest: outcome.digest = weights_.digest(); return;
     case Kind::kSleep: return sleep(control.level, control.tags);
     case Kind::kWake: return wake(control.tags);
-    case Kind::kResetCache: return;  // The leader's scheduler does that.
+    case Kind::kResetCache:
+    case Kind::kShutdown: return;  // The leader does those.
   }
 }
 

@@ -6,19 +6,20 @@
 
 namespace lockstep::worker {
 
-/// Executes control calls on one rank, together with its peers: all ranks under one driver.
+/// Executes control calls on one rank, together with its peers: the ranks under one driver
+/// (`driven`), and all that share experts with them.
 class Controller {
  public:
   /// `caller` is null in a process that has no Engine.
-  Controller(ModelRunner& runner, WeightStore& weights, comm::Coordinator& tp, comm::Group& peers,
+  Controller(ModelRunner& runner, WeightStore& weights, comm::Group& driven, comm::Group& peers,
              CallerPort* caller)
-      : runner_(runner), weights_(weights), tp_(tp), peers_(peers), caller_(caller) {}
+      : runner_(runner), weights_(weights), driven_(driven), peers_(peers), caller_(caller) {}
 
   /// A refusal goes to the caller; only the job's failure is thrown.
   Status execute(const Control& control);
 
  private:
-  void check_calls_agree(const LocalCall& call);
+  void check_calls_agree(comm::Group& group, const LocalCall& call);
   void check_holders_reach_all(const LocalCall& call);
   void apply(const LocalCall& call, Outcome& outcome);
   void sleep(int level, MemoryTags tags);
@@ -26,7 +27,7 @@ class Controller {
 
   ModelRunner& runner_;
   WeightStore& weights_;
-  comm::Coordinator& tp_;
+  comm::Group& driven_;
   comm::Group& peers_;
   CallerPort* caller_;
   MemoryTags asleep_{false, false};

@@ -12,7 +12,7 @@ HostDetour::HostDetour(const ModelShare& share, const CompileOptions& options, P
       reader_(platform, kRows, share.vocab_size()) {
   for (Region* region : {&raw_, &processed_}) region->grow_to(sizeof(float) * kRows * vocab_size_);
   logits_ = platform.compile(
-      share.record_head(kRows,
+      share.record_head(Role::kTarget, kRows,
                         [&](Recorder& r, Value logits) { r.store_rows(logits, raw_.start()); }),
       options);
 

@@ -29,8 +29,11 @@ struct Abort {
   std::string error;  ///< If there is one, the request fails with it.
 };
 
+/// Only wakes the leader.
+struct Nudge {};
+
 /// To a replica's leader. The end of the commands aborts all requests and ends the replica.
-using Command = std::variant<Submit, Abort, Control>;
+using Command = std::variant<Submit, Abort, Control, Nudge>;
 
 /// From a leader to the other ranks of its replica.
 using Order = std::variant<sched::StepPlan, Control>;
@@ -58,7 +61,8 @@ struct Samples {
 inline constexpr int64_t EngineStats::* kCounters[] = {
     &EngineStats::steps,           &EngineStats::prompt_tokens,    &EngineStats::generated_tokens,
     &EngineStats::computed_tokens, &EngineStats::cached_tokens,    &EngineStats::prefill_chunks,
-    &EngineStats::preemptions,     &EngineStats::kv_tokens_in_use, &EngineStats::peak_kv_tokens};
+    &EngineStats::preemptions,     &EngineStats::kv_tokens_in_use, &EngineStats::peak_kv_tokens,
+    &EngineStats::accepted_drafts, &EngineStats::rejected_drafts};
 
 void wire_fields(auto& a, Submit& m) { a(m.id, m.prompt, m.params, m.stream); }
 void wire_fields(auto& a, Abort& m) { a(m.id, m.error); }
@@ -75,8 +79,8 @@ namespace lockstep::sched {
 void wire_fields(auto& a, BlockCopy& m) { a(m.destination, m.source); }
 
 void wire_fields(auto& a, StepPlan& m) {
-  a(m.block_extent, m.copies, m.tokens, m.chunks, m.block_table, m.samples, m.hosted_samples,
-    m.adjustments, m.listed_tokens);
+  a(m.is_draft, m.is_mostly_prefill, m.block_extent, m.copies, m.tokens, m.chunks, m.block_table,
+    m.source_rows, m.samples, m.hosted_samples, m.adjustments, m.listed_tokens);
 }
 
 }  // namespace lockstep::sched
@@ -127,14 +131,22 @@ void wire_fields(auto& a, RequestOutput& m) {
   a(m.id, m.status, m.error, m.prompt_token_ids, m.prompt_logprobs, m.num_cached_tokens, m.outputs);
 }
 
+void wire_fields(auto& a, ExpertStats& m) {
+  a(m.rebalances, m.moved_experts, m.load_per_rank, m.load_per_expert);
+}
+
+// Only the times of the driver's own rank are reported, and those never travel.
 void wire_fields(auto& a, EngineStats& m) {
   for (const auto counter : worker::kCounters) a(m.*counter);
+  a(m.experts);
 }
 
 void wire_fields(auto& a, EngineOptions& m) {
-  a(m.model, m.dtype, m.load_format, m.seed, m.logprobs_mode, m.tensor_parallel_size,
-    m.data_parallel_size, m.threads, m.max_model_len, m.max_num_seqs, m.max_num_batched_tokens,
-    m.kv_cache_tokens, m.enable_prefix_caching, m.enforce_eager, m.platform, m.backend,
+  a(m.model, m.dtype, m.quantization, m.load_format, m.seed, m.logprobs_mode,
+    m.tensor_parallel_size, m.data_parallel_size, m.expert_tensor_parallel_size, m.threads,
+    m.max_model_len, m.max_num_seqs, m.max_num_batched_tokens, m.kv_cache_tokens,
+    m.enable_prefix_caching, m.enforce_eager, m.enable_eplb, m.num_redundant_experts,
+    m.eplb_interval, m.speculative_method, m.num_speculative_tokens, m.trace, m.platform, m.backend,
     m.external_launcher, m.rendezvous, m.timeout);
 }
 

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 
+#include "worker/expert_balancer.h"
 #include "worker/host_detour.h"
+#include "worker/op_profile.h"
 
 namespace lockstep::worker {
 
@@ -12,38 +15,49 @@ class ModelRunner {
  public:
   /// The weights' memory is reserved, but left for a WeightStore to fill.
   ModelRunner(const models::ModelSpec& spec, const EngineOptions& options, const EnginePlan& plan,
-              Platform& platform, comm::Coordinator& tp);
+              Platform& platform, RankGroups& groups);
 
   Region& weight_memory() { return weights_; }
   const weights::WeightTable& weight_table() const { return share_.weights(); }
+  ExpertBalancer& balancer() { return balancer_; }
+  OpProfile& profile() { return profile_; }
 
-  /// All ranks of the group call it with one plan. The first gets the results of its samples and
-  /// then of its hosted samples, and is the only one to call `process`.
-  Samples run(const sched::StepPlan& plan, const ProcessLogits& process = {});
+  /// All ranks of the replica call it with one plan, and where replicas share experts, all of those
+  /// with their own. The first gets the results of its samples and then of its hosted samples, and
+  /// is the only one to call `process`.
+  Samples run(sched::StepPlan plan, const ProcessLogits& process = {});
 
-  /// Gives back all but the weights: KV cache, scratch memory, programs and the device group.
+  /// Gives back all but the weights: KV cache, scratch memory, programs and the device groups.
   void sleep();
   /// Collective.
   void wake();
 
  private:
+  struct Programs {
+    std::unique_ptr<Executable> body;
+    std::unique_ptr<Executable> head;
+  };
+
   ModelRunner(const models::ModelSpec& spec, const EngineOptions& options, const EnginePlan& plan,
-              Platform& platform, comm::Coordinator& tp, const ModelShare& sizes);
+              Platform& platform, RankGroups& groups, const ModelShare& sizes);
 
   void prepare_cache(const sched::StepPlan& plan);
-  void sample(const sched::StepPlan& plan, std::span<const SampleRow> rows, Samples& all);
+  Samples sample(Executable& head, const sched::StepPlan& plan);
 
   Platform& platform_;
-  comm::Coordinator& tp_;
+  RankGroups& groups_;
+  OpProfile profile_;
   CompileOptions compile_options_;
   size_t kv_block_bytes_;
   Region weights_;
   Region kv_cache_;
   Region hidden_;
+  Region placements_;
+  Region loads_;
   SampleReader reader_;
   ModelShare share_;
-  std::unique_ptr<Executable> body_;
-  std::unique_ptr<Executable> head_;
+  ExpertBalancer balancer_;
+  std::map<Role, Programs> programs_;
   std::optional<HostDetour> detour_;  // Made when first needed.
 };
 

@@ -11,8 +11,11 @@ namespace lockstep::worker {
 /// reading of the head's weights behind arithmetic.
 inline constexpr int kHeadRows = 64;
 
-/// One tensor-parallel rank's share of a model, which records two programs: the body, from tokens
-/// to hidden states, and the head, from some of those to samples. It takes no platform memory.
+/// The model itself, or the layer that makes its drafts.
+enum class Role : uint8_t { kTarget, kDrafter };
+
+/// One rank's share of a model, which records two programs for each role: the body, from tokens to
+/// hidden states, and the head, from some of those to samples. It takes no platform memory.
 class ModelShare {
  public:
   struct Memory {
@@ -21,25 +24,40 @@ class ModelShare {
   };
 
   /// With the default `memory` the programs cannot run, but all sizes are right.
-  ModelShare(const models::ModelSpec& spec, const EngineOptions& options, int tp_rank,
+  ModelShare(const models::ModelSpec& spec, const EngineOptions& options, int rank,
              const Platform& platform, const Memory& memory = {});
 
+  weights::WeightTable& weights() { return context_.table(); }
   const weights::WeightTable& weights() const { return context_.table(); }
+  const std::vector<layers::ExpertSlots>& expert_slots() const { return context_.expert_slots(); }
+  int64_t slot_count() const { return context_.slot_count(); }
   size_t kv_block_bytes() const { return context_.kv_block_bytes(); }
-  size_t hidden_bytes() const { return sizeof(float) * spec_.hidden_size * max_tokens_; }
+  size_t hidden_bytes() const { return rows_bytes() * roles().size(); }
   int vocab_size() const { return spec_.vocab_size; }
 
-  Program record_body() const;
-  Program record_head(const op::Sample& destination) const;
+  std::vector<Role> roles() const;
+  /// A drafter needs the hidden state of every row.
+  models::Rows hidden_rows() const { return drafter_ ? models::Rows::kAll : models::Rows::kOutput; }
+
+  Program record_body(Role role) const;
+  Program record_head(Role role, const op::Sample& destination) const;
   /// A head that does something else with its logits.
-  Program record_head(int max_rows, const std::function<void(Recorder&, Value)>& use) const;
+  Program record_head(Role role, int max_rows,
+                      const std::function<void(Recorder&, Value)>& use) const;
 
  private:
+  size_t rows_bytes() const { return sizeof(float) * spec_.hidden_size * max_tokens_; }
+  Location draft_states() const { return hidden_ + rows_bytes(); }
+  const models::Model& model(Role role) const {
+    return role == Role::kTarget ? *target_ : *drafter_;
+  }
+
   const models::ModelSpec& spec_;
   int max_tokens_;
   Location hidden_;
   layers::Context context_;
-  std::unique_ptr<models::Model> model_;
+  std::unique_ptr<models::Model> target_;
+  std::unique_ptr<models::Model> drafter_;
 };
 
 }  // namespace lockstep::worker

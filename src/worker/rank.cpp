@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "base/host.h"
-#include "weights/inspection.h"
+#include "base/io.h"
 #include "worker/agreement.h"
 #include "worker/resource_plan.h"
 
@@ -22,19 +22,35 @@ struct Introduction {
 
 void wire_fields(auto& a, Introduction& m) { a(m.settings, m.kernel_sets, m.available_memory); }
 
+std::string describe(std::optional<int64_t> setting) {
+  return setting ? std::to_string(*setting) : "unset";
+}
+
+int drafts_per_step(const EngineOptions& options) {
+  // A looked-up draft is free but for its row, while each predicted one takes a pass.
+  const bool is_looked_up = options.speculative_method == SpeculativeMethod::kNgram;
+  return options.num_speculative_tokens.value_or(is_looked_up ? 3 : 1);
+}
+
 std::map<std::string, std::string> shared_settings(const EngineOptions& options,
                                                    const models::ModelSpec& spec) {
   return {{"the hash of config.json", fmt::format("{:x}", spec.config_hash)},
           {"eos_token_id", fmt::format("{}", fmt::join(spec.eos_token_ids, ", "))},
-          {"dtype", std::string(to_string(weights::parse_compute_dtype(options.dtype)))},
+          {"dtype", weights::Precision(options).describe()},
           {"load_format", options.load_format == LoadFormat::kDummy ? "dummy" : "auto"},
           {"logprobs_mode", std::to_string(static_cast<int>(options.logprobs_mode))},
           {"tensor_parallel_size", std::to_string(options.tensor_parallel_size)},
+          {"expert_tensor_parallel_size", std::to_string(options.expert_tensor_parallel_size)},
+          {"enable_eplb", fmt::to_string(options.enable_eplb)},
+          {"num_redundant_experts", std::to_string(options.num_redundant_experts)},
+          {"eplb_interval", describe(options.eplb_interval)},
+          {"speculative_method", std::to_string(static_cast<int>(options.speculative_method))},
+          {"num_speculative_tokens", describe(options.num_speculative_tokens)},
+          {"having a trace", fmt::to_string(!options.trace.empty())},
           {"max_model_len", std::to_string(options.max_model_len.value_or(spec.max_positions))},
           {"max_num_seqs", std::to_string(options.max_num_seqs)},
           {"max_num_batched_tokens", std::to_string(options.max_num_batched_tokens)},
-          {"kv_cache_tokens",
-           options.kv_cache_tokens ? std::to_string(*options.kv_cache_tokens) : "unset"},
+          {"kv_cache_tokens", describe(options.kv_cache_tokens)},
           {"platform", options.platform},
           {"backend", options.backend}};
 }
@@ -79,17 +95,19 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
   run_together(everyone_, [&] { platform_ = make_platform(platform_options); });
   agree_on_plan();
   plan_.threads = platform_options.threads;
-  make_tp_group(platform_options.local_rank);
+  groups_.emplace(world_, options_, spec_.has_experts, *platform_, platform_options.local_rank);
 
-  // With a rendezvous each replica has a driver of its own.
-  comm::Group& peers = options_.rendezvous ? tp_->host_group() : everyone_;
+  const WeightStore::Groups groups{
+      .peers = shares_experts() ? everyone_ : driven(),
+      .holders = shares_experts() ? everyone_ : groups_->tp().host_group(),
+      .replica_size = options_.tensor_parallel_size};
   const auto poll = [&world] {
     if (const auto cause = world.failure()) throw CommError(*cause);
   };
-  runner_.emplace(spec_, options_, plan_, *platform_, *tp_);
-  weights_.emplace(*platform_, runner_->weight_memory(), runner_->weight_table(),
-                   weights::parse_compute_dtype(options_.dtype), peers, poll);
-  controller_.emplace(*runner_, *weights_, *tp_, peers, caller);
+  runner_.emplace(spec_, options_, plan_, *platform_, *groups_);
+  weights_.emplace(*platform_, runner_->weight_memory(), runner_->weight_table(), groups, poll);
+  controller_.emplace(*runner_, *weights_, driven(), groups.peers, caller);
+  if (!options_.trace.empty()) start_trace();
   run_together(everyone_, [&] {
     weights_->load(options_);
     if (is_leader()) tokenizer_ = get_tokenizer();
@@ -101,16 +119,26 @@ void Rank::refuse(comm::World& world, const Refusal& refusal) {
   first_refusal(everyone, refusal)->raise();  // The constructor's first agreement.
 }
 
-void Rank::make_tp_group(int local_rank) {
-  const auto create_backend = [this](const BackendRequest& request) {
-    return platform_->create_backend(request);
-  };
-  tp_.emplace(world_, mesh_.tp_groups(),
-              comm::CoordinatorOptions{
-                  .name = "tp",
-                  .local_rank = local_rank,
-                  .device = {.backend = options_.backend, .create_backend = create_backend},
-                  .use_message_queue = true});
+// With a rendezvous each replica has a driver of its own.
+comm::Group& Rank::driven() { return options_.rendezvous ? groups_->tp().host_group() : everyone_; }
+
+void Rank::start_trace() {
+  using Clock = OpProfile::Clock;
+  run_together(everyone_, [&] {
+    try {
+      if (driven().rank() == 0) replace_file(options_.trace, "");
+    } catch (const Error& error) {
+      fail<InvalidArgument>("the trace cannot be written: {}", error.what());
+    }
+  });
+  // The ranks of one host share a clock. Those of different hosts agree only through this call.
+  const auto times = all_gather_value(everyone_, Clock::now().time_since_epoch().count());
+  const Clock::duration origin(times[world_.local_ranks().front()]);
+  runner_->profile().start_timeline(Clock::time_point(origin));
+}
+
+void Rank::finish_trace() {
+  if (!options_.trace.empty()) runner_->profile().write_trace(driven(), options_.trace);
 }
 
 // A launcher may have bound each rank to CPUs of its own; only those bound alike share theirs.
@@ -154,36 +182,55 @@ sched::Scheduler::Limits Rank::scheduler_limits() const {
           .prefix_caching = options_.enable_prefix_caching};
 }
 
-void Rank::lead(Mailbox<Command>& commands, std::function<void(Report)> report) {
-  const auto run_step = [this](const sched::StepPlan& plan, const ProcessLogits& process) {
-    if (tp_->size() > 1) tp_->queue().write(wire::encode(Order(plan)));
+Replica::Config Rank::replica_config(std::function<void(Report)> report) {
+  comm::Coordinator& tp = groups_->tp();
+  const auto run_step = [this, &tp](const sched::StepPlan& plan, const ProcessLogits& process) {
+    if (tp.size() > 1) tp.queue().write(wire::encode(Order(plan)));
     return runner_->run(plan, process);
   };
-  const auto run_control = [this](const Control& control) {
-    if (tp_->size() > 1) tp_->queue().write(wire::encode(Order(control)));
+  const auto run_control = [this, &tp](const Control& control) {
+    if (tp.size() > 1) tp.queue().write(wire::encode(Order(control)));
     return controller_->execute(control);
   };
-  Replica({.index = options_.rendezvous ? 0 : mesh_.dp_rank(world_.rank()),
-           .limits = scheduler_limits(),
-           .rules = {spec_.vocab_size, spec_.eos_token_ids, options_.logprobs_mode},
-           .max_model_len = plan_.max_model_len,
-           .tokenizer = tokenizer_,
-           .run_step = run_step,
-           .run_control = run_control,
-           .report = std::move(report)})
-      .serve(commands);
-  tp_->queue().close();
+  const auto add_rank_stats = [this](EngineStats& stats) {
+    stats.experts = runner_->balancer().stats();
+    stats.op_times = runner_->profile().times();
+  };
+  return {.index = options_.rendezvous ? 0 : mesh_.dp_rank(world_.rank()),
+          .limits = scheduler_limits(),
+          .rules = {spec_.vocab_size, spec_.eos_token_ids, options_.logprobs_mode},
+          .max_model_len = plan_.max_model_len,
+          .speculative_method = options_.speculative_method,
+          .drafts = drafts_per_step(options_),
+          .resets_alone = options_.rendezvous.has_value(),
+          .tokenizer = tokenizer_,
+          .run_step = run_step,
+          .run_control = run_control,
+          .add_rank_stats = add_rank_stats,
+          .report = std::move(report)};
+}
+
+void Rank::lead(Mailbox<Command>& commands, std::function<void(Report)> report) {
+  if (shares_experts()) {
+    pacer_.emplace(world_, mesh_.dp_groups().front(), [&commands] { commands.push(Nudge()); });
+  } else {
+    pacer_.emplace();
+  }
+  Replica(replica_config(std::move(report))).serve(commands, *pacer_);
+  groups_->tp().queue().close();
+  finish_trace();
 }
 
 void Rank::follow() {
-  while (const std::optional<std::string> message = tp_->queue().read()) {
-    const auto order = wire::decode<Order>(*message);
-    if (const auto* plan = std::get_if<sched::StepPlan>(&order)) {
-      runner_->run(*plan);
+  while (const std::optional<std::string> message = groups_->tp().queue().read()) {
+    auto order = wire::decode<Order>(*message);
+    if (auto* plan = std::get_if<sched::StepPlan>(&order)) {
+      runner_->run(std::move(*plan));
     } else {
       controller_->execute(std::get<Control>(order));
     }
   }
+  finish_trace();
 }
 
 }  // namespace lockstep::worker

@@ -29,7 +29,7 @@ class Rank {
   const EnginePlan& plan() const { return plan_; }
   bool is_leader() const { return mesh_.tp_rank(world_.rank()) == 0; }
 
-  /// Schedules the replica's requests until the mailbox is closed.
+  /// Schedules the replica's requests until the mailbox is closed. That must outlive the rank.
   void lead(Mailbox<Command>& commands, std::function<void(Report)> report);
   /// Follows the leader's orders until it has ended.
   void follow();
@@ -37,7 +37,11 @@ class Rank {
  private:
   PlatformOptions share_host();
   void agree_on_plan();
-  void make_tp_group(int local_rank);
+  void start_trace();
+  void finish_trace();
+  comm::Group& driven();
+  bool shares_experts() const { return spec_.has_experts && options_.data_parallel_size > 1; }
+  Replica::Config replica_config(std::function<void(Report)> report);
   sched::Scheduler::Limits scheduler_limits() const;
 
   comm::World& world_;
@@ -48,10 +52,11 @@ class Rank {
   EnginePlan plan_;
   std::shared_ptr<const text::Tokenizer> tokenizer_;
   std::unique_ptr<Platform> platform_;
-  std::optional<comm::Coordinator> tp_;
+  std::optional<RankGroups> groups_;
   std::optional<ModelRunner> runner_;
   std::optional<WeightStore> weights_;
   std::optional<Controller> controller_;
+  std::optional<Pacer> pacer_;  // Kept, so that peers hear of a failure before they see it close.
 };
 
 }  // namespace lockstep::worker

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "sched/drafting.h"
+
 namespace lockstep::worker {
 namespace {
 
@@ -28,13 +30,19 @@ std::optional<std::string> try_processor(const LogitsProcessor& processor, const
 
 }  // namespace
 
-void Replica::serve(Mailbox<Command>& commands) {
-  while (take_commands(commands)) {
-    if (can_step()) step();
+void Replica::serve(Mailbox<Command>& commands, Pacer& pacer) {
+  while (true) {
+    take_commands(commands);
     report();
+    switch (pacer.decide({can_step(), call_.has_value(), is_closed_ && !call_})) {
+      case Pacer::Next::kWait: wait(commands, pacer); break;
+      case Pacer::Next::kStep: step(); break;
+      case Pacer::Next::kCall:
+        make_call(std::exchange(call_, {}).value_or(Control{Control::Kind::kShutdown}));
+        break;
+      case Pacer::Next::kLeave: return;
+    }
   }
-  for (const auto& [id, request] : requests_) execute(Abort{id});
-  report();
 }
 
 // The promise of no mixed weights comes down to this test.
@@ -42,13 +50,20 @@ bool Replica::can_step() const {
   return status_.can_serve() && !status_.is_updating && scheduler_.has_work();
 }
 
-// Waits only if there is nothing else to do. Returns false at the end of the commands.
-bool Replica::take_commands(Mailbox<Command>& commands) {
-  std::optional<Command> command = can_step() ? commands.try_pop() : commands.pop();
-  for (; command; command = commands.try_pop()) {
-    std::visit([this](auto& held) { execute(std::move(held)); }, *command);
-  }
-  return !commands.is_drained();
+void Replica::take_commands(Mailbox<Command>& commands) {
+  while (std::optional<Command> command = commands.try_pop()) dispatch(std::move(*command));
+  if (is_closed_ || !commands.is_drained()) return;
+  is_closed_ = true;
+  for (const auto& [id, request] : requests_) execute(Abort{id});
+}
+
+void Replica::wait(Mailbox<Command>& commands, Pacer& pacer) {
+  if (is_closed_) return pacer.wait_for_ring();
+  if (std::optional<Command> command = commands.pop()) dispatch(std::move(*command));
+}
+
+void Replica::dispatch(Command command) {
+  std::visit([this](auto& held) { this->execute(std::move(held)); }, command);
 }
 
 void Replica::execute(Submit&& submit) {
@@ -76,6 +91,12 @@ void Replica::execute(const Abort& abort) {
 }
 
 void Replica::execute(const Control& control) {
+  if (config_.resets_alone && control.kind == Control::Kind::kResetCache) return make_call(control);
+  check_invariant(!call_, "control calls come one at a time");
+  call_ = control;
+}
+
+void Replica::make_call(const Control& control) {
   const int64_t version = status_.weight_version;
   status_ = config_.run_control(control);
   const bool has_new_weights = status_.weight_version != version;
@@ -85,22 +106,38 @@ void Replica::execute(const Control& control) {
   for (auto& [id, request] : requests_) request.restart_scoring();
 }
 
+// With no work of its own, the step is empty and only serves the other replicas' tokens.
 void Replica::step() {
-  const sched::Step step = scheduler_.schedule();
-  const Samples samples = config_.run_step(step.plan, [&](size_t first, const TensorView& logits) {
+  const sched::Step step = can_step() ? scheduler_.schedule() : sched::Step();
+  commit_all(step, config_.run_step(step.plan, [&](size_t first, const TensorView& logits) {
     process_logits(std::span(step.hosted_owners).subspan(first, logits.shape[0]), logits);
-  });
+  }));
+  draft(step);
+}
+
+void Replica::commit_all(const sched::Step& step, const Samples& samples) {
   auto result = samples.results.begin();
   std::span<const TokenLogprob> logprobs = samples.logprobs;
-  const auto commit_all = [&](std::span<const SampleRow> rows,
-                              std::span<sched::Sequence* const> owners) {
-    for (size_t i = 0; i < rows.size(); ++i) {
-      commit(*owners[i], rows[i], *result++, logprobs);
+  const sched::Sequence* done = nullptr;  // Its other rows follow a draft that was wrong.
+  const auto commit_rows = [&](std::span<const SampleRow> rows,
+                               std::span<sched::Sequence* const> owners) {
+    for (size_t i = 0; i < rows.size(); ++i, ++result) {
+      if (owners[i] != done && !commit(*owners[i], rows[i], *result, logprobs)) done = owners[i];
       logprobs = logprobs.subspan(rows[i].logprobs_room());
     }
   };
-  commit_all(step.plan.samples, step.owners);
-  commit_all(step.plan.hosted_samples, step.hosted_owners);
+  commit_rows(step.plan.samples, step.owners);
+  commit_rows(step.plan.hosted_samples, step.hosted_owners);
+}
+
+void Replica::draft(const sched::Step& step) {
+  if (config_.speculative_method == SpeculativeMethod::kNgram)
+    return sched::draft_by_lookup(step, config_.drafts);
+  if (config_.speculative_method != SpeculativeMethod::kMtp || !status_.has_draft_weights) return;
+  // Even an empty pass runs, since the layer has experts that other replicas need.
+  sched::DraftPasses passes(scheduler_, step);
+  for (int pass = 0; pass < config_.drafts; ++pass)
+    passes.take(config_.run_step(passes.plan_next(), {}).results);
 }
 
 // Each run of rows with one processor is one call.
@@ -121,27 +158,34 @@ void Replica::process_logits(std::span<sched::Sequence* const> owners, const Ten
   }
 }
 
-void Replica::commit(sched::Sequence& sequence, const SampleRow& row, const SampleResult& result,
+// Returns whether the sequence's next row holds, if it has one.
+bool Replica::commit(sched::Sequence& sequence, const SampleRow& row, const SampleResult& result,
                      std::span<const TokenLogprob> logprobs) {
   ActiveRequest& request = requests_.at(sequence.request);
   const int unfinished = request.unfinished();
-  if (unfinished == 0) return;  // It has failed earlier in this step.
+  if (unfinished == 0) return false;  // It has failed earlier in this step.
   if (result.token == kNoToken) {
-    return execute(
-        Abort{sequence.request,
-              "no token can be drawn: the logits hold NaN or infinity, or all are masked"});
+    execute(Abort{sequence.request,
+                  "no token can be drawn: the logits hold NaN or infinity, or all are masked"});
+    return false;
   }
   const auto listed = logprobs.first(row.listed_tokens);
   const auto top = logprobs.subspan(row.listed_tokens, result.top_logprobs);
   PositionLogprobs position{
       result.logprob, result.rank, {top.begin(), top.end()}, {listed.begin(), listed.end()}};
-  if (row.scored != kNoToken) return request.add_prompt_logprobs(std::move(position));
+  if (row.scored != kNoToken) {
+    request.add_prompt_logprobs(std::move(position));
+    return true;
+  }
 
   if (request.may_generate()) ++generated_tokens_;
-  if (request.add_token(sequence, result.token, std::move(position), status_.weight_version))
-    scheduler_.finish(sequence);
+  const bool has_ended =
+      request.add_token(sequence, result.token, std::move(position), status_.weight_version);
+  const bool was_drafted = scheduler_.check_draft(sequence);
+  if (has_ended) scheduler_.finish(sequence);
   ended_samples_ += unfinished - request.unfinished();
   if (changed_.empty() || changed_.back() != sequence.request) changed_.push_back(sequence.request);
+  return was_drafted && !has_ended;
 }
 
 void Replica::report() {
@@ -157,7 +201,9 @@ void Replica::report() {
   const sched::Scheduler::Counters& counters = scheduler_.counters();
   const bool has_more_room =
       std::exchange(reported_ended_samples_, ended_samples_) != ended_samples_;
-  if (report.outputs.empty() && !has_more_room && counters.steps % kStepsPerReport != 0) return;
+  const bool is_due = counters.steps >= reported_steps_ + kStepsPerReport;
+  if (report.outputs.empty() && !has_more_room && !is_due) return;
+  reported_steps_ = counters.steps;
   report.stats = {.steps = counters.steps,
                   .prompt_tokens = prompt_tokens_,
                   .generated_tokens = generated_tokens_,
@@ -166,7 +212,10 @@ void Replica::report() {
                   .prefill_chunks = counters.prefill_chunks,
                   .preemptions = counters.preemptions,
                   .kv_tokens_in_use = int64_t{scheduler_.pool().in_use()} * kBlockTokens,
-                  .peak_kv_tokens = int64_t{scheduler_.pool().peak_in_use()} * kBlockTokens};
+                  .peak_kv_tokens = int64_t{scheduler_.pool().peak_in_use()} * kBlockTokens,
+                  .accepted_drafts = counters.accepted_drafts,
+                  .rejected_drafts = counters.rejected_drafts};
+  config_.add_rank_stats(report.stats);
   config_.report(std::move(report));
 }
 

@@ -7,6 +7,7 @@
 #include "base/mailbox.h"
 #include "worker/active_request.h"
 #include "worker/host_detour.h"
+#include "worker/pacer.h"
 
 namespace lockstep::worker {
 
@@ -18,38 +19,52 @@ class Replica {
     sched::Scheduler::Limits limits;
     sched::SamplingRules rules;
     int max_model_len = 0;
+    SpeculativeMethod speculative_method = SpeculativeMethod::kNone;
+    int drafts = 0;
+    bool resets_alone = false;  ///< No other replica hears of its reset_prefix_cache.
     std::shared_ptr<const text::Tokenizer> tokenizer;
     std::function<Samples(const sched::StepPlan&, const ProcessLogits&)> run_step;
     std::function<Status(const Control&)> run_control;
+    std::function<void(EngineStats&)> add_rank_stats;
     std::function<void(Report)> report;
   };
 
   explicit Replica(Config config) : config_(std::move(config)), scheduler_(config_.limits) {}
 
-  /// Returns when the mailbox is closed, having aborted and reported all requests.
-  void serve(Mailbox<Command>& commands);
+  /// Once the mailbox is closed it aborts and reports all requests, and returns when the pacer
+  /// lets it.
+  void serve(Mailbox<Command>& commands, Pacer& pacer);
 
  private:
   bool can_step() const;
-  bool take_commands(Mailbox<Command>& commands);
+  void take_commands(Mailbox<Command>& commands);
+  void wait(Mailbox<Command>& commands, Pacer& pacer);
+  void dispatch(Command command);
   void execute(Submit&& submit);
   void execute(const Abort& abort);
   void execute(const Control& control);
+  static void execute(Nudge /*nudge*/) {}
+  void make_call(const Control& control);
   void step();
+  void commit_all(const sched::Step& step, const Samples& samples);
+  void draft(const sched::Step& step);
   void process_logits(std::span<sched::Sequence* const> owners, const TensorView& logits);
-  void commit(sched::Sequence& sequence, const SampleRow& row, const SampleResult& result,
+  bool commit(sched::Sequence& sequence, const SampleRow& row, const SampleResult& result,
               std::span<const TokenLogprob> logprobs);
   void report();
 
   Config config_;
   sched::Scheduler scheduler_;
   Status status_;
+  std::optional<Control> call_;  // It waits for the other replicas to make theirs.
+  bool is_closed_ = false;
   std::map<RequestId, ActiveRequest> requests_;
   std::vector<RequestId> changed_;  // Since the last report.
   int64_t prompt_tokens_ = 0;
   int64_t generated_tokens_ = 0;
   int64_t ended_samples_ = 0;
   int64_t reported_ended_samples_ = 0;
+  int64_t reported_steps_ = 0;
 };
 
 }  // namespace lockstep::worker

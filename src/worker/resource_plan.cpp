@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "base/host.h"
-#include "weights/inspection.h"
 #include "worker/model_share.h"
 
 namespace lockstep::worker {
@@ -16,19 +15,44 @@ constexpr int64_t kDefaultKvDivisor = 2;
 
 std::string gibibytes(double bytes) { return fmt::format("{:.2f} GiB", bytes / (1 << 30)); }
 
-RankPlan plan_rank(const ModelShare& share, const Platform& platform, bool eager) {
-  RankPlan plan{.weight_bytes = static_cast<int64_t>(share.weights().bytes()),
-                .kv_bytes_per_token = static_cast<int64_t>(share.kv_block_bytes() / kBlockTokens)};
-  const Program body = share.record_body();
-  plan.scratch_bytes = share.hidden_bytes() + platform.scratch_bytes(body, eager) +
-                       platform.scratch_bytes(share.record_head(op::Sample()), eager);
+void count_heads(const Program& body, RankPlan& plan) {
   for (const Op& op : body.ops) {
     if (const auto* attention = std::get_if<op::PagedAttention>(&op.operation)) {
       plan.kv_heads = attention->cache.heads;
       plan.query_heads = body.type(*op.output).width / attention->cache.head_dim;
+    } else if (const auto* latent = std::get_if<op::LatentAttention>(&op.operation)) {
+      plan.kv_heads = latent->cache.heads;
+      plan.query_heads = static_cast<int>(latent->heads.size());
     }
   }
+}
+
+RankPlan plan_rank(const ModelShare& share, const Platform& platform, bool eager) {
+  RankPlan plan{.weight_bytes = static_cast<int64_t>(share.weights().bytes()),
+                .kv_bytes_per_token = static_cast<int64_t>(share.kv_block_bytes() / kBlockTokens)};
+  for (const layers::ExpertSlots& layer : share.expert_slots())
+    plan.expert_bytes += layer.slots.own.size() * static_cast<int64_t>(layer.slot_bytes);
+  plan.scratch_bytes = share.hidden_bytes();
+  for (const Role role : share.roles()) {
+    const Program body = share.record_body(role);
+    plan.scratch_bytes += platform.scratch_bytes(body, eager) +
+                          platform.scratch_bytes(share.record_head(role, op::Sample()), eager);
+    count_heads(body, plan);
+  }
   return plan;
+}
+
+void check_options_apply(const models::ModelSpec& spec, const EngineOptions& options) {
+  const bool shares_experts = options.expert_tensor_parallel_size > 1;
+  if (!spec.has_experts && (shares_experts || options.enable_eplb)) {
+    fail<InvalidArgument>("{} is set, but this {} has no experts",
+                          shares_experts ? "expert_tensor_parallel_size" : "enable_eplb",
+                          spec.architecture);
+  }
+  if (options.speculative_method == SpeculativeMethod::kMtp && !spec.build_drafter) {
+    fail<InvalidArgument>("this {} has no multi-token-prediction layer; speculate with ngram",
+                          spec.architecture);
+  }
 }
 
 int resolve_max_model_len(const models::ModelSpec& spec, const EngineOptions& options) {
@@ -81,12 +105,18 @@ int64_t resolve_kv_blocks(const EnginePlan& plan, const EngineOptions& options, 
 
 EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& options,
                        const Platform& platform, int64_t available_bytes) {
+  check_options_apply(spec, options);
   EnginePlan plan{.model_path = options.model,
                   .architecture = spec.architecture,
-                  .dtype = std::string(to_string(weights::parse_compute_dtype(options.dtype))),
+                  .dtype = std::string(to_string(weights::Precision(options).compute)),
                   .vocab_size = spec.vocab_size,
                   .max_model_len = resolve_max_model_len(spec, options)};
-  for (int rank = 0; rank < options.tensor_parallel_size; ++rank) {
+  const int tp = options.tensor_parallel_size;
+  for (int rank = 0; rank < options.data_parallel_size * tp; ++rank) {
+    if (rank >= tp && !spec.has_experts) {
+      plan.ranks.push_back(RankPlan(plan.ranks[rank - tp]));
+      continue;
+    }
     const ModelShare share(spec, options, rank, platform);
     plan.parameters = share.weights().parameters();
     plan.ranks.push_back(plan_rank(share, platform, options.enforce_eager));

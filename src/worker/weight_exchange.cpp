@@ -57,7 +57,7 @@ class Rounds {
     }
   }
 
-  void run(const weights::WeightTable& table, Platform& platform) {
+  void run(weights::WeightIo& io) {
     const std::vector<Copy>& own = incoming_[group_.rank()];
     for (size_t round = 0; round < std::max(shared_rounds_, own.size()); ++round) {
       std::vector<TensorView> arrived = round < shared_rounds_ ? swap_slabs(round) : nothing();
@@ -65,8 +65,7 @@ class Rounds {
       for (int peer = 0; peer < group_.size(); ++peer) {
         if (round >= incoming_[peer].size()) continue;
         const Copy& slab = incoming_[peer][round];
-        platform.write_weight(table.weight(slab.need),
-                              slab.box.relative_to(table.parts()[slab.need].box), arrived[peer]);
+        io.write(slab.need, slab.box, arrived[peer]);
       }
     }
   }
@@ -107,12 +106,11 @@ class Rounds {
 }  // namespace
 
 void exchange_weights(comm::Group& group, std::span<const HeldOffer> offers,
-                      const weights::WeightTable& table, Platform& platform) {
+                      const weights::WeightTable& table, weights::WeightIo& io) {
   const auto wanted = all_gather_value(group, plan_slabs(group, offers, table));
   for (const Dtype dtype : {Dtype::kBF16, Dtype::kF16, Dtype::kF32, Dtype::kF64}) {
-    Rounds(group, offers, wanted, dtype).run(table, platform);
+    Rounds(group, offers, wanted, dtype).run(io);
   }
-  platform.synchronize();
 }
 
 }  // namespace lockstep::worker

@@ -4,7 +4,7 @@
 
 #include "lockstep/comm/group.h"
 #include "weights/ledger.h"
-#include "weights/weight_table.h"
+#include "weights/weight_io.h"
 
 namespace lockstep::worker {
 
@@ -18,6 +18,6 @@ struct HeldOffer {
 /// same list. Only the overlaps that a rank lacks travel, a slab at a time, so nobody ever holds a
 /// whole tensor that it didn't have before.
 void exchange_weights(comm::Group& group, std::span<const HeldOffer> offers,
-                      const weights::WeightTable& table, Platform& platform);
+                      const weights::WeightTable& table, weights::WeightIo& io);
 
 }  // namespace lockstep::worker

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "weights/fused_experts.h"
 #include "weights/inspection.h"
 #include "weights/loader.h"
-#include "weights/names.h"
 #include "worker/agreement.h"
 #include "worker/messages.h"
 
@@ -28,14 +28,16 @@ bool are_same_memory(const HeldOffer& a, const HeldOffer& b) {
 }  // namespace
 
 WeightStore::WeightStore(Platform& platform, Region& memory, const weights::WeightTable& table,
-                         Dtype dtype, comm::Group& peers, std::function<void()> poll)
+                         const Groups& groups, std::function<void()> poll)
     : platform_(platform),
       memory_(memory),
       table_(table),
-      dtype_(dtype),
-      peers_(peers),
+      io_(platform, table),
+      peers_(groups.peers),
+      holders_(groups.holders),
+      replica_size_(groups.replica_size),
       poll_(std::move(poll)),
-      ledger_(table.parts(), table.aliases()) {}
+      ledger_(table.tensors(), table.aliases(), table.draft_prefix()) {}
 
 void WeightStore::load(const EngineOptions& options) {
   wake();
@@ -43,9 +45,9 @@ void WeightStore::load(const EngineOptions& options) {
                           ? weights::make_dummy_source(table_)
                           : weights::open_checkpoint(options.model, table_);
   weights::read_weights(table_, *source,
-                        [&](const Weight& weight, const Box& box, const TensorView& values) {
+                        [&](size_t part, const Box& box, const TensorView& values) {
                           poll_();
-                          platform_.write_weight(weight, box, values);
+                          io_.write(part, box, values);
                         });
   platform_.synchronize();
 }
@@ -74,7 +76,10 @@ void WeightStore::put(const LocalCall& call, bool commits) {
   require_same(peers_, ledger_.summary(), "got different updates");
   if (!offers.empty()) ledger_.begin_writing();
   wake();
-  run_together(peers_, [&] { exchange_weights(holders, offers, table_, platform_); });
+  run_together(peers_, [&] {
+    exchange_weights(holders, offers, table_, io_);
+    platform_.synchronize();
+  });
   if (commits) ledger_.commit();
 }
 
@@ -85,10 +90,10 @@ std::vector<HeldOffer> WeightStore::collect_offers(comm::Group& group, const Loc
   run_together(group, [&] {
     if (call.abandoned) fail<InvalidArgument>("the update was abandoned: {}", *call.abandoned);
     for (const NamedTensor& tensor : call.tensors) {
-      if (weights::is_derived(tensor.name)) continue;
-      own.push_back(
-          {{weights::describe(tensor), tensor.values.dtype, group.rank()}, tensor.values});
-      ledger_.check_part(own.back().offer.part);
+      if (table_.ignores(tensor.name)) continue;
+      ledger_.check_part(weights::describe(tensor));
+      for (const NamedTensor& one : weights::unfuse(tensor))
+        own.push_back({{weights::describe(one), one.values.dtype, group.rank()}, one.values});
     }
   });
   require_same(group, commits ? "it ends" : "it goes on", "disagree on the update's length");
@@ -117,9 +122,10 @@ void WeightStore::inspect_offers(comm::Group& group, std::vector<HeldOffer>& off
       // A state dict lists a tied tensor twice.
       const auto seen = std::ranges::find_if(
           own, [&](const auto& entry) { return are_same_memory(offers[entry.first], offers[i]); });
+      const Dtype dtype = table_.precision().stored(offer.part.name, offer.part.shape);
       const weights::Inspection found =
           seen != own.end() ? weights::Inspection{true, seen->second}
-                            : weights::inspect(values, offer.part.box.offset, dtype_, needed[i]);
+                            : weights::inspect(values, offer.part.box.offset, dtype, needed[i]);
       if (!found.is_finite) fail<InvalidArgument>("{} holds NaN or infinity", offer.part.name);
       if (needed[i]) own[i] = found.fingerprint;
     }
@@ -141,48 +147,64 @@ std::vector<HeldOffer> WeightStore::admit(std::vector<HeldOffer> offers, bool co
   return useful;
 }
 
-void WeightStore::abandon() { ledger_.abandon(); }
+void WeightStore::abandon() {
+  ledger_.abandon();
+  io_.drop_pieces();
+}
 
 void WeightStore::discard() {
   ledger_.discard_all();
   memory_.decommit();
 }
 
-std::string WeightStore::digest(comm::Group& tp) {
+std::string WeightStore::digest() {
   if (const std::string missing = ledger_.describe_missing(); !missing.empty()) {
     fail<NotServing>("there is no digest while weights are missing: {}", missing);
   }
-  std::vector<TensorPart> shares;
-  size_t own_start = 0;
-  const auto tables = all_gather_value(tp, table_.parts());
-  for (int rank = 0; rank < tp.size(); ++rank) {
-    if (rank == tp.rank()) own_start = shares.size();
-    shares.insert(shares.end(), tables[rank].begin(), tables[rank].end());
+  std::string result;
+  for (int first = 0; first < holders_.size(); first += replica_size_) {
+    const std::string next = digest_from(first);
+    if (first > 0 && next != result) fail<InvalidArgument>("the replicas hold different weights");
+    result = next;
   }
-  std::vector<TensorPart> wholes = table_.parts();
-  for (TensorPart& whole : wholes) whole.box = Box::whole(whole.shape);
-
-  std::vector<uint64_t> own(wholes.size());
-  for (weights::Copy copy : weights::plan_copies(wholes, shares).copies) {
-    copy.offer -= own_start;
-    if (copy.offer < wholes.size()) own[copy.need] += fingerprint(copy);
-  }
-  weights::Digest digest;
-  for (const std::vector<uint64_t>& sums : all_gather_value(tp, own)) {
-    for (size_t i = 0; i < wholes.size(); ++i) digest.add(wholes[i].name, wholes[i].shape, sums[i]);
-  }
-  std::string result = std::move(digest).finish(dtype_);
   require_same(peers_, result, "hold different weights");
   return result;
 }
 
-uint64_t WeightStore::fingerprint(const weights::Copy& copy) const {
+// Each element is read by the first rank that has it, counting round from `first_holder`.
+std::string WeightStore::digest_from(int first_holder) {
+  std::vector<TensorPart> shares;
+  size_t own_start = 0;
+  const auto tables = all_gather_value(holders_, table_.parts());
+  for (int turn = 0; turn < holders_.size(); ++turn) {
+    const int rank = (first_holder + turn) % holders_.size();
+    if (rank == holders_.rank()) own_start = shares.size();
+    shares.insert(shares.end(), tables[rank].begin(), tables[rank].end());
+  }
+
+  const std::vector<TensorPart> wholes = table_.tensors();
+  std::vector<uint64_t> own(wholes.size());
+  for (const weights::Copy& copy : weights::plan_copies(wholes, shares).copies) {
+    const size_t part = copy.offer - own_start;
+    if (part < table_.parts().size()) own[copy.need] += fingerprint(part, copy.box);
+  }
+  weights::Digest digest;
+  for (const std::vector<uint64_t>& sums : all_gather_value(holders_, own)) {
+    for (size_t i = 0; i < wholes.size(); ++i) {
+      if (!ledger_.is_missing(wholes[i].name)) digest.add(wholes[i].name, wholes[i].shape, sums[i]);
+    }
+  }
+  return std::move(digest).finish(table_.precision());
+}
+
+uint64_t WeightStore::fingerprint(size_t part, const Box& box) {
+  const Dtype stored = table_.weight(part).dtype;
+  const Dtype dtype = stored == Dtype::kI8 ? Dtype::kF32 : stored;
   uint64_t sum = 0;
-  for (const Box& slab : weights::cut_into_slabs(copy.box)) {
-    const comm::Tensor values = comm::Tensor::empty(dtype_, slab.extent);
-    platform_.read_weight(table_.weight(copy.offer),
-                          slab.relative_to(table_.parts()[copy.offer].box), values);
-    sum += weights::inspect(values, slab.offset, dtype_, true).fingerprint;
+  for (const Box& slab : weights::cut_into_slabs(box)) {
+    const comm::Tensor values = comm::Tensor::empty(dtype, slab.extent);
+    io_.read(part, slab, values);
+    sum += weights::stored_fingerprint(values, slab.offset, dtype);
   }
   return sum;
 }

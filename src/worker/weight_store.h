@@ -14,9 +14,15 @@ namespace lockstep::worker {
 /// the same errors, after which the caller must abandon().
 class WeightStore {
  public:
+  struct Groups {
+    comm::Group& peers;
+    comm::Group& holders;  ///< The fewest ranks that have all of the model between them.
+    int replica_size = 1;
+  };
+
   /// `poll` is called often while loading, and may throw.
-  WeightStore(Platform& platform, Region& memory, const weights::WeightTable& table, Dtype dtype,
-              comm::Group& peers, std::function<void()> poll);
+  WeightStore(Platform& platform, Region& memory, const weights::WeightTable& table,
+              const Groups& groups, std::function<void()> poll);
 
   const weights::Ledger& ledger() const { return ledger_; }
 
@@ -30,19 +36,22 @@ class WeightStore {
   void discard();
   void wake() { memory_.grow_to(table_.bytes()); }
   /// Each replica reads its own weights back, and they must agree.
-  std::string digest(comm::Group& tp);
+  std::string digest();
 
  private:
   std::vector<HeldOffer> collect_offers(comm::Group& group, const LocalCall& call, bool commits);
   void inspect_offers(comm::Group& group, std::vector<HeldOffer>& offers) const;
   std::vector<HeldOffer> admit(std::vector<HeldOffer> offers, bool commits);
-  uint64_t fingerprint(const weights::Copy& copy) const;
+  std::string digest_from(int first_holder);
+  uint64_t fingerprint(size_t part, const Box& box);
 
   Platform& platform_;
   Region& memory_;
   const weights::WeightTable& table_;
-  Dtype dtype_;
+  weights::WeightIo io_;
   comm::Group& peers_;
+  comm::Group& holders_;
+  int replica_size_;
   std::function<void()> poll_;
   weights::Ledger ledger_;
 };

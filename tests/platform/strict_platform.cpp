@@ -47,10 +47,11 @@ class LateExecutable : public Executable {
 
   void launch(const Batch& batch) override {
     stream_.enqueue([inner = inner_, tokens = copy_of(batch.tokens), chunks = copy_of(batch.chunks),
-                     table = copy_of(batch.block_table), samples = copy_of(batch.samples),
+                     table = copy_of(batch.block_table), sources = copy_of(batch.source_rows),
+                     outputs = copy_of(batch.output_rows), samples = copy_of(batch.samples),
                      adjustments = copy_of(batch.adjustments),
                      listed = copy_of(batch.listed_tokens)] {
-      inner->launch({tokens, chunks, table, samples, adjustments, listed});
+      inner->launch({tokens, chunks, table, sources, outputs, samples, adjustments, listed});
     });
   }
 
@@ -116,8 +117,8 @@ class StrictPlatform : public Platform {
     return inner_->weight_bytes(dtype, shape);
   }
 
-  size_t kv_block_bytes(Dtype dtype, int heads, int head_dim) const override {
-    return inner_->kv_block_bytes(dtype, heads, head_dim);
+  size_t kv_block_bytes(const KvShape& shape) const override {
+    return inner_->kv_block_bytes(shape);
   }
 
   void write_weight(const Weight& weight, const Box& box, const TensorView& values) override {

@@ -67,11 +67,13 @@ struct SampleResult {
   int32_t top_logprobs = 0;  ///< Fewer than asked for if few tokens are possible.
 };
 
-/// What varies from one launch of a Program to the next. It has either tokens or samples.
+/// What varies from one launch of a Program to the next. It has tokens or samples, or is empty.
 struct Batch {
   std::span<const TokenId> tokens;
   std::span<const Chunk> chunks;
   std::span<const int32_t> block_table;
+  std::span<const int32_t> source_rows;  ///< For op::GatherRows.
+  std::span<const int32_t> output_rows;  ///< For op::SelectRows.
 
   std::span<const SampleRow> samples;
   std::span<const LogitAdjustment> adjustments;

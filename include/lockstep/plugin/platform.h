@@ -1,8 +1,11 @@
 #pragma once
 
+#include <chrono>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "lockstep/export.h"
@@ -22,9 +25,28 @@ struct PlatformOptions {
 
 enum class MemoryTag : uint8_t { kWeights, kKvCache, kScratch };
 
+/// The least that some work must do, whatever the kernel.
+struct Work {
+  double flops = 0;  ///< Of matrix products; a multiply-add is two.
+  double bytes = 0;  ///< Of weights and KV.
+};
+
+/// One run of an op, or of several that were fused.
+struct OpRecord {
+  std::string_view name;  ///< Lasts as long as the platform.
+  std::chrono::steady_clock::time_point start;
+  std::chrono::steady_clock::time_point end;
+  Work work;
+};
+
+/// The groups outlive the executable.
 struct CompileOptions {
-  bool eager = false;        ///< Launch op by op, with no fusion.
-  Backend* group = nullptr;  ///< For the program's collectives. Outlives the executable.
+  bool eager = false;               ///< Launch op by op, with no fusion.
+  Backend* group = nullptr;         ///< For the program's collectives.
+  Backend* expert_group = nullptr;  ///< For op::Experts: all ranks,
+  Backend* expert_run = nullptr;    ///< and those that hold parts of the same slots.
+  /// A platform that times its ops calls this for each, by the end of the next synchronize().
+  std::function<void(const OpRecord&)> on_op;
 };
 
 /// A compiled Program, with the scratch memory that it needs.
@@ -65,7 +87,7 @@ class LOCKSTEP_API Platform {
 
   /// These two sizes are multiples of the alignment that the platform needs.
   virtual size_t weight_bytes(Dtype dtype, const Shape& shape) const = 0;
-  virtual size_t kv_block_bytes(Dtype dtype, int heads, int head_dim) const = 0;
+  virtual size_t kv_block_bytes(const KvShape& shape) const = 0;
   /// Converts and packs host values (of any floating dtype and strides) into a box of
   /// the weight. They may be changed as soon as this returns.
   virtual void write_weight(const Weight& weight, const Box& box, const TensorView& values) = 0;

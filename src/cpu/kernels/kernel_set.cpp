@@ -18,6 +18,7 @@ std::vector<KernelSet> supported_kernel_sets() {
                         __builtin_cpu_supports("bmi2");
   if (has_avx2) sets.push_back(avx2_kernels());
   const bool has_avx512 = __builtin_cpu_supports("avx512bf16") &&
+                          __builtin_cpu_supports("avx512vnni") &&
                           __builtin_cpu_supports("avx512vl") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
   if (has_avx2 && has_avx512) sets.push_back(avx512_kernels());

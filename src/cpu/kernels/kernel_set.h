@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "cpu/panel.h"
 #include "lockstep/tensor.h"
 
 namespace lockstep::cpu {
@@ -17,10 +18,10 @@ struct Tile {
   const std::byte* in = nullptr;  ///< In the panel's dtype.
   size_t in_stride = 0;           ///< In bytes.
   const std::byte* panel = nullptr;
-  int64_t lines = 0;
+  int64_t lines = 0;  ///< Without the line of an int8 panel's scales.
   float* out = nullptr;
   size_t out_stride = 0;    ///< In floats.
-  bool accumulate = false;  ///< Go on with the chains in `out`.
+  bool accumulate = false;  ///< Go on with the chains in `out`. Not for int8.
   /// Memory that is needed next, fetched `prefetch_step` bytes per line (at most a line's own
   /// size).
   const std::byte* prefetch = nullptr;
@@ -48,12 +49,18 @@ struct KernelSet {
   std::string_view name;
   TileKernels float32_tiles;
   TileKernels bfloat16_tiles;
+  TileKernels int8_tiles;
 
   /// Copies, rounding to `dtype` (float32 or bfloat16).
   void (*store)(void* out, Dtype dtype, const float* x, size_t n);
+  /// From float32 or bfloat16. The last block is padded with zeros.
+  void (*quantize)(Int8Block* out, const std::byte* x, Dtype dtype, size_t n);
   void (*add)(float* out, const float* a, const float* b, size_t n);
+  /// sum += x * factor
+  void (*add_scaled)(float* sum, const float* x, float factor, size_t n);
   void (*scale)(float* x, float factor, size_t n);
   void (*rms_norm)(float* out, const float* x, const float* scale, float epsilon, size_t n);
+  void (*sigmoid)(float* out, const float* x, size_t n);
   void (*gated_silu)(float* out, const float* gate, const float* up, size_t n);
   /// Turns each pair (x[i], x[i + n / 2]); `angles` holds n / 2 cosines, then the sines.
   void (*rotate)(float* out, const float* x, const float* angles, size_t n);
@@ -72,6 +79,7 @@ struct KernelSet {
   void (*replace_below)(float* x, float threshold, float replacement, size_t n);
 
   const TileKernels& tiles(Dtype dtype) const {
+    if (dtype == Dtype::kI8) return int8_tiles;
     return dtype == Dtype::kBF16 ? bfloat16_tiles : float32_tiles;
   }
 };

@@ -29,6 +29,12 @@ inline void add(float* out, const float* a, const float* b, size_t n) {
   });
 }
 
+inline void add_scaled(float* sum, const float* x, float factor, size_t n) {
+  for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    store(hn::MulAdd(load(x + i, count), splat(factor), load(sum + i, count)), sum + i, count);
+  });
+}
+
 inline void scale(float* x, float factor, size_t n) {
   for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
     store(load(x + i, count) * splat(factor), x + i, count);
@@ -48,13 +54,22 @@ inline void rms_norm(float* out, const float* x, const float* scale, float epsil
   });
 }
 
+// 1 / (1 + e) or e / (1 + e) with e = exp(-|x|), which cannot overflow.
+HWY_INLINE Vector sigmoid_of(Vector x) {
+  const Vector e = exp_nonpositive(hn::Neg(hn::Abs(x)));
+  return hn::IfThenElse(x < splat(0), e, splat(1)) / (splat(1) + e);
+}
+
+inline void sigmoid(float* out, const float* x, size_t n) {
+  for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    store(sigmoid_of(load(x + i, count)), out + i, count);
+  });
+}
+
 inline void gated_silu(float* out, const float* gate, const float* up, size_t n) {
   for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
-    // sigmoid(g) is 1 / (1 + e) or e / (1 + e) with e = exp(-|g|), which cannot overflow.
     const Vector g = load(gate + i, count);
-    const Vector e = exp_nonpositive(hn::Neg(hn::Abs(g)));
-    const Vector sigmoid = hn::IfThenElse(g < splat(0), e, splat(1)) / (splat(1) + e);
-    store(g * sigmoid * load(up + i, count), out + i, count);
+    store(g * sigmoid_of(g) * load(up + i, count), out + i, count);
   });
 }
 

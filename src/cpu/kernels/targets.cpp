@@ -29,18 +29,24 @@ HWY_BEFORE_NAMESPACE();
 #include "cpu/kernels/rows-inl.h"
 #include "cpu/kernels/softmax-inl.h"
 #include "cpu/kernels/tiles-inl.h"
+#include "cpu/kernels/int8-inl.h"
 // clang-format on
 
 namespace lockstep::cpu::HWY_NAMESPACE {
 
-KernelSet make_kernel_set(std::string_view name, const TileKernels& bfloat16_tiles) {
+KernelSet make_kernel_set(std::string_view name, const TileKernels& bfloat16_tiles,
+                          const TileKernels& int8_tiles) {
   return {.name = name,
           .float32_tiles = make_tiles<Float32Lines>(),
           .bfloat16_tiles = bfloat16_tiles,
+          .int8_tiles = int8_tiles,
           .store = store_as,
+          .quantize = quantize,
           .add = add,
+          .add_scaled = add_scaled,
           .scale = scale,
           .rms_norm = rms_norm,
+          .sigmoid = sigmoid,
           .gated_silu = gated_silu,
           .rotate = rotate,
           .max = max,
@@ -60,15 +66,18 @@ namespace lockstep::cpu {
 
 KernelSet portable_kernels() {
   using namespace HWY_NAMESPACE;
-  return make_kernel_set("portable", make_tiles<Bfloat16Lines>());
+  return make_kernel_set("portable", make_tiles<Bfloat16Lines>(), make_int8_tiles());
 }
 
 #if defined(__x86_64__)
 KernelSet avx2_kernels() {
-  return N_AVX2::make_kernel_set("avx2", N_AVX2::make_tiles<N_AVX2::Bfloat16Lines>());
+  using namespace N_AVX2;
+  return make_kernel_set("avx2", make_tiles<Bfloat16Lines>(), make_int8_tiles());
 }
 
-KernelSet avx512_kernels() { return N_AVX3::make_kernel_set("avx512", dot_product_tiles()); }
+KernelSet avx512_kernels() {
+  return N_AVX3::make_kernel_set("avx512", bfloat16_dot_tiles(), int8_dot_tiles());
+}
 #endif
 
 }  // namespace lockstep::cpu

@@ -10,7 +10,8 @@ KernelSet portable_kernels();
 #if defined(__x86_64__)
 KernelSet avx2_kernels();
 KernelSet avx512_kernels();
-TileKernels dot_product_tiles();
+TileKernels bfloat16_dot_tiles();
+TileKernels int8_dot_tiles();
 #endif
 
 }  // namespace lockstep::cpu

@@ -57,7 +57,7 @@ HWY_INLINE void multiply_strip(const Tile& pass, const WideInputs<Lines, kRows>&
   for (int64_t line = 0; line < pass.lines; ++line) {
     __builtin_prefetch(prefetch, 0, 2);
     if constexpr (kStrip == kPanelWidth) __builtin_prefetch(prefetch + kLineBytes / 2, 0, 2);
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (size_t part = 0; part < Lines::kPerLane; ++part) {
       const Vector low = Lines::weights(hn::LoadU(kFloats, lanes), part);
       const Vector high = Lines::weights(hn::LoadU(kFloats, lanes + kLanes), part);

@@ -20,8 +20,9 @@ constexpr int64_t kScoreStride = kSpan + kCacheLine / sizeof(float);
 // prefill several tokens, share each load of the cache.
 class QueryTile {
  public:
-  static size_t scratch_floats(const KvLayout& layout) {
-    return kMaxTileRows * 2 * (kScoreStride + layout.value_panels * kPanelWidth);
+  static size_t scratch_floats(const KvCache& cache) {
+    constexpr size_t kValuePanelFloats = kBlockTokens * kPanelWidth;
+    return kValuePanelFloats + kMaxTileRows * 2 * (kScoreStride + head_stride(cache));
   }
 
   QueryTile(const KernelSet& kernels, const KvView& kv, float scale, float* scratch)
@@ -29,16 +30,18 @@ class QueryTile {
         tiles_(kernels.tiles(kv.cache.dtype)),
         kv_(kv),
         scale_(scale),
-        head_stride_(kv.layout.value_panels * kPanelWidth),
-        scores_(scratch),
+        head_stride_(head_stride(kv.cache)),
+        value_panel_(reinterpret_cast<std::byte*>(scratch)),
+        scores_(scratch + kBlockTokens * kPanelWidth),
         weights_(scores_ + kMaxTileRows * kScoreStride),
         queries_(weights_ + kMaxTileRows * kScoreStride),
         sums_(queries_ + kMaxTileRows * head_stride_) {}
 
   /// Positions must not decrease.
   void add_query(const std::byte* query, int64_t position, std::byte* out) {
-    std::memcpy(queries_ + count_ * head_stride_, query,
-                kv_.cache.head_dim * size_of(kv_.cache.dtype));
+    float* const lanes = queries_ + count_ * head_stride_;
+    lanes[kv_.layout.key_bytes / kLineBytes - 1] = 0;  // An odd head fills only half of it.
+    std::memcpy(lanes, query, row_bytes(kv_.cache.dtype, kv_.cache.head_dim));
     std::fill_n(sums_ + count_ * head_stride_, head_stride_, 0.0F);
     rows_[count_++] = {.position = position, .out = out};
   }
@@ -58,8 +61,8 @@ class QueryTile {
     }
     for (int row = 0; row < count_; ++row) {
       float* sums = sums_ + row * head_stride_;
-      kernels_.scale(sums, 1 / rows_[row].total, kv_.cache.head_dim);
-      kernels_.store(rows_[row].out, kv_.cache.dtype, sums, kv_.cache.head_dim);
+      kernels_.scale(sums, 1 / rows_[row].total, kv_.layout.value_dim);
+      kernels_.store(rows_[row].out, kv_.cache.dtype, sums, kv_.layout.value_dim);
     }
   }
 
@@ -71,16 +74,19 @@ class QueryTile {
     float total = 0;
   };
 
+  static size_t head_stride(const KvCache& cache) { return round_up(cache.head_dim, kPanelWidth); }
+
   void score(const std::byte* const* span, int64_t blocks) const {
     for (int64_t i = 0; i < blocks; ++i) {
-      tiles_(count_, {.in = reinterpret_cast<const std::byte*>(queries_),
-                      .in_stride = head_stride_ * sizeof(float),
-                      .panel = span[i],
-                      .lines = static_cast<int64_t>(kv_.layout.key_bytes / kLineBytes),
-                      .out = scores_ + i * kBlockTokens,
-                      .out_stride = kScoreStride,
-                      .prefetch = i + 1 < blocks ? span[i + 1] : span[0] + kv_.layout.key_bytes,
-                      .prefetch_step = kLineBytes});
+      tiles_(count_,
+             {.in = reinterpret_cast<const std::byte*>(queries_),
+              .in_stride = head_stride_ * sizeof(float),
+              .panel = span[i],
+              .lines = static_cast<int64_t>(kv_.layout.key_bytes / kLineBytes),
+              .out = scores_ + i * kBlockTokens,
+              .out_stride = kScoreStride,
+              .prefetch = i + 1 < blocks ? span[i + 1] : span[0] + kv_.layout.value_offset(),
+              .prefetch_step = kLineBytes});
     }
   }
 
@@ -93,7 +99,7 @@ class QueryTile {
     if (first_key > 0 && max != row.max) {
       float decay = 0;
       kernels_.exp_sum(&decay, &row.max, max, scale_, 1);
-      kernels_.scale(sums_ + index * head_stride_, decay, kv_.cache.head_dim);
+      kernels_.scale(sums_ + index * head_stride_, decay, kv_.layout.value_dim);
       row.total *= decay;
     }
     row.max = max;
@@ -106,12 +112,12 @@ class QueryTile {
     const KvLayout& layout = kv_.layout;
     const size_t block_weights = kBlockTokens * size_of(kv_.cache.dtype);
     for (int64_t i = 0; i < blocks; ++i) {
-      const std::byte* next = i + 1 < blocks ? span[i + 1] + layout.key_bytes : afterwards;
+      const std::byte* next = i + 1 < blocks ? span[i + 1] + layout.value_offset() : afterwards;
       for (size_t panel = 0; panel < layout.value_panels; ++panel) {
         const size_t offset = panel * layout.value_panel_bytes;
         tiles_(count_, {.in = reinterpret_cast<const std::byte*>(weights_) + i * block_weights,
                         .in_stride = kScoreStride * sizeof(float),
-                        .panel = span[i] + layout.key_bytes + offset,
+                        .panel = layout.value_panel(span[i], panel, value_panel_),
                         .lines = static_cast<int64_t>(layout.value_panel_bytes / kLineBytes),
                         .out = sums_ + panel * kPanelWidth,
                         .out_stride = head_stride_,
@@ -127,6 +133,7 @@ class QueryTile {
   const KvView& kv_;
   float scale_;
   size_t head_stride_;
+  std::byte* value_panel_;
   float* scores_;
   float* weights_;
   float* queries_;
@@ -139,14 +146,29 @@ class QueryTile {
 // at least one key of every span.
 class AttentionStage : public Stage {
  public:
-  AttentionStage(const StageContext& context, const Op& op, const op::PagedAttention& attention)
+  AttentionStage(const StageContext& context, const op::PagedAttention& attention, const Matrix& in,
+                 const Matrix& out)
       : kernels_(context.kernels),
         attention_(attention),
         kv_(context.memory, attention.cache),
-        in_(context.input(op)),
-        out_(context.output(op)) {}
+        in_(in),
+        out_(out) {}
 
-  size_t scratch_floats() const override { return QueryTile::scratch_floats(kv_.layout); }
+  size_t scratch_floats() const override { return QueryTile::scratch_floats(kv_.cache); }
+  std::string_view name() const override { return "attention"; }
+
+  // A block that several sequences share counts for each.
+  Work work(const Step& step) const override {
+    double keys = 0;
+    double pairs = 0;
+    for (const Chunk& chunk : step.batch.chunks) {
+      keys += chunk.position + chunk.rows;
+      pairs += chunk.rows * (chunk.position + (chunk.rows + 1) / 2.0);
+    }
+    const auto block_bytes = static_cast<double>(kv_.cache.heads * kv_.layout.head_bytes());
+    return {2 * pairs * static_cast<double>(in_.type.width + out_.type.width),
+            keys * block_bytes / kBlockTokens};
+  }
 
   void run(const Step& step, ThreadTeam::Member& member, float* scratch) override {
     const int heads = kv_.cache.heads;
@@ -178,8 +200,9 @@ class AttentionStage : public Stage {
       for (int64_t query = share.begin; query < share.end; ++query) {
         const int64_t token = query / heads.size();
         const int64_t row = segment.first_row + token;
-        const int64_t column = (heads.begin + query % heads.size()) * kv_.cache.head_dim;
-        tile.add_query(in_.at(row, column), segment.position + token, out_.at(row, column));
+        const int64_t head = heads.begin + query % heads.size();
+        tile.add_query(in_.at(row, head * kv_.cache.head_dim), segment.position + token,
+                       out_.at(row, head * kv_.layout.value_dim));
       }
       tile.attend([&](int64_t block) { return kv_.keys(batch, segment, block, kv_head); },
                   afterwards);
@@ -195,8 +218,14 @@ class AttentionStage : public Stage {
 
 }  // namespace
 
+StagePtr make_attention(const StageContext& context, const op::PagedAttention& attention,
+                        const Matrix& queries, const Matrix& out) {
+  return std::make_unique<AttentionStage>(context, attention, queries, out);
+}
+
 StagePtr make_attention(const StageContext& context, const Op& op) {
-  return std::make_unique<AttentionStage>(context, op, std::get<op::PagedAttention>(op.operation));
+  return make_attention(context, std::get<op::PagedAttention>(op.operation), context.input(op),
+                        context.output(op));
 }
 
 }  // namespace lockstep::cpu

@@ -8,9 +8,7 @@ namespace lockstep::cpu {
 /// One layer's cache, with its addresses resolved.
 struct KvView {
   KvView(const Memory& memory, const KvCache& description)
-      : cache(description),
-        layout(cache.dtype, cache.head_dim),
-        base(memory.address(cache.location)) {}
+      : cache(description), layout(cache), base(memory.address(cache.location)) {}
 
   /// Of the block that is number `index` in a sequence.
   std::byte* keys(const Batch& batch, const Chunk& sequence, int64_t index, int64_t head) const {

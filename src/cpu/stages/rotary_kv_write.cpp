@@ -1,5 +1,3 @@
-#include <cstring>
-
 #include "cpu/stages/kv_view.h"
 
 namespace lockstep::cpu {
@@ -23,6 +21,8 @@ class RotaryKvWriteStage : public Stage {
 
   size_t scratch_floats() const override { return 2 * head_dim_; }
 
+  std::string_view name() const override { return "rotary, KV write"; }
+
   void run(const Step& step, ThreadTeam::Member& member, float* scratch) override {
     const int heads = kv_.cache.heads;
     member.for_each(step.segments.size() * heads, [&](int64_t task) {
@@ -30,11 +30,7 @@ class RotaryKvWriteStage : public Stage {
       const int64_t head = task % heads;
       rotate_queries(segment, even_share(out_.type.width / head_dim_, heads, head), scratch);
       std::byte* panels = kv_.keys(step.batch, segment, segment.position / kBlockTokens, head);
-      if (kv_.cache.dtype == Dtype::kBF16) {
-        write_cache<uint16_t>(segment, head, panels, scratch);
-      } else {
-        write_cache<float>(segment, head, panels, scratch);
-      }
+      write_cache(segment, head, panels, scratch);
     });
   }
 
@@ -66,38 +62,17 @@ class RotaryKvWriteStage : public Stage {
     }
   }
 
-  template <typename T>
   void write_cache(const Chunk& segment, int64_t head, std::byte* panels, float* scratch) const {
-    std::byte* const value_panels = panels + kv_.layout.key_bytes;
     const size_t first_slot = segment.position % kBlockTokens;
-    // Attention gives the unwritten slots of a block the weight 0, and 0 times a stale NaN is NaN.
-    if (first_slot == 0) std::memset(value_panels, 0, kv_.layout.value_bytes());
-
-    T* const rounded = reinterpret_cast<T*>(scratch + head_dim_);
+    if (first_slot == 0) kv_.layout.clear_values(panels);
+    auto* const rounded = reinterpret_cast<std::byte*>(scratch + head_dim_);
     for (int64_t i = 0; i < segment.rows; ++i) {
       const int64_t row = segment.first_row + i;
       rotate(scratch, keys_, key_norm_, row, head);
       kernels_.store(rounded, kv_.cache.dtype, scratch, head_dim_);
-      write_key(panels, first_slot + i, reinterpret_cast<const std::byte*>(rounded));
+      kv_.layout.write_key(panels, first_slot + i, rounded);
       kernels_.store(rounded, kv_.cache.dtype, values_.row(row) + head * head_dim_, head_dim_);
-      write_value(reinterpret_cast<T*>(value_panels), first_slot + i, rounded);
-    }
-  }
-
-  void write_key(std::byte* panel, size_t slot, const std::byte* key) const {
-    const size_t lines = kv_.layout.key_bytes / kLineBytes;
-    for (size_t line = 0; line < lines; ++line) {
-      std::memcpy(panel + line * kLineBytes + slot * kLaneBytes, key + line * kLaneBytes,
-                  kLaneBytes);
-    }
-  }
-
-  template <typename T>
-  void write_value(T* panels, size_t slot, const T* value) const {
-    for (size_t first = 0; first < head_dim_; first += kPanelWidth) {
-      T* const panel = panels + first * kBlockTokens;
-      const size_t outputs = std::min<size_t>(kPanelWidth, head_dim_ - first);
-      for (size_t i = 0; i < outputs; ++i) panel[panel_index<T>(i, slot)] = value[first + i];
+      kv_.layout.write_value(panels, first_slot + i, rounded);
     }
   }
 

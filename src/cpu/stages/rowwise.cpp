@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "cpu/kernels/scalar_math.h"
 #include "cpu/packing.h"
+#include "cpu/router.h"
 #include "cpu/stages/stage.h"
 
 namespace lockstep::cpu {
@@ -44,6 +45,45 @@ struct RowCompiler {
     };
   }
 
+  RowFunction operator()(const op::Scale& scale) const {
+    return [&kernels = context.kernels, scale, in = context.input(op), out = context.output(op)](
+               const Step&, int64_t row, float*) {
+      std::copy_n(in.row(row), out.type.width, out.row(row));
+      kernels.scale(out.row(row), scale.factor, out.type.width);
+    };
+  }
+
+  RowFunction operator()(const op::Concat& /*concat*/) const {
+    return [a = context.input(op, 0), b = context.input(op, 1), out = context.output(op)](
+               const Step&, int64_t row, float*) {
+      std::copy(a.at(row, 0), a.at(row, a.type.width), out.at(row, 0));
+      std::copy(b.at(row, 0), b.at(row, b.type.width), out.at(row, a.type.width));
+    };
+  }
+
+  RowFunction operator()(const op::Quantize& /*quantize*/) const {
+    return [&kernels = context.kernels, in = context.input(op), out = context.output(op)](
+               const Step&, int64_t row, float*) {
+      kernels.quantize(out.row<Int8Block>(row), in.at(row, 0), in.type.dtype, in.type.width);
+    };
+  }
+
+  RowFunction operator()(const op::Route& route) const {
+    const float* bias = route.bias ? context.memory.address<float>(route.bias->location) : nullptr;
+    const Matrix& in = context.input(op);
+    return [router = Router(context.kernels, route, bias, in.type.width), in,
+            out = context.output(op)](const Step&, int64_t row, float* scratch) {
+      router.route(in.row(row), out.row(row), scratch);
+    };
+  }
+
+  RowFunction operator()(const op::SelectRows& /*select*/) const {
+    return
+        [in = context.input(op), out = context.output(op)](const Step& step, int64_t row, float*) {
+          std::copy_n(in.row(step.batch.output_rows[row]), in.type.width, out.row(row));
+        };
+  }
+
   RowFunction operator()(const op::RmsNorm& norm) const {
     const float* scale = context.memory.address<float>(norm.scale.location);
     return [&kernels = context.kernels, scale, epsilon = norm.epsilon, in = context.input(op),
@@ -62,13 +102,13 @@ struct RowCompiler {
   }
 
   RowFunction operator()(const op::RotaryAngles& angles) const {
-    return [frequencies = angles.frequencies, out = context.output(op)](const Step& step,
-                                                                        int64_t row, float*) {
+    return [frequencies = angles.frequencies, scale = angles.scale, out = context.output(op)](
+               const Step& step, int64_t row, float*) {
       const auto position = static_cast<float>(position_of(step.batch, row));
       for (size_t i = 0; i < frequencies.size(); ++i) {
         const auto [cosine, sine] = cosine_sine(position * frequencies[i]);
-        out.row(row)[i] = static_cast<float>(cosine);
-        out.row(row)[frequencies.size() + i] = static_cast<float>(sine);
+        out.row(row)[i] = static_cast<float>(cosine) * scale;
+        out.row(row)[frequencies.size() + i] = static_cast<float>(sine) * scale;
       }
     };
   }
@@ -83,7 +123,9 @@ struct RowCompiler {
   RowFunction operator()(const op::GatherRows& gather) const {
     const float* source = context.memory.address<float>(gather.source);
     return [source, out = context.output(op)](const Step& step, int64_t row, float*) {
-      const int64_t source_row = step.batch.samples[row].source_row;
+      const Batch& batch = step.batch;
+      const int64_t source_row =
+          batch.samples.empty() ? batch.source_rows[row] : batch.samples[row].source_row;
       std::copy_n(source + source_row * out.type.width, out.type.width, out.row(row));
     };
   }
@@ -101,10 +143,13 @@ class RowwiseStage : public Stage {
     for (const Op& op : ops) {
       functions_.push_back(std::visit(RowCompiler{context, op}, op.operation));
       if (op.output) width_ = std::max<size_t>(width_, context.output(op).type.width);
+      if (std::holds_alternative<op::Route>(op.operation))
+        width_ = std::max(width_, Router::scratch_floats(context.input(op).type.width));
     }
   }
 
   size_t scratch_floats() const override { return width_; }
+  std::string_view name() const override { return "rowwise"; }
 
   void run(const Step& step, ThreadTeam::Member& member, float* scratch) override {
     member.for_each(step.rows_of(first_).size(), [&](int64_t row) {

@@ -15,6 +15,8 @@ class SampleStage : public Stage {
         logprobs_(context.memory.address<TokenLogprob>(sample.logprobs)),
         samplers_(context.threads, Sampler(context.kernels, logits_.type.width)) {}
 
+  std::string_view name() const override { return "sample"; }
+
   void run(const Step& step, ThreadTeam::Member& member, float* /*scratch*/) override {
     const Range own = step.rows_of(logits_);
     const auto rows = step.batch.samples.subspan(own.begin, own.size());

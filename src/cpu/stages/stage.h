@@ -2,13 +2,12 @@
 
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "cpu/kernels/kernel_set.h"
 #include "cpu/memory.h"
 #include "cpu/thread_team.h"
-#include "lockstep/plugin/backend.h"
-#include "lockstep/plugin/batch.h"
-#include "lockstep/plugin/program.h"
+#include "lockstep/plugin/platform.h"
 
 namespace lockstep::cpu {
 
@@ -26,6 +25,46 @@ struct Matrix {
   std::byte* at(int64_t row_index, int64_t column) const {
     return row<std::byte>(row_index) + column * size_of(type.dtype);
   }
+
+  Matrix columns(int64_t first, int64_t count) const {
+    Matrix part{at(0, first), stride, type};
+    part.type.width = count;
+    return part;
+  }
+
+  /// Quantised rows travel as their bytes.
+  TensorView view(Range rows) const {
+    const size_t element = size_of(type.dtype);
+    const auto width = static_cast<int64_t>(row_bytes(type.dtype, type.width) / element);
+    return {at(rows.begin, 0),
+            type.dtype,
+            {rows.size(), width},
+            {static_cast<int64_t>(stride / element), 1}};
+  }
+};
+
+/// An odd number of cache lines, so that the rows of a tile fall into different cache sets.
+constexpr size_t row_stride(const ValueType& type) {
+  return (ceil_div(row_bytes(type.dtype, type.width), kCacheLine) | 1) * kCacheLine;
+}
+
+/// Lays an op's inner matrices one after another. Without memory, it only counts.
+class Workspace {
+ public:
+  explicit Workspace(std::byte* memory = nullptr) : memory_(memory) {}
+
+  Matrix take(int64_t rows, Dtype dtype, int64_t width) {
+    const ValueType type{dtype, width};
+    const Matrix matrix{memory_ != nullptr ? memory_ + bytes_ : nullptr, row_stride(type), type};
+    bytes_ += rows * matrix.stride;
+    return matrix;
+  }
+
+  size_t bytes() const { return bytes_; }
+
+ private:
+  std::byte* memory_;
+  size_t bytes_ = 0;
 };
 
 /// One launch, as its stages see it.
@@ -33,10 +72,12 @@ struct Step {
   const Batch& batch;
   /// The batch's chunks, cut so that each lies inside one KV block.
   std::span<const Chunk> segments;
-  Range own_rows;
+  int rank = 0;
+  int group_size = 1;
 
   Range rows_of(const Matrix& matrix) const {
-    return matrix.type.own_rows ? own_rows : Range{0, batch.rows()};
+    const int64_t rows = matrix.type.output_rows ? std::ssize(batch.output_rows) : batch.rows();
+    return matrix.type.own_rows ? even_share(rows, group_size, rank) : Range{0, rows};
   }
 };
 
@@ -49,6 +90,10 @@ class Stage {
   virtual void run(const Step& step, ThreadTeam::Member& member, float* scratch) = 0;
   virtual size_t scratch_floats() const { return 0; }
 
+  virtual std::string_view name() const = 0;
+  /// Of the step that it has just run.
+  virtual Work work(const Step& /*step*/) const { return {}; }
+
   /// The first memory that this stage streams in, which the stages before it may prefetch.
   virtual std::span<const std::byte> first_weights() const { return {}; }
   virtual void prefetch_afterwards(std::span<const std::byte> /*weights*/) {}
@@ -57,10 +102,11 @@ class Stage {
 /// What a stage is made from.
 struct StageContext {
   const Program& program;
+  const CompileOptions& options;
   const KernelSet& kernels;
   const Memory& memory;
   std::span<const Matrix> matrices;
-  Backend* group = nullptr;
+  std::byte* workspace = nullptr;
   int threads = 1;
 
   const Matrix& input(const Op& op, size_t index = 0) const { return matrix(op.inputs[index]); }
@@ -69,7 +115,17 @@ struct StageContext {
 };
 
 using StagePtr = std::unique_ptr<Stage>;
+using Stages = std::vector<StagePtr>;
 
+/// out = in x matrix^T + bias
+struct Projection {
+  Matrix in;
+  op::Linear linear;
+  Matrix out;
+};
+
+/// All have the same rows.
+StagePtr make_projections(const StageContext& context, std::span<const Projection> projections);
 /// Linear ops on one input.
 StagePtr make_linear(const StageContext& context, std::span<const Op> ops);
 /// Linear, Linear and the GatedSilu of the two.
@@ -78,7 +134,15 @@ StagePtr make_gated_linear(const StageContext& context, std::span<const Op> ops)
 StagePtr make_rowwise(const StageContext& context, std::span<const Op> ops);
 StagePtr make_rotary_kv_write(const StageContext& context, const Op& op);
 StagePtr make_attention(const StageContext& context, const Op& op);
+StagePtr make_attention(const StageContext& context, const op::PagedAttention& attention,
+                        const Matrix& queries, const Matrix& out);
 StagePtr make_collective(const StageContext& context, const Op& op);
 StagePtr make_sample(const StageContext& context, const Op& op);
+
+void add_latent_attention(const StageContext& context, const Op& op, Stages& stages);
+void add_experts(const StageContext& context, const Op& op, Stages& stages);
+/// The bytes that those two need.
+size_t latent_attention_workspace(const Program& program, const Op& op);
+size_t experts_workspace(const Program& program, const Op& op);
 
 }  // namespace lockstep::cpu

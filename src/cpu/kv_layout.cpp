@@ -1,0 +1,81 @@
+#include "cpu/kv_layout.h"
+
+#include <cstring>
+
+namespace lockstep::cpu {
+namespace {
+
+template <typename T>
+void scatter_value(std::byte* panels, size_t slot, const std::byte* row, size_t width) {
+  const T* value = reinterpret_cast<const T*>(row);
+  for (size_t first = 0; first < width; first += kPanelWidth) {
+    T* const panel = reinterpret_cast<T*>(panels) + first * kBlockTokens;
+    const size_t outputs = std::min<size_t>(kPanelWidth, width - first);
+    for (size_t i = 0; i < outputs; ++i) panel[panel_index<T>(i, slot)] = value[first + i];
+  }
+}
+
+void transpose_float32(const std::byte* keys, size_t lines, std::byte* out) {
+  for (size_t line = 0; line < lines; ++line) {
+    for (size_t token = 0; token < kBlockTokens; ++token) {
+      std::memcpy(out + token * kLineBytes + line * kLaneBytes,
+                  keys + line * kLineBytes + token * kLaneBytes, kLaneBytes);
+    }
+  }
+}
+
+// A key's lane pairs two elements and a value's pairs two tokens. So this takes four tokens from
+// two lines, and gives four elements to two lines.
+void transpose_bfloat16(const std::byte* keys, size_t lines, std::byte* out) {
+  using Halves = uint16_t __attribute__((vector_size(16)));
+  constexpr size_t kVectors = kLineBytes / sizeof(Halves);
+  const auto* from = reinterpret_cast<const Halves*>(keys);
+  auto* to = reinterpret_cast<Halves*>(out);
+  for (size_t line = 0; line < lines; line += 2) {
+    for (size_t i = 0; i < kVectors; ++i) {
+      const Halves a = from[line * kVectors + i];
+      const Halves b = from[std::min(line + 1, lines - 1) * kVectors + i];
+      to[2 * i * kVectors + line / 2] = __builtin_shufflevector(a, b, 0, 2, 1, 3, 8, 10, 9, 11);
+      to[(2 * i + 1) * kVectors + line / 2] =
+          __builtin_shufflevector(a, b, 4, 6, 5, 7, 12, 14, 13, 15);
+    }
+  }
+}
+
+}  // namespace
+
+void KvLayout::clear_values(std::byte* head) const {
+  std::memset(head + value_offset(), 0, head_bytes() - value_offset());
+}
+
+void KvLayout::write_key(std::byte* head, size_t slot, const std::byte* key) const {
+  const size_t bytes = row_bytes(dtype, key_dim);
+  std::byte* lane = head + slot * kLaneBytes;
+  for (size_t line = 0; line < bytes / kLaneBytes; ++line, lane += kLineBytes, key += kLaneBytes) {
+    std::memcpy(lane, key, kLaneBytes);
+  }
+  // Only a latent key can end in half a lane, and clear_values() has cleared the other half.
+  if (bytes % kLaneBytes != 0) std::memcpy(lane, key, kLaneBytes / 2);
+}
+
+void KvLayout::write_value(std::byte* head, size_t slot, const std::byte* value) const {
+  if (dtype == Dtype::kBF16) {
+    scatter_value<uint16_t>(head + key_bytes, slot, value, value_dim);
+  } else {
+    scatter_value<float>(head + key_bytes, slot, value, value_dim);
+  }
+}
+
+const std::byte* KvLayout::transpose_keys(const std::byte* head, size_t index,
+                                          std::byte* room) const {
+  const size_t start = index * value_panel_bytes;
+  const size_t lines = std::min(value_panel_bytes, key_bytes - start) / kLineBytes;
+  if (dtype == Dtype::kBF16) {
+    transpose_bfloat16(head + start, lines, room);
+  } else {
+    transpose_float32(head + start, lines, room);
+  }
+  return room;
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,249 @@
+// The stages of op::Experts. A row's result from an expert doesn't depend on the rows beside it,
+// and its owner adds the results in routing order, so the layout changes no bits.
+
+#include <cstring>
+#include <functional>
+#include <numeric>
+
+#include "cpu/stages/expert_dispatch.h"
+#include "cpu/stages/product.h"
+
+namespace lockstep::cpu {
+namespace {
+
+// See ExpertDispatch for the three orders. On one rank they are the same.
+struct Buffers {
+  Buffers(Workspace& workspace, const Program& program, const Op& op) {
+    const auto& experts = std::get<op::Experts>(op.operation);
+    const ExpertDispatch::Capacity rows(program, op);
+    const ValueType& x = program.type(op.inputs[0]);
+    const size_t part = experts.rank % experts.inner_widths.size();
+    const Range columns = laid_end_to_end(experts.inner_widths)[part];
+    const int64_t width = std::reduce(experts.inner_widths.begin(), experts.inner_widths.end());
+    const bool is_quantized = x.dtype == Dtype::kI8;
+
+    grouped = sent = workspace.take(rows.sent, x.dtype, x.width);
+    inner_operand = inner =
+        workspace.take(rows.arrived, is_quantized ? Dtype::kBF16 : x.dtype, width);
+    own_inner = columns;
+    if (is_quantized) inner_operand = workspace.take(rows.arrived, x.dtype, width);
+    results = returned = workspace.take(rows.sent, Dtype::kF32, x.width);
+    if (rows.arrived == rows.sent) return;
+    arrived = workspace.take(rows.arrived, x.dtype, x.width);
+    grouped = workspace.take(rows.arrived, x.dtype, x.width);
+    results = workspace.take(rows.arrived, Dtype::kF32, experts.outer_widths[part]);
+  }
+
+  Matrix sent;
+  Matrix arrived;
+  Matrix grouped;
+  Matrix inner;  // Grouped.
+  Range own_inner;
+  Matrix inner_operand;
+  Matrix results;   // As they arrived.
+  Matrix returned;  // As they were sent.
+};
+
+void copy_row(const Matrix& from, int64_t from_row, const Matrix& to, int64_t to_row) {
+  std::memcpy(to.at(to_row, 0), from.at(from_row, 0), row_bytes(to.type.dtype, to.type.width));
+}
+
+// What the stages of one op share.
+class Mixture {
+ public:
+  using Member = ThreadTeam::Member;
+
+  Mixture(const StageContext& context, const Op& op, Workspace workspace)
+      : kernels_(context.kernels),
+        in_(context.input(op, 0)),
+        routes_(context.input(op, 1)),
+        out_(context.output(op)),
+        buffers_(workspace, context.program, op),
+        dispatch_(context, op) {}
+
+  const Buffers& buffers() const { return buffers_; }
+  const ExpertDispatch& dispatch() const { return dispatch_; }
+
+  void plan(const Step& step, Member& member) {
+    if (member.index() == 0) dispatch_.plan(routes_, step.rows_of(out_));
+  }
+
+  void pack(const Step& step, Member& member) {
+    const Range rows = step.rows_of(out_);
+    member.for_each(rows.size(), [&](int64_t row) {
+      for (int64_t choice = 0; choice < dispatch_.top_k(); ++choice)
+        copy_row(in_, rows.begin + row, buffers_.sent, dispatch_.sent_row(row, choice));
+    });
+  }
+
+  void send(const Step& /*step*/, Member& member) {
+    if (member.index() == 0) dispatch_.send(buffers_.sent, buffers_.arrived);
+  }
+
+  void group(const Step& /*step*/, Member& member) {
+    member.for_each(dispatch_.grouped_rows(), [&](int64_t row) {
+      copy_row(buffers_.arrived, dispatch_.arrived_row(row), buffers_.grouped, row);
+    });
+  }
+
+  void gather_inner(const Step& /*step*/, Member& member) {
+    if (member.index() == 0) dispatch_.gather_inner(buffers_.inner);
+  }
+
+  void quantize_inner(const Step& /*step*/, Member& member) {
+    const Matrix& inner = buffers_.inner;
+    member.for_each(dispatch_.grouped_rows(), [&](int64_t row) {
+      kernels_.quantize(buffers_.inner_operand.row<Int8Block>(row), inner.at(row, 0),
+                        inner.type.dtype, inner.type.width);
+    });
+  }
+
+  void send_back(const Step& /*step*/, Member& member) {
+    if (member.index() == 0) dispatch_.send_back(buffers_.results, buffers_.returned);
+  }
+
+  void combine(const Step& step, Member& member) {
+    const Range rows = step.rows_of(out_);
+    member.for_each(rows.size(), [&](int64_t row) {
+      const float* weights = routes_.row(rows.begin + row) + dispatch_.top_k();
+      std::fill_n(out_.row(row), out_.type.width, 0.0F);
+      for (int64_t choice = 0; choice < dispatch_.top_k(); ++choice) {
+        kernels_.add_scaled(out_.row(row), buffers_.returned.row(dispatch_.sent_row(row, choice)),
+                            weights[choice], out_.type.width);
+      }
+    });
+  }
+
+ private:
+  const KernelSet& kernels_;
+  Matrix in_;
+  Matrix routes_;
+  Matrix out_;
+  Buffers buffers_;
+  ExpertDispatch dispatch_;
+};
+
+class MixtureStage : public Stage {
+ public:
+  using Method = void (Mixture::*)(const Step&, ThreadTeam::Member&);
+
+  MixtureStage(std::shared_ptr<Mixture> mixture, Method method, std::string_view name)
+      : mixture_(std::move(mixture)), method_(method), name_(name) {}
+
+  std::string_view name() const override { return name_; }
+
+  void run(const Step& step, ThreadTeam::Member& member, float* /*scratch*/) override {
+    std::invoke(method_, *mixture_, step, member);
+  }
+
+ private:
+  std::shared_ptr<Mixture> mixture_;
+  Method method_;
+  std::string_view name_;
+};
+
+// A grouped product: gate and up joined, or down. A task is 32 outputs of one slot that has rows.
+template <size_t kJoined>
+class GroupedStage : public Stage {
+ public:
+  using Matrices = std::array<Weight op::Experts::Slot::*, kJoined>;
+
+  GroupedStage(const StageContext& context, const op::Experts& experts, const Matrices& matrices,
+               const ExpertDispatch& dispatch, const Matrix& in, const Matrix& out)
+      : kernels_(context.kernels),
+        dispatch_(dispatch),
+        product_(context.kernels, in),
+        out_(out),
+        panels_(panel_count(out.type.width)) {
+    for (const op::Experts::Slot& slot : experts.slots) {
+      for (const auto matrix : matrices)
+        weights_.push_back(context.memory.address((slot.*matrix).location));
+    }
+  }
+
+  size_t scratch_floats() const override { return kJoined * kTileFloats; }
+  std::string_view name() const override { return "experts"; }
+
+  Work work(const Step& /*step*/) const override {
+    Work total;
+    for (const auto& group : dispatch_.groups())
+      total += product_.work(group.rows.size(), kJoined * out_.type.width);
+    return total;
+  }
+
+  void run(const Step& /*step*/, ThreadTeam::Member& member, float* scratch) override {
+    member.for_each(task_count(), [&](int64_t task) {
+      product_.run(dispatch_.groups()[task / panels_].rows, panels_of(task), panels_of(task + 1),
+                   scratch, [&](Range rows) { write_out(task % panels_, rows, scratch); });
+    });
+  }
+
+ private:
+  int64_t task_count() const { return std::ssize(dispatch_.groups()) * panels_; }
+
+  std::array<Bytes, kJoined> panels_of(int64_t task) const {
+    std::array<Bytes, kJoined> panels;
+    for (size_t i = 0; task < task_count() && i < kJoined; ++i) {
+      const int64_t slot = dispatch_.groups()[task / panels_].slot;
+      panels[i] = product_.panel(weights_[slot * kJoined + i], task % panels_);
+    }
+    return panels;
+  }
+
+  // The last product writes its rows in the order in which they go back.
+  void write_out(int64_t panel, Range rows, float* sums) const {
+    const int64_t column = panel * kPanelWidth;
+    const size_t width = std::min<size_t>(kPanelWidth, out_.type.width - column);
+    if constexpr (kJoined == 2) {
+      kernels_.gated_silu(sums, sums, sums + kTileFloats, rows.size() * kPanelWidth);
+    }
+    for (int64_t row = rows.begin; row < rows.end; ++row, sums += kPanelWidth) {
+      const int64_t out_row = kJoined == 2 ? row : dispatch_.arrived_row(row);
+      kernels_.store(out_.at(out_row, column), out_.type.dtype, sums, width);
+    }
+  }
+
+  const KernelSet& kernels_;
+  const ExpertDispatch& dispatch_;
+  Product product_;
+  Matrix out_;
+  int64_t panels_;
+  std::vector<const std::byte*> weights_;
+};
+
+}  // namespace
+
+size_t experts_workspace(const Program& program, const Op& op) {
+  Workspace workspace;
+  const Buffers buffers(workspace, program, op);
+  return workspace.bytes();
+}
+
+void add_experts(const StageContext& context, const Op& op, Stages& stages) {
+  using Slot = op::Experts::Slot;
+  const auto& experts = std::get<op::Experts>(op.operation);
+  const auto mixture = std::make_shared<Mixture>(context, op, Workspace(context.workspace));
+  const Buffers& buffers = mixture->buffers();
+  const ExpertDispatch& dispatch = mixture->dispatch();
+  const auto add = [&](MixtureStage::Method method, std::string_view name) {
+    stages.push_back(std::make_unique<MixtureStage>(mixture, method, name));
+  };
+
+  add(&Mixture::plan, "dispatch");
+  add(&Mixture::pack, "dispatch");
+  if (dispatch.ranks() > 1) {
+    add(&Mixture::send, "collective");
+    add(&Mixture::group, "dispatch");
+  }
+  stages.push_back(std::make_unique<GroupedStage<2>>(
+      context, experts, std::array{&Slot::gate, &Slot::up}, dispatch, buffers.grouped,
+      buffers.inner.columns(buffers.own_inner.begin, buffers.own_inner.size())));
+  if (experts.inner_widths.size() > 1) add(&Mixture::gather_inner, "collective");
+  if (buffers.inner_operand.type.dtype == Dtype::kI8) add(&Mixture::quantize_inner, "rowwise");
+  stages.push_back(std::make_unique<GroupedStage<1>>(
+      context, experts, std::array{&Slot::down}, dispatch, buffers.inner_operand, buffers.results));
+  if (dispatch.ranks() > 1) add(&Mixture::send_back, "collective");
+  add(&Mixture::combine, "dispatch");
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,197 @@
+#include "models/decoder.h"
+
+#include "base/error.h"
+#include "weights/names.h"
+
+namespace lockstep::models {
+namespace {
+
+using namespace layers;
+
+constexpr int kMaxLayers = 4096;
+
+std::string layer_name(int index) { return fmt::format("model.layers.{}", index); }
+
+class DecoderLayer {
+ public:
+  DecoderLayer(Context& context, int index, const DecoderConfig& c)
+      : name_(layer_name(index)),
+        scale_(c.residual_scale),
+        input_norm_(context, name_ + ".input_layernorm", c.hidden, c.norm_epsilon),
+        attention_(make_attention(context, c)),
+        post_attention_norm_(context, name_ + ".post_attention_layernorm", c.hidden,
+                             c.norm_epsilon),
+        mlp_(make_mlp(context, c, c.has_experts(index))) {}
+
+  /// Nothing reads the last layer's other rows, once their KV is written.
+  Value record(Recorder& r, Value x, Value angles, Rows rows) const {
+    x = add(r, x, attention_, input_norm_.record(r, x), angles);
+    if (rows == Rows::kOutput) x = r.select_rows(x);
+    return add(r, x, mlp_, post_attention_norm_.record(r, x));
+  }
+
+ private:
+  using AnyAttention = std::variant<Attention, LatentAttention>;
+  using AnyMlp = std::variant<GatedMlp, MixtureOfExperts>;
+
+  AnyAttention make_attention(Context& context, const DecoderConfig& c) const {
+    const std::string name = name_ + ".self_attn";
+    if (const auto* latent = std::get_if<LatentAttention::Config>(&c.attention))
+      return LatentAttention(context, name, *latent);
+    return Attention(context, name, std::get<Attention::Config>(c.attention));
+  }
+
+  AnyMlp make_mlp(Context& context, const DecoderConfig& c, bool has_experts) const {
+    if (has_experts)
+      return MixtureOfExperts(context, name_ + "." + c.experts.block_name, c.experts);
+    return GatedMlp(context, name_ + ".mlp", c.hidden, c.mlp_width, c.mlp_bias);
+  }
+
+  Value add(Recorder& r, Value x, const auto& any_block, auto... inputs) const {
+    const auto record = [&](const auto& block) { return block.record(r, inputs...); };
+    return r.add(x, r.scale(std::visit(record, any_block), scale_));
+  }
+
+  std::string name_;
+  float scale_;
+  RmsNorm input_norm_;
+  AnyAttention attention_;
+  RmsNorm post_attention_norm_;
+  AnyMlp mlp_;
+};
+
+// What a model and its prediction layer have at their two ends.
+class DecoderEnds : public Model {
+ public:
+  struct Names {
+    std::string embedding;
+    std::string norm;
+    std::string head;
+  };
+
+  DecoderEnds(Context& context, const Names& names, const DecoderConfig& c, bool tied)
+      : config_(c),
+        vocabulary_(context, {names.embedding, names.head, c.vocab_size, c.hidden, tied}),
+        norm_(context, names.norm, c.hidden, c.norm_epsilon) {}
+
+  Value record_logits(Recorder& r, Value hidden) const override {
+    return r.scale(vocabulary_.record_logits(r, norm_.record(r, hidden)), config_.logit_scale);
+  }
+
+  Value record_draft_state(Recorder& r, Value hidden) const override {
+    return r.rms_norm_in_float32(hidden, norm_.op());
+  }
+
+ protected:
+  Value record_angles(Recorder& r) const { return r.rotary_angles(config_.rope); }
+
+  Value record_embedding(Recorder& r) const {
+    return r.scale(vocabulary_.record_embedding(r), config_.embedding_scale);
+  }
+
+ private:
+  DecoderConfig config_;
+  Vocabulary vocabulary_;
+  RmsNorm norm_;
+};
+
+class Decoder : public DecoderEnds {
+ public:
+  Decoder(Context& context, const DecoderConfig& c)
+      : DecoderEnds(
+            context,
+            {std::string(weights::kEmbeddingName), "model.norm", std::string(weights::kHeadName)},
+            c, c.tied) {
+    for (int i = 0; i < c.layers; ++i) layers_.emplace_back(context, i, c);
+    for (int i = context.wants_drafts() ? 1 : 0; i < c.prediction_layers; ++i)
+      context.table().ignore(layer_name(c.layers + i) + ".");
+  }
+
+  Value record_hidden(Recorder& r, Rows rows) const override {
+    const Value angles = record_angles(r);
+    Value x = record_embedding(r);
+    for (const DecoderLayer& layer : layers_)
+      x = layer.record(r, x, angles, &layer == &layers_.back() ? rows : Rows::kAll);
+    return x;
+  }
+
+ private:
+  std::vector<DecoderLayer> layers_;
+};
+
+// From a token and the state that predicted it, it predicts the token after.
+class PredictionLayer : public DecoderEnds {
+ public:
+  PredictionLayer(Context& context, const std::string& name, const DecoderConfig& c,
+                  Location states)
+      : DecoderEnds(context,
+                    {name + ".embed_tokens.weight", name + ".shared_head.norm",
+                     name + ".shared_head.head.weight"},
+                    c, false),
+        states_(states),
+        hidden_(c.hidden),
+        embedding_norm_(context, name + ".enorm", c.hidden, c.norm_epsilon),
+        state_norm_(context, name + ".hnorm", c.hidden, c.norm_epsilon),
+        join_(context, name + ".eh_proj", 2 * hidden_, context.split(c.hidden), false),
+        layer_(context, c.layers, c) {
+    context.table().set_draft_prefix(name + ".");
+  }
+
+  Value record_hidden(Recorder& r, Rows rows) const override {
+    const Value angles = record_angles(r);
+    const Value token = embedding_norm_.record(r, record_embedding(r));
+    const Value state = state_norm_.record(r, r.gather_rows(states_, hidden_));
+    return layer_.record(r, join_.record(r, r.concat(token, state)), angles, rows);
+  }
+
+ private:
+  Location states_;
+  int64_t hidden_;
+  RmsNorm embedding_norm_;
+  RmsNorm state_norm_;
+  Linear join_;
+  DecoderLayer layer_;
+};
+
+}  // namespace
+
+DecoderConfig read_decoder(const Config& config, int default_max_positions) {
+  constexpr int kMaxPositions = 1 << 24;  // The last that float32 counts exactly.
+  if (const std::string name = config.text("hidden_act", "silu");
+      name != "silu" && name != "swish") {
+    fail<InvalidArgument>("the activation {} is not supported; silu is", name);
+  }
+  return {
+      .vocab_size = config.size("vocab_size"),
+      .hidden = config.size("hidden_size"),
+      .layers = config.size("num_hidden_layers", std::nullopt, kMaxLayers),
+      .max_positions = config.size("max_position_embeddings", default_max_positions, kMaxPositions),
+      .norm_epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-6)),
+      .tied = config.flag("tie_word_embeddings", false),
+      .mlp_width = config.size("intermediate_size")};
+}
+
+MixtureOfExperts::Config read_experts(const Config& config, int experts, int width) {
+  constexpr int kMaxExperts = 4096;
+  if (experts > kMaxExperts)
+    fail<InvalidArgument>("{} experts a layer are more than {}", experts, kMaxExperts);
+  return {.hidden = config.size("hidden_size"),
+          .width = width,
+          .experts = experts,
+          .route = {.top_k = config.size("num_experts_per_tok", std::nullopt, experts)}};
+}
+
+ModelSpec make_spec(const DecoderConfig& c) {
+  ModelSpec spec{.vocab_size = c.vocab_size,
+                 .hidden_size = c.hidden,
+                 .max_positions = c.max_positions,
+                 .build = [c](Context& context) { return std::make_unique<Decoder>(context, c); }};
+  for (int layer = 0; layer < c.layers; ++layer) spec.has_experts |= c.has_experts(layer);
+  if (c.prediction_layers == 0) return spec;
+  spec.build_drafter = [c](Context& context, Location states) {
+    return std::make_unique<PredictionLayer>(context, layer_name(c.layers), c, states);
+  };
+  return spec;
+}
+
+}  // namespace lockstep::models

@@ -1,0 +1,24 @@
+#include "models/granite.h"
+
+#include "models/llama.h"
+
+namespace lockstep::models {
+
+ModelSpec read_granite_moe(const Config& config) {
+  const auto factor = [&](const char* key) { return static_cast<float>(config.positive(key, 1)); };
+  LlamaConfig granite(config, {});
+  granite.read_attention_bias(config);
+  granite.heads().scale = factor("attention_multiplier");
+  granite.embedding_scale = factor("embedding_multiplier");
+  granite.residual_scale = factor("residual_multiplier");
+  granite.logit_scale = 1 / factor("logits_scaling");
+
+  granite.experts = read_experts(config, config.size("num_local_experts"), granite.mlp_width);
+  granite.experts.block_name = "block_sparse_moe";
+  granite.experts.router_name = "router";
+  granite.experts.route.normalises = true;  // The same as its softmax over the chosen logits.
+  granite.has_experts = [](int) { return true; };
+  return make_spec(granite);
+}
+
+}  // namespace lockstep::models

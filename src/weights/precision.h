@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "lockstep/options.h"
+#include "lockstep/tensor.h"
+
+namespace lockstep::weights {
+
+/// How an engine holds its tensors. Names decide, so that a digest needs no model.
+struct Precision {
+  /// `dtype` is "auto", "bfloat16" or "float32". Throws InvalidArgument for another name.
+  Precision(std::string_view dtype, Quantization quantization);
+  explicit Precision(const EngineOptions& options)
+      : Precision(options.dtype, options.quantization) {}
+
+  Dtype stored(std::string_view name, const Shape& shape) const;
+  /// Such as "bfloat16" or "bfloat16 with int8".
+  std::string describe() const;
+
+  Dtype compute = Dtype::kBF16;
+  bool is_int8;
+};
+
+}  // namespace lockstep::weights
