@@ -1,5 +1,6 @@
 """Usage, prompts on the command line, `info` and `bench engine`."""
 
+import itertools
 import json
 import os
 import sys
@@ -145,20 +146,47 @@ def test_bench_engine_runs_every_workload_on_fresh_prompts(model):
     for name in ("prefill", "rollout", "group"):
         assert len(results[name]["runs"]) == 2 and results[name]["tokens_per_second"] > 0
     assert report["cached_tokens"] == 0
+    assert min(report["roofline"].values()) > 0
 
     args = ["-m", ".", "--load-format", "dummy", "--workloads", "decode8,rollout"]
     cramped = lockstep("bench", "engine", *args, "--max-num-seqs", 2, "--repeats", 1)
     assert "rollout" in cramped.stdout and "group" not in cramped.stdout
     assert "never all ran at once" in cramped.stderr
+    assert "attention" in cramped.stdout and "roofline" in cramped.stdout
 
 
 def test_bench_engine_counts_the_memory_of_its_workers():
     shape = ROOT / "bench/shapes/smollm2-135m"
-    report = bench("-m", shape, "--workloads", "decode1", "--repeats", 1, "--dp", 2)
+    report = bench(
+        "-m", shape, "--workloads", "decode1", "--repeats", 1, "--dp", 2, "--no-roofline"
+    )
     assert report["workloads"]["decode1"]["tokens_per_second"] > 0
     assert report["weight_bytes"] >= 2 * 2 * 134_515_008
     assert report["peak_kv_bytes"] >= 256 * 30 * 2 * 3 * 64 * 2
     assert report["peak_resident_bytes"] > report["weight_bytes"]
+
+
+def test_bench_engine_counts_the_work_of_each_op():
+    shape = ROOT / "bench/shapes/smollm2-135m"
+    report = bench("-m", shape, "--workloads", "prefill", "--repeats", 1, "--no-roofline")
+    ops = {op["op"]: op for op in report["workloads"]["prefill"]["ops"]}
+    # The last layer's MLP takes only the row that draws a token.
+    assert ops["gate and up"]["flops"] == 2 * 576 * 2 * 1536 * (29 * 512 + 1)
+    assert ops["gate and up"]["bytes"] == 2 * 576 * 2 * 1536 * 30
+
+
+def test_a_trace_has_a_timeline_for_every_rank(model):
+    layout = ["-m", model, "--tp", 2, "--dp", 2, "--max-tokens", 3, "--ignore-eos"]
+    generate([{"prompt": "a b c d e f"}] * 2, *layout, "--trace", "trace.json")
+    events = json.loads(Path("trace.json").read_text())["traceEvents"]
+    for rank in range(4):
+        ops = [event for event in events if event["pid"] == rank and event["ph"] == "X"]
+        assert {"linear", "attention", "collective"} <= {op["name"] for op in ops}
+        assert [op["name"] for op in ops].count("sample") == 3
+        assert all(a["ts"] + a["dur"] <= b["ts"] + 0.002 for a, b in itertools.pairwise(ops))
+
+    refusal = lockstep("generate", "x", *layout, "--trace", "nowhere/trace.json", status=2).stderr
+    assert "the trace cannot be written" in refusal
 
 
 def test_under_torchrun_only_the_first_process_does_the_io(model):

@@ -83,8 +83,9 @@ std::vector<float> multiply(Device& device, Dtype dtype, const TensorView& input
   const std::vector<float> scale(input.shape[1], 0x1p32F);
   const Weight scales = device.upload(
       Dtype::kF32, TensorView::contiguous(scale.data(), Dtype::kF32, {input.shape[1]}));
-  Recorder r(dtype, rows, 0, 1);
-  const Value x = r.rms_norm(r.embed({device.upload(dtype, input)}), {scales, 0x1p64F});
+  const Dtype compute = dtype == Dtype::kI8 ? Dtype::kBF16 : dtype;
+  Recorder r(compute, rows, 0, 1);
+  const Value x = r.rms_norm(r.embed({device.upload(compute, input)}), {scales, 0x1p64F});
   r.store_rows(r.linear(x, {device.upload(dtype, matrix)}), out.location);
 
   std::vector<TokenId> tokens(rows);
@@ -94,17 +95,35 @@ std::vector<float> multiply(Device& device, Dtype dtype, const TensorView& input
   return result;
 }
 
+// Rounds each block to multiples of its largest magnitude / 127.
+std::vector<double> to_levels(const float* values, int64_t count, int64_t block) {
+  std::vector<double> rounded;
+  for (int64_t first = 0; first < count; first += block) {
+    const std::span part(values + first, std::min(block, count - first));
+    const float largest = std::abs(std::ranges::max(part, {}, [](float x) { return std::abs(x); }));
+    for (const float x : part)
+      rounded.push_back(std::rint(x * (127 / largest)) * (largest / 127.0));
+  }
+  return rounded;
+}
+
+double int8_product(const float* x, const float* w, int64_t count) {
+  const std::vector<double> inputs = to_levels(x, count, 64);
+  return std::inner_product(inputs.begin(), inputs.end(), to_levels(w, count, count).begin(), 0.0);
+}
+
 RC_GTEST_PROP(CpuPlatform, AProductsBitsDependOnlyOnItsRowAndOutput, (uint32_t seed)) {
   std::mt19937 random(seed);
   const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
   const Matrix input(random, {1 + below(40), 1 + below(300)});
   const Matrix matrix(random, {1 + below(70), input.shape[1]});
-  const Dtype dtype = below(2) == 0 ? Dtype::kF32 : Dtype::kBF16;
+  const Dtype dtype = std::array{Dtype::kF32, Dtype::kBF16, Dtype::kI8}[below(3)];
   const int64_t row = below(input.shape[0]);
   const int64_t output = below(matrix.shape[0]);
   const float* x = &input.values[row * input.shape[1]];
-  const double exact =
-      std::inner_product(x, x + input.shape[1], &matrix.values[output * input.shape[1]], 0.0);
+  const float* w = &matrix.values[output * input.shape[1]];
+  const double exact = dtype == Dtype::kI8 ? int8_product(x, w, input.shape[1])
+                                           : std::inner_product(x, x + input.shape[1], w, 0.0);
 
   Device device(static_cast<int>(1 + below(3)));
   for (const std::string& kernel_set : device.platform->kernel_sets()) {

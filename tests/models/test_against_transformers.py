@@ -1,48 +1,14 @@
 """Log-probabilities against transformers. Run with -s to see the errors."""
 
-import json
-
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import tiny_models
-from support.cli import generate, lockstep
+from support.cli import generate, lockstep, plan
 from support.kernel_sets import KERNEL_SETS, using
-from support.tiny_models import dense, edit_config, logits_of, random_tokens, save_model
-
-# One token, both sides of a block's edge, and more than one span of keys.
-PROMPTS = [random_tokens(length, seed=length) for length in (1, 31, 33, 300)]
-
-CONVERSATIONS = [
-    [{"role": "user", "content": "Why is the sky blue?"}],
-    [
-        {"role": "system", "content": "Réponds en français, s'il te plaît. 😀"},
-        {"role": "user", "content": "What is 1234 × 56?"},
-    ],
-    [{"role": "user", "content": "Continue: " + "The river runs past the old mill, and " * 60}],
-    [{"role": "user", "content": "Write a Python function that reverses a list.\n\n\tThanks!"}],
-]
-
-
-def errors(model, rows):
-    """How far each log-probability in the rows is from the model's."""
-    found = []
-    for row in rows:
-        prompt, (output,) = row["prompt_token_ids"], row["outputs"]
-        tokens = prompt + output["token_ids"]
-        expected = logits_of(model, tokens[:-1]).log_softmax(-1)
-        chosen = expected[torch.arange(len(tokens) - 1), tokens[1:]]
-        found.append(torch.tensor(row["prompt_logprobs"][1:] + output["token_logprobs"]) - chosen)
-        if "top_logprobs" in output:
-            found.append((dense(output["top_logprobs"]) - expected[len(prompt) - 1 :]).flatten())
-    return torch.cat(found).abs()
-
-
-def run_tiny(folder, *args, **options):
-    rows = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
-    flags = "--logprobs=-1 --prompt-logprobs 0 --max-tokens 40 --ignore-eos --seed 1".split()
-    return generate(rows, "-m", folder, *flags, *args, **options)
+from support.reference import check_bfloat16, check_chats, errors, run_chats, run_tiny
+from support.tiny_models import edit_config, save_model
 
 
 @pytest.mark.parametrize("name", tiny_models.CONFIGS)
@@ -55,32 +21,9 @@ def test_a_tiny_model_matches_over_the_whole_vocabulary(name, tmp_path):
         assert worst < 1e-4
 
 
-def mean_error_of_transformers_in_bfloat16(folder, reference, rows):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    theirs = []
-    for row in rows:
-        prompt, (output,) = row["prompt_token_ids"], row["outputs"]
-        tokens = prompt + output["token_ids"]
-        logprobs = logits_of(model, tokens[:-1]).log_softmax(-1)
-        chosen = logprobs[torch.arange(len(tokens) - 1), tokens[1:]].tolist()
-        start = len(prompt) - 1
-        scored = {"token_ids": output["token_ids"], "token_logprobs": chosen[start:]}
-        if "top_logprobs" in output:
-            scored["top_logprobs"] = [list(enumerate(at)) for at in logprobs[start:].tolist()]
-        theirs.append(row | {"prompt_logprobs": [None, *chosen[:start]], "outputs": [scored]})
-    return errors(reference, theirs).mean()
-
-
-def check_bfloat16(label, folder, reference, run):
-    for kernel_set in KERNEL_SETS:
-        rows = run(env=using(kernel_set))
-        ours = errors(reference, rows).mean()
-        theirs = mean_error_of_transformers_in_bfloat16(folder, reference, rows)
-        print(f"{label}, {kernel_set}: mean error {ours:.4f}, transformers' {theirs:.4f}")
-        assert ours <= theirs
-
-
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "name", ["llama", "qwen2", "qwen3", "deepseek-v2", "qwen3-moe", "granite-moe"]
+)
 def test_a_tiny_model_in_bfloat16_is_no_further_off_than_transformers(name, tmp_path):
     model = save_model(name, tmp_path)
     check_bfloat16(name, tmp_path, model, lambda env: run_tiny(tmp_path, env=env))
@@ -100,8 +43,9 @@ def test_sharded_half_precision_checkpoints_load_exactly(dtype, tmp_path):
         assert run_tiny(tmp_path / "shards", "--dtype", compute, "--tp", 2) == expected
 
 
+@pytest.mark.parametrize("name", ["llama3", "deepseek-v2"])
 @pytest.mark.parametrize("type_key", ["rope_type", "type"])
-def test_the_old_config_spelling_means_the_same(type_key, tmp_path):
+def test_the_old_config_spelling_means_the_same(name, type_key, tmp_path):
     def to_old_spelling(config):
         rope = config.pop("rope_parameters")
         config["rope_theta"] = rope.pop("rope_theta")
@@ -109,7 +53,7 @@ def test_the_old_config_spelling_means_the_same(type_key, tmp_path):
         config["rope_scaling"] = rope
         config["torch_dtype"] = config.pop("dtype")
 
-    save_model("llama3", tmp_path)
+    save_model(name, tmp_path)
     expected = run_tiny(tmp_path)
     edit_config(tmp_path, to_old_spelling)
     assert run_tiny(tmp_path) == expected
@@ -182,37 +126,21 @@ def reference(default_model):
 
 
 class TestTheDefaultModel:
-    @staticmethod
-    def run(folder, *args, **options):
-        rows = [{"messages": messages} for messages in CONVERSATIONS]
-        flags = "--logprobs 0 --prompt-logprobs 0 --max-tokens 32 --seed 1".split()
-        return generate(rows, "-m", folder, *flags, *args, **options)
-
     def test_float32(self, default_model, reference):
-        rows = self.run(default_model, "--dtype", "float32", "--tp", 2)
-        worst = errors(reference, rows).max()
-        print(f"the default model: largest error {worst:.1e}")
-        assert worst < 1e-3
-
-        tokenizer = transformers.AutoTokenizer.from_pretrained(default_model)
-        for messages, row in zip(CONVERSATIONS, rows, strict=True):
-            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-            assert row["prompt_token_ids"] == prompt["input_ids"]
-            (output,) = row["outputs"]
-            assert output["text"] == tokenizer.decode(output["token_ids"], skip_special_tokens=True)
+        rows = run_chats(default_model, "--dtype", "float32", "--tp", 2)
+        check_chats("the default model", default_model, reference, rows)
 
     def test_bfloat16(self, default_model, reference):
         check_bfloat16(
             "the default model",
             default_model,
             reference,
-            lambda env: self.run(default_model, env=env),
+            lambda env: run_chats(default_model, env=env),
         )
 
     def test_each_rank_holds_only_its_share(self, default_model):
         def weight_bytes(tp):
-            info = json.loads(lockstep("info", "--json", "-m", default_model, "--tp", tp).stdout)
-            return [rank["weight_bytes"] for rank in info["plan"]["ranks"]]
+            return [rank["weight_bytes"] for rank in plan(default_model, "--tp", tp)["ranks"]]
 
         (whole,) = weight_bytes(1)
         assert whole < 1.01 * (default_model / "model.safetensors").stat().st_size

@@ -20,8 +20,8 @@ class Version:
     digest: str
 
 
-def make_version(folder, seed):
-    tiny_models.save_model("qwen2", folder)
+def make_version(folder, seed, model="qwen2"):
+    tiny_models.save_model(model, folder)
     generator = torch.Generator().manual_seed(seed)
     # Multiples of 1/256 below 1 are the same in every dtype.
     tensors = {
@@ -42,6 +42,18 @@ def a(tmp_path_factory):
 def b(tmp_path_factory, a):
     version = make_version(tmp_path_factory.mktemp("b"), seed=2)
     assert version.bits != a.bits and version.digest != a.digest
+    return version
+
+
+@pytest.fixture(scope="session")
+def moe_a(tmp_path_factory):
+    return make_version(tmp_path_factory.mktemp("moe_a"), seed=1, model="deepseek-v3")
+
+
+@pytest.fixture(scope="session")
+def moe_b(tmp_path_factory, moe_a):
+    version = make_version(tmp_path_factory.mktemp("moe_b"), seed=2, model="deepseek-v3")
+    assert version.bits != moe_a.bits and version.digest != moe_a.digest
     return version
 
 

@@ -8,12 +8,13 @@ import sys
 import pytest
 from support import tiny_models
 from support.cli import from_jsonl
-from support.llm import bits, finish, press_ctrl_c_when_blocked, ranks, run, script, torchrun
+from support.llm import bits, finish, press_ctrl_c_when_blocked, ranks, run, script
 from support.paths import ROOT
 from support.processes import children, is_alive, running, wait_until
 from support.ranks import free_port
+from support.replicas import replica_variables
 
-from lockstep import LLM, EngineError, InvalidArgument, SamplingParams
+from lockstep import LLM, EngineError, InvalidArgument
 
 QUIET = {"LOCKSTEP_LOG_LEVEL": "warning"}
 
@@ -58,11 +59,6 @@ def test_ctrl_c_aborts_generate_and_gives_up_a_control_call(a):
         press_ctrl_c_when_blocked(process)
         press_ctrl_c_when_blocked(process)
         assert finish(process)[0] == "False\n"
-
-
-def replica_variables(rank, size, port):
-    values = {"RANK": rank, "SIZE": size, "MASTER_IP": "127.0.0.1", "MASTER_PORT": port}
-    return {f"VLLM_DP_{name}": str(value) for name, value in values.items()}
 
 
 def test_ctrl_c_ends_a_start_that_waits_for_another_replica(a):
@@ -167,18 +163,6 @@ def test_bad_replica_variables_are_named(a, monkeypatch):
             monkeypatch.setenv(name, value)
         with pytest.raises(InvalidArgument, match=message):
             LLM(a.folder, data_parallel_size=2)
-
-
-def test_the_data_parallel_example_under_torchrun_with_an_empty_share(default_model):
-    prompts = ["The capital of France is", "One, two,"]
-    example = ROOT / "examples/data_parallel.py"
-    printed = torchrun(3, example, "--model", default_model, "--tp", 2, *prompts).stdout
-    with LLM(default_model) as llm:
-        outputs = llm.generate(prompts, SamplingParams(temperature=0.8, top_p=0.95, seed=0))
-    assert sorted(from_jsonl(printed), key=lambda row: row["rank"]) == [
-        {"rank": rank, "prompt": output.prompt, "text": output.outputs[0].text}
-        for rank, output in enumerate(outputs)
-    ]
 
 
 def test_replicas_with_uneven_shares_draw_different_unseeded_rollouts(a):

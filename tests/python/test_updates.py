@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.llm import bits, finish, script
+from support.llm import assert_serves, bits, finish, script
 from support.paths import LONG
 from support.processes import running
 from support.ranks import free_port
@@ -43,11 +43,6 @@ FORMS = [
     lambda tensor: tensor.numpy().astype(ml_dtypes.bfloat16),
     lambda tensor: memoryview(tensor.numpy()),
 ]
-
-
-def assert_serves(llm, version):
-    assert bits(llm) == version.bits
-    assert llm.weights_digest() == version.digest
 
 
 @pytest.mark.parametrize(("tp", "dp"), LAYOUTS)

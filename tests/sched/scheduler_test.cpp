@@ -7,6 +7,8 @@
 #include <numeric>
 #include <random>
 
+#include "sched/drafting.h"
+
 namespace lockstep::sched {
 namespace {
 
@@ -60,13 +62,16 @@ struct TestRequest {
 // Drives a scheduler as a replica does, and checks every row that it asks for.
 class Harness {
  public:
-  explicit Harness(const Scheduler::Limits& limits) : scheduler(limits), limits_(limits) {}
+  explicit Harness(const Scheduler::Limits& limits, int drafts = 0)
+      : scheduler(limits), limits_(limits), drafts_(drafts) {}
 
   void submit(std::vector<TokenId> prompt, const SamplingParams& params) {
     const RequestId id = requests.size();
     TestRequest& request = requests[id] = {std::move(prompt), params};
+    const int max_length = static_cast<int>(request.prompt.size()) + params.max_tokens;
     for (int i = 0; i < params.n; ++i)
-      request.samples.push_back({id, i, SamplingState(kRules, request.params, i)});
+      request.samples.push_back(
+          {id, i, SamplingState(kRules, request.params, i), false, max_length});
     scheduler.add(request.samples, request.prompt);
   }
 
@@ -76,10 +81,13 @@ class Harness {
     ASSERT_LE(std::ssize(step.plan.tokens), limits_.max_tokens);
     ASSERT_LE(std::ssize(step.plan.chunks), limits_.max_sequences);
     const std::vector<uint64_t> hidden = model_.run(step.plan);
+    const Sequence* done = nullptr;
     for (size_t i = 0; i < step.owners.size(); ++i) {
       const SampleRow& row = step.plan.samples[i];
-      commit(*step.owners[i], row, hidden.at(row.source_row));
+      Sequence* owner = step.owners[i];
+      if (owner != done && !commit(*owner, row, hidden.at(row.source_row))) done = owner;
     }
+    draft(step);
   }
 
   void run_to_end() {
@@ -96,25 +104,48 @@ class Harness {
   std::map<RequestId, TestRequest> requests;
 
  private:
-  void commit(Sequence& sequence, const SampleRow& row, uint64_t state) {
+  // The drafter has a cache of its own, in the same blocks. One guess in three is right.
+  void draft(const Step& step) {
+    DraftPasses passes(scheduler, step);
+    size_t rows_before = step.plan.tokens.size();
+    for (int pass = 0; pass < drafts_; ++pass) {
+      const StepPlan plan = passes.plan_next();
+      const std::vector<uint64_t> hidden = drafter_.run(plan);
+      for (const size_t source : plan.source_rows) ASSERT_LT(source, rows_before);
+      rows_before = hidden.size();
+      std::vector<SampleResult> results;
+      results.reserve(plan.samples.size());
+      for (const SampleRow& row : plan.samples)
+        results.push_back({next_token(hidden.at(row.source_row), 0)});
+      passes.take(results);
+    }
+  }
+
+  // Returns whether the sequence's next row holds.
+  bool commit(Sequence& sequence, const SampleRow& row, uint64_t state) {
     TestRequest& request = requests.at(sequence.request);
-    ASSERT_FALSE(request.is_aborted);
+    EXPECT_FALSE(request.is_aborted);
     if (row.scored != kNoToken) {
       ++request.scored;
       EXPECT_EQ(row.scored, request.prompt.at(request.scored));
       EXPECT_EQ(state, hash_of(std::span(request.prompt).first(request.scored)));
-      return;
+      return true;
     }
     EXPECT_EQ(state, hash_of(sequence.tokens));
     sequence.append(next_token(state, sequence.index));
-    if (sequence.tokens.size() == request.prompt.size() + request.params.max_tokens) {
+    const bool was_drafted = scheduler.check_draft(sequence);
+    if (sequence.length() == sequence.max_length) {
+      EXPECT_FALSE(was_drafted);
       scheduler.finish(sequence);
       ++request.finished;
     }
+    return was_drafted;
   }
 
   Scheduler::Limits limits_;
+  int drafts_;
   HashingModel model_;
+  HashingModel drafter_;
 };
 
 std::vector<TokenId> counting(int length, TokenId first = 0) {
@@ -130,7 +161,8 @@ RC_GTEST_PROP(Scheduler, EveryRowSeesExactlyItsOwnPast, (uint32_t seed)) {
                    .max_tokens = up_to(90),
                    .blocks = 4 + up_to(12),
                    .spare_blocks = up_to(4) - 1,
-                   .prefix_caching = up_to(4) > 1});
+                   .prefix_caching = up_to(4) > 1},
+                  up_to(5) - 1);
   for (int round = 0; round < 12; ++round) {
     // Few distinct prompts, so that many share a prefix.
     SamplingParams params{.n = up_to(5), .max_tokens = up_to(60)};
@@ -167,6 +199,25 @@ TEST(Scheduler, APrefixIsSharedWithinAStepAndAfterItsRequestHasEnded) {
   harness.submit(counting(64), {.max_tokens = 1});
   harness.run_to_end();
   EXPECT_EQ(harness.scheduler.counters().cached_tokens, 64 + 32);
+}
+
+TEST(Scheduler, EachAcceptedDraftSavesAStep) {
+  Harness harness({.max_sequences = 8, .max_tokens = 512, .blocks = 64}, 3);
+  harness.submit(counting(10), {.max_tokens = 200});
+  harness.run_to_end();
+  const Scheduler::Counters& counters = harness.scheduler.counters();
+  EXPECT_GT(counters.accepted_drafts, 0);
+  EXPECT_GT(counters.rejected_drafts, 0);
+  EXPECT_EQ(counters.steps + counters.accepted_drafts, 200);
+}
+
+TEST(Drafting, LooksUpTheLongestMatchAndThenTheLatest) {
+  using Tokens = std::vector<TokenId>;
+  EXPECT_EQ(look_up_drafts(Tokens{1, 2, 3, 7, 9, 2, 3, 8, 1, 2, 3}, 2), (Tokens{7, 9}));
+  EXPECT_EQ(look_up_drafts(Tokens{2, 3, 7, 2, 3, 8, 2, 3}, 1), (Tokens{8}));
+  EXPECT_EQ(look_up_drafts(Tokens{4, 5, 4, 5}, 3), (Tokens{4, 5, 4}));
+  EXPECT_EQ(look_up_drafts(Tokens{1, 3, 2, 3}, 3), Tokens());
+  EXPECT_EQ(look_up_drafts(Tokens{1}, 3), Tokens());
 }
 
 TEST(Scheduler, TheYoungestIsPreempted) {

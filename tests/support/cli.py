@@ -40,3 +40,12 @@ def generate(rows, *args, **options):
     return from_jsonl(
         lockstep("generate", "-i", "-", *args, input=to_jsonl(rows), **options).stdout
     )
+
+
+def generate_with_stats(rows, folder, *args):
+    output = generate(rows, *args, "--stats", folder / "stats.json")
+    return output, json.loads((folder / "stats.json").read_text())
+
+
+def plan(model, *args):
+    return json.loads(lockstep("info", "--json", "-m", model, *args).stdout)["plan"]

@@ -33,6 +33,18 @@ def bits(llm):
     return [scores(sample) for output in outputs for sample in output.outputs]
 
 
+def continuations(llm, prompts, lengths):
+    """Each prompt, with that many sampled tokens and their log-probabilities."""
+    params = [SamplingParams(seed=1, max_tokens=n, ignore_eos=True, logprobs=0) for n in lengths]
+    outputs = llm.generate(prompts, params, use_tqdm=False)
+    return [(output.prompt_token_ids, scores(output.outputs[0])) for output in outputs]
+
+
+def assert_serves(llm, version):
+    assert bits(llm) == version.bits
+    assert llm.weights_digest() == version.digest
+
+
 @contextlib.contextmanager
 def request_running(llm, tokens, seconds_per_token=0.01):
     """Yields the future of another thread's request, which is slow until the block ends."""
@@ -74,9 +86,14 @@ def run(*command, env=None, status=0, timeout=120, **options):
     return result
 
 
-def torchrun(processes, *args):
+def torchrun_command(processes, *args):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
-    return run(*launcher, f"--master-port={free_port()}", f"--nproc-per-node={processes}", *args)
+    launcher += [f"--master-port={free_port()}", f"--nproc-per-node={processes}"]
+    return [*launcher, *map(str, args)]
+
+
+def torchrun(processes, *args):
+    return run(*torchrun_command(processes, *args))
 
 
 def finish(process, status=0):

@@ -41,9 +41,19 @@ def terminal_output(command, env=None):
     return shown.decode()
 
 
+def _stat(pid):
+    """The fields after the process's name."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
+def cpu_seconds(pid):
+    user, system = _stat(pid)[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 def _state_and_parent(pid):
     try:
-        state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+        state, parent = _stat(pid)[:2]
     except OSError:
         return "gone", 0
     return state, int(parent)
@@ -56,3 +66,8 @@ def is_alive(pid):
 def children(pid):
     pids = sorted(int(name) for name in os.listdir("/proc") if name.isdigit())
     return [child for child in pids if _state_and_parent(child)[1] == pid]
+
+
+def family(pid):
+    """A process and its children."""
+    return [pid, *children(pid)]

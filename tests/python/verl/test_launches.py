@@ -25,9 +25,9 @@ ENVIRONMENT = {
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory, default_model):
-    """Folders named "llama", "qwen3" and "worded", which has a tokenizer."""
+    """Folders named "llama", "qwen3", "deepseek-v3" and "worded", which has a tokenizer."""
     root = tmp_path_factory.mktemp("models")
-    for name in ("llama", "qwen3"):
+    for name in ("llama", "qwen3", "deepseek-v3"):
         tiny_models.save_model(name, root / name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(default_model)
     tokenizer.add_tokens(["<think>", "</think>"])
@@ -67,11 +67,11 @@ def run(command, models=None, **options):
 
 
 def test_two_ranks(models):
-    run(torchrun(2, *checks("weights.py", "generation.py", "errors.py")), models)
+    run(torchrun(2, *checks("weights.py", "experts.py", "generation.py", "errors.py")), models)
 
 
 def test_three_ranks(models):
-    run(torchrun(3, *checks("weights.py")), models)
+    run(torchrun(3, *checks("weights.py", "experts.py")), models)
 
 
 def test_two_engines_on_four_ranks(models):
