@@ -189,8 +189,9 @@ class Rendezvous {
 
   void enrol(const Hello& hello, Link link) {
     if (hello.size != options_.size) {
-      fail<InvalidArgument>("rank {} was given a world size of {}, and rank {} one of {}",
-                            options_.rank, options_.size, hello.rank, hello.size);
+      fail<InvalidArgument>(
+          "the ranks disagree: rank {} was given a world size of {}, and rank {} one of {}",
+          options_.rank, options_.size, hello.rank, hello.size);
     }
     if (hello.rank < 0 || hello.rank >= hello.size || setup_.watcher()->has_met(hello.rank)) {
       const auto cause = fmt::format("two processes were given the rank {}", hello.rank);

@@ -22,7 +22,7 @@ Dispatcher::Dispatcher(DriverPort& port, Router::Room room)
               [&port](int replica, worker::Command command) {
                 port.commands[replica].push(std::move(command));
               }),
-      replica_stats_(port.commands.size()) {}
+      replica_stats_(port.commands.size(), port.first_stats) {}
 
 RequestId Dispatcher::submit(worker::Submit request, OutputCallback on_output) {
   const Lock lock(mutex_);

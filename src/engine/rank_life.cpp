@@ -56,6 +56,7 @@ void lead_for_driver(comm::World& world, worker::Rank& rank, int tp_size, Driver
       relays.emplace_back(guard, std::ref(world),
                           [&, i] { receive_all(links[i].reports, port.reports); });
     }
+    rank.add_stats(port.first_stats);
     port.on_ready(rank.plan());
     rank.lead(port.commands[0], [&](Report report) { port.reports.push(std::move(report)); });
   });

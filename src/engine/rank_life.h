@@ -14,6 +14,7 @@ struct DriverPort {
   Mailbox<worker::Report> reports;
   worker::CallerPort caller;
   worker::TokenizerSource tokenizer;
+  EngineStats first_stats;  ///< Set before on_ready, so that no reader finds the lists missing.
   std::function<void(const EnginePlan&)> on_ready;
 };
 

@@ -182,6 +182,11 @@ sched::Scheduler::Limits Rank::scheduler_limits() const {
           .prefix_caching = options_.enable_prefix_caching};
 }
 
+void Rank::add_stats(EngineStats& stats) {
+  stats.experts = runner_->balancer().stats();
+  stats.op_times = runner_->profile().times();
+}
+
 Replica::Config Rank::replica_config(std::function<void(Report)> report) {
   comm::Coordinator& tp = groups_->tp();
   const auto run_step = [this, &tp](const sched::StepPlan& plan, const ProcessLogits& process) {
@@ -191,10 +196,6 @@ Replica::Config Rank::replica_config(std::function<void(Report)> report) {
   const auto run_control = [this, &tp](const Control& control) {
     if (tp.size() > 1) tp.queue().write(wire::encode(Order(control)));
     return controller_->execute(control);
-  };
-  const auto add_rank_stats = [this](EngineStats& stats) {
-    stats.experts = runner_->balancer().stats();
-    stats.op_times = runner_->profile().times();
   };
   return {.index = options_.rendezvous ? 0 : mesh_.dp_rank(world_.rank()),
           .limits = scheduler_limits(),
@@ -206,7 +207,7 @@ Replica::Config Rank::replica_config(std::function<void(Report)> report) {
           .tokenizer = tokenizer_,
           .run_step = run_step,
           .run_control = run_control,
-          .add_rank_stats = add_rank_stats,
+          .add_rank_stats = [this](EngineStats& stats) { add_stats(stats); },
           .report = std::move(report)};
 }
 

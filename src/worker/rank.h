@@ -27,6 +27,8 @@ class Rank {
   [[noreturn]] static void refuse(comm::World& world, const Refusal& refusal);
 
   const EnginePlan& plan() const { return plan_; }
+  /// What only a rank knows: the experts' load and the time in each op.
+  void add_stats(EngineStats& stats);
   bool is_leader() const { return mesh_.tp_rank(world_.rank()) == 0; }
 
   /// Schedules the replica's requests until the mailbox is closed. That must outlive the rank.

@@ -1,5 +1,11 @@
 // int8 without VNNI. Included once per instruction set, by targets.cpp.
 
+#if HWY_ARCH_X86
+#define LOCKSTEP_IN_VECTOR "+x"
+#else
+#define LOCKSTEP_IN_VECTOR "+w"
+#endif
+
 namespace lockstep::cpu::HWY_NAMESPACE {
 
 constexpr hn::ScalableTag<int32_t> kIntegers;
@@ -42,57 +48,97 @@ inline void quantize(Int8Block* out, const std::byte* x, Dtype dtype, size_t n) 
   }
 }
 
-/// A lane of a line holds four weights. A block's sums stay below 2^24, so floats hold them
-/// exactly.
-struct Int8Lines {
-  static constexpr size_t kPerLane = 4;
+// Products are of 16-bit pairs: a lane's even bytes with each other, and then its odd ones.
+constexpr hn::ScalableTag<int16_t> kShorts;
+using Integers = hn::Vec<decltype(kIntegers)>;
+using BlockPairs = int32_t[2][Int8Block::kLines];
 
-  static HWY_INLINE Vector weights(Vector lanes, size_t part) {
-    const auto shifted = hn::ShiftRightSame(hn::BitCast(kIntegers, lanes), 8 * part);
-    return hn::ConvertTo(kFloats, shifted & hn::Set(kIntegers, 0xFF));
+HWY_INLINE void widen_block(BlockPairs& pairs, const Int8Block& block) {
+  for (size_t line = 0; line < Int8Block::kLines; line += kLanes) {
+    const auto* bytes = reinterpret_cast<const int16_t*>(block.values + line * kLaneBytes);
+    const auto both = hn::LoadU(kShorts, bytes);
+    const auto even = hn::ShiftRight<8>(hn::ShiftLeft<8>(both));
+    hn::StoreU(hn::BitCast(kIntegers, even), kIntegers, pairs[0] + line);
+    hn::StoreU(hn::BitCast(kIntegers, hn::ShiftRight<8>(both)), kIntegers, pairs[1] + line);
   }
+}
 
-  static HWY_INLINE void widen(float* out, const Int8Block& block) {
-    const hn::Rebind<int8_t, decltype(kIntegers)> bytes;
-    for (size_t i = 0; i < Int8Block::kSize; i += kLanes) {
-      const auto levels = hn::PromoteTo(kIntegers, hn::LoadU(bytes, block.values + i));
-      hn::StoreU(hn::ConvertTo(kFloats, levels), kFloats, out + i);
+HWY_INLINE auto load_weight_pairs(const std::byte* lanes, size_t part) {
+  const hn::ScalableTag<uint16_t> halves;
+  const auto both = hn::LoadU(halves, reinterpret_cast<const uint16_t*>(lanes));
+  return hn::BitCast(kShorts, part == 0 ? both & hn::Set(halves, 0xFF) : hn::ShiftRight<8>(both));
+}
+
+HWY_INLINE Integers multiply_pairs(hn::Vec<decltype(kShorts)> weights, int32_t inputs) {
+  Integers odd = hn::Zero(kIntegers);
+  const auto x = hn::BitCast(kShorts, hn::Set(kIntegers, inputs));
+  const Integers even = hn::ReorderWidenMulAccumulate(kIntegers, weights, x, odd, odd);
+  return hn::RearrangeToOddPlusEven(even, odd);
+}
+
+// `pass` starts at one block of each row, and at that block's lines.
+template <int kRows>
+HWY_INLINE void multiply_int8_strip(const Tile& pass, const BlockPairs (&in)[kRows],
+                                    size_t column) {
+  const auto block = [&](int row) {
+    return reinterpret_cast<const Int8Block*>(pass.in + row * pass.in_stride);
+  };
+  Integers sums[kRows][2];
+#pragma GCC unroll 12
+  for (int row = 0; row < kRows; ++row)
+    sums[row][0] = sums[row][1] = hn::Set(kIntegers, block(row)->correction);
+
+  const std::byte* lanes = pass.panel + column * kLaneBytes;
+  const std::byte* prefetch = pass.prefetch + column * kLaneBytes;
+#pragma GCC unroll 1
+  for (int line = 0; line < Int8Block::kLines; ++line) {
+    __builtin_prefetch(prefetch, 0, 2);
+#pragma GCC unroll 2
+    for (size_t part = 0; part < 2; ++part) {
+      const auto low = load_weight_pairs(lanes, part);
+      const auto high = load_weight_pairs(lanes + kLanes * kLaneBytes, part);
+#pragma GCC unroll 12
+      for (int row = 0; row < kRows; ++row) {
+        sums[row][0] = sums[row][0] + multiply_pairs(low, in[row][part][line]);
+        sums[row][1] = sums[row][1] + multiply_pairs(high, in[row][part][line]);
+        // Or g++ would reorder the sums, and run out of registers.
+        asm("" : LOCKSTEP_IN_VECTOR(sums[row][0].raw), LOCKSTEP_IN_VECTOR(sums[row][1].raw));
+      }
     }
+    lanes += kLineBytes;
+    prefetch += pass.prefetch_step;
   }
-};
+#pragma GCC unroll 24
+  for (int i = 0; i < kRows * 2; ++i) {
+    float* out = pass.out + i / 2 * pass.out_stride + column + i % 2 * kLanes;
+    const Vector earlier = pass.accumulate ? hn::LoadU(kFloats, out) : splat(0);
+    const Vector sum = hn::ConvertTo(kFloats, sums[i / 2][i % 2]);
+    hn::StoreU(hn::MulAdd(sum, splat(block(i / 2)->scale), earlier), kFloats, out);
+  }
+}
 
 template <int kRows>
 void multiply_int8_tile(const Tile& tile) {
-  alignas(64) WideInputs<Int8Lines, kRows> in;
-  alignas(64) float sums[kRows][kPanelWidth];
+  alignas(64) BlockPairs in[kRows];
   Tile pass = tile;
-  pass.lines = Int8Block::kLines;
-  pass.out = sums[0];
-  pass.out_stride = kPanelWidth;
-  pass.accumulate = true;
-  const auto out_row = [&](int row) { return tile.out + row * tile.out_stride; };
-  for (int row = 0; row < kRows; ++row) std::fill_n(out_row(row), kPanelWidth, 0.0F);
-
-  for (int64_t index = 0; index < tile.lines / Int8Block::kLines; ++index) {
-    const auto block = [&](int row) -> const Int8Block& {
-      return reinterpret_cast<const Int8Block*>(tile.in + row * tile.in_stride)[index];
-    };
-    for (int row = 0; row < kRows; ++row) {
-      Int8Lines::widen(in[row], block(row));
-      std::fill_n(sums[row], kPanelWidth, static_cast<float>(block(row).correction));
-    }
-    for (size_t column = 0; column < kPanelWidth; column += kStrip) {
-      multiply_strip<Int8Lines, kRows>(pass, in, column);
-    }
+  for (int64_t done = 0; done < tile.lines; done += Int8Block::kLines) {
+#pragma GCC unroll 12
     for (int row = 0; row < kRows; ++row)
-      add_scaled(out_row(row), sums[row], block(row).scale, kPanelWidth);
+      widen_block(in[row], *reinterpret_cast<const Int8Block*>(pass.in + row * pass.in_stride));
+    for (size_t column = 0; column < kPanelWidth; column += kStrip) {
+      multiply_int8_strip<kRows>(pass, in, column);
+    }
+    pass.in += sizeof(Int8Block);
     pass.panel += Int8Block::kLines * kLineBytes;
     pass.prefetch += Int8Block::kLines * pass.prefetch_step;
+    pass.accumulate = true;
   }
 
   const auto* scales = reinterpret_cast<const float*>(pass.panel);
   for (int row = 0; row < kRows; ++row) {
-    for (size_t i = 0; i < kPanelWidth; ++i) out_row(row)[i] *= scales[i];
+    float* const out = tile.out + row * tile.out_stride;
+    for (size_t i = 0; i < kPanelWidth; i += kLanes)
+      store(load(out + i, kLanes) * load(scales + i, kLanes), out + i, kLanes);
   }
 }
 

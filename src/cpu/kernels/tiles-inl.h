@@ -43,39 +43,45 @@ struct Bfloat16Lines {
 template <typename Lines, int kRows>
 using WideInputs = float[kRows][kLinesPerPass * Lines::kPerLane];
 
+// With few rows a strip is twice as wide, for enough chains to hide a multiply-add's latency.
+template <int kRows>
+constexpr size_t kStripVectors = kRows <= 2 && kStrip < kPanelWidth ? 4 : 2;
+
 template <typename Lines, int kRows>
 HWY_INLINE void multiply_strip(const Tile& pass, const WideInputs<Lines, kRows>& in,
                                size_t column) {
-  Vector sums[kRows][2];
+  constexpr size_t kVectors = kStripVectors<kRows>;
+  const auto out_at = [&](size_t i) {
+    return pass.out + i / kVectors * pass.out_stride + column + i % kVectors * kLanes;
+  };
+  Vector sums[kRows * kVectors];
 #pragma GCC unroll 24
-  for (int i = 0; i < kRows * 2; ++i) {
-    const float* out = pass.out + i / 2 * pass.out_stride + column + i % 2 * kLanes;
-    sums[i / 2][i % 2] = pass.accumulate ? hn::LoadU(kFloats, out) : splat(0);
-  }
+  for (size_t i = 0; i < kRows * kVectors; ++i)
+    sums[i] = pass.accumulate ? hn::LoadU(kFloats, out_at(i)) : splat(0);
+
   const float* lanes = reinterpret_cast<const float*>(pass.panel) + column;
   const std::byte* prefetch = pass.prefetch + column * kLaneBytes;
   for (int64_t line = 0; line < pass.lines; ++line) {
     __builtin_prefetch(prefetch, 0, 2);
-    if constexpr (kStrip == kPanelWidth) __builtin_prefetch(prefetch + kLineBytes / 2, 0, 2);
-#pragma GCC unroll 4
+    if constexpr (kVectors * kLanes == kPanelWidth)
+      __builtin_prefetch(prefetch + kLineBytes / 2, 0, 2);
+#pragma GCC unroll 2
     for (size_t part = 0; part < Lines::kPerLane; ++part) {
-      const Vector low = Lines::weights(hn::LoadU(kFloats, lanes), part);
-      const Vector high = Lines::weights(hn::LoadU(kFloats, lanes + kLanes), part);
-#pragma GCC unroll 12
-      for (int row = 0; row < kRows; ++row) {
-        const Vector x = splat(in[row][line * Lines::kPerLane + part]);
-        sums[row][0] = hn::MulAdd(x, low, sums[row][0]);
-        sums[row][1] = hn::MulAdd(x, high, sums[row][1]);
+      Vector weights[kVectors];
+#pragma GCC unroll 4
+      for (size_t i = 0; i < kVectors; ++i)
+        weights[i] = Lines::weights(hn::LoadU(kFloats, lanes + i * kLanes), part);
+#pragma GCC unroll 24
+      for (size_t i = 0; i < kRows * kVectors; ++i) {
+        const Vector x = splat(in[i / kVectors][line * Lines::kPerLane + part]);
+        sums[i] = hn::MulAdd(x, weights[i % kVectors], sums[i]);
       }
     }
     lanes += kPanelWidth;
     prefetch += pass.prefetch_step;
   }
 #pragma GCC unroll 24
-  for (int i = 0; i < kRows * 2; ++i) {
-    float* out = pass.out + i / 2 * pass.out_stride + column + i % 2 * kLanes;
-    hn::StoreU(sums[i / 2][i % 2], kFloats, out);
-  }
+  for (size_t i = 0; i < kRows * kVectors; ++i) hn::StoreU(sums[i], kFloats, out_at(i));
 }
 
 template <typename Lines, int kRows>
@@ -88,7 +94,7 @@ void multiply_tile(const Tile& tile) {
       const std::byte* from = tile.in + row * tile.in_stride + done * kLaneBytes;
       Lines::widen(in[row], from, pass.lines * Lines::kPerLane);
     }
-    for (size_t column = 0; column < kPanelWidth; column += kStrip) {
+    for (size_t column = 0; column < kPanelWidth; column += kStripVectors<kRows> * kLanes) {
       multiply_strip<Lines, kRows>(pass, in, column);
     }
     pass.panel += kLinesPerPass * kLineBytes;
