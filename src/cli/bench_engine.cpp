@@ -192,9 +192,11 @@ Json report_json(const Engine& engine, const EngineOptions& options, double load
 
 std::string report_text(const Json& report) {
   const auto bytes = [&](const char* key) { return format_bytes(report[key].as_double()); };
+  const std::string& quantization = report["quantization"].as_string();
   std::string text = fmt::format(
-      "{}, {}, {} kernels, DP {} x TP {}, threads per rank: {}\n\n{:<10} {:>10} {:>9}\n",
-      report["model"].as_string(), report["dtype"].as_string(), report["kernel_set"].as_string(),
+      "{}, {}{}, {} kernels, DP {} x TP {}, threads per rank: {}\n\n{:<10} {:>10} {:>9}\n",
+      report["model"].as_string(), report["dtype"].as_string(),
+      quantization == "none" ? "" : " with " + quantization, report["kernel_set"].as_string(),
       report["data_parallel_size"].as_int(), report["tensor_parallel_size"].as_int(),
       report["threads"].as_int(), "workload", "tokens/s", "seconds");
   for (const auto& [name, result] : report["workloads"].as_object()) {

@@ -16,13 +16,20 @@ constexpr int64_t kSpan = kSpanBlocks * kBlockTokens;
 // An odd number of cache lines, so that a tile's rows don't compete for the same cache sets.
 constexpr int64_t kScoreStride = kSpan + kCacheLine / sizeof(float);
 
-// Up to kMaxTileRows queries of one sequence that read one KV head: the heads of a group, and in
+// A latent cache's value panels are made anew for each tile, so its tiles are taller.
+constexpr int64_t kMaxLatentQueries = 2 * kMaxTileRows;
+
+// Some queries of one sequence that read one KV head: the heads of a group, and in
 // prefill several tokens, share each load of the cache.
 class QueryTile {
  public:
-  static size_t scratch_floats(const KvCache& cache) {
+  static int64_t capacity(const KernelSet& kernels, const KvCache& cache) {
+    return cache.latent_dim > 0 ? kMaxLatentQueries : kernels.tiles(cache.dtype).max_rows;
+  }
+
+  static size_t scratch_floats(const KernelSet& kernels, const KvCache& cache) {
     constexpr size_t kValuePanelFloats = kBlockTokens * kPanelWidth;
-    return kValuePanelFloats + kMaxTileRows * 2 * (kScoreStride + head_stride(cache));
+    return kValuePanelFloats + capacity(kernels, cache) * 2 * (kScoreStride + head_stride(cache));
   }
 
   QueryTile(const KernelSet& kernels, const KvView& kv, float scale, float* scratch)
@@ -30,12 +37,13 @@ class QueryTile {
         tiles_(kernels.tiles(kv.cache.dtype)),
         kv_(kv),
         scale_(scale),
+        capacity_(capacity(kernels, kv.cache)),
         head_stride_(head_stride(kv.cache)),
         value_panel_(reinterpret_cast<std::byte*>(scratch)),
         scores_(scratch + kBlockTokens * kPanelWidth),
-        weights_(scores_ + kMaxTileRows * kScoreStride),
-        queries_(weights_ + kMaxTileRows * kScoreStride),
-        sums_(queries_ + kMaxTileRows * head_stride_) {}
+        weights_(scores_ + capacity_ * kScoreStride),
+        queries_(weights_ + capacity_ * kScoreStride),
+        sums_(queries_ + capacity_ * head_stride_) {}
 
   /// Positions must not decrease.
   void add_query(const std::byte* query, int64_t position, std::byte* out) {
@@ -76,6 +84,14 @@ class QueryTile {
 
   static size_t head_stride(const KvCache& cache) { return round_up(cache.head_dim, kPanelWidth); }
 
+  void multiply(Tile tile) const {
+    for (int rest = count_; rest > 0; rest -= tiles_.max_rows) {
+      tiles_(std::min(rest, tiles_.max_rows), tile);
+      tile.in += tiles_.max_rows * tile.in_stride;
+      tile.out += tiles_.max_rows * tile.out_stride;
+    }
+  }
+
   void score(const std::byte* const* span, int64_t blocks) const {
     for (int64_t i = 0; i < blocks; ++i) {
       tiles_(count_,
@@ -115,15 +131,15 @@ class QueryTile {
       const std::byte* next = i + 1 < blocks ? span[i + 1] + layout.value_offset() : afterwards;
       for (size_t panel = 0; panel < layout.value_panels; ++panel) {
         const size_t offset = panel * layout.value_panel_bytes;
-        tiles_(count_, {.in = reinterpret_cast<const std::byte*>(weights_) + i * block_weights,
-                        .in_stride = kScoreStride * sizeof(float),
-                        .panel = layout.value_panel(span[i], panel, value_panel_),
-                        .lines = static_cast<int64_t>(layout.value_panel_bytes / kLineBytes),
-                        .out = sums_ + panel * kPanelWidth,
-                        .out_stride = head_stride_,
-                        .accumulate = true,
-                        .prefetch = next + offset,
-                        .prefetch_step = kLineBytes});
+        multiply({.in = reinterpret_cast<const std::byte*>(weights_) + i * block_weights,
+                  .in_stride = kScoreStride * sizeof(float),
+                  .panel = layout.value_panel(span[i], panel, value_panel_),
+                  .lines = static_cast<int64_t>(layout.value_panel_bytes / kLineBytes),
+                  .out = sums_ + panel * kPanelWidth,
+                  .out_stride = head_stride_,
+                  .accumulate = true,
+                  .prefetch = next + offset,
+                  .prefetch_step = kLineBytes});
       }
     }
   }
@@ -132,13 +148,14 @@ class QueryTile {
   const TileKernels& tiles_;
   const KvView& kv_;
   float scale_;
+  int64_t capacity_;
   size_t head_stride_;
   std::byte* value_panel_;
   float* scores_;
   float* weights_;
   float* queries_;
   float* sums_;
-  Row rows_[kMaxTileRows];
+  Row rows_[kMaxLatentQueries];
   int count_ = 0;
 };
 
@@ -154,7 +171,7 @@ class AttentionStage : public Stage {
         in_(in),
         out_(out) {}
 
-  size_t scratch_floats() const override { return QueryTile::scratch_floats(kv_.cache); }
+  size_t scratch_floats() const override { return QueryTile::scratch_floats(kernels_, kv_.cache); }
   std::string_view name() const override { return "attention"; }
 
   // A block that several sequences share counts for each.
@@ -193,7 +210,7 @@ class AttentionStage : public Stage {
               const std::byte* afterwards, float* scratch) const {
     const Range heads = query_heads(kv_head);
     const int64_t queries = segment.rows * heads.size();
-    const int64_t tile_count = ceil_div(queries, kernels_.tiles(kv_.cache.dtype).max_rows);
+    const int64_t tile_count = ceil_div(queries, QueryTile::capacity(kernels_, kv_.cache));
     for (int64_t index = 0; index < tile_count; ++index) {
       QueryTile tile(kernels_, kv_, attention_.scale, scratch);
       const Range share = even_share(queries, tile_count, index);
