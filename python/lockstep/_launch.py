@@ -60,9 +60,15 @@ class Host:
 
     def __init__(self, options: _core.EngineOptions) -> None:
         self._engine = _core.Engine(options)
+        self._has_peers = options.rendezvous is not None
 
     def call(self, action: Callable[[_core.Engine], T]) -> T:
         return action(self._engine)
+
+    def refuse_call(self, cause: str) -> None:
+        """Stands in for a control call, which then fails on all the replicas that it spans."""
+        if self._has_peers:
+            self._engine.begin_update(_core.RunningRequests.KEEP).abandon(cause)
 
     def shutdown(self) -> None:
         self._engine.shutdown()
@@ -119,6 +125,9 @@ class LaunchedHost:
         else:
             self._await_rank()
         self._world.close()
+
+    def refuse_call(self, cause: str) -> None:
+        """One process drives all replicas, so nobody is waiting."""
 
     def _share(self, action: Callable[[], T]) -> T:
         return self._run(action) if self._is_first else self._await_outcome()

@@ -90,7 +90,9 @@ class LLM:
         A dict or list is checked whole before the first write, so after an error the old version
         goes on serving. An iterator is streamed, as in weight_update().
         """
-        return self._host.call(lambda engine: weights.update(engine, named_tensors, running))
+        return self._host.call(
+            lambda engine: weights.update(self._host, engine, named_tensors, running)
+        )
 
     def weight_update(self, *, running: Running = "finish") -> WeightUpdate:
         """A streamed transaction: `with llm.weight_update() as update: update.put(name, tensor)`.
@@ -103,14 +105,16 @@ class LLM:
         self, path: str | os.PathLike[str], *, running: Running = "finish"
     ) -> int:
         """From a checkpoint, in a folder or on the hub, that is checked before the first write."""
-        model, choice = os.fspath(path), _options.running_requests(running)
+        with weights.refused_together(self._host):
+            model, choice = os.fspath(path), _options.running_requests(running)
         return self._host.call(lambda engine: engine.update_weights_from_disk(model, choice))
 
     def receive_weights(
         self, group: ProcessGroup, src: int = 0, *, running: Running = "finish"
     ) -> int:
         """From member `src`, which calls send_weights(). If it dies, this raises CommError."""
-        choice = _options.running_requests(running)
+        with weights.refused_together(self._host):
+            choice = _options.running_requests(running)
         return self._host.call(
             lambda engine: engine.receive_weights(core_group(group), src, choice)
         )
@@ -128,12 +132,14 @@ class LLM:
         self, level: int = 1, tags: Iterable[str] | None = None, *, running: Running = "finish"
     ) -> None:
         """Frees the KV cache, scratch memory and device groups. Level 2 also discards weights."""
-        parts, choice = _options.memory_tags(tags), _options.running_requests(running)
+        with weights.refused_together(self._host):
+            parts, choice = _options.memory_tags(tags), _options.running_requests(running)
         self._host.call(lambda engine: engine.sleep(level, *parts, choice))
 
     def wake_up(self, tags: Iterable[str] | None = None) -> None:
         """The tags are "weights" and "kv_cache"; by default both."""
-        parts = _options.memory_tags(tags)
+        with weights.refused_together(self._host):
+            parts = _options.memory_tags(tags)
         self._host.call(lambda engine: engine.wake_up(*parts))
 
     def is_sleeping(self) -> bool:

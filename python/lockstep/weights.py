@@ -10,6 +10,7 @@ from lockstep._arrays import Array
 from lockstep.distributed.group import ProcessGroup, core_group
 
 NamedTensors = Mapping[str, Array] | Iterable[tuple[str, Array]]
+AnyHost = _launch.Host | _launch.LaunchedHost
 
 
 def each_tensor(named_tensors: NamedTensors) -> Iterator[_core.NamedTensor]:
@@ -43,10 +44,23 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
 
 
-def update(engine: _core.Engine, named_tensors: NamedTensors, running: str) -> int:
-    choice = _options.running_requests(running)
-    if isinstance(named_tensors, Collection):
-        return engine.update_weights(list(each_tensor(named_tensors)), choice)
+@contextlib.contextmanager
+def refused_together(host: AnyHost) -> Iterator[None]:
+    """For the checks before a control call, in which other replicas may be waiting already."""
+    try:
+        yield
+    except Exception as error:
+        with contextlib.suppress(_core.Error):
+            host.refuse_call(_describe(error))
+        raise
+
+
+def update(host: AnyHost, engine: _core.Engine, named_tensors: NamedTensors, running: str) -> int:
+    with refused_together(host):
+        choice = _options.running_requests(running)
+        whole = list(each_tensor(named_tensors)) if isinstance(named_tensors, Collection) else None
+    if whole is not None:
+        return engine.update_weights(whole, choice)
     transaction = engine.begin_update(choice)
     with _abandoned_on_error(transaction):
         for tensor in each_tensor(named_tensors):
@@ -69,11 +83,12 @@ def send_weights(group: ProcessGroup, named_tensors: NamedTensors) -> None:
 class WeightUpdate:
     """What LLM.weight_update() returns. Its `with` block is one transaction."""
 
-    def __init__(self, host: _launch.Host | _launch.LaunchedHost, running: str) -> None:
+    def __init__(self, host: AnyHost, running: str) -> None:
         self.version: int | None = None
         """The new version, once the block has ended well."""
         self._host = host
-        self._running = _options.running_requests(running)
+        with refused_together(host):
+            self._running = _options.running_requests(running)
         self._begun: _core.WeightUpdate | None = None
 
     def __enter__(self) -> Self:

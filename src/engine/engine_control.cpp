@@ -96,8 +96,14 @@ int64_t Engine::update_weights(std::span<const NamedTensor> tensors, const Contr
 }
 
 int64_t Engine::update_weights_from_disk(const std::string& model, const ControlOptions& options) {
-  const std::string folder =
-      std::filesystem::absolute(weights::resolve_model(model, weights::ModelFiles::kAll));
+  std::string folder;
+  try {
+    folder = std::filesystem::absolute(weights::resolve_model(model, weights::ModelFiles::kAll));
+  } catch (const Error& error) {
+    // Other processes may be waiting in this call, and would pair it with our next.
+    begin_update(kBetweenSteps).abandon(error.what());
+    throw;
+  }
   return Turn(impl_->dispatcher(), options)
       .call({{.kind = Kind::kLoad, .folder = folder}})
       .status.weight_version;

@@ -52,6 +52,14 @@ void validate_limits(const EngineOptions& options) {
   }
 }
 
+// Each process of a rendezvous writes its own replica's, and all are often given one name.
+std::filesystem::path own_trace_path(const EngineOptions& options) {
+  std::filesystem::path path = std::filesystem::absolute(options.trace);
+  if (!options.rendezvous || options.data_parallel_size == 1) return path;
+  return path.replace_extension(
+      fmt::format("dp{}{}", options.rendezvous->process, path.extension().string()));
+}
+
 void validate_experts(const EngineOptions& options) {
   const comm::Mesh mesh(options.data_parallel_size, options.tensor_parallel_size,
                         options.expert_tensor_parallel_size);
@@ -89,7 +97,7 @@ EngineOptions resolve_options(EngineOptions options, weights::ModelFiles most) {
   validate_limits(options);
   validate_experts(options);
   validate_speculation(options);
-  if (!options.trace.empty()) options.trace = std::filesystem::absolute(options.trace);
+  if (!options.trace.empty()) options.trace = own_trace_path(options);
   const bool is_dummy = options.load_format == LoadFormat::kDummy;
   const ModelFiles files =
       std::min(most, is_dummy ? ModelFiles::kConfigAndTokenizer : ModelFiles::kAll);

@@ -188,6 +188,7 @@ ModelSpec make_spec(const DecoderConfig& c) {
                  .build = [c](Context& context) { return std::make_unique<Decoder>(context, c); }};
   for (int layer = 0; layer < c.layers; ++layer) spec.has_experts |= c.has_experts(layer);
   if (c.prediction_layers == 0) return spec;
+  spec.drafter_has_experts = c.has_experts(c.layers);
   spec.build_drafter = [c](Context& context, Location states) {
     return std::make_unique<PredictionLayer>(context, layer_name(c.layers), c, states);
   };

@@ -33,12 +33,18 @@ struct ModelSpec {
   int hidden_size = 0;
   int max_positions = 0;
   bool has_experts = false;
+  bool drafter_has_experts = false;
   std::vector<TokenId> eos_token_ids;  ///< Of the config and the generation config.
   uint64_t config_hash = 0;            ///< Lets ranks on several hosts compare their copies.
   std::function<std::unique_ptr<Model>(layers::Context&)> build;
   /// Set if it has a multi-token-prediction layer: a model whose every token comes with the draft
   /// state that predicted it, from the rows at `states`.
   std::function<std::unique_ptr<Model>(layers::Context&, Location states)> build_drafter;
+
+  bool uses_experts(const EngineOptions& options) const {
+    return has_experts ||
+           (drafter_has_experts && options.speculative_method == SpeculativeMethod::kMtp);
+  }
 };
 
 /// Throws ModelError, naming what is unknown, unsupported or inconsistent.

@@ -1,6 +1,7 @@
 #include "weights/loader.h"
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/range.h"
 #include "weights/inspection.h"
 
@@ -16,6 +17,22 @@ std::vector<Box> cut_into_slabs(const Box& box) {
   for (int64_t row = 0; row < rows; row += step)
     slabs.push_back(box.narrow(0, row, std::min(step, rows - row)));
   return slabs;
+}
+
+uint64_t sample_fingerprint(const WeightTable& table, WeightSource& source) {
+  const std::vector<TensorPart> tensors = table.tensors();
+  uint64_t sum = 0;
+  for (const Copy& copy : plan_copies(tensors, source.offers()).copies) {
+    const auto& [name, shape, box] = tensors[copy.need];
+    const Dtype dtype = table.precision().stored(name, shape);
+    const int64_t rows = shape.ndim() == 1 ? shape[0] : 1;  // A vector is read whole.
+    for (const int64_t first : {int64_t{0}, shape[0] - rows}) {
+      const TensorView values = source.read_rows(copy.offer, first, rows);
+      const Shape offset = box.narrow(0, first, rows).offset;
+      sum += hash_combine(copy.need, inspect(values, offset, dtype, true).fingerprint);
+    }
+  }
+  return sum;
 }
 
 void read_weights(const WeightTable& table, WeightSource& source, const SlabConsumer& consume) {

@@ -32,6 +32,10 @@ using SlabConsumer = std::function<void(size_t part, const Box&, const TensorVie
 /// the model's tensors.
 void read_weights(const WeightTable& table, WeightSource& source, const SlabConsumer& consume);
 
+/// Tells checkpoints apart by the first and the last row of every tensor, as they would be stored.
+/// Ranks that read shares from different checkpoints would serve a mixture.
+uint64_t sample_fingerprint(const WeightTable& table, WeightSource& source);
+
 /// Runs of rows that are small enough to be packed from the cache.
 std::vector<Box> cut_into_slabs(const Box& box);
 

@@ -42,7 +42,9 @@ class Rank {
   void start_trace();
   void finish_trace();
   comm::Group& driven();
-  bool shares_experts() const { return spec_.has_experts && options_.data_parallel_size > 1; }
+  bool shares_experts() const {
+    return spec_.uses_experts(options_) && options_.data_parallel_size > 1;
+  }
   Replica::Config replica_config(std::function<void(Report)> report);
   sched::Scheduler::Limits scheduler_limits() const;
 

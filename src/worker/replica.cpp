@@ -11,7 +11,7 @@ namespace lockstep::worker {
 namespace {
 
 // A report wakes the driver's thread, so with no output to bring it goes only now and then.
-constexpr int64_t kStepsPerReport = 16;
+constexpr int kStepsPerReport = 16;
 
 // Returns what the user's code threw, whatever its type.
 std::optional<std::string> try_processor(const LogitsProcessor& processor, const TensorView& logits,
@@ -33,7 +33,7 @@ std::optional<std::string> try_processor(const LogitsProcessor& processor, const
 void Replica::serve(Mailbox<Command>& commands, Pacer& pacer) {
   while (true) {
     take_commands(commands);
-    report();
+    report(kStepsPerReport);
     switch (pacer.decide({can_step(), call_.has_value(), is_closed_ && !call_})) {
       case Pacer::Next::kWait: wait(commands, pacer); break;
       case Pacer::Next::kStep: step(); break;
@@ -58,6 +58,7 @@ void Replica::take_commands(Mailbox<Command>& commands) {
 }
 
 void Replica::wait(Mailbox<Command>& commands, Pacer& pacer) {
+  report(0);
   if (is_closed_) return pacer.wait_for_ring();
   if (std::optional<Command> command = commands.pop()) dispatch(std::move(*command));
 }
@@ -113,6 +114,7 @@ void Replica::step() {
     process_logits(std::span(step.hosted_owners).subspan(first, logits.shape[0]), logits);
   }));
   draft(step);
+  ++unreported_steps_;
 }
 
 void Replica::commit_all(const sched::Step& step, const Samples& samples) {
@@ -188,7 +190,7 @@ bool Replica::commit(sched::Sequence& sequence, const SampleRow& row, const Samp
   return was_drafted && !has_ended;
 }
 
-void Replica::report() {
+void Replica::report(int most_unreported_steps) {
   Report report{.replica = config_.index, .ended_samples = ended_samples_};
   for (const RequestId id : std::exchange(changed_, {})) {
     const auto found = requests_.find(id);
@@ -201,9 +203,9 @@ void Replica::report() {
   const sched::Scheduler::Counters& counters = scheduler_.counters();
   const bool has_more_room =
       std::exchange(reported_ended_samples_, ended_samples_) != ended_samples_;
-  const bool is_due = counters.steps >= reported_steps_ + kStepsPerReport;
+  const bool is_due = unreported_steps_ > most_unreported_steps;
   if (report.outputs.empty() && !has_more_room && !is_due) return;
-  reported_steps_ = counters.steps;
+  unreported_steps_ = 0;
   report.stats = {.steps = counters.steps,
                   .prompt_tokens = prompt_tokens_,
                   .generated_tokens = generated_tokens_,

@@ -51,7 +51,7 @@ class Replica {
   void process_logits(std::span<sched::Sequence* const> owners, const TensorView& logits);
   bool commit(sched::Sequence& sequence, const SampleRow& row, const SampleResult& result,
               std::span<const TokenLogprob> logprobs);
-  void report();
+  void report(int most_unreported_steps);
 
   Config config_;
   sched::Scheduler scheduler_;
@@ -64,7 +64,7 @@ class Replica {
   int64_t generated_tokens_ = 0;
   int64_t ended_samples_ = 0;
   int64_t reported_ended_samples_ = 0;
-  int64_t reported_steps_ = 0;
+  int unreported_steps_ = 0;  // Empty ones too, which change the experts' load.
 };
 
 }  // namespace lockstep::worker

@@ -44,7 +44,7 @@ RankPlan plan_rank(const ModelShare& share, const Platform& platform, bool eager
 
 void check_options_apply(const models::ModelSpec& spec, const EngineOptions& options) {
   const bool shares_experts = options.expert_tensor_parallel_size > 1;
-  if (!spec.has_experts && (shares_experts || options.enable_eplb)) {
+  if (!spec.uses_experts(options) && (shares_experts || options.enable_eplb)) {
     fail<InvalidArgument>("{} is set, but this {} has no experts",
                           shares_experts ? "expert_tensor_parallel_size" : "enable_eplb",
                           spec.architecture);
@@ -113,7 +113,7 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
                   .max_model_len = resolve_max_model_len(spec, options)};
   const int tp = options.tensor_parallel_size;
   for (int rank = 0; rank < options.data_parallel_size * tp; ++rank) {
-    if (rank >= tp && !spec.has_experts) {
+    if (rank >= tp && !spec.uses_experts(options)) {
       plan.ranks.push_back(RankPlan(plan.ranks[rank - tp]));
       continue;
     }

@@ -4,7 +4,6 @@
 
 #include "weights/fused_experts.h"
 #include "weights/inspection.h"
-#include "weights/loader.h"
 #include "worker/agreement.h"
 #include "worker/messages.h"
 
@@ -39,27 +38,38 @@ WeightStore::WeightStore(Platform& platform, Region& memory, const weights::Weig
       poll_(std::move(poll)),
       ledger_(table.tensors(), table.aliases(), table.draft_prefix()) {}
 
-void WeightStore::load(const EngineOptions& options) {
+std::unique_ptr<weights::WeightSource> WeightStore::open(const EngineOptions& options) {
+  std::unique_ptr<weights::WeightSource> source;
+  std::string fingerprint;
+  run_together(peers_, [&] {
+    source = options.load_format == LoadFormat::kDummy
+                 ? weights::make_dummy_source(table_)
+                 : weights::open_checkpoint(options.model, table_);
+    if (peers_.size() > 1)
+      fingerprint = fmt::format("weights {:x}", weights::sample_fingerprint(table_, *source));
+  });
+  require_same(peers_, fingerprint, "disagree on the checkpoint");
+  return source;
+}
+
+void WeightStore::write_all(weights::WeightSource& source) {
   wake();
-  const auto source = options.load_format == LoadFormat::kDummy
-                          ? weights::make_dummy_source(table_)
-                          : weights::open_checkpoint(options.model, table_);
-  weights::read_weights(table_, *source,
-                        [&](size_t part, const Box& box, const TensorView& values) {
-                          poll_();
-                          io_.write(part, box, values);
-                        });
+  weights::read_weights(table_, source, [&](size_t part, const Box& box, const TensorView& values) {
+    poll_();
+    io_.write(part, box, values);
+  });
   platform_.synchronize();
 }
 
+void WeightStore::load(const EngineOptions& options) { write_all(*open(options)); }
+
 void WeightStore::update_from_disk(const std::string& folder) {
+  const std::unique_ptr<weights::WeightSource> source = open({.model = folder});
   // Reading it all once more costs far less than losing the old version to a bad file.
-  run_together(peers_, [&] {
-    weights::read_weights(table_, *weights::open_checkpoint(folder, table_),
-                          [&](auto&&...) { poll_(); });
-  });
+  run_together(peers_,
+               [&] { weights::read_weights(table_, *source, [&](auto&&...) { poll_(); }); });
   ledger_.begin_writing();
-  run_together(peers_, [&] { load({.model = folder}); });
+  run_together(peers_, [&] { write_all(*source); });
   ledger_.commit_all();
 }
 

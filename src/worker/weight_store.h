@@ -4,7 +4,7 @@
 
 #include "platform/region.h"
 #include "weights/ledger.h"
-#include "weights/weight_table.h"
+#include "weights/loader.h"
 #include "worker/control.h"
 #include "worker/weight_exchange.h"
 
@@ -26,7 +26,7 @@ class WeightStore {
 
   const weights::Ledger& ledger() const { return ledger_; }
 
-  /// Fills the weights at start-up. Not collective.
+  /// Fills the weights at start-up.
   void load(const EngineOptions& options);
   void put(const LocalCall& call, bool commits);
   void update_from_disk(const std::string& folder);
@@ -39,6 +39,8 @@ class WeightStore {
   std::string digest();
 
  private:
+  std::unique_ptr<weights::WeightSource> open(const EngineOptions& options);
+  void write_all(weights::WeightSource& source);
   std::vector<HeldOffer> collect_offers(comm::Group& group, const LocalCall& call, bool commits);
   void inspect_offers(comm::Group& group, std::vector<HeldOffer>& offers) const;
   std::vector<HeldOffer> admit(std::vector<HeldOffer> offers, bool commits);

@@ -35,6 +35,16 @@ def test_mtp_is_refused_if_only_the_config_has_the_layer(tmp_path):
     assert "no multi-token-prediction layer" in refusal or "lacks model.layers.3." in refusal
 
 
+def test_only_the_mtp_layer_may_have_experts(tmp_path):
+    save_model("deepseek-v3", tmp_path, first_k_dense_replace=3)
+    flags = ("-m", tmp_path, "--load-format", "dummy", "--seed", 1, "--dp", 2)
+    expected, _ = generate_with_stats(varied_rows(5), tmp_path, *flags)
+    rows, stats = generate_with_stats(
+        varied_rows(5), tmp_path, *flags, "--speculative-method", "mtp"
+    )
+    assert rows == expected and len(stats["expert_load"]) == 1
+
+
 def count_drafts(rows, propose, limit):
     """(accepted, rejected), had `propose(tokens, count)` drafted for these outputs."""
     accepted = proposed = 0

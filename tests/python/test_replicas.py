@@ -1,5 +1,6 @@
 """One LLM in each process, where every replica holds experts that the others need."""
 
+import json
 import time
 
 import pytest
@@ -141,6 +142,46 @@ def test_different_tensors_are_refused_and_the_old_version_serves(moe_a, moe_b):
         for replica in replicas:
             assert "different values" in replica.answer()["error"]
         assert ask_all(replicas, "bits(llm)") == [as_json(moe_a.bits)] * 2
+
+
+def test_different_checkpoints_are_refused_at_the_start_and_in_an_update(moe_a, moe_b):
+    with processes(2) as replicas:
+        for replica, version in zip(replicas, (moe_a, moe_b), strict=True):
+            replica.tell(start_command(version.folder))
+        for replica in replicas:
+            assert "disagree on the checkpoint" in replica.answer()["error"]
+
+    with started(2, moe_a.folder) as replicas:
+        for replica, version in zip(replicas, (moe_a, moe_b), strict=True):
+            replica.tell(f"llm.update_weights_from_disk({str(version.folder)!r})")
+        for replica in replicas:
+            assert "disagree on the checkpoint" in replica.answer()["error"]
+        assert ask_all(replicas, "bits(llm)") == [as_json(moe_a.bits)] * 2
+
+
+def test_a_call_that_one_replica_refuses_fails_on_the_other(moe_a, moe_b):
+    bad_calls = {
+        "llm.update_weights_from_disk('/no/such/folder')": "/no/such/folder",
+        "llm.update_weights([1])": "expected pairs",
+        "llm.sleep(tags=['graphs'])": "graphs",
+    }
+    with started(2, moe_a.folder) as (first, second):
+        for call, cause in bad_calls.items():
+            first.tell(f"llm.update_weights_from_disk({str(moe_b.folder)!r})")
+            assert cause in second.ask(call)["error"]
+            assert cause in first.answer()["error"]
+        assert first.ask("bits(llm)") == as_json(moe_a.bits)
+
+
+def test_an_idle_replica_reports_the_load_too_and_each_has_its_own_trace(moe_a, tmp_path):
+    with started(2, moe_a.folder, trace=str(tmp_path / "trace.json")) as (first, second):
+        first.ask("bits(llm)")
+        load = first.ask("llm.stats()")["expert_load_per_rank"]
+        wait_until(lambda: second.ask("llm.stats()")["expert_load_per_rank"] == load)
+        ask_all([first, second], "llm.shutdown()")
+    for rank in (0, 1):
+        events = json.loads((tmp_path / f"trace.dp{rank}.json").read_text())["traceEvents"]
+        assert {event["pid"] for event in events} == {rank}
 
 
 @pytest.mark.parametrize(

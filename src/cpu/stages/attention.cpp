@@ -94,15 +94,14 @@ class QueryTile {
 
   void score(const std::byte* const* span, int64_t blocks) const {
     for (int64_t i = 0; i < blocks; ++i) {
-      tiles_(count_,
-             {.in = reinterpret_cast<const std::byte*>(queries_),
-              .in_stride = head_stride_ * sizeof(float),
-              .panel = span[i],
-              .lines = static_cast<int64_t>(kv_.layout.key_bytes / kLineBytes),
-              .out = scores_ + i * kBlockTokens,
-              .out_stride = kScoreStride,
-              .prefetch = i + 1 < blocks ? span[i + 1] : span[0] + kv_.layout.value_offset(),
-              .prefetch_step = kLineBytes});
+      multiply({.in = reinterpret_cast<const std::byte*>(queries_),
+                .in_stride = head_stride_ * sizeof(float),
+                .panel = span[i],
+                .lines = static_cast<int64_t>(kv_.layout.key_bytes / kLineBytes),
+                .out = scores_ + i * kBlockTokens,
+                .out_stride = kScoreStride,
+                .prefetch = i + 1 < blocks ? span[i + 1] : span[0] + kv_.layout.value_offset(),
+                .prefetch_step = kLineBytes});
     }
   }
 
