@@ -31,8 +31,10 @@ std::optional<Refusal> attempt(const std::function<void()>& step) {
 
 std::optional<Refusal> first_refusal(comm::Group& group, const std::optional<Refusal>& own) {
   const std::vector<std::optional<Refusal>> refusals = all_gather_value(group, own);
-  const auto first = std::ranges::find_if(refusals, &std::optional<Refusal>::has_value);
-  if (first == refusals.end()) return std::nullopt;
+  const auto first = std::ranges::min_element(refusals, {}, [](const std::optional<Refusal>& one) {
+    return std::pair(!one, one && one->kind == Refusal::Kind::kComm);
+  });
+  if (!*first) return std::nullopt;
   Refusal refusal = **first;
   constexpr std::string_view kPlace = "on rank ";
   if (first != refusals.begin() && !refusal.cause.starts_with(kPlace)) {

@@ -34,7 +34,8 @@ void wire_fields(auto& a, Refusal& m) { a(m.kind, m.cause); }
 /// CommError is safe: if the job itself has failed, the next collective throws it again.
 std::optional<Refusal> attempt(const std::function<void()>& step);
 
-/// The first member's refusal, if any has one.
+/// The first member's refusal, if any has one. A CommError comes last, since it may only be the
+/// echo of another's refusal.
 std::optional<Refusal> first_refusal(comm::Group& group, const std::optional<Refusal>& own);
 
 /// Runs a step on every member. If any is refused, all throw that error, so the user sees the cause

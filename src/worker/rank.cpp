@@ -95,7 +95,7 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
   run_together(everyone_, [&] { platform_ = make_platform(platform_options); });
   agree_on_plan();
   plan_.threads = platform_options.threads;
-  groups_.emplace(world_, options_, spec_.uses_experts(options_), *platform_,
+  groups_.emplace(world_, everyone_, options_, spec_.uses_experts(options_), *platform_,
                   platform_options.local_rank);
 
   const WeightStore::Groups groups{

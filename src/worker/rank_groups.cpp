@@ -1,30 +1,34 @@
 #include "worker/rank_groups.h"
 
+#include "worker/agreement.h"
+
 namespace lockstep::worker {
 
-RankGroups::RankGroups(comm::World& world, const EngineOptions& options, bool has_experts,
-                       Platform& platform, int local_rank)
+RankGroups::RankGroups(comm::World& world, comm::Group& everyone, const EngineOptions& options,
+                       bool has_experts, Platform& platform, int local_rank)
     : has_host_backend_(options.backend == "auto" || options.backend == "shm" ||
                         options.backend == "gloo") {
   const comm::Mesh mesh(options.data_parallel_size, options.tensor_parallel_size,
                         options.expert_tensor_parallel_size);
-  const auto named = [&](const std::string& name) {
-    const auto create_backend = [&platform](const BackendRequest& request) {
-      return platform.create_backend(request);
-    };
-    return comm::CoordinatorOptions{
+  const auto create_backend = [&platform](const BackendRequest& request) {
+    return platform.create_backend(request);
+  };
+  const auto make = [&](std::optional<comm::Coordinator>& group, const std::string& name,
+                        const comm::RankLists& ranks) {
+    const comm::CoordinatorOptions chosen{
         .name = name,
         .local_rank = local_rank,
         .device = {.backend = options.backend, .create_backend = create_backend},
-        .use_device_communicator = name != "eplb",
-        .use_message_queue = name == "tp"};
+        .use_device_communicator = &group != &eplb_,
+        .use_message_queue = &group == &tp_};
+    run_together(everyone, [&] { group.emplace(world, ranks, chosen); });
+    if (chosen.use_device_communicator) with_devices_.push_back(&*group);
   };
-  with_devices_.push_back(&tp_.emplace(world, mesh.tp_groups(), named("tp")));
+  make(tp_, "tp", mesh.tp_groups());
   if (!has_experts) return;
-  const comm::RankLists all = comm::Mesh(1, mesh.size()).tp_groups();
-  with_devices_.push_back(&mc2_.emplace(world, all, named("mc2")));
-  with_devices_.push_back(&etp_.emplace(world, mesh.etp_groups(), named("etp")));
-  if (options.enable_eplb) eplb_.emplace(world, mesh.ep_groups(), named("eplb"));
+  make(mc2_, "mc2", {everyone.ranks()});
+  make(etp_, "etp", mesh.etp_groups());
+  if (options.enable_eplb) make(eplb_, "eplb", mesh.ep_groups());
 }
 
 CompileOptions RankGroups::compile_options() {

@@ -10,9 +10,9 @@ namespace lockstep::worker {
 /// The groups that one rank's steps run on.
 class RankGroups {
  public:
-  /// All ranks of the world make theirs together.
-  RankGroups(comm::World& world, const EngineOptions& options, bool has_experts, Platform& platform,
-             int local_rank);
+  /// All ranks of the world make theirs together, and throw the same error if any cannot.
+  RankGroups(comm::World& world, comm::Group& everyone, const EngineOptions& options,
+             bool has_experts, Platform& platform, int local_rank);
 
   comm::Coordinator& tp() { return *tp_; }
   /// The ranks that hold the same part of different experts. Only with load balancing.

@@ -48,9 +48,9 @@ Json run(const std::string& folder, std::span<const TokenId> tokens) {
   const auto platform = cpu::make_platform({});
   const EnginePlan plan = plan_memory(spec, options, *platform, platform->available_memory());
   comm::World world({});
-  RankGroups groups(world, options, true, *platform, 0);
+  comm::Group alone(world, {0}, "alone");
+  RankGroups groups(world, alone, options, true, *platform, 0);
   ModelRunner runner(spec, options, plan, *platform, groups);
-  comm::Group& alone = groups.tp().host_group();
   WeightStore weights(*platform, runner.weight_memory(), runner.weight_table(), {alone, alone},
                       [] {});
   weights.load(options);
