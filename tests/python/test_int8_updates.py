@@ -3,7 +3,7 @@
 import pytest
 from support.llm import bits
 
-from lockstep import LLM, InvalidArgument, digest
+from lockstep import LLM, digest
 
 
 @pytest.mark.parametrize("names", [("a", "b"), ("moe_a", "moe_b")], ids=["dense", "experts"])
@@ -18,8 +18,3 @@ def test_updating_equals_starting_from_there(names, request):
         assert llm.weights_digest() == digest(old.tensors, quantization="int8")
         llm.update_weights(new.tensors)
         assert (bits(llm), llm.weights_digest()) == expected
-
-
-def test_another_method_is_refused_by_name(a):
-    with pytest.raises(InvalidArgument, match="quantization is 'awq'"):
-        LLM(a.folder, quantization="awq")

@@ -198,7 +198,7 @@ def test_threads_share_an_engine(llm, a):
         ({"tensor_parallel_size": 0}, "tensor_parallel_size is 0"),
         ({"tp": 2, "tensor_parallel_size": 3}, "tp contradicts"),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size=2 is not supported"),
-        ({"quantization": "awq"}, "quantization='awq'"),
+        ({"quantization": "awq"}, "quantization is 'awq'"),
         ({"dtype": torch.float16}, "float16"),
         ({"load_format": "pt"}, "one of auto, dummy"),
         ({"compilation_config": 3}, re.escape("0 (eager) or 1 (graph)")),
