@@ -49,7 +49,29 @@ void transfer_box(std::byte* storage, const Weight& weight, const Box& box,
   });
 }
 
-// The usual case needs no conversion: it transposes whole lanes, filling one line after another.
+constexpr int64_t kSquare = 4;
+
+// A few long rows at a time are streams that the hardware prefetches; all 32 of a panel are not.
+void transpose_four_rows(std::byte* to, const std::byte* from, int64_t stride, int64_t lines) {
+  using Lanes = uint32_t __attribute__((vector_size(kSquare * kLaneBytes)));
+  for (int64_t line = 0; line < lines; line += kSquare, from += sizeof(Lanes)) {
+    Lanes rows[kSquare];
+    for (int64_t i = 0; i < kSquare; ++i) std::memcpy(&rows[i], from + i * stride, sizeof(Lanes));
+    __builtin_prefetch(from + (kSquare + line / kSquare % kSquare) * stride);
+    const Lanes low01 = __builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5);
+    const Lanes low23 = __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5);
+    const Lanes high01 = __builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7);
+    const Lanes high23 = __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7);
+    const Lanes columns[] = {__builtin_shufflevector(low01, low23, 0, 1, 4, 5),
+                             __builtin_shufflevector(low01, low23, 2, 3, 6, 7),
+                             __builtin_shufflevector(high01, high23, 0, 1, 4, 5),
+                             __builtin_shufflevector(high01, high23, 2, 3, 6, 7)};
+    for (int64_t i = 0; i < kSquare; ++i)
+      std::memcpy(to + (line + i) * kLineBytes, &columns[i], sizeof(Lanes));
+  }
+}
+
+// The usual case needs no conversion: it transposes whole lanes.
 bool transpose_lanes(std::byte* storage, const Weight& weight, const Box& box,
                      const TensorView& values) {
   if (weight.shape.ndim() != 2 || values.dtype != weight.dtype) return false;
@@ -66,10 +88,14 @@ bool transpose_lanes(std::byte* storage, const Weight& weight, const Box& box,
     std::byte* to =
         storage + row / kPanelWidth * lines * kLineBytes + row % kPanelWidth * kLaneBytes;
     const std::byte* from = static_cast<const std::byte*>(values.data) + done * stride;
-    for (int64_t line = 0; line < lines; ++line, to += kLineBytes, from += kLaneBytes) {
-#pragma GCC unroll 8
-      for (int64_t i = 0; i < rows; ++i)
-        std::memcpy(to + i * kLaneBytes, from + i * stride, kLaneBytes);
+    const int64_t square_rows = lines % kSquare == 0 ? rows - rows % kSquare : 0;
+    for (int64_t i = 0; i < square_rows; i += kSquare)
+      transpose_four_rows(to + i * kLaneBytes, from + i * stride, stride, lines);
+    for (int64_t i = square_rows; i < rows; ++i) {
+      for (int64_t line = 0; line < lines; ++line) {
+        std::memcpy(to + line * kLineBytes + i * kLaneBytes, from + i * stride + line * kLaneBytes,
+                    kLaneBytes);
+      }
     }
     done += rows;
   }

@@ -1,7 +1,12 @@
 #include "worker/weight_store.h"
 
 #include <algorithm>
+#include <atomic>
+#include <future>
+#include <set>
 
+#include "base/float_mode.h"
+#include "base/host.h"
 #include "weights/fused_experts.h"
 #include "weights/inspection.h"
 #include "worker/agreement.h"
@@ -22,6 +27,43 @@ std::vector<Offer> without_values(std::span<const HeldOffer> held) {
 bool are_same_memory(const HeldOffer& a, const HeldOffer& b) {
   return a.values.data == b.values.data && a.values.dtype == b.values.dtype &&
          a.values.strides == b.values.strides && a.offer.part.box == b.offer.part.box;
+}
+
+// For each of this rank's offers, the one that is read for it. A state dict lists a tied tensor
+// twice.
+std::map<size_t, size_t> find_own_sources(std::span<const HeldOffer> offers,
+                                          const std::vector<bool>& needs_fingerprint, int rank) {
+  std::map<size_t, size_t> sources;
+  std::map<const void*, size_t> first_at;
+  for (size_t i = 0; i < offers.size(); ++i) {
+    if (offers[i].offer.holder != rank) continue;
+    const size_t first =
+        needs_fingerprint[i] ? first_at.emplace(offers[i].values.data, i).first->second : i;
+    sources[i] = are_same_memory(offers[first], offers[i]) ? first : i;
+  }
+  return sources;
+}
+
+// The ranks that hold nothing only wait meanwhile, so their CPUs are free.
+int inspecting_threads(std::span<const HeldOffer> offers) {
+  constexpr int kEnoughForTheMemory = 8;
+  constexpr size_t kFewTensors = 4;
+  if (offers.size() < kFewTensors) return 1;
+  std::set<int> holders;
+  for (const HeldOffer& held : offers) holders.insert(held.offer.holder);
+  return std::clamp(allowed_cpus() / static_cast<int>(holders.size()), 1, kEnoughForTheMemory);
+}
+
+void for_each_in_parallel(size_t count, int threads, const std::function<void(size_t)>& task) {
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    const DefaultFloatMode float_mode;
+    for (size_t i = next++; i < count; i = next++) task(i);
+  };
+  std::vector<std::future<void>> helpers;
+  for (int i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
+  work();
+  for (std::future<void>& helper : helpers) helper.get();
 }
 
 }  // namespace
@@ -124,20 +166,21 @@ std::vector<HeldOffer> WeightStore::collect_offers(comm::Group& group, const Loc
 // Refuses NaN and infinity, and fills in the fingerprints that the ledger wants.
 void WeightStore::inspect_offers(comm::Group& group, std::vector<HeldOffer>& offers) const {
   const std::vector<bool> needed = ledger_.needs_fingerprints(without_values(offers));
+  const std::map<size_t, size_t> sources = find_own_sources(offers, needed, group.rank());
+  std::vector<weights::Inspection> found(offers.size());
+  for_each_in_parallel(offers.size(), inspecting_threads(offers), [&](size_t i) {
+    if (!sources.contains(i) || sources.at(i) != i) return;
+    const TensorPart& part = offers[i].offer.part;
+    const Dtype dtype = table_.precision().stored(part.name, part.shape);
+    found[i] = weights::inspect(offers[i].values, part.box.offset, dtype, needed[i]);
+  });
+
   std::map<size_t, uint64_t> own;
   run_together(group, [&] {
-    for (size_t i = 0; i < offers.size(); ++i) {
-      const auto& [offer, values] = offers[i];
-      if (offer.holder != group.rank()) continue;
-      // A state dict lists a tied tensor twice.
-      const auto seen = std::ranges::find_if(
-          own, [&](const auto& entry) { return are_same_memory(offers[entry.first], offers[i]); });
-      const Dtype dtype = table_.precision().stored(offer.part.name, offer.part.shape);
-      const weights::Inspection found =
-          seen != own.end() ? weights::Inspection{true, seen->second}
-                            : weights::inspect(values, offer.part.box.offset, dtype, needed[i]);
-      if (!found.is_finite) fail<InvalidArgument>("{} holds NaN or infinity", offer.part.name);
-      if (needed[i]) own[i] = found.fingerprint;
+    for (const auto& [i, source] : sources) {
+      if (!found[source].is_finite)
+        fail<InvalidArgument>("{} holds NaN or infinity", offers[i].offer.part.name);
+      if (needed[i]) own[i] = found[source].fingerprint;
     }
   });
   for (const auto& fingerprints : all_gather_value(group, own)) {
