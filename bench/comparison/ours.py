@@ -63,7 +63,8 @@ class Lockstep:
 
     def time_job(self, workload: str) -> Measurement:
         command = [self.program, "bench", "engine", "--json", "--workloads", workload]
-        command += ["--no-roofline", "--repeats", "1", "-m", self.match.shape, "--load-format", "dummy"]
+        command += ["--no-roofline", "--repeats", "1"]
+        command += ["-m", self.match.shape, "--load-format", "dummy"]
         env = {"LOCKSTEP_CPU_ISA": "avx2"} if self.match.variant == "avx2" else None
         report = json.loads(output_of([*command, *self.engine_flags()], env))
         rate = report["workloads"][workload]["tokens_per_second"]
