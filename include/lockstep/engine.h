@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "lockstep/adapters.h"
 #include "lockstep/error.h"
 #include "lockstep/export.h"
 #include "lockstep/info.h"
@@ -76,8 +77,9 @@ class LOCKSTEP_API Engine {
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
-  /// Queues a request without waiting. Throws InvalidArgument for a bad one, NotServing, and
-  /// EngineError once the engine has ended; `on_output` is then never called.
+  /// Queues a request, having fetched and decoded its images on this thread. Throws InvalidArgument
+  /// for a bad one, NotServing, and EngineError once the engine has ended; `on_output` is then
+  /// never called.
   RequestId submit(Request request, OutputCallback on_output);
   OutputStream submit(Request request);
   /// Runs all the requests together, and returns their outputs in the same order.
@@ -105,7 +107,20 @@ class LOCKSTEP_API Engine {
   /// The same on every layout; see digest(). Throws NotServing while weights are missing.
   std::string weights_digest();
 
-  /// Level 1 keeps the weights where they are, and level 2 discards them.
+  /// Adds or replaces a LoRA adapter, from a PEFT folder or a hub name, and returns its version. If
+  /// it throws InvalidArgument or ModelError, the old version goes on serving. In these three calls
+  /// `options.running` concerns only the requests that name this adapter.
+  int64_t load_adapter(const std::string& name, const std::string& source,
+                       const ControlOptions& options = {});
+  /// The same from a trainer's tensors. `shard_holders` is as in WeightUpdate::put().
+  int64_t update_adapter(const std::string& name, const AdapterTensors& adapter,
+                         const ControlOptions& options = {}, comm::Group* shard_holders = nullptr);
+  /// Requests that are kept fail. Throws InvalidArgument for an unknown name.
+  void remove_adapter(const std::string& name, const ControlOptions& options = {});
+  /// In the order of their names.
+  std::vector<AdapterInfo> adapters() const;
+
+  /// Level 1 keeps the weights where they are, and level 2 discards them. Both keep the adapters.
   void sleep(int level = 1, MemoryTags tags = {}, const ControlOptions& options = {});
   void wake_up(MemoryTags tags = {});
   bool is_sleeping() const;

@@ -52,6 +52,7 @@ struct EnginePlan {
   int max_model_len = 0;
   int64_t kv_cache_tokens = 0;
   int threads = 0;
+  bool takes_images = false;
   std::vector<RankPlan> ranks;  ///< Replica by replica.
 };
 
@@ -89,6 +90,7 @@ struct EngineStats {
   int64_t peak_kv_tokens = 0;  ///< The sum of the replicas' peaks.
   int64_t accepted_drafts = 0;
   int64_t rejected_drafts = 0;
+  int64_t encoded_tiles = 0;  ///< Tiles of images that went through the vision encoder.
   std::vector<int64_t> requests_per_replica;
   ExpertStats experts;
   std::vector<OpTime> op_times;

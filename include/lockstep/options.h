@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -41,7 +42,7 @@ struct Rendezvous {
 };
 
 /// See docs/cli.md, where most are flags. Of these only model, dtype, quantization, load_format,
-/// seed, logprobs_mode, max_model_len and platform can change an output.
+/// seed, logprobs_mode, max_model_len, lora_modules and platform can change an output.
 struct EngineOptions {
   std::string model = "HuggingFaceTB/SmolLM2-135M-Instruct";  ///< A folder or a hub name.
   std::string dtype = "auto";  ///< "bfloat16" (which is "auto") or "float32".
@@ -70,6 +71,9 @@ struct EngineOptions {
   std::optional<int> eplb_interval;  ///< Steps between rebalancings; by default 1,000.
   SpeculativeMethod speculative_method = SpeculativeMethod::kNone;
   std::optional<int> num_speculative_tokens;  ///< By default 1 for kMtp and 3 for kNgram.
+
+  /// Adapters to load at the start: for each name, a PEFT folder or a hub name.
+  std::map<std::string, std::string> lora_modules;
 
   std::string trace;  ///< A file that gets the timeline of every rank's ops at shutdown.
   std::string platform = "cpu";

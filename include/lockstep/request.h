@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "lockstep/export.h"
+#include "lockstep/image.h"
 #include "lockstep/logits_processor.h"
 
 namespace lockstep {
@@ -73,6 +74,10 @@ struct Request {
   /// A request with a processor runs on the replica of this process.
   std::shared_ptr<const LogitsProcessor> logits_processor;
   std::shared_ptr<void> processor_argument;
+  /// The name of a loaded adapter. Empty for the base model.
+  std::string lora;
+  /// One for each placeholder in the prompt, in that order.
+  std::vector<Image> images;
 };
 
 struct TokenLogprob {
@@ -108,6 +113,9 @@ struct CompletionOutput {
   std::optional<int64_t> seed;  ///< Empty when greedy.
   int64_t weight_version = 0;   ///< Of the last token, or the current one if there is none.
   std::vector<int64_t> token_weight_versions;  ///< They differ only after RunningRequests::kKeep.
+  /// The same two for the request's adapter. Without one they are 0 and empty.
+  int64_t adapter_version = 0;
+  std::vector<int64_t> token_adapter_versions;
 
   bool operator==(const CompletionOutput&) const = default;
 };

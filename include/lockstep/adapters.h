@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "lockstep/weights.h"
+
+namespace lockstep {
+
+/// A LoRA adapter as a trainer holds it. See docs/lora.md.
+struct AdapterTensors {
+  std::string config_json;  ///< What PEFT saves as adapter_config.json.
+  /// Every lora_A and lora_B, named as PEFT saves them or as the model's state dict does.
+  std::span<const NamedTensor> tensors;
+};
+
+struct AdapterInfo {
+  std::string name;
+  int64_t version = 0;  ///< Counts the times that this name was loaded, across removals too.
+  std::string source;   ///< What load_adapter() was given; empty for a trainer's tensors.
+  int64_t max_rank = 0;
+  int64_t parameters = 0;
+
+  bool operator==(const AdapterInfo&) const = default;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace lockstep {
+
+/// The content of a PNG, JPEG or WebP file.
+struct EncodedImage {
+  std::string bytes;
+};
+
+/// Rows from the top, each pixel as red, green and blue.
+struct RgbImage {
+  int width = 0;
+  int height = 0;
+  std::vector<uint8_t> pixels;
+};
+
+/// A path, an HTTP or HTTPS URL, a data URL or base64. The engine opens whatever it names, so a
+/// server must not pass on a stranger's.
+struct ImageReference {
+  std::string text;
+};
+
+/// See docs/images.md.
+using Image = std::variant<EncodedImage, RgbImage, ImageReference>;
+
+}  // namespace lockstep
