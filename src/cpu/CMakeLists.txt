@@ -1,5 +1,7 @@
 lockstep_module(cpu
   SOURCES
+    adapter_rows.cpp
+    batch_index.cpp
     cpu_platform.cpp
     executable.cpp
     fusion.cpp
@@ -13,13 +15,16 @@ lockstep_module(cpu
     router.cpp
     sampler.cpp
     scratch_plan.cpp
+    stages/adapters.cpp
     stages/attention.cpp
     stages/collective.cpp
     stages/expert_dispatch.cpp
     stages/experts.cpp
+    stages/full_attention.cpp
     stages/latent_attention.cpp
     stages/linear.cpp
     stages/product.cpp
+    stages/query_tile.cpp
     stages/rotary_kv_write.cpp
     stages/rowwise.cpp
     stages/sample.cpp

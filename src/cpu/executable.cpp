@@ -18,10 +18,11 @@ void add_stages(const StageContext& context, const OpGroup& group, Stages& stage
   const Op& op = group.ops[0];
   switch (group.kind) {
     case StageKind::kRowwise: return stages.push_back(make_rowwise(context, group.ops));
-    case StageKind::kLinear: return stages.push_back(make_linear(context, group.ops));
-    case StageKind::kGatedLinear: return stages.push_back(make_gated_linear(context, group.ops));
+    case StageKind::kLinear: return add_linear(context, group.ops, stages);
+    case StageKind::kActivatedLinear: return add_activated_linear(context, group.ops, stages);
     case StageKind::kRotaryKvWrite: return stages.push_back(make_rotary_kv_write(context, op));
     case StageKind::kAttention: return stages.push_back(make_attention(context, op));
+    case StageKind::kFullAttention: return add_full_attention(context, op, stages);
     case StageKind::kLatentAttention: return add_latent_attention(context, op, stages);
     case StageKind::kExperts: return add_experts(context, op, stages);
     case StageKind::kCollective: return stages.push_back(make_collective(context, op));
@@ -38,7 +39,8 @@ class CpuExecutable : public Executable {
         on_op_(options.on_op),
         max_rows_(program.max_rows),
         rank_(program.rank),
-        group_size_(program.group_size) {
+        group_size_(program.group_size),
+        index_(max_rows_, kernels.float32_tiles.max_rows) {
     const std::vector<OpGroup> groups = group_ops(program, eager_);
     const ScratchPlan plan = plan_scratch(program, groups);
     const std::vector<Matrix> matrices = allocate_values(program, plan);
@@ -49,13 +51,12 @@ class CpuExecutable : public Executable {
     starts_.resize(stages_.size() + 1);
     chain_prefetches();
     allocate_thread_scratch();
-    segments_.reserve(max_rows_);
   }
 
   void launch(const Batch& batch) override {
     check_invariant(batch.rows() <= max_rows_, "a batch fits its program");
-    cut_segments(batch);
-    const Step step{batch, segments_, rank_, group_size_};
+    index_.index(batch);
+    const Step step{batch, index_, rank_, group_size_};
     const std::span<const StagePtr> stages = stages_;
     if (eager_) {
       for (size_t i = 0; i < stages.size(); ++i) run(step, stages.subspan(i, 1));
@@ -98,19 +99,6 @@ class CpuExecutable : public Executable {
     thread_scratch_.emplace(bytes).commit(0, bytes);
   }
 
-  void cut_segments(const Batch& batch) {
-    segments_.clear();
-    for (Chunk rest : batch.chunks) {
-      while (rest.rows > 0) {
-        Chunk& segment = segments_.emplace_back(rest);
-        segment.rows = std::min(rest.rows, kBlockTokens - rest.position % kBlockTokens);
-        rest.first_row += segment.rows;
-        rest.position += segment.rows;
-        rest.rows -= segment.rows;
-      }
-    }
-  }
-
   void run(const Step& step, std::span<const StagePtr> stages) {
     const auto job = [&](ThreadTeam::Member& member) {
       std::byte* scratch = thread_scratch_->data() + member.index() * thread_scratch_stride_;
@@ -141,12 +129,12 @@ class CpuExecutable : public Executable {
   int max_rows_;
   int rank_;
   int group_size_;
+  BatchIndex index_;
   std::optional<Mapping> values_;
   std::optional<Mapping> thread_scratch_;
   size_t thread_scratch_stride_ = 0;
   Stages stages_;
   std::vector<Clock::time_point> starts_;
-  std::vector<Chunk> segments_;
   std::atomic<bool> failed_{false};
   std::exception_ptr failure_;
 };

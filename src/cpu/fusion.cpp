@@ -12,6 +12,7 @@ StageKind kind_of(const Op& op) {
   if (is<op::Linear>(op)) return StageKind::kLinear;
   if (is<op::RotaryKvWrite>(op)) return StageKind::kRotaryKvWrite;
   if (is<op::PagedAttention>(op)) return StageKind::kAttention;
+  if (is<op::FullAttention>(op)) return StageKind::kFullAttention;
   if (is<op::LatentAttention>(op)) return StageKind::kLatentAttention;
   if (is<op::Experts>(op)) return StageKind::kExperts;
   if (is<op::AllReduce, op::AllGather, op::AllToAll, op::JoinRows>(op))
@@ -23,7 +24,7 @@ StageKind kind_of(const Op& op) {
 bool can_join(const Op& first, const Op& next) {
   const StageKind kind = kind_of(first);
   if (kind != kind_of(next)) return false;
-  if (kind == StageKind::kLinear) return first.inputs == next.inputs;
+  if (kind == StageKind::kLinear) return first.inputs[0] == next.inputs[0];
   // These read other rows than their own, which the ops before them may not have written yet.
   return kind == StageKind::kRowwise && !is<op::GatherRows, op::SelectRows>(next);
 }
@@ -36,16 +37,23 @@ std::vector<int> count_uses(const Program& program) {
   return uses;
 }
 
-bool starts_gated_linear(std::span<const Op> ops, std::span<const int> uses) {
-  if (ops.size() < 3 || !is<op::Linear>(ops[0]) || !can_join(ops[0], ops[1])) return false;
-  const Value gate = *ops[0].output;
-  const Value up = *ops[1].output;
-  return is<op::GatedSilu>(ops[2]) && ops[2].inputs == std::vector{gate, up} &&
-         uses[static_cast<size_t>(gate)] == 1 && uses[static_cast<size_t>(up)] == 1;
+// Whether `ops` start with that many Linear ops, and then an activation that alone reads them.
+template <typename Activation>
+bool starts_activated(std::span<const Op> ops, size_t linears, std::span<const int> uses) {
+  if (ops.size() <= linears || !is<op::Linear>(ops[0]) || !is<Activation>(ops[linears]))
+    return false;
+  for (size_t i = 0; i < linears; ++i) {
+    const Value input = ops[linears].inputs[i];
+    if (!can_join(ops[0], ops[i]) || ops[i].output != input) return false;
+    if (uses[static_cast<size_t>(input)] != 1) return false;
+  }
+  return true;
 }
 
 OpGroup longest_group(std::span<const Op> ops, std::span<const int> uses) {
-  if (starts_gated_linear(ops, uses)) return {StageKind::kGatedLinear, ops.first(3)};
+  if (starts_activated<op::Gelu>(ops, 1, uses)) return {StageKind::kActivatedLinear, ops.first(2)};
+  if (starts_activated<op::GatedSilu>(ops, 2, uses))
+    return {StageKind::kActivatedLinear, ops.first(3)};
   size_t count = 1;
   while (count < ops.size() && can_join(ops[0], ops[count])) ++count;
   return {kind_of(ops[0]), ops.first(count)};

@@ -10,9 +10,10 @@ namespace lockstep::cpu {
 enum class StageKind : uint8_t {
   kRowwise,
   kLinear,
-  kGatedLinear,
+  kActivatedLinear,
   kRotaryKvWrite,
   kAttention,
+  kFullAttention,
   kLatentAttention,
   kExperts,
   kCollective,

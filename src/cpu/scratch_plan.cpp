@@ -32,7 +32,7 @@ std::vector<Home> find_homes(const Program& program) {
 
 // The ops of a group whose outputs reach memory.
 std::span<const Op> writers(const OpGroup& group) {
-  return group.kind == StageKind::kGatedLinear ? group.ops.last(1) : group.ops;
+  return group.kind == StageKind::kActivatedLinear ? group.ops.last(1) : group.ops;
 }
 
 // For each owner, the groups from the first that writes to it to the last that reads it.
@@ -54,14 +54,15 @@ std::vector<Range> find_lives(std::span<const OpGroup> groups, std::span<const H
   return lives;
 }
 
-size_t workspace_bytes(const Program& program, std::span<const OpGroup> groups) {
-  size_t bytes = 0;
-  for (const auto& [kind, ops] : groups) {
-    if (kind == StageKind::kExperts) bytes = std::max(bytes, experts_workspace(program, ops[0]));
-    if (kind == StageKind::kLatentAttention)
-      bytes = std::max(bytes, latent_attention_workspace(program, ops[0]));
+size_t workspace_bytes(const Program& program, const OpGroup& group) {
+  switch (group.kind) {
+    case StageKind::kLinear:
+    case StageKind::kActivatedLinear: return linear_workspace(program, group.ops);
+    case StageKind::kFullAttention: return full_attention_workspace(program, group.ops[0]);
+    case StageKind::kLatentAttention: return latent_attention_workspace(program, group.ops[0]);
+    case StageKind::kExperts: return experts_workspace(program, group.ops[0]);
+    default: return 0;
   }
-  return bytes;
 }
 
 }  // namespace
@@ -100,7 +101,8 @@ ScratchPlan plan_scratch(const Program& program, std::span<const OpGroup> groups
     plan.placements[value].offset += homes[value].column_offset;
   }
   plan.workspace_offset = plan.bytes;
-  plan.bytes += workspace_bytes(program, groups);
+  for (const OpGroup& group : groups)
+    plan.bytes = std::max(plan.bytes, plan.workspace_offset + workspace_bytes(program, group));
   return plan;
 }
 

@@ -30,6 +30,8 @@ Value Recorder::concat(Value a, Value b) {
   return record(op::Concat{}, {a, b}, type);
 }
 
+Value Recorder::cast(Value x) { return record(op::Cast{}, {x}, compute_type(x)); }
+
 Value Recorder::rms_norm_in_float32(Value x, const op::RmsNorm& norm) {
   return record(norm, {x}, program_.type(x));
 }
@@ -38,13 +40,24 @@ Value Recorder::rms_norm(Value x, const op::RmsNorm& norm) {
   return record(norm, {x}, compute_type(x));
 }
 
+Value Recorder::layer_norm(Value x, const op::LayerNorm& norm) {
+  return record(norm, {x}, compute_type(x));
+}
+
+Value Recorder::layer_norm_in_float32(Value x, const op::LayerNorm& norm) {
+  return record(norm, {x}, program_.type(x));
+}
+
 Value Recorder::linear(Value x, const op::Linear& linear) {
-  x = operand(x, linear.matrix.dtype);
-  const ValueType input = program_.type(x);
+  std::vector<Value> inputs = {operand(x, linear.matrix.dtype)};
+  if (!linear.adapters.empty()) inputs.push_back(x);
+  const ValueType input = program_.type(inputs[0]);
   check_invariant(input.dtype == linear.matrix.dtype && input.width == linear.matrix.shape[1],
                   "a matrix fits its input");
-  return record(linear, {x}, float_type(x, linear.matrix.shape[0]));
+  return record(linear, std::move(inputs), float_type(x, linear.matrix.shape[0]));
 }
+
+Value Recorder::gelu(Value x) { return record(op::Gelu{}, {x}, compute_type(x)); }
 
 Value Recorder::gated_silu(Value gate, Value up) {
   return record(op::GatedSilu{}, {gate, up}, compute_type(gate));
@@ -61,6 +74,10 @@ Value Recorder::rotary_kv_write(Value q, Value k, Value v, Value angles,
 
 Value Recorder::paged_attention(Value q, const op::PagedAttention& attention) {
   return record(attention, {q}, compute_type(q));
+}
+
+Value Recorder::full_attention(Value q, Value k, Value v, const op::FullAttention& attention) {
+  return record(attention, {q, k, v}, compute_type(q));
 }
 
 Value Recorder::latent_attention(Value q, Value kv, Value angles,
@@ -92,6 +109,10 @@ void Recorder::store_rows(Value x, Location destination) {
 
 Value Recorder::gather_rows(Location source, int64_t width) {
   return record(op::GatherRows{source}, {}, {.width = width});
+}
+
+Value Recorder::replace_rows(Value x, Location source) {
+  return record(op::ReplaceRows{source}, {x}, program_.type(x));
 }
 
 void Recorder::sample(std::vector<Value> logits, const op::Sample& sample) {

@@ -17,20 +17,26 @@ class Recorder {
   Value add(Value a, Value b);
   Value scale(Value x, float factor);
   Value concat(Value a, Value b);
+  Value cast(Value x);
   Value rms_norm(Value x, const op::RmsNorm& norm);
   Value rms_norm_in_float32(Value x, const op::RmsNorm& norm);
+  Value layer_norm(Value x, const op::LayerNorm& norm);
+  Value layer_norm_in_float32(Value x, const op::LayerNorm& norm);
   /// This and experts() quantise their input if the matrices need it.
   Value linear(Value x, const op::Linear& linear);
+  Value gelu(Value x);
   Value gated_silu(Value gate, Value up);
   Value rotary_angles(const op::RotaryAngles& angles);
   Value rotary_kv_write(Value q, Value k, Value v, Value angles, const op::RotaryKvWrite& write);
   Value paged_attention(Value q, const op::PagedAttention& attention);
+  Value full_attention(Value q, Value k, Value v, const op::FullAttention& attention);
   Value latent_attention(Value q, Value kv, Value angles, const op::LatentAttention& attention);
   Value route(Value logits, const op::Route& route);
   Value experts(Value x, Value routes, const op::Experts& experts, Dtype matrices);
   Value select_rows(Value x);
   void store_rows(Value x, Location destination);
   Value gather_rows(Location source, int64_t width);
+  Value replace_rows(Value x, Location source);
   void sample(std::vector<Value> logits, const op::Sample& sample);
 
   Value all_reduce(Value x);

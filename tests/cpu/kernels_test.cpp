@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <numbers>
 #include <random>
 
 #include "cpu/kernels/kernel_set.h"
@@ -51,6 +52,18 @@ TEST_P(Kernels, AnActivationDoesNotDependOnItsLane) {
     const double g = gate[i];
     EXPECT_EQ(alone, together[i]);
     EXPECT_NEAR(alone, g * g / (1 + std::exp(-g)), 1e-6 * std::abs(alone) + 1e-30);
+  }
+}
+
+TEST_P(Kernels, GeluIsTheTanhForm) {
+  std::vector<float> x = {-1e20F, 1e20F};
+  for (int i = -100; i < 100; ++i) x.push_back(static_cast<float>(i) * 0.07F);
+  std::vector<float> y(x.size());
+  GetParam().gelu(y.data(), x.data(), x.size());
+  for (size_t i = 0; i < x.size(); ++i) {
+    const double v = x[i];
+    const double inner = std::sqrt(2 / std::numbers::pi) * (v + 0.044715 * v * v * v);
+    EXPECT_NEAR(y[i], v / 2 * (1 + std::tanh(inner)), 3e-7 * std::abs(v)) << v;
   }
 }
 

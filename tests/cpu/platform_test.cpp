@@ -73,26 +73,29 @@ RC_GTEST_PROP(CpuPlatform, AWeightWrittenInBoxesReadsBackWhole, (uint32_t seed))
   RC_ASSERT(back.values == matrix.values);
 }
 
+// Runs a program whose rows start as those of `input`, and returns what `record` makes of them.
+template <typename Record>
+std::vector<float> run(Device& device, Dtype compute, const TensorView& input, int64_t width,
+                       std::span<const Chunk> chunks, const Record& record) {
+  const int rows = static_cast<int>(input.shape[0]);
+  std::vector<float> result(rows * width);
+  const Weight out = device.allocate(Dtype::kF32, {std::ssize(result)});
+  Recorder r(compute, rows, 0, 1);
+  r.store_rows(record(r, r.embed({device.upload(compute, input)})), out.location);
+  std::vector<TokenId> tokens(rows);
+  std::iota(tokens.begin(), tokens.end(), 0);
+  device.platform->compile(std::move(r).finish(), {})->launch({.tokens = tokens, .chunks = chunks});
+  device.platform->download(std::as_writable_bytes(std::span(result)), out.location);
+  return result;
+}
+
 // The product for some rows of the input and some outputs of the matrix.
 std::vector<float> multiply(Device& device, Dtype dtype, const TensorView& input,
                             const TensorView& matrix) {
-  const int rows = static_cast<int>(input.shape[0]);
-  std::vector<float> result(rows * matrix.shape[0]);
-  const Weight out = device.allocate(Dtype::kF32, {std::ssize(result)});
-  // With so large an epsilon the norm only divides by 2^32 and rounds to the compute dtype.
-  const std::vector<float> scale(input.shape[1], 0x1p32F);
-  const Weight scales = device.upload(
-      Dtype::kF32, TensorView::contiguous(scale.data(), Dtype::kF32, {input.shape[1]}));
   const Dtype compute = dtype == Dtype::kI8 ? Dtype::kBF16 : dtype;
-  Recorder r(compute, rows, 0, 1);
-  const Value x = r.rms_norm(r.embed({device.upload(compute, input)}), {scales, 0x1p64F});
-  r.store_rows(r.linear(x, {device.upload(dtype, matrix)}), out.location);
-
-  std::vector<TokenId> tokens(rows);
-  std::iota(tokens.begin(), tokens.end(), 0);
-  device.platform->compile(std::move(r).finish(), {})->launch({.tokens = tokens});
-  device.platform->download(std::as_writable_bytes(std::span(result)), out.location);
-  return result;
+  return run(device, compute, input, matrix.shape[0], {}, [&](Recorder& r, Value x) {
+    return r.linear(r.cast(x), {device.upload(dtype, matrix)});
+  });
 }
 
 // Rounds each block to multiples of its largest magnitude / 127.
@@ -135,6 +138,80 @@ RC_GTEST_PROP(CpuPlatform, AProductsBitsDependOnlyOnItsRowAndOutput, (uint32_t s
     RC_ASSERT(in_batch == alone);
     RC_ASSERT(std::abs(alone - exact) < 1e-4);
   }
+}
+
+double dot(const Matrix& matrix, int64_t row, const auto* x) {
+  return std::inner_product(x, x + matrix.shape[1], &matrix.values[row * matrix.shape[1]], 0.0);
+}
+
+RC_GTEST_PROP(CpuPlatform, AnAdapterChangesItsOwnRowsAlone, (uint32_t seed)) {
+  std::mt19937 random(seed);
+  const auto below = [&](int64_t limit) { return static_cast<int32_t>(random() % limit); };
+  const Matrix input(random, {1 + below(40), 1 + below(70)});
+  const Matrix matrix(random, {1 + below(70), input.shape[1]});
+  const Matrix a(random, {1 + below(40), input.shape[1]});
+  const Matrix b(random, {matrix.shape[0], a.shape[0]});
+  const Dtype dtype = below(2) == 0 ? Dtype::kF32 : Dtype::kBF16;
+  const int64_t outputs = matrix.shape[0];
+  std::vector<Chunk> chunks(input.shape[0]);
+  // The op has no adapter 5.
+  for (int32_t row = 0; row < std::ssize(chunks); ++row)
+    chunks[row] = {.first_row = row, .rows = 1, .adapter = std::array{kNoAdapter, 5, 9}[below(3)]};
+
+  Device device(1 + below(3));
+  const op::Linear base{device.upload(dtype, matrix.view())};
+  op::Linear adapted = base;
+  adapted.adapters = {{9, device.upload(dtype, a.view()), device.upload(dtype, b.view()), 0.25F}};
+  const auto product = [&](const op::Linear& linear, const TensorView& x, auto rows) {
+    return run(device, dtype, x, outputs, rows,
+               [&](Recorder& r, Value value) { return r.linear(r.cast(value), linear); });
+  };
+  const int32_t row = below(input.shape[0]);
+  const int32_t output = below(outputs);
+  const Chunk only{.rows = 1, .adapter = chunks[row].adapter};
+  const TensorView x = input.view().narrow(0, row, 1);
+  const float mixed = product(adapted, input.view(), std::span(chunks))[row * outputs + output];
+  RC_ASSERT(mixed == product(only.adapter == 9 ? adapted : base, x, std::span(&only, 1))[output]);
+
+  std::vector<double> shrunk(a.shape[0]);
+  const float* values = &input.values[row * input.shape[1]];
+  for (int64_t i = 0; i < a.shape[0]; ++i) shrunk[i] = only.adapter == 9 ? dot(a, i, values) : 0;
+  const double exact = dot(matrix, output, values) + 0.25 * dot(b, output, shrunk.data());
+  // bfloat16 rounds each of the rank's sums, which are about 8, by up to one part in 256.
+  RC_ASSERT(std::abs(mixed - exact) < (dtype == Dtype::kF32 ? 1e-4 : 0.25));
+}
+
+RC_GTEST_PROP(CpuPlatform, FullAttentionSeesEveryRow, (uint32_t seed)) {
+  std::mt19937 random(seed);
+  const auto below = [&](int64_t limit) { return static_cast<int32_t>(random() % limit); };
+  const int head_dim = 1 + below(40);
+  const Matrix x(random, {1 + below(300), int64_t{2} * head_dim});
+  const int64_t width = x.shape[1];
+  std::vector<float> identity(width * width);
+  for (int64_t i = 0; i < width; ++i) identity[i * width + i] = 1;
+
+  Device device(1 + below(3));
+  const Dtype dtype = below(2) == 0 ? Dtype::kF32 : Dtype::kBF16;
+  const op::Linear widen{
+      device.upload(dtype, TensorView::contiguous(identity.data(), Dtype::kF32, {width, width}))};
+  const auto result = run(device, dtype, x.view(), width, {}, [&](Recorder& r, Value v) {
+    return r.linear(r.full_attention(v, v, v, {head_dim, 0.125F}), widen);
+  });
+
+  const int32_t row = below(x.shape[0]);
+  const int32_t column = below(width);
+  const float* head = &x.values[column - column % head_dim];
+  double total = 0;
+  double sum = 0;
+  for (int64_t key = 0; key < x.shape[0]; ++key) {
+    const float* query = head + row * width;
+    const double weight =
+        std::exp(std::inner_product(query, query + head_dim, head + key * width, 0.0) / 8);
+    total += weight;
+    sum += weight * x.values[key * width + column];
+  }
+  RC_ASSERT(std::abs(result[row * width + column] - sum / total) <
+            (dtype == Dtype::kF32 ? 1e-5 : 0.03));
 }
 
 TEST(CpuPlatform, AHandleSurvivesDecommit) {

@@ -14,12 +14,16 @@ namespace lockstep {
 /// Tokens in a block of the KV cache.
 inline constexpr int kBlockTokens = 32;
 
+inline constexpr int32_t kNoAdapter = -1;
+inline constexpr int32_t kNoRow = -1;
+
 /// Consecutive tokens of one sequence, on consecutive rows.
 struct Chunk {
   int32_t first_row = 0;
   int32_t rows = 0;
   int32_t position = 0;      ///< Of the first row; all earlier ones are in the cache.
   int32_t table_offset = 0;  ///< Where the sequence's blocks start in Batch::block_table.
+  int32_t adapter = kNoAdapter;
 };
 
 struct LogitAdjustment {
@@ -56,6 +60,7 @@ struct SampleRow {
   int32_t top_logprobs = 0;  ///< This and `listed_tokens` are at most the vocabulary's size.
   int32_t first_listed_token = 0;
   int32_t listed_tokens = 0;
+  int32_t adapter = kNoAdapter;
 
   int32_t logprobs_room() const { return listed_tokens + top_logprobs; }
 };
@@ -72,7 +77,7 @@ struct Batch {
   std::span<const TokenId> tokens;
   std::span<const Chunk> chunks;
   std::span<const int32_t> block_table;
-  std::span<const int32_t> source_rows;  ///< For op::GatherRows.
+  std::span<const int32_t> source_rows;  ///< For op::GatherRows and op::ReplaceRows.
   std::span<const int32_t> output_rows;  ///< For op::SelectRows.
 
   std::span<const SampleRow> samples;

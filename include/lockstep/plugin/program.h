@@ -80,6 +80,9 @@ struct Scale {
 /// (compute a, compute b) -> compute: the two side by side.
 struct Concat {};
 
+/// (x) -> compute: x, rounded.
+struct Cast {};
+
 /// (compute x) -> x as int8, with scales that depend on its own row alone.
 struct Quantize {};
 
@@ -89,11 +92,33 @@ struct RmsNorm {
   float epsilon = 0;
 };
 
+/// (x) -> compute or float32: (x - mean(x)) / sqrt(variance(x) + epsilon) * scale + bias
+struct LayerNorm {
+  Weight scale;
+  Weight bias;
+  float epsilon = 0;
+};
+
 /// (operand x) -> x matrix^T + bias
+///
+/// With adapters it takes (operand x, compute x). To each row that runs with one of them it then
+/// adds scale * compute(x a^T) b^T, and it leaves the other rows' bits alone.
 struct Linear {
+  /// Its matrices have the compute dtype.
+  struct Adapter {
+    int32_t id = 0;  ///< As in Chunk::adapter and SampleRow::adapter.
+    Weight a;        ///< [rank, inputs]
+    Weight b;        ///< [outputs, rank]
+    float scale = 1;
+  };
+
   Weight matrix;
   std::optional<Weight> bias;
+  std::vector<Adapter> adapters;
 };
+
+/// (x) -> compute: x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))
+struct Gelu {};
 
 /// (gate, up) -> compute: silu(gate) * up
 struct GatedSilu {};
@@ -118,6 +143,13 @@ struct PagedAttention {
   KvCache cache;
   int first_head = 0;
   int group_size = 1;
+  float scale = 1;
+};
+
+/// (q, k, v) -> compute: every row attends to all rows of the batch, after the three are rounded to
+/// the compute dtype. It has no cache, and as many key heads as query heads.
+struct FullAttention {
+  int head_dim = 0;
   float scale = 1;
 };
 
@@ -191,6 +223,12 @@ struct GatherRows {
   Location source;
 };
 
+/// (x) -> x, but the stored row for each token for which Batch::source_rows names one. That list is
+/// empty, or has kNoRow for the other tokens.
+struct ReplaceRows {
+  Location source;
+};
+
 /// (logits) or (logits, logits after a host's processor) -> nothing. Writes a SampleResult per row.
 /// Each row also has logprobs_room() TokenLogprob: its listed tokens, then its best.
 struct Sample {
@@ -216,11 +254,13 @@ struct JoinRows {};
 
 }  // namespace op
 
-using Operation = std::variant<op::Embed, op::Add, op::Scale, op::Concat, op::Quantize, op::RmsNorm,
-                               op::Linear, op::GatedSilu, op::RotaryAngles, op::RotaryKvWrite,
-                               op::PagedAttention, op::LatentAttention, op::Route, op::Experts,
-                               op::SelectRows, op::StoreRows, op::GatherRows, op::Sample,
-                               op::AllReduce, op::AllGather, op::AllToAll, op::JoinRows>;
+using Operation =
+    std::variant<op::Embed, op::Add, op::Scale, op::Concat, op::Cast, op::Quantize, op::RmsNorm,
+                 op::LayerNorm, op::Linear, op::Gelu, op::GatedSilu, op::RotaryAngles,
+                 op::RotaryKvWrite, op::PagedAttention, op::FullAttention, op::LatentAttention,
+                 op::Route, op::Experts, op::SelectRows, op::StoreRows, op::GatherRows,
+                 op::ReplaceRows, op::Sample, op::AllReduce, op::AllGather, op::AllToAll,
+                 op::JoinRows>;
 
 struct Op {
   Operation operation;

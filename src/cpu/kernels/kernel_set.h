@@ -53,14 +53,21 @@ struct KernelSet {
 
   /// Copies, rounding to `dtype` (float32 or bfloat16).
   void (*store)(void* out, Dtype dtype, const float* x, size_t n);
+  /// These two take the first `n` of each row's 32 sums in a tile. `stride` is in bytes.
+  void (*store_tile)(std::byte* out, size_t stride, Dtype dtype, const float* tile, size_t rows,
+                     size_t n);
+  void (*add_to_tile)(float* tile, const float* bias, size_t rows, size_t n);
   /// From float32 or bfloat16. The last block is padded with zeros.
   void (*quantize)(Int8Block* out, const std::byte* x, Dtype dtype, size_t n);
   void (*add)(float* out, const float* a, const float* b, size_t n);
   /// sum += x * factor
   void (*add_scaled)(float* sum, const float* x, float factor, size_t n);
   void (*scale)(float* x, float factor, size_t n);
+  /// Subtracts the mean.
+  void (*center)(float* out, const float* x, size_t n);
   void (*rms_norm)(float* out, const float* x, const float* scale, float epsilon, size_t n);
   void (*sigmoid)(float* out, const float* x, size_t n);
+  void (*gelu)(float* out, const float* x, size_t n);
   void (*gated_silu)(float* out, const float* gate, const float* up, size_t n);
   /// Turns each pair (x[i], x[i + n / 2]); `angles` holds n / 2 cosines, then the sines.
   void (*rotate)(float* out, const float* x, const float* angles, size_t n);

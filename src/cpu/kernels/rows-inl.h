@@ -11,7 +11,7 @@ HWY_INLINE auto to_bfloat16_bits(Vector x) {
   return hn::DemoteTo(halves, hn::BitCast(hn::ScalableTag<int32_t>(), upper));
 }
 
-inline void store_as(void* out, Dtype dtype, const float* x, size_t n) {
+HWY_INLINE void store_as(void* out, Dtype dtype, const float* x, size_t n) {
   if (dtype == Dtype::kF32) {
     for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
       store(load(x + i, count), static_cast<float*>(out) + i, count);
@@ -23,10 +23,20 @@ inline void store_as(void* out, Dtype dtype, const float* x, size_t n) {
   });
 }
 
-inline void add(float* out, const float* a, const float* b, size_t n) {
+HWY_INLINE void add(float* out, const float* a, const float* b, size_t n) {
   for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
     store(load(a + i, count) + load(b + i, count), out + i, count);
   });
+}
+
+inline void store_tile(std::byte* out, size_t stride, Dtype dtype, const float* tile, size_t rows,
+                       size_t n) {
+  for (size_t row = 0; row < rows; ++row)
+    store_as(out + row * stride, dtype, tile + row * kPanelWidth, n);
+}
+
+inline void add_to_tile(float* tile, const float* bias, size_t rows, size_t n) {
+  for (size_t row = 0; row < rows; ++row, tile += kPanelWidth) add(tile, tile, bias, n);
 }
 
 inline void add_scaled(float* sum, const float* x, float factor, size_t n) {
@@ -39,6 +49,19 @@ inline void scale(float* x, float factor, size_t n) {
   for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
     store(load(x + i, count) * splat(factor), x + i, count);
   });
+}
+
+inline float sum(const float* x, size_t n) {
+  Vector total = splat(0);
+  for_each_vector(
+      n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY { total = total + load(x + i, count); });
+  return sum_lanes(total);
+}
+
+inline void center(float* out, const float* x, size_t n) {
+  const Vector mean = splat(sum(x, n) / static_cast<float>(n));
+  for_each_vector(n, [&](size_t i, size_t count)
+                         LOCKSTEP_LOOP_BODY { store(load(x + i, count) - mean, out + i, count); });
 }
 
 inline void rms_norm(float* out, const float* x, const float* scale, float epsilon, size_t n) {
@@ -63,6 +86,16 @@ HWY_INLINE Vector sigmoid_of(Vector x) {
 inline void sigmoid(float* out, const float* x, size_t n) {
   for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
     store(sigmoid_of(load(x + i, count)), out + i, count);
+  });
+}
+
+// (1 + tanh(y)) / 2 is sigmoid(2 y).
+inline void gelu(float* out, const float* x, size_t n) {
+  constexpr float kLinear = 1.59576912F;  // 2 sqrt(2 / pi)
+  constexpr float kCubic = kLinear * 0.044715F;
+  for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    const Vector v = load(x + i, count);
+    store(v * sigmoid_of(v * hn::MulAdd(v * v, splat(kCubic), splat(kLinear))), out + i, count);
   });
 }
 

@@ -13,13 +13,6 @@ inline float max(const float* x, size_t n) {
   return hn::AllFalse(kFloats, unordered) ? hn::GetLane(hn::MaxOfLanes(kFloats, best)) : NAN;
 }
 
-inline float sum(const float* x, size_t n) {
-  Vector total = splat(0);
-  for_each_vector(
-      n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY { total = total + load(x + i, count); });
-  return sum_lanes(total);
-}
-
 inline float exp_sum(float* out, const float* x, float shift, float factor, size_t n) {
   Vector total = splat(0);
   for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {

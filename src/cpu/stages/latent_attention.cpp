@@ -44,8 +44,8 @@ class LatentWriteStage : public Stage {
   std::string_view name() const override { return "rotary, KV write"; }
 
   void run(const Step& step, ThreadTeam::Member& member, float* scratch) override {
-    member.for_each(step.segments.size(), [&](int64_t task) {
-      const Chunk& segment = step.segments[task];
+    member.for_each(step.index.segments().size(), [&](int64_t task) {
+      const Chunk& segment = step.index.segments()[task];
       std::byte* block = kv_.keys(step.batch, segment, segment.position / kBlockTokens, 0);
       const size_t first_slot = segment.position % kBlockTokens;
       if (first_slot == 0) kv_.layout.clear_values(block);

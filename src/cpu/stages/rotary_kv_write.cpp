@@ -25,8 +25,8 @@ class RotaryKvWriteStage : public Stage {
 
   void run(const Step& step, ThreadTeam::Member& member, float* scratch) override {
     const int heads = kv_.cache.heads;
-    member.for_each(step.segments.size() * heads, [&](int64_t task) {
-      const Chunk& segment = step.segments[task / heads];
+    member.for_each(step.index.segments().size() * heads, [&](int64_t task) {
+      const Chunk& segment = step.index.segments()[task / heads];
       const int64_t head = task % heads;
       rotate_queries(segment, even_share(out_.type.width / head_dim_, heads, head), scratch);
       std::byte* panels = kv_.keys(step.batch, segment, segment.position / kBlockTokens, head);

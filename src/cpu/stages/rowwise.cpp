@@ -13,12 +13,6 @@ namespace {
 
 using RowFunction = std::function<void(const Step&, int64_t row, float* scratch)>;
 
-int32_t position_of(const Batch& batch, int64_t row) {
-  const auto after = std::ranges::upper_bound(batch.chunks, row, {}, &Chunk::first_row);
-  const Chunk& chunk = *(after - 1);
-  return static_cast<int32_t>(chunk.position + row - chunk.first_row);
-}
-
 // Turns an op into the function that computes one of its rows.
 struct RowCompiler {
   const StageContext& context;
@@ -61,6 +55,13 @@ struct RowCompiler {
     };
   }
 
+  RowFunction operator()(const op::Cast& /*cast*/) const {
+    return [&kernels = context.kernels, in = context.input(op), out = context.output(op)](
+               const Step&, int64_t row, float*) {
+      kernels.store(out.row(row), out.type.dtype, in.row(row), out.type.width);
+    };
+  }
+
   RowFunction operator()(const op::Quantize& /*quantize*/) const {
     return [&kernels = context.kernels, in = context.input(op), out = context.output(op)](
                const Step&, int64_t row, float*) {
@@ -93,6 +94,26 @@ struct RowCompiler {
     };
   }
 
+  RowFunction operator()(const op::LayerNorm& norm) const {
+    const float* scale = context.memory.address<float>(norm.scale.location);
+    const float* bias = context.memory.address<float>(norm.bias.location);
+    return [&kernels = context.kernels, scale, bias, epsilon = norm.epsilon, in = context.input(op),
+            out = context.output(op)](const Step&, int64_t row, float* scratch) {
+      kernels.center(scratch, in.row(row), out.type.width);
+      kernels.rms_norm(scratch, scratch, scale, epsilon, out.type.width);
+      kernels.add(scratch, scratch, bias, out.type.width);
+      kernels.store(out.row(row), out.type.dtype, scratch, out.type.width);
+    };
+  }
+
+  RowFunction operator()(const op::Gelu& /*activation*/) const {
+    return [&kernels = context.kernels, in = context.input(op), out = context.output(op)](
+               const Step&, int64_t row, float* scratch) {
+      kernels.gelu(scratch, in.row(row), out.type.width);
+      kernels.store(out.row(row), out.type.dtype, scratch, out.type.width);
+    };
+  }
+
   RowFunction operator()(const op::GatedSilu& /*activation*/) const {
     return [&kernels = context.kernels, gate = context.input(op, 0), up = context.input(op, 1),
             out = context.output(op)](const Step&, int64_t row, float* scratch) {
@@ -104,7 +125,7 @@ struct RowCompiler {
   RowFunction operator()(const op::RotaryAngles& angles) const {
     return [frequencies = angles.frequencies, scale = angles.scale, out = context.output(op)](
                const Step& step, int64_t row, float*) {
-      const auto position = static_cast<float>(position_of(step.batch, row));
+      const auto position = static_cast<float>(step.index.position(row));
       for (size_t i = 0; i < frequencies.size(); ++i) {
         const auto [cosine, sine] = cosine_sine(position * frequencies[i]);
         out.row(row)[i] = static_cast<float>(cosine) * scale;
@@ -127,6 +148,17 @@ struct RowCompiler {
       const int64_t source_row =
           batch.samples.empty() ? batch.source_rows[row] : batch.samples[row].source_row;
       std::copy_n(source + source_row * out.type.width, out.type.width, out.row(row));
+    };
+  }
+
+  RowFunction operator()(const op::ReplaceRows& replace) const {
+    const float* source = context.memory.address<float>(replace.source);
+    return [source, in = context.input(op), out = context.output(op)](const Step& step, int64_t row,
+                                                                      float*) {
+      const auto& stored = step.batch.source_rows;
+      const bool is_kept = stored.empty() || stored[row] == kNoRow;
+      const float* from = is_kept ? in.row(row) : source + stored[row] * out.type.width;
+      std::copy_n(from, out.type.width, out.row(row));
     };
   }
 

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "cpu/batch_index.h"
 #include "cpu/kernels/kernel_set.h"
 #include "cpu/memory.h"
 #include "cpu/thread_team.h"
@@ -70,8 +71,7 @@ class Workspace {
 /// One launch, as its stages see it.
 struct Step {
   const Batch& batch;
-  /// The batch's chunks, cut so that each lies inside one KV block.
-  std::span<const Chunk> segments;
+  const BatchIndex& index;
   int rank = 0;
   int group_size = 1;
 
@@ -126,10 +126,6 @@ struct Projection {
 
 /// All have the same rows.
 StagePtr make_projections(const StageContext& context, std::span<const Projection> projections);
-/// Linear ops on one input.
-StagePtr make_linear(const StageContext& context, std::span<const Op> ops);
-/// Linear, Linear and the GatedSilu of the two.
-StagePtr make_gated_linear(const StageContext& context, std::span<const Op> ops);
 /// Ops that compute each row of their output from the same row of their inputs.
 StagePtr make_rowwise(const StageContext& context, std::span<const Op> ops);
 StagePtr make_rotary_kv_write(const StageContext& context, const Op& op);
@@ -139,9 +135,16 @@ StagePtr make_attention(const StageContext& context, const op::PagedAttention& a
 StagePtr make_collective(const StageContext& context, const Op& op);
 StagePtr make_sample(const StageContext& context, const Op& op);
 
+/// Linear ops on one input.
+void add_linear(const StageContext& context, std::span<const Op> ops, Stages& stages);
+/// Linear and its Gelu, or Linear, Linear and the GatedSilu of the two.
+void add_activated_linear(const StageContext& context, std::span<const Op> ops, Stages& stages);
+void add_full_attention(const StageContext& context, const Op& op, Stages& stages);
 void add_latent_attention(const StageContext& context, const Op& op, Stages& stages);
 void add_experts(const StageContext& context, const Op& op, Stages& stages);
-/// The bytes that those two need.
+/// The bytes that those need between their stages.
+size_t linear_workspace(const Program& program, std::span<const Op> ops);
+size_t full_attention_workspace(const Program& program, const Op& op);
 size_t latent_attention_workspace(const Program& program, const Op& op);
 size_t experts_workspace(const Program& program, const Op& op);
 

@@ -1,0 +1,145 @@
+#include "cpu/stages/query_tile.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace lockstep::cpu {
+namespace {
+
+constexpr size_t kValuePanelFloats = kBlockTokens * kPanelWidth;
+
+size_t head_stride(const KvLayout& layout) { return round_up(layout.key_dim, kPanelWidth); }
+
+}  // namespace
+
+size_t QueryTile::scratch_floats(const KvLayout& layout) {
+  return kValuePanelFloats + kCapacity * (kScoreStride + 2 * head_stride(layout));
+}
+
+QueryTile::QueryTile(const KernelSet& kernels, const KvLayout& layout, float scale, float* scratch)
+    : kernels_(kernels),
+      tiles_(kernels.tiles(layout.dtype)),
+      layout_(layout),
+      scale_(scale),
+      head_stride_(head_stride(layout)),
+      value_panel_(reinterpret_cast<std::byte*>(scratch)),
+      scores_(scratch + kValuePanelFloats),
+      queries_(scores_ + kCapacity * kScoreStride),
+      sums_(queries_ + kCapacity * head_stride_) {}
+
+void QueryTile::add_query(const std::byte* query, int32_t position, const int32_t* blocks,
+                          std::byte* out) {
+  float* const lanes = queries_ + row_count_ * head_stride_;
+  lanes[layout_.key_bytes / kLineBytes - 1] = 0;  // An odd head fills only half of it.
+  std::memcpy(lanes, query, row_bytes(layout_.dtype, layout_.key_dim));
+  std::fill_n(sums_ + row_count_ * head_stride_, head_stride_, 0.0F);
+
+  const int block_count = position / kBlockTokens + 1;
+  const Sequence* last = sequence_count_ > 0 ? &sequences_[sequence_count_ - 1] : nullptr;
+  if (last == nullptr || last->blocks != blocks || last->block_count != block_count)
+    sequences_[sequence_count_++] = {blocks, block_count, row_count_, 0};
+  ++sequences_[sequence_count_ - 1].rows;
+  rows_[row_count_++] = {position, out, -INFINITY, 0};
+}
+
+void QueryTile::attend(const KvHead& head, const std::byte* afterwards) {
+  const Sequence& longest =
+      *std::ranges::max_element(std::span(sequences_, sequence_count_), {}, &Sequence::block_count);
+  for (int first = 0; first < longest.block_count; first += kSpanBlocks) {
+    const std::span<const Pass> passes = plan_span(head, first);
+    score(passes);
+    for (int row = 0; row < row_count_; ++row) weigh(row, first * kBlockTokens);
+    const int next = first + kSpanBlocks;
+    add_values(passes, next < longest.block_count ? head.block(longest.blocks[next]) : afterwards);
+  }
+  for (int row = 0; row < row_count_; ++row) {
+    float* sums = sums_ + row * head_stride_;
+    kernels_.scale(sums, 1 / rows_[row].total, layout_.value_dim);
+    kernels_.store(rows_[row].out, layout_.dtype, sums, layout_.value_dim);
+  }
+}
+
+std::span<const QueryTile::Pass> QueryTile::plan_span(const KvHead& head, int first_block) {
+  Pass* end = passes_;
+  for (int index = 0; index < kSpanBlocks; ++index) {
+    const std::byte* previous = nullptr;
+    for (const Sequence& sequence : std::span(sequences_, sequence_count_)) {
+      const bool reaches = first_block + index < sequence.block_count;
+      const std::byte* block = reaches ? head.block(sequence.blocks[first_block + index]) : nullptr;
+      if (reaches && block != previous) *end++ = {block, index, sequence.first_row, 0};
+      if (reaches) end[-1].rows += sequence.rows;
+      previous = block;
+    }
+  }
+  return {passes_, end};
+}
+
+// The tiles take turns at the prefetch.
+void QueryTile::multiply(int rows, Tile tile) const {
+  const int64_t count = ceil_div(rows, tiles_.max_rows);
+  tile.prefetch_step = kLineBytes / count;
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t share = even_share(rows, count, i).size();
+    tiles_(share, tile);
+    tile.in += share * tile.in_stride;
+    tile.out += share * tile.out_stride;
+    tile.prefetch += tile.lines * tile.prefetch_step;
+  }
+}
+
+void QueryTile::score(std::span<const Pass> passes) const {
+  for (const Pass& pass : passes) {
+    const bool is_last = &pass == &passes.back();
+    multiply(pass.rows,
+             {.in = reinterpret_cast<const std::byte*>(queries_ + pass.first_row * head_stride_),
+              .in_stride = head_stride_ * sizeof(float),
+              .panel = pass.block,
+              .lines = static_cast<int64_t>(layout_.key_bytes / kLineBytes),
+              .out = scores_ + pass.first_row * kScoreStride + pass.index * kBlockTokens,
+              .out_stride = kScoreStride,
+              .prefetch = is_last ? passes[0].block + layout_.value_offset() : (&pass)[1].block});
+  }
+}
+
+// Turns a row's scores into weights, and rescales what it has summed so far.
+void QueryTile::weigh(int index, int first_key) {
+  Row& row = rows_[index];
+  const int visible = std::min(row.position + 1 - first_key, kSpanBlocks * kBlockTokens);
+  if (visible <= 0) return;
+  float* scores = scores_ + index * kScoreStride;
+  const float max = std::max(kernels_.max(scores, visible), row.max);
+  if (first_key > 0 && max != row.max) {
+    float decay = 0;
+    kernels_.exp_sum(&decay, &row.max, max, scale_, 1);
+    kernels_.scale(sums_ + index * head_stride_, decay, layout_.value_dim);
+    row.total *= decay;
+  }
+  row.max = max;
+  row.total += kernels_.exp_sum(scores, scores, max, scale_, visible);
+  const int64_t keys = round_up(visible, kBlockTokens);
+  std::fill(scores + visible, scores + keys, 0.0F);
+  kernels_.store(scores, layout_.dtype, scores, keys);
+}
+
+void QueryTile::add_values(std::span<const Pass> passes, const std::byte* afterwards) const {
+  const size_t block_weights = kBlockTokens * size_of(layout_.dtype);
+  for (const Pass& pass : passes) {
+    const bool is_last = &pass == &passes.back();
+    const std::byte* next = is_last ? afterwards : (&pass)[1].block + layout_.value_offset();
+    const auto* weights =
+        reinterpret_cast<const std::byte*>(scores_ + pass.first_row * kScoreStride);
+    for (size_t panel = 0; panel < layout_.value_panels; ++panel) {
+      multiply(pass.rows, {.in = weights + pass.index * block_weights,
+                           .in_stride = kScoreStride * sizeof(float),
+                           .panel = layout_.value_panel(pass.block, panel, value_panel_),
+                           .lines = static_cast<int64_t>(layout_.value_panel_bytes / kLineBytes),
+                           .out = sums_ + pass.first_row * head_stride_ + panel * kPanelWidth,
+                           .out_stride = head_stride_,
+                           .accumulate = true,
+                           .prefetch = next + panel * layout_.value_panel_bytes});
+    }
+  }
+}
+
+}  // namespace lockstep::cpu
