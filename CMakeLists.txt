@@ -13,7 +13,8 @@ include(Dependencies)
 include(Targets)
 
 # Each folder may use only those before it; scripts/check_layers.py holds us to that.
-foreach(folder base tensor comm platform cpu weights layers models text sched worker engine cli)
+foreach(folder base tensor comm platform cpu weights layers models text image sched worker engine
+               cli)
   if(EXISTS "${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt")
     add_subdirectory(src/${folder})
   endif()

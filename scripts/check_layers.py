@@ -9,7 +9,7 @@ from pathlib import Path
 # The folders of src/, lowest first. Public headers are open to all.
 LAYERS = [
     *("base", "tensor", "comm", "platform", "cpu", "weights", "layers", "models"),
-    *("text", "sched", "worker", "engine", "cli", "server"),
+    *("text", "image", "sched", "worker", "engine", "cli", "server"),
 ]
 ON_BASE_ALONE = {"text", "sched", "cli", "server"}
 # All other code reaches the built-in platform as it would a plugin.

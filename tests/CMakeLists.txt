@@ -19,7 +19,8 @@ function(lockstep_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
-foreach(folder base tensor comm platform cpu weights layers models text sched worker engine cli)
+foreach(folder base tensor comm platform cpu weights layers models text image sched worker engine
+               cli)
   if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt")
     add_subdirectory(${folder})
   endif()

@@ -104,9 +104,11 @@ std::optional<std::string> HttpResponse::header(std::string_view name) const {
   return found->second;
 }
 
-HttpClient::HttpClient(const std::string& home_url, std::string token)
+HttpClient::HttpClient(const std::string& home_url, std::string token,
+                       std::optional<Deadline> deadline)
     : home_origin_(origin_of(home_url)),
       token_(std::move(token)),
+      deadline_(deadline),
       curl_(new_handle(), curl_easy_cleanup) {}
 
 HttpResponse HttpClient::head(const std::string& url, std::string_view wanted,
@@ -143,13 +145,15 @@ void HttpClient::perform(const std::string& url, Transfer& transfer) {
   if (origin == home_origin_ && !token_.empty()) {
     headers.reset(curl_slist_append(nullptr, ("Authorization: Bearer " + token_).c_str()));
   }
+  long limit_ms = is_head ? transfer.timeout_seconds * 1000 : 0;  // 0 is no limit.
+  if (deadline_) limit_ms = std::max(deadline_->poll_timeout(), 1);
   char cause[CURL_ERROR_SIZE] = "";
 
   curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
   curl_easy_setopt(curl, is_head ? CURLOPT_NOBODY : CURLOPT_HTTPGET, 1L);
   curl_easy_setopt(curl, CURLOPT_RANGE, transfer.first_byte > 0 ? range.c_str() : nullptr);
   curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
-  curl_easy_setopt(curl, CURLOPT_TIMEOUT, is_head ? transfer.timeout_seconds : 0L);
+  curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, limit_ms);
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, transfer.timeout_seconds);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, transfer.timeout_seconds);
@@ -177,6 +181,15 @@ std::string escape_url_path(std::string_view path) {
     escaped += safe ? std::string(1, static_cast<char>(c)) : fmt::format("%{:02X}", c);
   }
   return escaped;
+}
+
+std::string unescape_url(std::string_view text) {
+  if (text.empty()) return {};  // libcurl would look for a terminator.
+  int size = 0;
+  const std::unique_ptr<char, decltype(&curl_free)> plain(
+      curl_easy_unescape(nullptr, text.data(), static_cast<int>(text.size()), &size), curl_free);
+  if (!plain) fail("libcurl cannot decode a URL of {} bytes", text.size());
+  return {plain.get(), static_cast<size_t>(size)};
 }
 
 }  // namespace lockstep::weights

@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/deadline.h"
 #include "lockstep/error.h"
 
 namespace lockstep::weights {
@@ -31,8 +32,10 @@ class HttpClient {
   /// Gets a successful body piece by piece, each with its offset in the whole file.
   using BodySink = std::function<void(int64_t offset, std::string_view bytes)>;
 
-  /// `token`, if not empty, goes only to the scheme, host and port of `home_url`.
-  HttpClient(const std::string& home_url, std::string token);
+  /// `token`, if not empty, goes only to the scheme, host and port of `home_url`. No request
+  /// goes on past `deadline`, however steadily the server sends.
+  HttpClient(const std::string& home_url, std::string token,
+             std::optional<Deadline> deadline = std::nullopt);
 
   /// Follows redirects until one has the header `wanted`. Headers that start with "x-" carry over
   /// from hop to hop, since the hub describes a file in the redirect to its storage.
@@ -49,10 +52,12 @@ class HttpClient {
 
   std::string home_origin_;
   std::string token_;
+  std::optional<Deadline> deadline_;
   std::unique_ptr<void, void (*)(void*)> curl_;
 };
 
 /// Percent-encodes all but the slashes and the characters that are safe in any URL.
 std::string escape_url_path(std::string_view path);
+std::string unescape_url(std::string_view text);
 
 }  // namespace lockstep::weights

@@ -1,22 +1,13 @@
 // Answers requests about model folders, one JSON object a line, for the Python tests.
 
-#include <iostream>
-#include <string>
+#include "support/driver.h"
 
-#include "base/error.h"
-#include "base/json.h"
 #include "text/chat_template.h"
 #include "text/output_text.h"
 #include "text/tokenizer.h"
 
 namespace lockstep::text {
 namespace {
-
-std::vector<TokenId> ids_of(const Json& list) {
-  std::vector<TokenId> ids;
-  for (const Json& id : list.as_array()) ids.push_back(static_cast<TokenId>(id.as_int()));
-  return ids;
-}
 
 /// The pieces that a client would be sent, one per token and one at the end.
 Json stream(const Tokenizer& tokenizer, const Json& request) {
@@ -60,16 +51,7 @@ Json answer(const Json& request, std::shared_ptr<const Tokenizer>& tokenizer) {
 }  // namespace lockstep::text
 
 int main() {
-  using lockstep::Json;
-  std::ios::sync_with_stdio(false);
   std::shared_ptr<const lockstep::text::Tokenizer> tokenizer;
-  for (std::string line; std::getline(std::cin, line);) {
-    Json reply = Json::Object{};
-    try {
-      reply.set("result", lockstep::text::answer(Json::parse(line), tokenizer));
-    } catch (const lockstep::Error& error) {
-      reply.set("error", error.what());
-    }
-    std::cout << reply.dump() << '\n' << std::flush;
-  }
+  lockstep::answer_requests(
+      [&](const lockstep::Json& request) { return lockstep::text::answer(request, tokenizer); });
 }

@@ -1,0 +1,17 @@
+lockstep_module(image
+  SOURCES
+    base64.cpp
+    chat_images.cpp
+    decode.cpp
+    jpeg.cpp
+    orientation.cpp
+    pixels.cpp
+    png.cpp
+    processor.cpp
+    prompt.cpp
+    resize.cpp
+    source.cpp
+    webp.cpp
+  DEPENDS lockstep_text lockstep_weights)
+target_link_libraries(lockstep_image PRIVATE PkgConfig::jpeg PkgConfig::png PkgConfig::webp)
+set_source_files_properties(resize.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)

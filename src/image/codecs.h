@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string_view>
+
+#include "image/orientation.h"
+#include "image/pixels.h"
+
+/// Each decoder calls check_size() before it allocates any pixels, and throws InvalidArgument.
+namespace lockstep::image {
+
+/// An image as its file stores it.
+struct StoredImage {
+  RgbImage image;
+  Orientation orientation;
+};
+
+StoredImage decode_jpeg(std::string_view bytes);
+StoredImage decode_png(std::string_view bytes);
+StoredImage decode_webp(std::string_view bytes);
+
+}  // namespace lockstep::image
