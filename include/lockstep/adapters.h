@@ -19,6 +19,7 @@ struct AdapterInfo {
   std::string name;
   int64_t version = 0;  ///< Counts the times that this name was loaded, across removals too.
   std::string source;   ///< What load_adapter() was given; empty for a trainer's tensors.
+  std::string folder;   ///< Where that was read, also for a hub name.
   int64_t max_rank = 0;
   int64_t parameters = 0;
 

@@ -14,6 +14,9 @@ struct EncodedImage {
 
 /// Rows from the top, each pixel as red, green and blue.
 struct RgbImage {
+  /// Of any image. It is where Pillow starts to warn of a decompression bomb: 256 MiB of RGB.
+  static constexpr int64_t kMaxPixels = 89'478'485;
+
   int width = 0;
   int height = 0;
   std::vector<uint8_t> pixels;

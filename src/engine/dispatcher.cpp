@@ -1,5 +1,6 @@
 #include "engine/dispatcher.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "base/log.h"
@@ -30,8 +31,10 @@ RequestId Dispatcher::submit(worker::Submit request, OutputCallback on_output) {
   if (port_.commands.empty())
     fail<InvalidArgument>("only the first process of this engine takes requests");
   if (!status_.can_serve()) throw NotServing(why_not_serving());
+  if (!request.lora.empty() && !status_.adapters.contains(request.lora))
+    throw InvalidArgument(worker::describe_unknown_adapter(request.lora, status_.adapters));
   const RequestId id = request.id = next_id_++;
-  callbacks_.emplace(id, std::move(on_output));
+  pending_.emplace(id, Pending{std::move(on_output), request.lora});
   router_.submit(std::move(request));
   return id;
 }
@@ -41,12 +44,18 @@ void Dispatcher::abort(RequestId id) {
   abort_from(id, id + 1, "");
 }
 
-void Dispatcher::abort_from(RequestId first, RequestId end, const std::string& error) {
+void Dispatcher::abort_from(RequestId first, RequestId end, const std::string& error,
+                            const std::string& adapter) {
   if (end_) return;
-  for (auto entry = callbacks_.lower_bound(first); entry != callbacks_.end() && entry->first < end;
+  for (auto entry = pending_.lower_bound(first); entry != pending_.end() && entry->first < end;
        ++entry) {
-    router_.abort({entry->first, error});
+    if (entry->second.is_concerned_by(adapter)) router_.abort({entry->first, error});
   }
+}
+
+bool Dispatcher::has_earlier_requests(const std::string& adapter) const {
+  return std::any_of(pending_.begin(), pending_.lower_bound(first_held_),
+                     [&](const auto& entry) { return entry.second.is_concerned_by(adapter); });
 }
 
 EngineStats Dispatcher::stats() const {
@@ -93,7 +102,7 @@ std::string Dispatcher::why_not_serving() const {
                      status_.missing_weights.empty() ? "" : "; " + missing);
 }
 
-void Dispatcher::begin_turn(const ControlOptions& options) {
+void Dispatcher::begin_turn(const ControlOptions& options, const std::string& adapter) {
   check_not_delivering();
   Lock lock(mutex_);
   check_usable();
@@ -102,13 +111,12 @@ void Dispatcher::begin_turn(const ControlOptions& options) {
   first_held_ = next_id_;
   router_.hold_from(first_held_);
 
-  if (options.running == RunningRequests::kAbort) abort_from(0, first_held_, "");
+  if (options.running == RunningRequests::kAbort) abort_from(0, first_held_, "", adapter);
   // Requests that were kept through a sleep cannot finish yet.
   const bool cannot_end = options.running == RunningRequests::kFinish && !status_.can_serve();
   if (options.running == RunningRequests::kKeep || cannot_end) return;
   try {
-    wait(lock, options,
-         [&] { return callbacks_.empty() || callbacks_.begin()->first >= first_held_; });
+    wait(lock, options, [&] { return !has_earlier_requests(adapter); });
   } catch (...) {
     if (lock) lock.unlock();
     end_turn();
@@ -189,9 +197,9 @@ void Dispatcher::deliver_reports(
   lock.lock();
   end_ = failure ? "the engine failed: " + *failure : kShutDown;
   changed_.notify_all();
-  while (!callbacks_.empty()) {
+  while (!pending_.empty()) {
     RequestOutput last{
-        .id = callbacks_.begin()->first, .status = RequestStatus::kEngineFailed, .error = *end_};
+        .id = pending_.begin()->first, .status = RequestStatus::kEngineFailed, .error = *end_};
     lock.unlock();
     deliver(std::move(last));
     lock.lock();
@@ -203,10 +211,10 @@ void Dispatcher::deliver(RequestOutput output) {
   // Only this thread removes callbacks, so the reference stays valid outside the lock.
   Lock lock(mutex_);
   const RequestId id = output.id;
-  const OutputCallback& callback = callbacks_.at(id);
-  decltype(callbacks_)::node_type last;
+  const OutputCallback& callback = pending_.at(id).on_output;
+  decltype(pending_)::node_type last;
   if (output.status != RequestStatus::kRunning) {
-    last = callbacks_.extract(id);
+    last = pending_.extract(id);
     changed_.notify_all();
   }
   lock.unlock();

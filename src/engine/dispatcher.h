@@ -26,8 +26,8 @@ class Dispatcher {
   void check_health() const;
 
   /// Waits for the right to make control calls, holds new requests back, and deals with the earlier
-  /// ones as the options say.
-  void begin_turn(const ControlOptions& options);
+  /// ones as the options say: with all, or with those that name an adapter.
+  void begin_turn(const ControlOptions& options, const std::string& adapter = "");
   /// Within a turn. Throws the call's refusal.
   worker::Outcome call(const worker::LocalCall& call);
   void end_turn();
@@ -42,17 +42,28 @@ class Dispatcher {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  struct Pending {
+    OutputCallback on_output;
+    std::string lora;
+
+    bool is_concerned_by(const std::string& adapter) const {
+      return adapter.empty() || lora == adapter;
+    }
+  };
+
   void check_usable() const;
   std::string why_not_serving() const;
   void wait(Lock& lock, const ControlOptions& options, const std::function<bool()>& is_ready);
-  void abort_from(RequestId first, RequestId end, const std::string& error);
+  void abort_from(RequestId first, RequestId end, const std::string& error,
+                  const std::string& adapter = "");
+  bool has_earlier_requests(const std::string& adapter) const;
   void deliver(RequestOutput output);
 
   DriverPort& port_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   Router router_;
-  std::map<RequestId, OutputCallback> callbacks_;
+  std::map<RequestId, Pending> pending_;
   std::vector<EngineStats> replica_stats_;
   RequestId next_id_ = 1;
   worker::Status status_;

@@ -65,7 +65,9 @@ Engine::Impl::Impl(const EngineOptions& options, const worker::TokenizerSource& 
       next_seed_index(first_seed_index(options)) {}
 
 Engine::Engine(const EngineOptions& options)
-    : impl_(std::make_shared<Impl>(resolve_for_job(options))) {}
+    : impl_(std::make_shared<Impl>(resolve_for_job(options))) {
+  for (const auto& [name, source] : options.lora_modules) load_adapter(name, source);
+}
 
 Engine::~Engine() { shutdown(); }
 

@@ -1,10 +1,11 @@
-// The calls that change an engine's weights or memory.
+// The calls that change an engine's weights, adapters or memory.
 
 #include <set>
 
 #include "base/float_mode.h"
 #include "base/log.h"
 #include "engine/engine_impl.h"
+#include "weights/adapter_folder.h"
 #include "weights/fused_experts.h"
 #include "weights/hub.h"
 #include "weights/inspection.h"
@@ -18,8 +19,10 @@ using Kind = worker::Control::Kind;
 // The sole right to make control calls.
 class Turn {
  public:
-  Turn(engine::Dispatcher& dispatcher, const ControlOptions& options) : dispatcher_(dispatcher) {
-    dispatcher.begin_turn(options);
+  Turn(engine::Dispatcher& dispatcher, const ControlOptions& options,
+       const std::string& adapter = "")
+      : dispatcher_(dispatcher) {
+    dispatcher.begin_turn(options, adapter);
   }
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
@@ -32,6 +35,27 @@ class Turn {
 };
 
 const ControlOptions kBetweenSteps{.running = RunningRequests::kKeep};
+
+// Reads what a call needs. If that fails, other processes may be waiting in the call, and would
+// pair it with our next.
+void read_or_abandon(Engine& engine, const std::function<void()>& read) {
+  try {
+    read();
+  } catch (const Error& error) {
+    engine.begin_update(kBetweenSteps).abandon(error.what());
+    throw;
+  }
+}
+
+// Returns its version, or 0 if it is gone.
+int64_t change_adapter(engine::Dispatcher& dispatcher, const ControlOptions& options,
+                       const worker::LocalCall& call) {
+  // The ranks refuse an empty name, and no request should be waited for or lost to it.
+  const std::string& name = call.control.adapter;
+  const worker::Status status =
+      Turn(dispatcher, name.empty() ? kBetweenSteps : options, name).call(call).status;
+  return status.adapters.contains(name) ? status.adapters.at(name).info.version : 0;
+}
 
 }  // namespace
 
@@ -97,13 +121,9 @@ int64_t Engine::update_weights(std::span<const NamedTensor> tensors, const Contr
 
 int64_t Engine::update_weights_from_disk(const std::string& model, const ControlOptions& options) {
   std::string folder;
-  try {
+  read_or_abandon(*this, [&] {
     folder = std::filesystem::absolute(weights::resolve_model(model, weights::ModelFiles::kAll));
-  } catch (const Error& error) {
-    // Other processes may be waiting in this call, and would pair it with our next.
-    begin_update(kBetweenSteps).abandon(error.what());
-    throw;
-  }
+  });
   return Turn(impl_->dispatcher(), options)
       .call({{.kind = Kind::kLoad, .folder = folder}})
       .status.weight_version;
@@ -113,6 +133,39 @@ int64_t Engine::weight_version() const { return impl_->dispatcher().status().wei
 
 std::string Engine::weights_digest() {
   return Turn(impl_->dispatcher(), kBetweenSteps).call({{Kind::kDigest}}).digest;
+}
+
+int64_t Engine::load_adapter(const std::string& name, const std::string& source,
+                             const ControlOptions& options) {
+  worker::Control control{.kind = Kind::kPutAdapter, .adapter = name, .source = source};
+  std::optional<weights::AdapterFolder> files;
+  read_or_abandon(*this, [&] {
+    control.folder =
+        std::filesystem::absolute(weights::resolve_model(source, weights::ModelFiles::kAdapter));
+    files.emplace(control.folder);
+  });
+  const AdapterTensors adapter = files->adapter();
+  control.config_json = adapter.config_json;
+  return change_adapter(impl_->dispatcher(), options, {control, adapter.tensors});
+}
+
+int64_t Engine::update_adapter(const std::string& name, const AdapterTensors& adapter,
+                               const ControlOptions& options, comm::Group* shard_holders) {
+  const worker::Control control{
+      .kind = Kind::kPutAdapter, .adapter = name, .config_json = adapter.config_json};
+  return change_adapter(impl_->dispatcher(), options, {control, adapter.tensors, shard_holders});
+}
+
+void Engine::remove_adapter(const std::string& name, const ControlOptions& options) {
+  change_adapter(impl_->dispatcher(), options, {{.kind = Kind::kRemoveAdapter, .adapter = name}});
+}
+
+std::vector<AdapterInfo> Engine::adapters() const {
+  const worker::Status status = impl_->dispatcher().status();
+  std::vector<AdapterInfo> list;
+  list.reserve(status.adapters.size());
+  for (const auto& [name, adapter] : status.adapters) list.push_back(adapter.info);
+  return list;
 }
 
 void Engine::sleep(int level, MemoryTags tags, const ControlOptions& options) {

@@ -31,6 +31,7 @@ worker::Submit Intake::accept(Request request) const {
   return {.prompt = std::move(prompt),
           .params = std::move(request.params),
           .stream = request.stream,
+          .lora = std::move(request.lora),
           .processor = std::move(request.logits_processor),
           .processor_argument = std::move(request.processor_argument)};
 }

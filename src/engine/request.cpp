@@ -97,6 +97,8 @@ void RequestOutput::append(RequestOutput piece) {
     move_to_end(sample->logprobs, news.logprobs);
     move_to_end(sample->token_weight_versions, news.token_weight_versions);
     sample->weight_version = news.weight_version;
+    move_to_end(sample->token_adapter_versions, news.token_adapter_versions);
+    sample->adapter_version = news.adapter_version;
     sample->finish_reason = news.finish_reason;
     sample->stop_reason = std::move(news.stop_reason);
   }

@@ -1,2 +1,3 @@
-lockstep_module(layers SOURCES attention.cpp context.cpp dense.cpp experts.cpp latent_attention.cpp
-                DEPENDS lockstep_platform lockstep_weights)
+lockstep_module(layers
+  SOURCES attention.cpp context.cpp dense.cpp experts.cpp latent_attention.cpp lora.cpp
+  DEPENDS lockstep_platform lockstep_weights)

@@ -47,6 +47,13 @@ Weight Context::vector(std::string name, int64_t size, Range own) {
   return table_.declare({std::move(name), {size}, {{own.begin}, {own.size()}}});
 }
 
+const LoraSite* Context::add_lora_site(const std::string& module, int64_t inputs,
+                                       const Split& outputs) {
+  const std::string& drafts = table_.draft_prefix();
+  if (!drafts.empty() && module.starts_with(drafts)) return nullptr;
+  return &(lora_sites_[module] = {inputs, outputs.total, outputs.own});
+}
+
 KvCache Context::kv_cache(int heads, int head_dim, int latent_dim) {
   const KvCache cache{{table_.precision().compute, heads, head_dim, latent_dim},
                       memory_.kv_cache + kv_block_bytes_,

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/range.h"
+#include "layers/lora.h"
 #include "platform/recorder.h"
 #include "weights/weight_table.h"
 
@@ -13,8 +14,6 @@ namespace lockstep::layers {
 struct Split {
   /// Shares that are multiples of `granule`, but for the last, and as even as that allows.
   static Split among(int ranks, int rank, int64_t total, int64_t granule);
-  /// For what every rank computes all of.
-  static Split replicated(int64_t total) { return {total, {0, total}}; }
 
   int64_t total = 0;
   Range own;
@@ -61,6 +60,8 @@ class Context {
   Weight matrix(std::string name, int64_t outputs, int64_t inputs, Range own,
                 weights::WeightTable::Layout layout = weights::WeightTable::Layout::kAsStored);
   Weight vector(std::string name, int64_t size, Range own);
+  /// It lasts as long as the context. The layers that make drafts get none, and take no adapters.
+  const LoraSite* add_lora_site(const std::string& module, int64_t inputs, const Split& outputs);
   /// Room in each KV block for one more layer.
   KvCache kv_cache(int heads, int head_dim, int latent_dim = 0);
   /// Slots for one more layer, whose weights the caller declares next.
@@ -71,6 +72,7 @@ class Context {
   Recorder recorder(int max_rows) const;
   weights::WeightTable& table() { return table_; }
   const weights::WeightTable& table() const { return table_; }
+  LoraSites& lora_sites() { return lora_sites_; }
   size_t kv_block_bytes() const { return kv_block_bytes_; }
   const std::vector<ExpertSlots>& expert_slots() const { return expert_slots_; }
   /// Of all layers and ranks.
@@ -85,6 +87,7 @@ class Context {
   int rank_;
   Memory memory_;
   weights::WeightTable table_;
+  LoraSites lora_sites_;
   size_t kv_block_bytes_ = 0;
   std::vector<ExpertSlots> expert_slots_;
   int64_t slot_count_ = 0;

@@ -1,6 +1,14 @@
 #include "layers/dense.h"
 
 namespace lockstep::layers {
+namespace {
+
+op::Linear with_adapters(op::Linear linear, const LoraSite* site) {
+  if (site != nullptr) linear.adapters = site->adapters;
+  return linear;
+}
+
+}  // namespace
 
 RmsNorm::RmsNorm(Context& context, const std::string& name, int64_t width, float epsilon)
     : op_{context.vector(name + ".weight", width, {0, width}), epsilon} {}
@@ -8,8 +16,13 @@ RmsNorm::RmsNorm(Context& context, const std::string& name, int64_t width, float
 Linear::Linear(Context& context, const std::string& name, int64_t inputs, Split outputs,
                bool has_bias)
     : outputs_(std::move(outputs)),
-      op_{context.matrix(name + ".weight", outputs_.total, inputs, outputs_.own)} {
+      op_{context.matrix(name + ".weight", outputs_.total, inputs, outputs_.own)},
+      lora_(context.add_lora_site(name, inputs, outputs_)) {
   if (has_bias) op_.bias = context.vector(name + ".bias", outputs_.total, outputs_.own);
+}
+
+Value Linear::record_share(Recorder& r, Value x) const {
+  return r.linear(x, with_adapters(op_, lora_));
 }
 
 GatedMlp::GatedMlp(Context& context, const std::string& name, int64_t hidden, int64_t width,
@@ -26,12 +39,14 @@ Value GatedMlp::record(Recorder& r, Value x) const {
 
 Vocabulary::Vocabulary(Context& context, const Config& config)
     : tokens_(context.split(config.size)),
-      embedding_(context.matrix(config.embedding_name, config.size, config.hidden, tokens_.own)),
-      head_(embedding_) {
+      embedding_(context.matrix(config.embedding_name + ".weight", config.size, config.hidden,
+                                tokens_.own)),
+      head_(embedding_),
+      lora_(context.add_lora_site(config.head_name, config.hidden, tokens_)) {
   if (config.tied) {
-    context.table().tie(config.head_name, config.embedding_name);
+    context.table().tie(config.head_name + ".weight", config.embedding_name + ".weight");
   } else {
-    head_ = context.matrix(config.head_name, config.size, config.hidden, tokens_.own);
+    head_ = context.matrix(config.head_name + ".weight", config.size, config.hidden, tokens_.own);
   }
 }
 
@@ -40,7 +55,7 @@ Value Vocabulary::record_embedding(Recorder& r) const {
 }
 
 Value Vocabulary::record_logits(Recorder& r, Value x) const {
-  return r.all_to_all(r.linear(x, {head_}), tokens_.widths);
+  return r.all_to_all(r.linear(x, with_adapters({head_}, lora_)), tokens_.widths);
 }
 
 }  // namespace lockstep::layers

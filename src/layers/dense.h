@@ -24,13 +24,14 @@ class Linear {
 
   Value record(Recorder& r, Value x) const { return gather(r, record_share(r, x)); }
   /// Only this rank's columns.
-  Value record_share(Recorder& r, Value x) const { return r.linear(x, op_); }
+  Value record_share(Recorder& r, Value x) const;
   /// Joins something that is cut as this layer's outputs are.
   Value gather(Recorder& r, Value share) const { return r.all_gather(share, outputs_.widths); }
 
  private:
   Split outputs_;
   op::Linear op_;
+  const LoraSite* lora_;
 };
 
 /// down(silu(gate(x)) * up(x))
@@ -50,7 +51,7 @@ class GatedMlp {
 class Vocabulary {
  public:
   struct Config {
-    std::string embedding_name;
+    std::string embedding_name;  ///< These are names of modules, without ".weight".
     std::string head_name;
     int64_t size = 0;
     int64_t hidden = 0;
@@ -67,6 +68,7 @@ class Vocabulary {
   Split tokens_;
   Weight embedding_;
   Weight head_;
+  const LoraSite* lora_;
 };
 
 }  // namespace lockstep::layers

@@ -43,8 +43,8 @@ op::Experts declare_experts(Context& context, const std::string& block,
 }  // namespace
 
 MixtureOfExperts::MixtureOfExperts(Context& context, const std::string& name, const Config& config)
-    : router_(context, name + "." + config.router_name, config.hidden,
-              Split::replicated(config.experts), false),
+    : router_{context.matrix(name + "." + config.router_name + ".weight", config.experts,
+                             config.hidden, {0, config.experts})},
       route_(config.route),
       experts_(declare_experts(context, name, config)),
       matrices_(context.table().weight(context.expert_slots().back().first_part).dtype) {
@@ -59,7 +59,7 @@ MixtureOfExperts::MixtureOfExperts(Context& context, const std::string& name, co
 }
 
 Value MixtureOfExperts::record(Recorder& r, Value x) const {
-  const Value routes = r.route(router_.record_share(r, x), route_);
+  const Value routes = r.route(r.linear(x, router_), route_);
   const Value routed = r.join_rows(r.experts(x, routes, experts_, matrices_));
   return shared_ ? r.add(routed, shared_->record(r, x)) : routed;
 }

@@ -25,7 +25,7 @@ class MixtureOfExperts {
   Value record(Recorder& r, Value x) const;
 
  private:
-  Linear router_;
+  op::Linear router_;
   op::Route route_;
   op::Experts experts_;
   Dtype matrices_;

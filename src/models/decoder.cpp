@@ -1,7 +1,6 @@
 #include "models/decoder.h"
 
 #include "base/error.h"
-#include "weights/names.h"
 
 namespace lockstep::models {
 namespace {
@@ -98,10 +97,7 @@ class DecoderEnds : public Model {
 class Decoder : public DecoderEnds {
  public:
   Decoder(Context& context, const DecoderConfig& c)
-      : DecoderEnds(
-            context,
-            {std::string(weights::kEmbeddingName), "model.norm", std::string(weights::kHeadName)},
-            c, c.tied) {
+      : DecoderEnds(context, {"model.embed_tokens", "model.norm", "lm_head"}, c, c.tied) {
     for (int i = 0; i < c.layers; ++i) layers_.emplace_back(context, i, c);
     for (int i = context.wants_drafts() ? 1 : 0; i < c.prediction_layers; ++i)
       context.table().ignore(layer_name(c.layers + i) + ".");
@@ -124,18 +120,16 @@ class PredictionLayer : public DecoderEnds {
  public:
   PredictionLayer(Context& context, const std::string& name, const DecoderConfig& c,
                   Location states)
-      : DecoderEnds(context,
-                    {name + ".embed_tokens.weight", name + ".shared_head.norm",
-                     name + ".shared_head.head.weight"},
-                    c, false),
+      : DecoderEnds(
+            context,
+            {name + ".embed_tokens", name + ".shared_head.norm", name + ".shared_head.head"}, c,
+            false),
         states_(states),
         hidden_(c.hidden),
         embedding_norm_(context, name + ".enorm", c.hidden, c.norm_epsilon),
         state_norm_(context, name + ".hnorm", c.hidden, c.norm_epsilon),
         join_(context, name + ".eh_proj", 2 * hidden_, context.split(c.hidden), false),
-        layer_(context, c.layers, c) {
-    context.table().set_draft_prefix(name + ".");
-  }
+        layer_(context, c.layers, c) {}
 
   Value record_hidden(Recorder& r, Rows rows) const override {
     const Value angles = record_angles(r);
@@ -190,6 +184,7 @@ ModelSpec make_spec(const DecoderConfig& c) {
   if (c.prediction_layers == 0) return spec;
   spec.drafter_has_experts = c.has_experts(c.layers);
   spec.build_drafter = [c](Context& context, Location states) {
+    context.table().set_draft_prefix(layer_name(c.layers) + ".");
     return std::make_unique<PredictionLayer>(context, layer_name(c.layers), c, states);
   };
   return spec;

@@ -18,13 +18,17 @@ void start(Sequence& sequence, std::span<const TokenId> prompt) {
   sequence.sampling.start(prompt);
 }
 
-// Of all the tokens up to the end of a full block.
+Hash128 salt_of(const Sequence& sequence) {
+  return {.low = static_cast<uint64_t>(sequence.adapter - kNoAdapter)};
+}
+
+// Of all that the KV depends on, up to the end of a full block.
 Hash128 block_hash(Sequence& sequence, size_t block) {
   std::vector<Hash128>& hashes = sequence.block_hashes;
   while (hashes.size() <= block) {
     const auto* tokens =
         reinterpret_cast<const char*>(&sequence.tokens[hashes.size() * kBlockTokens]);
-    const Hash128 previous = hashes.empty() ? Hash128{} : hashes.back();
+    const Hash128 previous = hashes.empty() ? salt_of(sequence) : hashes.back();
     hashes.push_back(hash_bytes({tokens, kBlockTokens * sizeof(TokenId)}, previous));
   }
   return hashes[block];
@@ -75,7 +79,7 @@ bool Scheduler::make_room(Sequence& sequence, StepPlan& plan) {
   while (index == sequence.blocks.size() || pool_.users(sequence.blocks[index]) > 1) {
     if (pool_.available() == 0) {
       const bool is_youngest = running_.back() == &sequence;
-      requeue_youngest();
+      requeue(*running_.back());
       ++counters_.preemptions;
       if (is_youngest) return false;
     } else if (index == sequence.blocks.size()) {
@@ -90,10 +94,9 @@ bool Scheduler::make_room(Sequence& sequence, StepPlan& plan) {
   return true;
 }
 
-void Scheduler::requeue_youngest() {
-  Sequence& youngest = *running_.back();
-  finish(youngest);
-  waiting_.push_front(&youngest);
+void Scheduler::requeue(Sequence& sequence) {
+  finish(sequence);
+  waiting_.push_front(&sequence);
 }
 
 // Takes the blocks for all of the sequence's tokens at once, so that no prefill is left half done.
@@ -173,13 +176,15 @@ Chunk Scheduler::plan_chunk(size_t place, StepPlan& plan) {
                  sequence.blocks);
   plan.tokens.insert(plan.tokens.end(), sequence.drafts.begin(), sequence.drafts.end());
   plan.chunks.back().rows += static_cast<int32_t>(sequence.drafts.size());
+  plan.chunks.back().adapter = sequence.adapter;
   sequence.computed += rows;
   return plan.chunks.back();
 }
 
 void Scheduler::plan_draws(Sequence& sequence, int row, Step& step) {
   const auto add = [&](const SamplingState& sampling) {
-    const SampleRow sample = sampling.plan_draw(row++, step.plan);
+    SampleRow sample = sampling.plan_draw(row++, step.plan);
+    sample.adapter = sequence.adapter;
     (sequence.has_processor ? step.plan.hosted_samples : step.plan.samples).push_back(sample);
     (sequence.has_processor ? step.hosted_owners : step.owners).push_back(&sequence);
   };
@@ -221,6 +226,7 @@ void Scheduler::plan_scores(Sequence& sequence, const Chunk& chunk, Step& step) 
     const int row = chunk.first_row + position - chunk.position;
     step.plan.samples.push_back(
         sequence.sampling.plan_score(row, sequence.tokens[position + 1], step.plan));
+    step.plan.samples.back().adapter = sequence.adapter;
     step.owners.push_back(&sequence);
   }
   if (position == last) sequence.next_scored.reset();
@@ -250,8 +256,18 @@ void Scheduler::remove(RequestId request) {
   std::erase_if(waiting_, belongs);
 }
 
+void Scheduler::change_adapter(std::span<Sequence> samples, int32_t adapter) {
+  for (size_t place = running_.size(); place-- > 0;) {
+    if (running_[place]->request == samples.front().request) requeue(*running_[place]);
+  }
+  for (Sequence& sequence : samples) {
+    sequence.adapter = adapter;
+    sequence.block_hashes.clear();
+  }
+}
+
 void Scheduler::forget_kv() {
-  while (!running_.empty()) requeue_youngest();
+  while (!running_.empty()) requeue(*running_.back());
   pool_.clear();
 }
 

@@ -17,6 +17,8 @@ struct Sequence {
   SamplingState sampling;
   bool has_processor = false;
   int max_length = 0;  ///< Of its tokens; no draft goes past it.
+  /// Ids are never reused, so the prefix cache tells an adapter's versions apart.
+  int32_t adapter = kNoAdapter;
 
   std::vector<TokenId> tokens;  ///< The prompt and the output so far.
   int prompt_length = 0;
@@ -94,6 +96,8 @@ class Scheduler {
   void finish(Sequence& sequence);
   /// Drops all samples of a request, running or waiting.
   void remove(RequestId request);
+  /// Gives all samples of a request another adapter. The running ones go back to wait.
+  void change_adapter(std::span<Sequence> samples, int32_t adapter);
 
   /// For when no KV is valid any more: empties the prefix cache, and sends the running sequences
   /// back to wait.
@@ -104,7 +108,7 @@ class Scheduler {
 
  private:
   bool make_room(Sequence& sequence, StepPlan& plan);
-  void requeue_youngest();
+  void requeue(Sequence& sequence);
   bool admit(Sequence& sequence);
   std::vector<BlockId> find_cached(Sequence& sequence) const;
   size_t advance(size_t place, Step& step);

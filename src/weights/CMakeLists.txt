@@ -1,5 +1,6 @@
 lockstep_module(weights
   SOURCES
+    adapter_folder.cpp
     checkpoint.cpp
     checkpoint_source.cpp
     copy_plan.cpp

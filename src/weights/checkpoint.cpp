@@ -113,6 +113,12 @@ Checkpoint::Checkpoint(const fs::path& folder) {
   }
 }
 
+Checkpoint Checkpoint::of_file(const fs::path& path) {
+  Checkpoint checkpoint;
+  checkpoint.add_shard(path);
+  return checkpoint;
+}
+
 void Checkpoint::add_shard(const fs::path& path) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));

@@ -32,6 +32,8 @@ class Checkpoint {
  public:
   /// Checks all but the tensors' values. Throws ModelError with the file and the cause.
   explicit Checkpoint(const std::filesystem::path& folder);
+  /// The same for one file of any name.
+  static Checkpoint of_file(const std::filesystem::path& path);
 
   const std::map<std::string, StoredTensor, std::less<>>& tensors() const { return tensors_; }
 
@@ -44,6 +46,8 @@ class Checkpoint {
     std::filesystem::path path;
     Fd file;
   };
+
+  Checkpoint() = default;
 
   void add_shard(const std::filesystem::path& path);
   void add_indexed_shards(const std::filesystem::path& index_path);

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
+#include "weights/adapter_folder.h"
 #include "weights/checkpoint.h"
 #include "weights/hub_cache.h"
 #include "weights/hub_client.h"
@@ -57,6 +58,11 @@ bool is_hub_name(std::string_view name) {
 // weights has all the rest.
 std::optional<std::string> gather(ModelFiles files, const fs::path& snapshot,
                                   const std::function<bool(const std::string&)>& obtain) {
+  if (files == ModelFiles::kAdapter) {
+    if (!obtain(kAdapterConfigFile)) return kAdapterConfigFile;
+    if (!obtain(kAdapterWeightsFile)) return kAdapterWeightsFile;
+    return std::nullopt;
+  }
   if (!obtain("config.json")) return "config.json";
   obtain("generation_config.json");
   if (files == ModelFiles::kConfig) return std::nullopt;
@@ -151,9 +157,10 @@ fs::path resolve_model(const std::string& name, ModelFiles files) {
   std::error_code error;
   const fs::file_status status = fs::status(name, error);
   if (fs::is_directory(status)) return name;
-  if (fs::exists(status)) fail<ModelError>("{} is a file; give the model's folder", name);
+  const char* kind = files == ModelFiles::kAdapter ? "adapter" : "model";
+  if (fs::exists(status)) fail<ModelError>("{} is a file; give the {}'s folder", name, kind);
   if (!is_hub_name(name)) {
-    fail<ModelError>("cannot open the model's folder \"{}\": {}", name, error.message());
+    fail<ModelError>("cannot open the {}'s folder \"{}\": {}", kind, name, error.message());
   }
   return fetch_model(name, files, HubSettings::from_environment());
 }

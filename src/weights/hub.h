@@ -6,8 +6,9 @@
 
 namespace lockstep::weights {
 
-/// How much of a model is needed. Both kinds of config count as kConfig.
-enum class ModelFiles { kConfig, kConfigAndTokenizer, kAll };
+/// How much of a model is needed. Both kinds of config count as kConfig. kAdapter is all of a
+/// PEFT adapter, which has none of a model's files.
+enum class ModelFiles { kConfig, kConfigAndTokenizer, kAll, kAdapter };
 
 struct HubSettings {
   std::string endpoint = "https://huggingface.co";

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+
 namespace lockstep::weights {
 namespace {
 
@@ -31,5 +33,19 @@ std::string canonical_name(std::string_view name) {
 }
 
 bool is_derived(std::string_view name) { return name.ends_with("rotary_emb.inv_freq"); }
+
+std::optional<LoraMatrix> lora_matrix(std::string_view name) {
+  constexpr std::string_view kMark = ".lora_";
+  const std::string canonical = canonical_name(name);
+  const size_t mark = canonical.find(kMark);
+  if (mark == std::string::npos) return std::nullopt;
+  // In a state dict, the adapter's own name stands between the letter and "weight".
+  const std::string_view rest = std::string_view(canonical).substr(mark + kMark.size());
+  if ((rest.starts_with("A.") || rest.starts_with("B.")) && rest.ends_with(".weight"))
+    return LoraMatrix{canonical.substr(0, mark), rest.front()};
+  fail<InvalidArgument>("{} is not supported; {}", canonical,
+                        rest.starts_with("embedding_") ? "embeddings take no adapters"
+                                                       : "only lora_A and lora_B weights are");
+}
 
 }  // namespace lockstep::weights

@@ -1,7 +1,10 @@
 lockstep_module(worker
   SOURCES
     active_request.cpp
+    adapter_config.cpp
+    adapter_store.cpp
     agreement.cpp
+    control.cpp
     controller.cpp
     expert_balancer.cpp
     host_detour.cpp

@@ -12,10 +12,12 @@ bool contains(const std::vector<TokenId>& tokens, TokenId token) {
 
 }  // namespace
 
-ActiveRequest::ActiveRequest(Submit submit, const sched::SamplingRules& rules, int max_model_len,
+ActiveRequest::ActiveRequest(Submit submit, const LoadedAdapter* adapter,
+                             const sched::SamplingRules& rules, int max_model_len,
                              const text::Tokenizer* tokenizer)
     : submit_(std::move(submit)),
       rules_(rules),
+      adapter_version_(adapter != nullptr ? adapter->info.version : 0),
       token_limit_(std::min<int>(submit_.params.max_tokens, max_model_len - submit_.prompt.size())),
       unfinished_(submit_.params.n),
       samples_(submit_.params.n) {
@@ -30,7 +32,8 @@ ActiveRequest::ActiveRequest(Submit submit, const sched::SamplingRules& rules, i
     if (may_generate() || (index == 0 && params.prompt_logprobs)) {
       sequences_.push_back({submit_.id, index, sched::SamplingState(rules, params, seed),
                             processor() != nullptr && may_generate(),
-                            static_cast<int>(submit_.prompt.size()) + token_limit_});
+                            static_cast<int>(submit_.prompt.size()) + token_limit_,
+                            adapter != nullptr ? adapter->id : kNoAdapter});
     }
   }
 }
@@ -56,6 +59,8 @@ bool ActiveRequest::add_token(sched::Sequence& sequence, TokenId token, Position
   sample.undelivered.token_ids.push_back(token);
   sample.undelivered.weight_version = weight_version;
   sample.undelivered.token_weight_versions.push_back(weight_version);
+  sample.undelivered.adapter_version = adapter_version_;
+  if (!lora().empty()) sample.undelivered.token_adapter_versions.push_back(adapter_version_);
   if (submit_.params.logprobs) sample.undelivered.logprobs.push_back(std::move(logprobs));
   check_stop(sample, token, static_cast<int>(sequence.tokens.size()) - sequence.prompt_length);
   return sample.undelivered.finish_reason != FinishReason::kUnfinished;
@@ -101,6 +106,13 @@ void ActiveRequest::restart_scoring() {
   sequences_[0].next_scored = sequences_[0].sampling.first_scored();
 }
 
+void ActiveRequest::follow_adapter(const LoadedAdapter& adapter, sched::Scheduler& scheduler) {
+  if (unfinished_ == 0 || adapter.info.version == adapter_version_) return;
+  adapter_version_ = adapter.info.version;
+  scheduler.change_adapter(sequences_, adapter.id);
+  restart_scoring();
+}
+
 std::optional<RequestOutput> ActiveRequest::take_output(int64_t weight_version) {
   if (unfinished_ > 0 && !submit_.stream) return std::nullopt;
   RequestOutput output{.id = submit_.id, .error = error_};
@@ -120,7 +132,7 @@ std::optional<RequestOutput> ActiveRequest::take_output(int64_t weight_version) 
   return output;
 }
 
-CompletionOutput ActiveRequest::take_news(Sample& sample, int64_t weight_version) {
+CompletionOutput ActiveRequest::take_news(Sample& sample, int64_t weight_version) const {
   CompletionOutput& rest = sample.undelivered;
   return {.index = rest.index,
           .text = sample.text ? sample.text->take() : "",
@@ -130,7 +142,9 @@ CompletionOutput ActiveRequest::take_news(Sample& sample, int64_t weight_version
           .stop_reason = rest.stop_reason,
           .seed = rest.seed,
           .weight_version = sample.has_tokens ? rest.weight_version : weight_version,
-          .token_weight_versions = std::exchange(rest.token_weight_versions, {})};
+          .token_weight_versions = std::exchange(rest.token_weight_versions, {}),
+          .adapter_version = sample.has_tokens ? rest.adapter_version : adapter_version_,
+          .token_adapter_versions = std::exchange(rest.token_adapter_versions, {})};
 }
 
 }  // namespace lockstep::worker

@@ -13,14 +13,15 @@ namespace lockstep::worker {
 /// A request inside a replica: its samples, the rules that stop them, and their undelivered output.
 class ActiveRequest {
  public:
-  /// Without a tokenizer there is no text.
-  ActiveRequest(Submit submit, const sched::SamplingRules& rules, int max_model_len,
-                const text::Tokenizer* tokenizer);
+  /// Without a tokenizer there is no text. `adapter` is null unless the request names a loaded one.
+  ActiveRequest(Submit submit, const LoadedAdapter* adapter, const sched::SamplingRules& rules,
+                int max_model_len, const text::Tokenizer* tokenizer);
   ActiveRequest(const ActiveRequest&) = delete;
   ActiveRequest& operator=(const ActiveRequest&) = delete;
 
   std::span<const TokenId> prompt() const { return submit_.prompt; }
   std::span<sched::Sequence> sequences() { return sequences_; }
+  const std::string& lora() const { return submit_.lora; }
   int samples() const { return submit_.params.n; }
   int unfinished() const { return unfinished_; }
   bool may_generate() const { return token_limit_ > 0; }
@@ -37,6 +38,8 @@ class ActiveRequest {
   void abort(std::string error);
   /// Unless its first token is drawn, so that no prompt is scored by two versions of the weights.
   void restart_scoring();
+  /// Goes on with that version of its adapter, if it is another.
+  void follow_adapter(const LoadedAdapter& adapter, sched::Scheduler& scheduler);
 
   /// What is ready to be delivered: all at the end, and before that the news of a stream.
   std::optional<RequestOutput> take_output(int64_t weight_version);
@@ -51,10 +54,11 @@ class ActiveRequest {
 
   void check_stop(Sample& sample, TokenId token, int generated);
   void finish(Sample& sample, FinishReason reason, StopReason stop_reason = {});
-  static CompletionOutput take_news(Sample& sample, int64_t weight_version);
+  CompletionOutput take_news(Sample& sample, int64_t weight_version) const;
 
   Submit submit_;
   const sched::SamplingRules& rules_;
+  int64_t adapter_version_;
   int token_limit_;
   int unfinished_;
   std::vector<sched::Sequence> sequences_;

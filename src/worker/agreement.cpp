@@ -48,6 +48,10 @@ void run_together(comm::Group& group, const std::function<void()>& step) {
   if (const std::optional<Refusal> refusal = first_refusal(group, attempt(step))) refusal->raise();
 }
 
+void do_or_fail_job(std::string_view what, const std::function<void()>& step) {
+  if (const auto refusal = attempt(step)) fail("cannot {}: {}", what, refusal->cause);
+}
+
 void require_same(comm::Group& group, const std::optional<std::string>& own,
                   std::string_view what) {
   const std::vector<std::optional<std::string>> all = all_gather_value(group, own);

@@ -42,6 +42,9 @@ std::optional<Refusal> first_refusal(comm::Group& group, const std::optional<Ref
 /// and its kind whichever rank met it.
 void run_together(comm::Group& group, const std::function<void()>& step);
 
+/// For a step whose refusal would leave this rank in another state than its peers.
+void do_or_fail_job(std::string_view what, const std::function<void()>& step);
+
 /// Refuses unless all members that have a description give the same. `what` says what they do.
 void require_same(comm::Group& group, const std::optional<std::string>& own, std::string_view what);
 

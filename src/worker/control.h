@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <map>
 #include <span>
 #include <string>
 
@@ -16,6 +17,8 @@ struct Control {
     kPut,
     kPutAndCommit,
     kLoad,
+    kPutAdapter,
+    kRemoveAdapter,
     kDigest,
     kSleep,
     kWake,
@@ -26,7 +29,10 @@ struct Control {
   Kind kind = Kind::kPut;
   int level = 0;
   MemoryTags tags;
-  std::string folder;
+  std::string folder;   ///< Of a checkpoint or an adapter.
+  std::string adapter;  ///< Its name.
+  std::string source;
+  std::string config_json;
 };
 
 /// A control call as one process made it, with what cannot be sent to another.
@@ -37,6 +43,15 @@ struct LocalCall {
   std::optional<std::string> abandoned;  ///< The cause, if the caller gives the update up.
 };
 
+struct LoadedAdapter {
+  int32_t id = 0;  ///< As in Chunk::adapter. Each version has its own.
+  AdapterInfo info;
+};
+
+/// The cause of an error, with the names that there are.
+std::string describe_unknown_adapter(const std::string& name,
+                                     const std::map<std::string, LoadedAdapter>& loaded);
+
 /// The same on all ranks under one driver.
 struct Status {
   int64_t weight_version = 0;
@@ -44,6 +59,7 @@ struct Status {
   MemoryTags asleep{false, false};
   bool is_updating = false;
   bool has_draft_weights = true;
+  std::map<std::string, LoadedAdapter> adapters;
 
   bool is_asleep() const { return asleep.weights || asleep.kv_cache; }
   bool can_serve() const { return !is_asleep() && missing_weights.empty(); }

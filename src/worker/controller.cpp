@@ -16,8 +16,11 @@ std::string describe(MemoryTags tags) {
 // Folders may differ between hosts, and WeightStore compares the steps of an update itself.
 std::string describe(const LocalCall& call) {
   const Control& control = call.control;
+  const char* origin = call.shard_holders != nullptr ? " from shard holders" : "";
   switch (control.kind) {
     case Kind::kLoad: return "update_weights_from_disk";
+    case Kind::kPutAdapter: return fmt::format("an update of \"{}\"{}", control.adapter, origin);
+    case Kind::kRemoveAdapter: return fmt::format("remove_adapter(\"{}\")", control.adapter);
     case Kind::kDigest: return "weights_digest";
     case Kind::kSleep: return fmt::format("sleep({}, {})", control.level, describe(control.tags));
     case Kind::kWake: return fmt::format("wake_up({})", describe(control.tags));
@@ -26,12 +29,7 @@ std::string describe(const LocalCall& call) {
     case Kind::kPut:
     case Kind::kPutAndCommit: break;
   }
-  return call.shard_holders != nullptr ? "an update from shard holders" : "an update";
-}
-
-// A refusal would leave this rank in another state than its peers, so any error ends the job.
-void do_or_fail_job(std::string_view what, const std::function<void()>& step) {
-  if (const auto refusal = attempt(step)) fail("cannot {}: {}", what, refusal->cause);
+  return fmt::format("an update{}", origin);
 }
 
 }  // namespace
@@ -61,8 +59,8 @@ Status Controller::execute(const Control& control) {
   }
 
   const weights::Ledger& ledger = weights_.ledger();
-  outcome.status = {ledger.version(), ledger.describe_missing(), asleep_, ledger.is_open(),
-                    ledger.is_whole()};
+  outcome.status = {ledger.version(), ledger.describe_missing(), asleep_,
+                    ledger.is_open(), ledger.is_whole(),         adapters_.list()};
   if (has_caller) caller_->outcomes.push(outcome);
   return outcome.status;
 }
@@ -103,12 +101,22 @@ void Controller::apply(const LocalCall& call, Outcome& outcome) {
       weights_.put(call, control.kind == Kind::kPutAndCommit);
       return wake({.kv_cache = false});
     case Kind::kLoad: weights_.update_from_disk(control.folder); return wake({.kv_cache = false});
+    case Kind::kPutAdapter: return put_adapter(call);
+    case Kind::kRemoveAdapter: return adapters_.remove(control.adapter);
     case Kind::kDigest: outcome.digest = weights_.digest(); return;
     case Kind::kSleep: return sleep(control.level, control.tags);
     case Kind::kWake: return wake(control.tags);
     case Kind::kResetCache:
     case Kind::kShutdown: return;  // The leader does those.
   }
+}
+
+void Controller::put_adapter(const LocalCall& call) {
+  check_holders_reach_all(call);
+  std::optional<Refusal> refusal = attempt([&] { adapters_.put(call); });
+  if (!refusal) return;
+  refusal->cause = fmt::format("the adapter \"{}\": {}", call.control.adapter, refusal->cause);
+  refusal->raise();
 }
 
 void Controller::sleep(int level, MemoryTags tags) {

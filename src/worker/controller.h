@@ -1,5 +1,6 @@
 #pragma once
 
+#include "worker/adapter_store.h"
 #include "worker/control.h"
 #include "worker/model_runner.h"
 #include "worker/weight_store.h"
@@ -11,9 +12,14 @@ namespace lockstep::worker {
 class Controller {
  public:
   /// `caller` is null in a process that has no Engine.
-  Controller(ModelRunner& runner, WeightStore& weights, comm::Group& driven, comm::Group& peers,
-             CallerPort* caller)
-      : runner_(runner), weights_(weights), driven_(driven), peers_(peers), caller_(caller) {}
+  Controller(ModelRunner& runner, WeightStore& weights, AdapterStore& adapters, comm::Group& driven,
+             comm::Group& peers, CallerPort* caller)
+      : runner_(runner),
+        weights_(weights),
+        adapters_(adapters),
+        driven_(driven),
+        peers_(peers),
+        caller_(caller) {}
 
   /// A refusal goes to the caller; only the job's failure is thrown.
   Status execute(const Control& control);
@@ -22,11 +28,13 @@ class Controller {
   void check_calls_agree(comm::Group& group, const LocalCall& call);
   void check_holders_reach_all(const LocalCall& call);
   void apply(const LocalCall& call, Outcome& outcome);
+  void put_adapter(const LocalCall& call);
   void sleep(int level, MemoryTags tags);
   void wake(MemoryTags tags);
 
   ModelRunner& runner_;
   WeightStore& weights_;
+  AdapterStore& adapters_;
   comm::Group& driven_;
   comm::Group& peers_;
   CallerPort* caller_;

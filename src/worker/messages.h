@@ -19,6 +19,7 @@ struct Submit {
   std::vector<TokenId> prompt;
   SamplingParams params;
   bool stream = false;
+  std::string lora;
   /// These two cannot leave the process.
   std::shared_ptr<const LogitsProcessor> processor;
   std::shared_ptr<void> processor_argument;
@@ -64,10 +65,10 @@ inline constexpr int64_t EngineStats::* kCounters[] = {
     &EngineStats::preemptions,     &EngineStats::kv_tokens_in_use, &EngineStats::peak_kv_tokens,
     &EngineStats::accepted_drafts, &EngineStats::rejected_drafts};
 
-void wire_fields(auto& a, Submit& m) { a(m.id, m.prompt, m.params, m.stream); }
+void wire_fields(auto& a, Submit& m) { a(m.id, m.prompt, m.params, m.stream, m.lora); }
 void wire_fields(auto& a, Abort& m) { a(m.id, m.error); }
 void wire_fields(auto& a, Control& m) {
-  a(m.kind, m.level, m.tags.weights, m.tags.kv_cache, m.folder);
+  a(m.kind, m.level, m.tags.weights, m.tags.kv_cache, m.folder, m.adapter, m.source, m.config_json);
 }
 void wire_fields(auto& a, Report& m) { a(m.replica, m.outputs, m.stats, m.ended_samples); }
 void wire_fields(auto& a, Samples& m) { a(m.results, m.logprobs); }
@@ -103,7 +104,9 @@ void wire_fields(auto& a, Shape& m) {
 
 void wire_fields(auto& a, Box& m) { a(m.offset, m.extent); }
 void wire_fields(auto& a, Rendezvous& m) { a(m.host, m.port, m.process, m.processes, m.prefix); }
-void wire_fields(auto& a, Chunk& m) { a(m.first_row, m.rows, m.position, m.table_offset); }
+void wire_fields(auto& a, Chunk& m) {
+  a(m.first_row, m.rows, m.position, m.table_offset, m.adapter);
+}
 void wire_fields(auto& a, LogitAdjustment& m) { a(m.token, m.bias, m.repetition, m.penalty); }
 void wire_fields(auto& a, SampleResult& m) { a(m.token, m.logprob, m.rank, m.top_logprobs); }
 void wire_fields(auto& a, TokenLogprob& m) { a(m.token, m.logprob); }
@@ -112,7 +115,7 @@ void wire_fields(auto& a, PositionLogprobs& m) { a(m.logprob, m.rank, m.top, m.l
 void wire_fields(auto& a, SampleRow& m) {
   a(m.source_row, m.scored, m.temperature, m.min_p, m.top_p, m.top_k, m.uniform, m.first_adjustment,
     m.adjustments, m.wants_logprobs, m.logprobs_mode, m.top_logprobs, m.first_listed_token,
-    m.listed_tokens);
+    m.listed_tokens, m.adapter);
 }
 
 void wire_fields(auto& a, SamplingParams& m) {
@@ -124,7 +127,7 @@ void wire_fields(auto& a, SamplingParams& m) {
 
 void wire_fields(auto& a, CompletionOutput& m) {
   a(m.index, m.text, m.token_ids, m.logprobs, m.finish_reason, m.stop_reason, m.seed,
-    m.weight_version, m.token_weight_versions);
+    m.weight_version, m.token_weight_versions, m.adapter_version, m.token_adapter_versions);
 }
 
 void wire_fields(auto& a, RequestOutput& m) {
@@ -141,6 +144,7 @@ void wire_fields(auto& a, EngineStats& m) {
   a(m.experts);
 }
 
+// Only the process that has the Engine reads lora_modules.
 void wire_fields(auto& a, EngineOptions& m) {
   a(m.model, m.dtype, m.quantization, m.load_format, m.seed, m.logprobs_mode,
     m.tensor_parallel_size, m.data_parallel_size, m.expert_tensor_parallel_size, m.threads,

@@ -50,8 +50,7 @@ ModelRunner::ModelRunner(const models::ModelSpec& spec, const EngineOptions& opt
 }
 
 void ModelRunner::sleep() {
-  programs_.clear();
-  detour_.reset();
+  drop_programs();
   balancer_.sleep();
   kv_cache_.decommit();
   hidden_.decommit();
@@ -64,6 +63,21 @@ void ModelRunner::wake() {
   groups_.resume();
   hidden_.grow_to(share_.hidden_bytes());
   balancer_.wake();
+  compile();
+}
+
+void ModelRunner::recompile() {
+  if (programs_.empty()) return;
+  drop_programs();
+  compile();
+}
+
+void ModelRunner::drop_programs() {
+  programs_.clear();
+  detour_.reset();
+}
+
+void ModelRunner::compile() {
   for (const Role role : share_.roles()) {
     programs_[role] = {
         platform_.compile(share_.record_body(role), compile_options_),

@@ -19,6 +19,7 @@ class ModelRunner {
 
   Region& weight_memory() { return weights_; }
   const weights::WeightTable& weight_table() const { return share_.weights(); }
+  layers::LoraSites& lora_sites() { return share_.lora_sites(); }
   ExpertBalancer& balancer() { return balancer_; }
   OpProfile& profile() { return profile_; }
 
@@ -31,6 +32,8 @@ class ModelRunner {
   void sleep();
   /// Collective.
   void wake();
+  /// Collective, for when the adapters have changed. Asleep, it leaves the work to wake().
+  void recompile();
 
  private:
   struct Programs {
@@ -41,6 +44,8 @@ class ModelRunner {
   ModelRunner(const models::ModelSpec& spec, const EngineOptions& options, const EnginePlan& plan,
               Platform& platform, RankGroups& groups, const ModelShare& sizes);
 
+  void compile();
+  void drop_programs();
   void prepare_cache(const sched::StepPlan& plan);
   Samples sample(Executable& head, const sched::StepPlan& plan);
 

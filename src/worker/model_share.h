@@ -30,6 +30,7 @@ class ModelShare {
   weights::WeightTable& weights() { return context_.table(); }
   const weights::WeightTable& weights() const { return context_.table(); }
   const std::vector<layers::ExpertSlots>& expert_slots() const { return context_.expert_slots(); }
+  layers::LoraSites& lora_sites() { return context_.lora_sites(); }
   int64_t slot_count() const { return context_.slot_count(); }
   size_t kv_block_bytes() const { return context_.kv_block_bytes(); }
   size_t hidden_bytes() const { return rows_bytes() * roles().size(); }

@@ -107,7 +107,8 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
   };
   runner_.emplace(spec_, options_, plan_, *platform_, *groups_);
   weights_.emplace(*platform_, runner_->weight_memory(), runner_->weight_table(), groups, poll);
-  controller_.emplace(*runner_, *weights_, driven(), groups.peers, caller);
+  adapters_.emplace(*platform_, *runner_, *weights_, groups);
+  controller_.emplace(*runner_, *weights_, *adapters_, driven(), groups.peers, caller);
   if (!options_.trace.empty()) start_trace();
   run_together(everyone_, [&] {
     weights_->load(options_);

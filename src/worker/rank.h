@@ -59,6 +59,7 @@ class Rank {
   std::optional<RankGroups> groups_;
   std::optional<ModelRunner> runner_;
   std::optional<WeightStore> weights_;
+  std::optional<AdapterStore> adapters_;
   std::optional<Controller> controller_;
   std::optional<Pacer> pacer_;  // Kept, so that peers hear of a failure before they see it close.
 };

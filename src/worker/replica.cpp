@@ -69,11 +69,15 @@ void Replica::dispatch(Command command) {
 
 void Replica::execute(Submit&& submit) {
   const RequestId id = submit.id;
-  const auto added = requests_.try_emplace(id, std::move(submit), config_.rules,
+  const LoadedAdapter* adapter = find_adapter(submit.lora);
+  const auto added = requests_.try_emplace(id, std::move(submit), adapter, config_.rules,
                                            config_.max_model_len, config_.tokenizer.get());
   ActiveRequest& request = added.first->second;
   prompt_tokens_ += std::ssize(request.prompt());
-  if (request.sequences().empty()) {
+  if (adapter == nullptr && !request.lora().empty()) {
+    // It was removed while the request waited.
+    execute(Abort{id, describe_unknown_adapter(request.lora(), status_.adapters)});
+  } else if (request.sequences().empty()) {
     request.finish_all(FinishReason::kLength);
     ended_samples_ += request.samples();
     changed_.push_back(id);
@@ -103,8 +107,26 @@ void Replica::make_call(const Control& control) {
   const bool has_new_weights = status_.weight_version != version;
   if (has_new_weights || status_.asleep.kv_cache || control.kind == Control::Kind::kResetCache)
     scheduler_.forget_kv();
+  follow_adapters();
   if (!has_new_weights) return;
   for (auto& [id, request] : requests_) request.restart_scoring();
+}
+
+const LoadedAdapter* Replica::find_adapter(const std::string& name) const {
+  const auto found = status_.adapters.find(name);
+  return found != status_.adapters.end() ? &found->second : nullptr;
+}
+
+// For the requests that were kept while their adapter was replaced or removed.
+void Replica::follow_adapters() {
+  for (auto& [id, request] : requests_) {
+    if (request.lora().empty()) continue;
+    if (const LoadedAdapter* adapter = find_adapter(request.lora())) {
+      request.follow_adapter(*adapter, scheduler_);
+    } else {
+      execute(Abort{id, fmt::format("the adapter \"{}\" was removed", request.lora())});
+    }
+  }
 }
 
 // With no work of its own, the step is empty and only serves the other replicas' tokens.

@@ -45,6 +45,8 @@ class Replica {
   void execute(const Control& control);
   static void execute(Nudge /*nudge*/) {}
   void make_call(const Control& control);
+  const LoadedAdapter* find_adapter(const std::string& name) const;
+  void follow_adapters();
   void step();
   void commit_all(const sched::Step& step, const Samples& samples);
   void draft(const sched::Step& step);

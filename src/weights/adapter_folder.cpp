@@ -1,0 +1,45 @@
+#include "weights/adapter_folder.h"
+
+#include "base/error.h"
+#include "base/json.h"
+#include "weights/checkpoint.h"
+
+namespace lockstep::weights {
+namespace {
+
+namespace fs = std::filesystem;
+
+Checkpoint open_weights(const fs::path& folder) {
+  std::error_code ignored;
+  if (!fs::exists(folder / kAdapterWeightsFile, ignored) &&
+      fs::exists(folder / "adapter_model.bin", ignored)) {
+    fail<ModelError>("{} has no {}; convert adapter_model.bin to safetensors, the only format read",
+                     folder.string(), kAdapterWeightsFile);
+  }
+  return Checkpoint::of_file(folder / kAdapterWeightsFile);
+}
+
+}  // namespace
+
+AdapterFolder::AdapterFolder(const fs::path& folder) {
+  const std::optional<Json> config = read_model_json(folder / kAdapterConfigFile);
+  if (!config) fail<ModelError>("{} has no {}", folder.string(), kAdapterConfigFile);
+  config_json_ = config->dump();
+
+  const Checkpoint file = open_weights(folder);
+  for (const auto& [name, stored] : file.tensors()) {
+    // PEFT saves the frozen matrix under an adapted lm_head too.
+    if (name.find(".base_layer.") != std::string::npos) continue;
+    if (name.find(".lora_") == std::string::npos) {
+      fail<ModelError>(
+          "{} holds {}, which is no LoRA matrix; other kinds of adapter, modules_to_save, trained "
+          "biases and saved embeddings are not supported",
+          (folder / kAdapterWeightsFile).string(), name);
+    }
+    auto& bytes = values_.emplace_back(stored.shape.numel() * size_of(stored.dtype));
+    file.read(stored, 0, bytes);
+    tensors_.push_back({name, TensorView::contiguous(bytes.data(), stored.dtype, stored.shape)});
+  }
+}
+
+}  // namespace lockstep::weights
