@@ -113,7 +113,7 @@ std::string Engine::detokenize(std::span<const TokenId> tokens, bool skip_specia
 }
 
 std::string Engine::apply_chat_template(const Chat& chat) const {
-  return impl_->intake.chat_template().render(chat);
+  return impl_->intake.render(chat);
 }
 
 const EnginePlan& Engine::plan() const { return impl_->driver.plan(); }

@@ -1,5 +1,7 @@
 #include "engine/intake.h"
 
+#include "image/chat_images.h"
+
 namespace lockstep::engine {
 namespace {
 
@@ -7,6 +9,13 @@ namespace {
 constexpr double kMaxLogprobs = 1 << 27;
 
 }  // namespace
+
+Intake::Intake(const EnginePlan& plan, std::shared_ptr<const text::Tokenizer> tokenizer)
+    : plan_(plan),
+      tokenizer_(std::move(tokenizer)),
+      chat_template_(text::ChatTemplate::load(plan.model_path)) {
+  if (plan.takes_images) image_processor_ = image::Processor::load(plan.model_path);
+}
 
 worker::Submit Intake::accept(Request request) const {
   const SamplingParams& params = request.params;
@@ -20,7 +29,7 @@ worker::Submit Intake::accept(Request request) const {
     fail<InvalidArgument>("the logits processor is empty");
   if (!params.stop.empty()) tokenizer();
 
-  std::vector<TokenId> prompt = tokens_of(std::move(request.prompt));
+  auto [prompt, images] = prompt_of(std::move(request.prompt), std::move(request.images));
   check_length(std::ssize(prompt), params.max_tokens);
   check_output_size(std::ssize(prompt), params);
   for (const TokenId token : prompt) check_token(token, "the prompt");
@@ -32,6 +41,7 @@ worker::Submit Intake::accept(Request request) const {
           .params = std::move(request.params),
           .stream = request.stream,
           .lora = std::move(request.lora),
+          .images = std::move(images),
           .processor = std::move(request.logits_processor),
           .processor_argument = std::move(request.processor_argument)};
 }
@@ -50,14 +60,40 @@ void Intake::check_token(TokenId token, std::string_view place) const {
                         token, place, plan_.vocab_size - 1);
 }
 
-std::vector<TokenId> Intake::tokens_of(Prompt prompt) const {
+image::ImagePrompt Intake::prompt_of(Prompt prompt, std::vector<Image> images) const {
+  check_takes(images);
+  std::vector<TokenId> tokens = tokens_of(std::move(prompt), images);
+  if (!image_processor_ || (!tokenizer_ && images.empty())) return {std::move(tokens)};
+  return image::place_images(std::move(tokens), std::move(images), *image_processor_, tokenizer(),
+                             plan_.max_model_len);
+}
+
+std::vector<TokenId> Intake::tokens_of(Prompt prompt, std::vector<Image>& images) const {
   if (const auto* text = std::get_if<std::string>(&prompt)) {
     return tokenizer().encode(*text, /*add_special_tokens=*/true);
   }
-  if (const auto* chat = std::get_if<Chat>(&prompt)) {
-    return tokenizer().encode(chat_template_.render(*chat), /*add_special_tokens=*/false);
+  if (auto* chat = std::get_if<Chat>(&prompt)) {
+    return tokenizer().encode(render(std::move(*chat), images), /*add_special_tokens=*/false);
   }
   return std::get<std::vector<TokenId>>(std::move(prompt));
+}
+
+std::string Intake::render(Chat chat) const {
+  std::vector<Image> images;
+  return render(std::move(chat), images);
+}
+
+// The chat's own images join the others.
+std::string Intake::render(Chat chat, std::vector<Image>& images) const {
+  images = image::take_chat_images(chat, std::move(images));
+  check_takes(images);
+  if (plan_.takes_images) image::put_text_in_parts(chat);
+  return chat_template_.render(chat);
+}
+
+void Intake::check_takes(const std::vector<Image>& images) const {
+  if (!images.empty() && !plan_.takes_images)
+    fail<InvalidArgument>("the request has images, but {} is a text model", plan_.architecture);
 }
 
 void Intake::check_output_size(int64_t prompt_length, const SamplingParams& params) const {

@@ -43,8 +43,13 @@ Weight Context::matrix(std::string name, int64_t outputs, int64_t inputs, Range 
   return table_.declare({std::move(name), {outputs, inputs}, box}, layout);
 }
 
+Weight Context::rows(std::string name, const Shape& shape, Range own) {
+  return table_.declare(
+      {std::move(name), shape, Box::whole(shape).narrow(0, own.begin, own.size())});
+}
+
 Weight Context::vector(std::string name, int64_t size, Range own) {
-  return table_.declare({std::move(name), {size}, {{own.begin}, {own.size()}}});
+  return rows(std::move(name), {size}, own);
 }
 
 const LoraSite* Context::add_lora_site(const std::string& module, int64_t inputs,

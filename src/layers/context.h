@@ -47,6 +47,7 @@ class Context {
     size_t kv_block_stride = 0;
     Location placements;
     Location loads;
+    Location tiles;  ///< The tokens of encoded tiles.
   };
 
   Context(const Platform& platform, const EngineOptions& options, int rank, const Memory& memory);
@@ -59,6 +60,8 @@ class Context {
   /// The rows `own` of a matrix [outputs, inputs].
   Weight matrix(std::string name, int64_t outputs, int64_t inputs, Range own,
                 weights::WeightTable::Layout layout = weights::WeightTable::Layout::kAsStored);
+  /// The same of any tensor. Its later axes together are the matrix's inputs.
+  Weight rows(std::string name, const Shape& shape, Range own);
   Weight vector(std::string name, int64_t size, Range own);
   /// It lasts as long as the context. The layers that make drafts get none, and take no adapters.
   const LoraSite* add_lora_site(const std::string& module, int64_t inputs, const Split& outputs);
@@ -68,6 +71,7 @@ class Context {
   ExpertSlots& add_expert_slots(std::string block, int experts);
 
   int rank() const { return rank_; }
+  Location tiles() const { return memory_.tiles; }
   bool wants_drafts() const { return options_.speculative_method == SpeculativeMethod::kMtp; }
   Recorder recorder(int max_rows) const;
   weights::WeightTable& table() { return table_; }

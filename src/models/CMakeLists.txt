@@ -1,3 +1,4 @@
 lockstep_module(models
-  SOURCES config.cpp decoder.cpp deepseek.cpp granite.cpp llama.cpp model.cpp qwen.cpp rope.cpp
+  SOURCES config.cpp decoder.cpp deepseek.cpp granite.cpp idefics3.cpp llama.cpp model.cpp qwen.cpp
+          rope.cpp
   DEPENDS lockstep_layers)

@@ -9,12 +9,14 @@ using namespace layers;
 
 constexpr int kMaxLayers = 4096;
 
-std::string layer_name(int index) { return fmt::format("model.layers.{}", index); }
+std::string layer_name(const DecoderConfig& c, int index) {
+  return fmt::format("{}.layers.{}", c.prefix, index);
+}
 
 class DecoderLayer {
  public:
   DecoderLayer(Context& context, int index, const DecoderConfig& c)
-      : name_(layer_name(index)),
+      : name_(layer_name(c, index)),
         scale_(c.residual_scale),
         input_norm_(context, name_ + ".input_layernorm", c.hidden, c.norm_epsilon),
         attention_(make_attention(context, c)),
@@ -97,21 +99,25 @@ class DecoderEnds : public Model {
 class Decoder : public DecoderEnds {
  public:
   Decoder(Context& context, const DecoderConfig& c)
-      : DecoderEnds(context, {"model.embed_tokens", "model.norm", "lm_head"}, c, c.tied) {
+      : DecoderEnds(context, {c.prefix + ".embed_tokens", c.prefix + ".norm", "lm_head"}, c,
+                    c.tied) {
+    if (c.takes_images) tiles_ = context.tiles();
     for (int i = 0; i < c.layers; ++i) layers_.emplace_back(context, i, c);
     for (int i = context.wants_drafts() ? 1 : 0; i < c.prediction_layers; ++i)
-      context.table().ignore(layer_name(c.layers + i) + ".");
+      context.table().ignore(layer_name(c, c.layers + i) + ".");
   }
 
   Value record_hidden(Recorder& r, Rows rows) const override {
     const Value angles = record_angles(r);
     Value x = record_embedding(r);
+    if (tiles_) x = r.replace_rows(x, *tiles_);
     for (const DecoderLayer& layer : layers_)
       x = layer.record(r, x, angles, &layer == &layers_.back() ? rows : Rows::kAll);
     return x;
   }
 
  private:
+  std::optional<Location> tiles_;
   std::vector<DecoderLayer> layers_;
 };
 
@@ -184,8 +190,8 @@ ModelSpec make_spec(const DecoderConfig& c) {
   if (c.prediction_layers == 0) return spec;
   spec.drafter_has_experts = c.has_experts(c.layers);
   spec.build_drafter = [c](Context& context, Location states) {
-    context.table().set_draft_prefix(layer_name(c.layers) + ".");
-    return std::make_unique<PredictionLayer>(context, layer_name(c.layers), c, states);
+    context.table().set_draft_prefix(layer_name(c, c.layers) + ".");
+    return std::make_unique<PredictionLayer>(context, layer_name(c, c.layers), c, states);
   };
   return spec;
 }

@@ -12,12 +12,14 @@ namespace lockstep::models {
 
 /// The pre-norm decoder, with the options by which the families differ.
 struct DecoderConfig {
+  std::string prefix = "model";  ///< Of its tensors' names, but for the head.
   int vocab_size = 0;
   int hidden = 0;
   int layers = 0;
   int max_positions = 0;
   float norm_epsilon = 0;
   bool tied = false;
+  bool takes_images = false;
   std::variant<layers::Attention::Config, layers::LatentAttention::Config> attention;
   op::RotaryAngles rope;
 

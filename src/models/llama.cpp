@@ -30,11 +30,13 @@ LlamaConfig::LlamaConfig(const Config& config, const LlamaDefaults& defaults)
   rope = read_rope(config, heads().head_dim, max_positions).angles;
 }
 
-ModelSpec read_llama(const Config& config) {
+LlamaConfig read_llama_config(const Config& config) {
   LlamaConfig llama(config, {});
   llama.read_attention_bias(config);
   llama.mlp_bias = config.flag("mlp_bias", false);
-  return make_spec(llama);
+  return llama;
 }
+
+ModelSpec read_llama(const Config& config) { return make_spec(read_llama_config(config)); }
 
 }  // namespace lockstep::models

@@ -20,6 +20,7 @@ struct LlamaConfig : DecoderConfig {
   }
 };
 
+LlamaConfig read_llama_config(const Config& config);
 ModelSpec read_llama(const Config& config);
 
 }  // namespace lockstep::models

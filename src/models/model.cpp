@@ -8,6 +8,7 @@
 #include "base/hash.h"
 #include "models/deepseek.h"
 #include "models/granite.h"
+#include "models/idefics3.h"
 #include "models/llama.h"
 #include "models/qwen.h"
 
@@ -28,6 +29,8 @@ constexpr Family kFamilies[] = {
     {"DeepseekV2ForCausalLM", "deepseek_v2", read_deepseek_v2},
     {"DeepseekV3ForCausalLM", "deepseek_v3", read_deepseek_v3},
     {"GraniteMoeForCausalLM", "granitemoe", read_granite_moe},
+    {"Idefics3ForConditionalGeneration", "idefics3", read_idefics3},
+    {"SmolVLMForConditionalGeneration", "smolvlm", read_idefics3},
 };
 
 // A config that was saved without a model names no architecture, only its type.
@@ -56,10 +59,10 @@ bool with_config(const std::filesystem::path& path, const std::function<void(con
   return true;
 }
 
-void add_eos_token_ids(const Config& config, ModelSpec& spec) {
+void add_eos_token_ids(const Config& config, int vocab_size, std::vector<TokenId>& ids) {
   for (const int64_t id : config.integers("eos_token_id")) {
     // An id outside the vocabulary is never drawn, and small test models do have such ids.
-    if (id >= 0 && id < spec.vocab_size) spec.eos_token_ids.push_back(static_cast<TokenId>(id));
+    if (id >= 0 && id < vocab_size) ids.push_back(static_cast<TokenId>(id));
   }
 }
 
@@ -67,6 +70,8 @@ void add_eos_token_ids(const Config& config, ModelSpec& spec) {
 
 ModelSpec read_model_spec(const std::filesystem::path& folder) {
   ModelSpec spec;
+  // SmolVLM's text_config has a stale id, so this counts only for want of another.
+  std::vector<TokenId> text_model_eos;
   const bool found = with_config(folder / "config.json", [&](const Json& json) {
     const Config config(json);
     const Family& family = find_family(config);
@@ -78,11 +83,15 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
     spec = family.read(config);
     spec.architecture = family.architecture;
     spec.config_hash = hash_bytes(json.dump()).low;
-    add_eos_token_ids(config, spec);
+    add_eos_token_ids(config, spec.vocab_size, spec.eos_token_ids);
+    if (spec.vision)
+      add_eos_token_ids(config.section("text_config"), spec.vocab_size, text_model_eos);
   });
   if (!found) fail<ModelError>("{} has no config.json", folder.string());
-  with_config(folder / "generation_config.json",
-              [&](const Json& json) { add_eos_token_ids(Config(json), spec); });
+  with_config(folder / "generation_config.json", [&](const Json& json) {
+    add_eos_token_ids(Config(json), spec.vocab_size, spec.eos_token_ids);
+  });
+  if (spec.eos_token_ids.empty()) spec.eos_token_ids = text_model_eos;
   return spec;
 }
 

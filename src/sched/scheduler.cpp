@@ -1,6 +1,7 @@
 #include "sched/scheduler.h"
 
 #include <algorithm>
+#include <array>
 #include <ranges>
 #include <utility>
 
@@ -22,19 +23,23 @@ Hash128 salt_of(const Sequence& sequence) {
   return {.low = static_cast<uint64_t>(sequence.adapter - kNoAdapter)};
 }
 
-// Of all that the KV depends on, up to the end of a full block.
-Hash128 block_hash(Sequence& sequence, size_t block) {
-  std::vector<Hash128>& hashes = sequence.block_hashes;
-  while (hashes.size() <= block) {
-    const auto* tokens =
-        reinterpret_cast<const char*>(&sequence.tokens[hashes.size() * kBlockTokens]);
-    const Hash128 previous = hashes.empty() ? salt_of(sequence) : hashes.back();
-    hashes.push_back(hash_bytes({tokens, kBlockTokens * sizeof(TokenId)}, previous));
-  }
-  return hashes[block];
+template <typename T>
+Hash128 hash_more(Hash128 previous, std::span<const T> items) {
+  static_assert(std::has_unique_object_representations_v<T>);
+  return hash_bytes({reinterpret_cast<const char*>(items.data()), items.size_bytes()}, previous);
+}
+
+Hash128 hash_more(Hash128 previous, const Tile& tile, uint64_t number) {
+  return hash_more<uint64_t>(previous, std::array{tile.hash.low, tile.hash.high, number});
 }
 
 }  // namespace
+
+Scheduler::Scheduler(const Limits& limits)
+    : limits_(limits),
+      pool_(limits.blocks, limits.spare_blocks),
+      tiles_(limits.tile_tokens,
+             TilePool::slots_for(limits.tile_tokens, limits.max_tokens, limits.max_sequences)) {}
 
 void Scheduler::add(std::span<Sequence> samples, std::span<const TokenId> prompt) {
   samples.front().next_scored = samples.front().sampling.first_scored();
@@ -65,10 +70,12 @@ Step Scheduler::schedule() {
   }
   check_invariant(!step.plan.tokens.empty(), "every step makes progress");
 
+  tiles_.end_step(step.plan);
   step.plan.block_extent = pool_.extent();
   step.plan.is_mostly_prefill =
       2 * (step.owners.size() + step.hosted_owners.size()) < step.plan.tokens.size();
   ++counters_.steps;
+  counters_.encoded_tiles += std::ssize(step.plan.tiles);
   counters_.computed_tokens += std::ssize(step.plan.tokens);
   return step;
 }
@@ -135,11 +142,28 @@ std::vector<BlockId> Scheduler::find_cached(Sequence& sequence) const {
   return blocks;
 }
 
+// Of all that the KV depends on, up to the end of a full block.
+Hash128 Scheduler::block_hash(Sequence& sequence, size_t block) const {
+  std::vector<Hash128>& hashes = sequence.block_hashes;
+  while (hashes.size() <= block) {
+    const int begin = static_cast<int>(hashes.size()) * kBlockTokens;
+    Hash128 hash = hashes.empty() ? salt_of(sequence) : hashes.back();
+    hash = hash_more<TokenId>(hash, std::span(sequence.tokens).subspan(begin, kBlockTokens));
+    for (const Tile& tile :
+         tiles_within(sequence.tiles, limits_.tile_tokens, begin, begin + kBlockTokens)) {
+      hash = hash_more(hash, tile, tile.position);
+    }
+    hashes.push_back(hash);
+  }
+  return hashes[block];
+}
+
 // Plans the next chunk of running_[place]. Returns the place after it and after its new forks.
 size_t Scheduler::advance(size_t place, Step& step) {
   Sequence& sequence = *running_[place];
   const Chunk chunk = plan_chunk(place, step.plan);
   step.chunk_owners.push_back(&sequence);
+  plan_tiles(sequence, chunk, step);
 
   // Later sequences of this very step may use these: each layer writes all KV before it reads any.
   const int full_blocks = limits_.prefix_caching ? sequence.computed / kBlockTokens : 0;
@@ -179,6 +203,17 @@ Chunk Scheduler::plan_chunk(size_t place, StepPlan& plan) {
   plan.chunks.back().adapter = sequence.adapter;
   sequence.computed += rows;
   return plan.chunks.back();
+}
+
+void Scheduler::plan_tiles(const Sequence& sequence, const Chunk& chunk, Step& step) {
+  // Without the prefix cache, no request gains by another's work.
+  const uint64_t scope = limits_.prefix_caching ? 0 : sequence.request;
+  for (const Tile& tile : tiles_within(sequence.tiles, limits_.tile_tokens, chunk.position,
+                                       chunk.position + chunk.rows)) {
+    if (tiles_.place(tile, hash_more(salt_of(sequence), tile, scope), chunk, step.plan))
+      step.tile_owners.push_back(
+          {sequence.request, static_cast<size_t>(&tile - sequence.tiles.data())});
+  }
 }
 
 void Scheduler::plan_draws(Sequence& sequence, int row, Step& step) {
@@ -269,6 +304,7 @@ void Scheduler::change_adapter(std::span<Sequence> samples, int32_t adapter) {
 void Scheduler::forget_kv() {
   while (!running_.empty()) requeue(*running_.back());
   pool_.clear();
+  tiles_.clear();
 }
 
 void Scheduler::release_blocks(Sequence& sequence) {

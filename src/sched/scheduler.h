@@ -7,6 +7,7 @@
 #include "sched/block_pool.h"
 #include "sched/sampling_state.h"
 #include "sched/step_plan.h"
+#include "sched/tile_pool.h"
 
 namespace lockstep::sched {
 
@@ -19,6 +20,7 @@ struct Sequence {
   int max_length = 0;  ///< Of its tokens; no draft goes past it.
   /// Ids are never reused, so the prefix cache tells an adapter's versions apart.
   int32_t adapter = kNoAdapter;
+  std::span<const Tile> tiles;  ///< By position.
 
   std::vector<TokenId> tokens;  ///< The prompt and the output so far.
   int prompt_length = 0;
@@ -47,11 +49,17 @@ struct Sequence {
   }
 };
 
+struct TileOwner {
+  RequestId request = 0;
+  size_t tile = 0;  ///< In Sequence::tiles.
+};
+
 struct Step {
   StepPlan plan;
   std::vector<Sequence*> owners;  ///< Of each of the plan's samples.
   std::vector<Sequence*> hosted_owners;
   std::vector<Sequence*> chunk_owners;
+  std::vector<TileOwner> tile_owners;  ///< Of each of the plan's tiles, which lack their pixels.
 };
 
 /// Continuous batching, first come first served. Each step gives the running sequences their next
@@ -65,6 +73,7 @@ class Scheduler {
     int blocks = 0;
     int spare_blocks = 0;  ///< See BlockPool.
     bool prefix_caching = true;
+    int tile_tokens = 0;
   };
 
   struct Counters {
@@ -75,10 +84,10 @@ class Scheduler {
     int64_t preemptions = 0;
     int64_t accepted_drafts = 0;
     int64_t rejected_drafts = 0;
+    int64_t encoded_tiles = 0;
   };
 
-  explicit Scheduler(const Limits& limits)
-      : limits_(limits), pool_(limits.blocks, limits.spare_blocks) {}
+  explicit Scheduler(const Limits& limits);
 
   /// Queues the samples of one prompt. Each must fit the KV cache alone, at its full length.
   void add(std::span<Sequence> samples, std::span<const TokenId> prompt);
@@ -99,8 +108,8 @@ class Scheduler {
   /// Gives all samples of a request another adapter. The running ones go back to wait.
   void change_adapter(std::span<Sequence> samples, int32_t adapter);
 
-  /// For when no KV is valid any more: empties the prefix cache, and sends the running sequences
-  /// back to wait.
+  /// For when no KV is valid any more: forgets all prefixes and tiles, and sends the running
+  /// sequences back to wait.
   void forget_kv();
 
   const Counters& counters() const { return counters_; }
@@ -111,8 +120,10 @@ class Scheduler {
   void requeue(Sequence& sequence);
   bool admit(Sequence& sequence);
   std::vector<BlockId> find_cached(Sequence& sequence) const;
+  Hash128 block_hash(Sequence& sequence, size_t block) const;
   size_t advance(size_t place, Step& step);
   Chunk plan_chunk(size_t place, StepPlan& plan);
+  void plan_tiles(const Sequence& sequence, const Chunk& chunk, Step& step);
   static void plan_draws(Sequence& sequence, int row, Step& step);
   void plan_scores(Sequence& sequence, const Chunk& chunk, Step& step);
   void fork(const Sequence& leader, Sequence& follower);
@@ -120,6 +131,7 @@ class Scheduler {
 
   Limits limits_;
   BlockPool pool_;
+  TilePool tiles_;
   std::vector<Sequence*> running_;  // Oldest first.
   std::deque<Sequence*> waiting_;
   int seats_ = 0;  // The running sequences and their followers.

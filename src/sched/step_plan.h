@@ -13,18 +13,27 @@ struct BlockCopy {
   BlockId source = 0;
 };
 
-/// All that a rank needs for one step. Ranks keep nothing between steps but the KV cache, and the
-/// last rows' states for the drafts that follow.
+/// A tile of an image, to be encoded into a slot.
+struct TileInput {
+  int32_t slot = 0;
+  int32_t adapter = kNoAdapter;
+  std::vector<uint8_t> pixels;
+};
+
+/// All that a rank needs for one step. Ranks keep nothing between steps but the KV cache, the
+/// encoded tiles, and the last rows' states for the drafts that follow.
 struct StepPlan {
   bool is_draft = false;           ///< A pass of the prediction layer, not a step of the model.
   bool is_mostly_prefill = false;  ///< Only for the profile.
   int32_t block_extent = 0;        ///< The blocks below it need memory.
   std::vector<BlockCopy> copies;   ///< In order, before the model runs.
+  std::vector<TileInput> tiles;    ///< Likewise.
   std::vector<TokenId> tokens;
   std::vector<Chunk> chunks;
   std::vector<BlockId> block_table;
-  std::vector<int32_t>
-      source_rows;  ///< For a draft: the row of the plan before that has its state.
+  /// For a draft, the row of the plan before that has its state. Otherwise none, or for each token
+  /// its row among the encoded tiles.
+  std::vector<int32_t> source_rows;
   std::vector<SampleRow> samples;
   std::vector<SampleRow> hosted_samples;  ///< Those with a logits processor.
   std::vector<LogitAdjustment> adjustments;

@@ -11,8 +11,9 @@ namespace {
 // What each random byte stands for. Activations keep their size through such weights.
 std::array<BFloat16, 256> levels_for(const TensorPart& part) {
   const bool is_matrix = part.shape.ndim() > 1;
+  const int64_t inputs = part.shape.numel() / part.shape[0];
   const float centre = is_matrix || part.name.ends_with("bias") ? 0 : 1;
-  const float bound = is_matrix ? std::sqrt(3.0F / part.shape[1]) : 0.25F;
+  const float bound = is_matrix ? std::sqrt(3.0F / inputs) : 0.25F;
   std::array<BFloat16, 256> levels;
   for (size_t i = 0; i < levels.size(); ++i) {
     levels[i] = BFloat16(centre + bound * (static_cast<float>(i) - 127.5F) / 128);

@@ -71,6 +71,11 @@ std::optional<std::string> gather(ModelFiles files, const fs::path& snapshot,
                            "chat_template.jinja", "chat_template.json", "tokenizer.json"}) {
     obtain(file);
   }
+  if (read_file(snapshot / "config.json").value_or("").find("\"vision_config\"") !=
+      std::string::npos) {
+    obtain("processor_config.json");
+    obtain("preprocessor_config.json");
+  }
   if (files == ModelFiles::kConfigAndTokenizer || obtain(kWeightsFile)) return std::nullopt;
 
   if (!obtain(kShardIndexFile)) return fmt::format("{} or {}", kWeightsFile, kShardIndexFile);

@@ -29,7 +29,8 @@ class WeightIo {
     TensorView values;
   };
 
-  Placed in_weight(size_t part, const Box& box, const TensorView& values) const;
+  std::vector<Placed> in_weight(size_t part, const Box& box, const TensorView& values) const;
+  static std::vector<Placed> flatten(const Placed& kernel, const Shape& whole);
   void add_piece(size_t part, int64_t row, int64_t column, const TensorView& piece);
 
   Platform& platform_;

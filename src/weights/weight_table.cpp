@@ -8,6 +8,7 @@ namespace lockstep::weights {
 
 Weight WeightTable::declare(TensorPart part, Layout layout) {
   Weight weight{start_ + bytes_, precision_.stored(part.name, part.shape), part.box.extent};
+  if (part.shape.ndim() > 2) weight.shape = {weight.shape[0], part.shape.numel() / part.shape[0]};
   if (layout == Layout::kTransposed) std::swap(weight.shape[0], weight.shape[1]);
   bytes_ += platform_.weight_bytes(weight.dtype, weight.shape);
   shapes_.emplace(part.name, part.shape);

@@ -20,6 +20,7 @@ class WeightTable {
   WeightTable(const Platform& platform, const Precision& precision, Location start)
       : platform_(platform), precision_(precision), start_(start) {}
 
+  /// A convolution's kernel becomes a matrix with a row for each output, and is cut by those alone.
   Weight declare(TensorPart part, Layout layout = Layout::kAsStored);
   /// From now on the part's memory stands for the same box of another tensor of that shape.
   void reassign(size_t part, std::string name) { parts_[part].name = std::move(name); }

@@ -17,6 +17,8 @@ lockstep_module(worker
     replica.cpp
     resource_plan.cpp
     sample_reader.cpp
+    tile_cutter.cpp
+    tile_encoder.cpp
     weight_exchange.cpp
     weight_store.cpp
-  DEPENDS lockstep_models lockstep_sched lockstep_text)
+  DEPENDS lockstep_image lockstep_models lockstep_sched lockstep_text)

@@ -10,6 +10,15 @@ bool contains(const std::vector<TokenId>& tokens, TokenId token) {
   return std::ranges::find(tokens, token) != tokens.end();
 }
 
+std::vector<sched::Tile> tiles_of(std::span<const image::PlacedImage> images) {
+  std::vector<sched::Tile> tiles;
+  for (const image::PlacedImage& image : images) {
+    for (size_t i = 0; i < image.tile_positions.size(); ++i)
+      tiles.push_back({image.tile_positions[i], hash_bytes(std::to_string(i), image.hash)});
+  }
+  return tiles;
+}
+
 }  // namespace
 
 ActiveRequest::ActiveRequest(Submit submit, const LoadedAdapter* adapter,
@@ -20,6 +29,7 @@ ActiveRequest::ActiveRequest(Submit submit, const LoadedAdapter* adapter,
       adapter_version_(adapter != nullptr ? adapter->info.version : 0),
       token_limit_(std::min<int>(submit_.params.max_tokens, max_model_len - submit_.prompt.size())),
       unfinished_(submit_.params.n),
+      tiles_(tiles_of(submit_.images)),
       samples_(submit_.params.n) {
   const SamplingParams& params = submit_.params;
   for (int index = 0; index < params.n; ++index) {
@@ -33,7 +43,7 @@ ActiveRequest::ActiveRequest(Submit submit, const LoadedAdapter* adapter,
       sequences_.push_back({submit_.id, index, sched::SamplingState(rules, params, seed),
                             processor() != nullptr && may_generate(),
                             static_cast<int>(submit_.prompt.size()) + token_limit_,
-                            adapter != nullptr ? adapter->id : kNoAdapter});
+                            adapter != nullptr ? adapter->id : kNoAdapter, tiles_});
     }
   }
 }

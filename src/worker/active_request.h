@@ -22,6 +22,7 @@ class ActiveRequest {
   std::span<const TokenId> prompt() const { return submit_.prompt; }
   std::span<sched::Sequence> sequences() { return sequences_; }
   const std::string& lora() const { return submit_.lora; }
+  std::span<const image::PlacedImage> images() const { return submit_.images; }
   int samples() const { return submit_.params.n; }
   int unfinished() const { return unfinished_; }
   bool may_generate() const { return token_limit_ > 0; }
@@ -61,6 +62,7 @@ class ActiveRequest {
   int64_t adapter_version_;
   int token_limit_;
   int unfinished_;
+  std::vector<sched::Tile> tiles_;
   std::vector<sched::Sequence> sequences_;
   std::vector<Sample> samples_;
   std::vector<PositionLogprobs> prompt_logprobs_;

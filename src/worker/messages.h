@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/wire.h"
+#include "image/prompt.h"
 #include "lockstep/info.h"
 #include "lockstep/request.h"
 #include "sched/step_plan.h"
@@ -20,6 +21,7 @@ struct Submit {
   SamplingParams params;
   bool stream = false;
   std::string lora;
+  std::vector<image::PlacedImage> images;
   /// These two cannot leave the process.
   std::shared_ptr<const LogitsProcessor> processor;
   std::shared_ptr<void> processor_argument;
@@ -63,9 +65,9 @@ inline constexpr int64_t EngineStats::* kCounters[] = {
     &EngineStats::steps,           &EngineStats::prompt_tokens,    &EngineStats::generated_tokens,
     &EngineStats::computed_tokens, &EngineStats::cached_tokens,    &EngineStats::prefill_chunks,
     &EngineStats::preemptions,     &EngineStats::kv_tokens_in_use, &EngineStats::peak_kv_tokens,
-    &EngineStats::accepted_drafts, &EngineStats::rejected_drafts};
+    &EngineStats::accepted_drafts, &EngineStats::rejected_drafts,  &EngineStats::encoded_tiles};
 
-void wire_fields(auto& a, Submit& m) { a(m.id, m.prompt, m.params, m.stream, m.lora); }
+void wire_fields(auto& a, Submit& m) { a(m.id, m.prompt, m.params, m.stream, m.lora, m.images); }
 void wire_fields(auto& a, Abort& m) { a(m.id, m.error); }
 void wire_fields(auto& a, Control& m) {
   a(m.kind, m.level, m.tags.weights, m.tags.kv_cache, m.folder, m.adapter, m.source, m.config_json);
@@ -78,13 +80,22 @@ void wire_fields(auto& a, Samples& m) { a(m.results, m.logprobs); }
 namespace lockstep::sched {
 
 void wire_fields(auto& a, BlockCopy& m) { a(m.destination, m.source); }
+void wire_fields(auto& a, TileInput& m) { a(m.slot, m.adapter, m.pixels); }
 
 void wire_fields(auto& a, StepPlan& m) {
-  a(m.is_draft, m.is_mostly_prefill, m.block_extent, m.copies, m.tokens, m.chunks, m.block_table,
-    m.source_rows, m.samples, m.hosted_samples, m.adjustments, m.listed_tokens);
+  a(m.is_draft, m.is_mostly_prefill, m.block_extent, m.copies, m.tiles, m.tokens, m.chunks,
+    m.block_table, m.source_rows, m.samples, m.hosted_samples, m.adjustments, m.listed_tokens);
 }
 
 }  // namespace lockstep::sched
+
+namespace lockstep::image {
+
+void wire_fields(auto& a, PlacedImage& m) {
+  a(m.source, m.hash.low, m.hash.high, m.tile_positions);
+}
+
+}  // namespace lockstep::image
 
 namespace lockstep::weights {
 
@@ -102,6 +113,9 @@ void wire_fields(auto& a, Shape& m) {
   if constexpr (std::is_same_v<decltype(a), wire::Reader&>) m = Shape(dims);
 }
 
+void wire_fields(auto& a, EncodedImage& m) { a(m.bytes); }
+void wire_fields(auto& a, RgbImage& m) { a(m.width, m.height, m.pixels); }
+void wire_fields(auto& a, ImageReference& m) { a(m.text); }
 void wire_fields(auto& a, Box& m) { a(m.offset, m.extent); }
 void wire_fields(auto& a, Rendezvous& m) { a(m.host, m.port, m.process, m.processes, m.prefix); }
 void wire_fields(auto& a, Chunk& m) {

@@ -21,27 +21,30 @@ std::vector<int32_t> select_output_rows(sched::StepPlan& plan) {
 }  // namespace
 
 ModelRunner::ModelRunner(const models::ModelSpec& spec, const EngineOptions& options,
-                         const EnginePlan& plan, Platform& platform, RankGroups& groups)
-    : ModelRunner(spec, options, plan, platform, groups,
+                         const EnginePlan& plan, Platform& platform, RankGroups& groups,
+                         const image::Processor* images)
+    : ModelRunner(spec, options, plan, platform, groups, images,
                   ModelShare(spec, options, groups.tp().rank(), platform)) {}
 
 ModelRunner::ModelRunner(const models::ModelSpec& spec, const EngineOptions& options,
                          const EnginePlan& plan, Platform& platform, RankGroups& groups,
-                         const ModelShare& sizes)
+                         const image::Processor* images, const ModelShare& sizes)
     : platform_(platform),
       groups_(groups),
+      images_(images),
       compile_options_(groups.compile_options()),
       kv_block_bytes_(sizes.kv_block_bytes()),
       weights_(platform, MemoryTag::kWeights, sizes.weights().bytes()),
       kv_cache_(platform, MemoryTag::kKvCache,
                 plan.kv_cache_tokens / kBlockTokens * kv_block_bytes_),
       hidden_(platform, MemoryTag::kScratch, sizes.hidden_bytes()),
+      tiles_(platform, MemoryTag::kScratch, sizes.tile_slots_bytes()),
       placements_(platform, MemoryTag::kScratch, sizes.slot_count() * sizeof(int32_t)),
       loads_(platform, MemoryTag::kScratch, sizes.slot_count() * sizeof(int64_t)),
       reader_(platform, kHeadRows, spec.vocab_size),
       share_(spec, options, groups.tp().rank(), platform,
              {.layers = {weights_.start(), kv_cache_.start(), kv_block_bytes_, placements_.start(),
-                         loads_.start()},
+                         loads_.start(), tiles_.start()},
               .hidden = hidden_.start()}),
       balancer_(share_, options, platform, groups, placements_, loads_) {
   compile_options_.eager = options.enforce_eager;
@@ -54,6 +57,7 @@ void ModelRunner::sleep() {
   balancer_.sleep();
   kv_cache_.decommit();
   hidden_.decommit();
+  tiles_.decommit();
   reader_.decommit();
   platform_.synchronize();
   groups_.suspend();
@@ -75,6 +79,7 @@ void ModelRunner::recompile() {
 void ModelRunner::drop_programs() {
   programs_.clear();
   detour_.reset();
+  encoder_.reset();
 }
 
 void ModelRunner::compile() {
@@ -89,6 +94,7 @@ Samples ModelRunner::run(sched::StepPlan plan, const ProcessLogits& process) {
   const Programs& programs = programs_.at(plan.is_draft ? Role::kDrafter : Role::kTarget);
   profile_.set_in_prefill(plan.is_mostly_prefill);
   prepare_cache(plan);
+  encode_tiles(plan);
   std::vector<int32_t> output_rows;
   if (share_.hidden_rows() == models::Rows::kOutput) output_rows = select_output_rows(plan);
   programs.body->launch({.tokens = plan.tokens,
@@ -113,6 +119,14 @@ void ModelRunner::prepare_cache(const sched::StepPlan& plan) {
   for (const auto [destination, source] : plan.copies) {
     platform_.copy(kv_cache_.start() + destination * kv_block_bytes_,
                    kv_cache_.start() + source * kv_block_bytes_, kv_block_bytes_);
+  }
+}
+
+void ModelRunner::encode_tiles(const sched::StepPlan& plan) {
+  for (const sched::TileInput& tile : plan.tiles) {
+    if (!encoder_) encoder_.emplace(share_, compile_options_, platform_, images_->normalization());
+    tiles_.grow_to((tile.slot + 1) * share_.tile_bytes());
+    encoder_->encode(tile, tiles_.start() + tile.slot * share_.tile_bytes());
   }
 }
 

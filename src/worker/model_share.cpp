@@ -1,15 +1,20 @@
 #include "worker/model_share.h"
 
+#include "sched/tile_pool.h"
+
 namespace lockstep::worker {
 
 ModelShare::ModelShare(const models::ModelSpec& spec, const EngineOptions& options, int rank,
                        const Platform& platform, const Memory& memory)
     : spec_(spec),
       max_tokens_(options.max_num_batched_tokens),
+      tile_slots_(
+          sched::TilePool::slots_for(spec.tile_tokens(), max_tokens_, options.max_num_seqs)),
       hidden_(memory.hidden),
       context_(platform, options, rank, memory.layers),
       target_(spec.build(context_)),
-      drafter_(context_.wants_drafts() ? spec.build_drafter(context_, draft_states()) : nullptr) {}
+      drafter_(context_.wants_drafts() ? spec.build_drafter(context_, draft_states()) : nullptr),
+      encoder_(spec.vision ? spec.build_encoder(context_) : nullptr) {}
 
 std::vector<Role> ModelShare::roles() const {
   if (drafter_) return {Role::kTarget, Role::kDrafter};
@@ -33,6 +38,26 @@ Program ModelShare::record_head(Role role, int max_rows,
                                 const std::function<void(Recorder&, Value)>& use) const {
   Recorder r = context_.recorder(max_rows);
   use(r, model(role).record_logits(r, r.gather_rows(hidden_, spec_.hidden_size)));
+  return std::move(r).finish();
+}
+
+ModelShare::EncoderMemory ModelShare::encoder_memory(Location start) const {
+  const size_t pixels = sizeof(float) * vision().patches() * vision().patch_width();
+  const size_t patches = sizeof(float) * vision().patches() * vision().hidden;
+  return {start, start + pixels, start + pixels + patches, pixels + patches + tile_bytes()};
+}
+
+Program ModelShare::record_patches(const EncoderMemory& memory) const {
+  Recorder r = context_.recorder(vision().patches());
+  const Value pixels = r.gather_rows(memory.pixels, vision().patch_width());
+  r.store_rows(encoder_->record_patches(r, pixels), memory.patches);
+  return std::move(r).finish();
+}
+
+Program ModelShare::record_tile_tokens(const EncoderMemory& memory) const {
+  Recorder r = context_.recorder(vision().tokens());
+  const Value merged = r.gather_rows(memory.patches, vision().merged_width());
+  r.store_rows(encoder_->record_tokens(r, merged), memory.tokens);
   return std::move(r).finish();
 }
 

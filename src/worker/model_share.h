@@ -15,12 +15,21 @@ inline constexpr int kHeadRows = 64;
 enum class Role : uint8_t { kTarget, kDrafter };
 
 /// One rank's share of a model, which records two programs for each role: the body, from tokens to
-/// hidden states, and the head, from some of those to samples. It takes no platform memory.
+/// hidden states, and the head, from some of those to samples. A vision encoder has two more. It
+/// takes no platform memory.
 class ModelShare {
  public:
   struct Memory {
     layers::Context::Memory layers;
     Location hidden;
+  };
+
+  /// A tile at its three stages.
+  struct EncoderMemory {
+    Location pixels;
+    Location patches;
+    Location tokens;
+    size_t bytes = 0;
   };
 
   /// With the default `memory` the programs cannot run, but all sizes are right.
@@ -46,6 +55,16 @@ class ModelShare {
   Program record_head(Role role, int max_rows,
                       const std::function<void(Recorder&, Value)>& use) const;
 
+  /// Of one encoded tile, and of all the slots for them. 0 for a text model.
+  size_t tile_bytes() const { return sizeof(float) * spec_.hidden_size * spec_.tile_tokens(); }
+  size_t tile_slots_bytes() const { return tile_bytes() * tile_slots_; }
+  bool takes_images() const { return encoder_ != nullptr; }
+  /// These are for a model that takes images.
+  const models::VisionSpec& vision() const { return *spec_.vision; }
+  EncoderMemory encoder_memory(Location start = {}) const;
+  Program record_patches(const EncoderMemory& memory) const;
+  Program record_tile_tokens(const EncoderMemory& memory) const;
+
  private:
   size_t rows_bytes() const { return sizeof(float) * spec_.hidden_size * max_tokens_; }
   Location draft_states() const { return hidden_ + rows_bytes(); }
@@ -55,10 +74,12 @@ class ModelShare {
 
   const models::ModelSpec& spec_;
   int max_tokens_;
+  int tile_slots_;
   Location hidden_;
   layers::Context context_;
   std::unique_ptr<models::Model> target_;
   std::unique_ptr<models::Model> drafter_;
+  std::unique_ptr<models::VisionEncoder> encoder_;
 };
 
 }  // namespace lockstep::worker

@@ -76,6 +76,21 @@ std::string best_common_kernel_set(const std::vector<Introduction>& ranks) {
   return common.back();
 }
 
+std::unique_ptr<const image::Processor> load_image_processor(const EngineOptions& options,
+                                                             const models::ModelSpec& spec) {
+  if (!spec.vision) return nullptr;
+  auto processor = std::make_unique<const image::Processor>(image::Processor::load(options.model));
+  if (processor->tile_size() != spec.vision->tile_size ||
+      processor->tokens_per_tile() != spec.tile_tokens()) {
+    fail<ModelError>(
+        "the image processor in {} makes tiles of {} pixels and {} tokens, but the model takes "
+        "those of {} and {}",
+        options.model, processor->tile_size(), processor->tokens_per_tile(), spec.vision->tile_size,
+        spec.tile_tokens());
+  }
+  return processor;
+}
+
 comm::Group group_of_everyone(comm::World& world) {
   std::vector<int> ranks(world.size());
   std::iota(ranks.begin(), ranks.end(), 0);
@@ -90,7 +105,10 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
       options_(std::move(options)),
       mesh_(options_.data_parallel_size, options_.tensor_parallel_size),
       everyone_(group_of_everyone(world)) {
-  run_together(everyone_, [&] { spec_ = models::read_model_spec(options_.model); });
+  run_together(everyone_, [&] {
+    spec_ = models::read_model_spec(options_.model);
+    image_processor_ = load_image_processor(options_, spec_);
+  });
   const PlatformOptions platform_options = share_host();
   run_together(everyone_, [&] { platform_ = make_platform(platform_options); });
   agree_on_plan();
@@ -105,7 +123,7 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
   const auto poll = [&world] {
     if (const auto cause = world.failure()) throw CommError(*cause);
   };
-  runner_.emplace(spec_, options_, plan_, *platform_, *groups_);
+  runner_.emplace(spec_, options_, plan_, *platform_, *groups_, image_processor_.get());
   weights_.emplace(*platform_, runner_->weight_memory(), runner_->weight_table(), groups, poll);
   adapters_.emplace(*platform_, *runner_, *weights_, groups);
   controller_.emplace(*runner_, *weights_, *adapters_, driven(), groups.peers, caller);
@@ -181,7 +199,8 @@ sched::Scheduler::Limits Rank::scheduler_limits() const {
           .spare_blocks = options_.kv_cache_tokens
                               ? blocks
                               : static_cast<int>(std::min<int64_t>(spare, blocks)),
-          .prefix_caching = options_.enable_prefix_caching};
+          .prefix_caching = options_.enable_prefix_caching,
+          .tile_tokens = spec_.tile_tokens()};
 }
 
 void Rank::add_stats(EngineStats& stats) {
@@ -207,6 +226,7 @@ Replica::Config Rank::replica_config(std::function<void(Report)> report) {
           .drafts = drafts_per_step(options_),
           .resets_alone = options_.rendezvous.has_value(),
           .tokenizer = tokenizer_,
+          .image_processor = image_processor_.get(),
           .run_step = run_step,
           .run_control = run_control,
           .add_rank_stats = [this](EngineStats& stats) { add_stats(stats); },

@@ -53,6 +53,7 @@ class Rank {
   comm::Mesh mesh_;
   comm::Group everyone_;
   models::ModelSpec spec_;
+  std::unique_ptr<const image::Processor> image_processor_;
   EnginePlan plan_;
   std::shared_ptr<const text::Tokenizer> tokenizer_;
   std::unique_ptr<Platform> platform_;

@@ -131,12 +131,21 @@ void Replica::follow_adapters() {
 
 // With no work of its own, the step is empty and only serves the other replicas' tokens.
 void Replica::step() {
-  const sched::Step step = can_step() ? scheduler_.schedule() : sched::Step();
+  sched::Step step = can_step() ? scheduler_.schedule() : sched::Step();
+  cut_tiles(step);
   commit_all(step, config_.run_step(step.plan, [&](size_t first, const TensorView& logits) {
     process_logits(std::span(step.hosted_owners).subspan(first, logits.shape[0]), logits);
   }));
   draft(step);
   ++unreported_steps_;
+}
+
+void Replica::cut_tiles(sched::Step& step) {
+  for (size_t i = 0; i < step.tile_owners.size(); ++i) {
+    const auto [request, tile] = step.tile_owners[i];
+    step.plan.tiles[i].pixels =
+        cutter_.cut(*config_.image_processor, requests_.at(request).images(), tile);
+  }
 }
 
 void Replica::commit_all(const sched::Step& step, const Samples& samples) {
@@ -238,7 +247,8 @@ void Replica::report(int most_unreported_steps) {
                   .kv_tokens_in_use = int64_t{scheduler_.pool().in_use()} * kBlockTokens,
                   .peak_kv_tokens = int64_t{scheduler_.pool().peak_in_use()} * kBlockTokens,
                   .accepted_drafts = counters.accepted_drafts,
-                  .rejected_drafts = counters.rejected_drafts};
+                  .rejected_drafts = counters.rejected_drafts,
+                  .encoded_tiles = counters.encoded_tiles};
   config_.add_rank_stats(report.stats);
   config_.report(std::move(report));
 }

@@ -8,6 +8,7 @@
 #include "worker/active_request.h"
 #include "worker/host_detour.h"
 #include "worker/pacer.h"
+#include "worker/tile_cutter.h"
 
 namespace lockstep::worker {
 
@@ -23,6 +24,7 @@ class Replica {
     int drafts = 0;
     bool resets_alone = false;  ///< No other replica hears of its reset_prefix_cache.
     std::shared_ptr<const text::Tokenizer> tokenizer;
+    const image::Processor* image_processor = nullptr;
     std::function<Samples(const sched::StepPlan&, const ProcessLogits&)> run_step;
     std::function<Status(const Control&)> run_control;
     std::function<void(EngineStats&)> add_rank_stats;
@@ -48,6 +50,7 @@ class Replica {
   const LoadedAdapter* find_adapter(const std::string& name) const;
   void follow_adapters();
   void step();
+  void cut_tiles(sched::Step& step);
   void commit_all(const sched::Step& step, const Samples& samples);
   void draft(const sched::Step& step);
   void process_logits(std::span<sched::Sequence* const> owners, const TensorView& logits);
@@ -57,6 +60,7 @@ class Replica {
 
   Config config_;
   sched::Scheduler scheduler_;
+  TileCutter cutter_;
   Status status_;
   std::optional<Control> call_;  // It waits for the other replicas to make theirs.
   bool is_closed_ = false;

@@ -27,12 +27,20 @@ void count_heads(const Program& body, RankPlan& plan) {
   }
 }
 
+size_t scratch_for_images(const ModelShare& share, const Platform& platform, bool eager) {
+  if (!share.takes_images()) return 0;
+  const ModelShare::EncoderMemory memory = share.encoder_memory();
+  return share.tile_slots_bytes() + memory.bytes +
+         platform.scratch_bytes(share.record_patches(memory), eager) +
+         platform.scratch_bytes(share.record_tile_tokens(memory), eager);
+}
+
 RankPlan plan_rank(const ModelShare& share, const Platform& platform, bool eager) {
   RankPlan plan{.weight_bytes = static_cast<int64_t>(share.weights().bytes()),
                 .kv_bytes_per_token = static_cast<int64_t>(share.kv_block_bytes() / kBlockTokens)};
   for (const layers::ExpertSlots& layer : share.expert_slots())
     plan.expert_bytes += layer.slots.own.size() * static_cast<int64_t>(layer.slot_bytes);
-  plan.scratch_bytes = share.hidden_bytes();
+  plan.scratch_bytes = share.hidden_bytes() + scratch_for_images(share, platform, eager);
   for (const Role role : share.roles()) {
     const Program body = share.record_body(role);
     plan.scratch_bytes += platform.scratch_bytes(body, eager) +
@@ -110,7 +118,8 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
                   .architecture = spec.architecture,
                   .dtype = std::string(to_string(weights::Precision(options).compute)),
                   .vocab_size = spec.vocab_size,
-                  .max_model_len = resolve_max_model_len(spec, options)};
+                  .max_model_len = resolve_max_model_len(spec, options),
+                  .takes_images = spec.vision.has_value()};
   const int tp = options.tensor_parallel_size;
   for (int rank = 0; rank < options.data_parallel_size * tp; ++rank) {
     if (rank >= tp && !spec.uses_experts(options)) {
