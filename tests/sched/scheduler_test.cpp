@@ -14,8 +14,24 @@ namespace {
 
 const SamplingRules kRules{.vocab_size = 1000};
 
-uint64_t hash_of(std::span<const TokenId> tokens) {
-  return std::accumulate(tokens.begin(), tokens.end(), uint64_t{1}, hash_combine);
+constexpr int kTileTokens = 12;
+
+// What the encoder makes of a row of a tile, whose one pixel is all that there is to it.
+uint64_t encode(uint8_t pixel, int row, int32_t adapter) {
+  return hash_combine(hash_combine(pixel, row), adapter);
+}
+
+// The state after a sequence's first tokens, worked out with no cache.
+uint64_t state_after(const Sequence& sequence, size_t length) {
+  std::vector<uint64_t> inputs(sequence.tokens.begin(), sequence.tokens.end());
+  for (const Tile& tile : sequence.tiles) {
+    for (int row = 0; row < kTileTokens; ++row)
+      inputs.at(tile.position + row) = encode(tile.hash.low, row, sequence.adapter);
+  }
+  uint64_t state = 1;
+  for (const uint64_t input : std::span(inputs).first(length))
+    state = hash_combine(state, hash_combine(input, sequence.adapter));
+  return state;
 }
 
 TokenId next_token(uint64_t state, int sample) { return hash_combine(state, sample) % 3; }
@@ -24,16 +40,23 @@ TokenId next_token(uint64_t state, int sample) { return hash_combine(state, samp
 // wrong, stale or missing entry changes every later token.
 class HashingModel {
  public:
+  void forget_tiles() { tile_rows_.clear(); }
+
   std::vector<uint64_t> run(const StepPlan& plan) {
     cache_.resize(plan.block_extent);
     for (const auto [destination, source] : plan.copies) cache_.at(destination) = cache_.at(source);
-    const auto slot = [&](const Chunk& chunk, int position) -> TokenId& {
+    const auto slot = [&](const Chunk& chunk, int position) -> uint64_t& {
       return cache_.at(plan.block_table.at(chunk.table_offset +
                                            position / kBlockTokens))[position % kBlockTokens];
     };
+    for (const TileInput& tile : plan.tiles) {
+      for (int row = 0; row < kTileTokens; ++row)
+        tile_rows_[tile.slot * kTileTokens + row] = encode(tile.pixels.at(0), row, tile.adapter);
+    }
     for (const Chunk& chunk : plan.chunks) {
       for (int i = 0; i < chunk.rows; ++i)
-        slot(chunk, chunk.position + i) = plan.tokens[chunk.first_row + i];
+        slot(chunk, chunk.position + i) =
+            hash_combine(input(plan, chunk.first_row + i), chunk.adapter);
     }
     std::vector<uint64_t> hidden;
     for (const Chunk& chunk : plan.chunks) {
@@ -47,12 +70,20 @@ class HashingModel {
   }
 
  private:
-  std::vector<std::array<TokenId, kBlockTokens>> cache_;
+  uint64_t input(const StepPlan& plan, int row) const {
+    const bool is_token =
+        plan.is_draft || plan.source_rows.empty() || plan.source_rows.at(row) == kNoRow;
+    return is_token ? plan.tokens[row] : tile_rows_.at(plan.source_rows[row]);
+  }
+
+  std::vector<std::array<uint64_t, kBlockTokens>> cache_;
+  std::map<int32_t, uint64_t> tile_rows_;
 };
 
 struct TestRequest {
   std::vector<TokenId> prompt;
   SamplingParams params;
+  std::vector<Tile> tiles;
   std::vector<Sequence> samples;
   size_t scored = 0;
   int finished = 0;
@@ -65,18 +96,23 @@ class Harness {
   explicit Harness(const Scheduler::Limits& limits, int drafts = 0)
       : scheduler(limits), limits_(limits), drafts_(drafts) {}
 
-  void submit(std::vector<TokenId> prompt, const SamplingParams& params) {
+  void submit(std::vector<TokenId> prompt, const SamplingParams& params,
+              std::vector<Tile> tiles = {}, int32_t adapter = kNoAdapter) {
     const RequestId id = requests.size();
-    TestRequest& request = requests[id] = {std::move(prompt), params};
+    TestRequest& request = requests[id] = {std::move(prompt), params, std::move(tiles)};
     const int max_length = static_cast<int>(request.prompt.size()) + params.max_tokens;
     for (int i = 0; i < params.n; ++i)
-      request.samples.push_back(
-          {id, i, SamplingState(kRules, request.params, i), false, max_length});
+      request.samples.push_back({id, i, SamplingState(kRules, request.params, i), false, max_length,
+                                 adapter, request.tiles});
     scheduler.add(request.samples, request.prompt);
   }
 
   void step() {
-    const Step step = scheduler.schedule();
+    Step step = scheduler.schedule();
+    for (size_t i = 0; i < step.tile_owners.size(); ++i) {
+      const auto [request, tile] = step.tile_owners[i];
+      step.plan.tiles.at(i).pixels.push_back(requests.at(request).tiles.at(tile).hash.low);
+    }
     scheduler.pool().check_invariants();
     ASSERT_LE(std::ssize(step.plan.tokens), limits_.max_tokens);
     ASSERT_LE(std::ssize(step.plan.chunks), limits_.max_sequences);
@@ -88,6 +124,11 @@ class Harness {
       if (owner != done && !commit(*owner, row, hidden.at(row.source_row))) done = owner;
     }
     draft(step);
+  }
+
+  void forget() {
+    scheduler.forget_kv();
+    model_.forget_tiles();
   }
 
   void run_to_end() {
@@ -125,13 +166,14 @@ class Harness {
   bool commit(Sequence& sequence, const SampleRow& row, uint64_t state) {
     TestRequest& request = requests.at(sequence.request);
     EXPECT_FALSE(request.is_aborted);
+    EXPECT_EQ(row.adapter, sequence.adapter);
     if (row.scored != kNoToken) {
       ++request.scored;
       EXPECT_EQ(row.scored, request.prompt.at(request.scored));
-      EXPECT_EQ(state, hash_of(std::span(request.prompt).first(request.scored)));
+      EXPECT_EQ(state, state_after(sequence, request.scored));
       return true;
     }
-    EXPECT_EQ(state, hash_of(sequence.tokens));
+    EXPECT_EQ(state, state_after(sequence, sequence.tokens.size()));
     sequence.append(next_token(state, sequence.index));
     const bool was_drafted = scheduler.check_draft(sequence);
     if (sequence.length() == sequence.max_length) {
@@ -154,6 +196,14 @@ std::vector<TokenId> counting(int length, TokenId first = 0) {
   return tokens;
 }
 
+// `count` tiles with a token between them, whose pixels count from `first_pixel`.
+std::vector<Tile> tiles_from(int position, int count, uint64_t first_pixel) {
+  std::vector<Tile> tiles;
+  for (int i = 0; i < count; ++i)
+    tiles.push_back({position + i * (kTileTokens + 1), {first_pixel + i}});
+  return tiles;
+}
+
 RC_GTEST_PROP(Scheduler, EveryRowSeesExactlyItsOwnPast, (uint32_t seed)) {
   std::mt19937 random(seed);
   const auto up_to = [&](int limit) { return 1 + static_cast<int>(random() % limit); };
@@ -161,15 +211,24 @@ RC_GTEST_PROP(Scheduler, EveryRowSeesExactlyItsOwnPast, (uint32_t seed)) {
                    .max_tokens = up_to(90),
                    .blocks = 4 + up_to(12),
                    .spare_blocks = up_to(4) - 1,
-                   .prefix_caching = up_to(4) > 1},
+                   .prefix_caching = up_to(4) > 1,
+                   .tile_tokens = kTileTokens},
                   up_to(5) - 1);
   for (int round = 0; round < 12; ++round) {
     // Few distinct prompts, so that many share a prefix.
     SamplingParams params{.n = up_to(5), .max_tokens = up_to(60)};
     if (up_to(4) == 1) params.prompt_logprobs = 0;
-    harness.submit(counting(up_to(100), up_to(2)), params);
+    const int length = up_to(100);
+    const int first_tile = up_to(2) * 5;
+    const int tiles = up_to(2) == 1 ? 0 : (length - first_tile) / (kTileTokens + 1);
+    harness.submit(counting(length, up_to(2)), params, tiles_from(first_tile, tiles, up_to(2)),
+                   up_to(2) == 1 ? kNoAdapter : 0);
     for (int steps = up_to(20); steps > 0 && harness.scheduler.has_work(); --steps) harness.step();
-    if (up_to(8) == 1) harness.scheduler.forget_kv();
+    if (up_to(8) == 1) harness.forget();
+    if (up_to(4) == 1) {
+      TestRequest& request = harness.requests.at(random() % harness.requests.size());
+      harness.scheduler.change_adapter(request.samples, up_to(2) - 1);
+    }
     if (up_to(5) == 1) {
       const RequestId id = random() % harness.requests.size();
       harness.scheduler.remove(id);
@@ -199,6 +258,48 @@ TEST(Scheduler, APrefixIsSharedWithinAStepAndAfterItsRequestHasEnded) {
   harness.submit(counting(64), {.max_tokens = 1});
   harness.run_to_end();
   EXPECT_EQ(harness.scheduler.counters().cached_tokens, 64 + 32);
+}
+
+TEST(Scheduler, ATileIsEncodedOnceForAllSamplesAndChunks) {
+  for (const bool prefix_caching : {false, true}) {
+    Harness harness({.max_sequences = 8,
+                     .max_tokens = 7,
+                     .blocks = 99,
+                     .prefix_caching = prefix_caching,
+                     .tile_tokens = kTileTokens});
+    for (int i = 0; i < 2; ++i)
+      harness.submit(counting(680), {.n = 8, .max_tokens = 2}, tiles_from(3, 50, 0));
+    harness.run_to_end();
+    EXPECT_EQ(harness.scheduler.counters().encoded_tiles, prefix_caching ? 50 : 100);
+  }
+}
+
+TEST(Scheduler, APrefixIsSharedUpToTheFirstTileThatDiffers) {
+  Harness harness(
+      {.max_sequences = 8, .max_tokens = 512, .blocks = 64, .tile_tokens = kTileTokens});
+  std::vector<Tile> tiles = tiles_from(0, 7, 0);
+  harness.submit(counting(100), {.max_tokens = 1}, tiles);
+  tiles[5].hash.low = 99;
+  harness.submit(counting(100), {.max_tokens = 1}, tiles);
+  harness.run_to_end();
+  EXPECT_EQ(harness.scheduler.counters().cached_tokens, 64);
+  EXPECT_EQ(harness.scheduler.counters().encoded_tiles, 7 + 1);
+}
+
+TEST(Scheduler, AStepOfManyCutTilesHasASlotForEach) {
+  constexpr int kRequests = 100;
+  Harness harness({.max_sequences = kRequests,
+                   .max_tokens = 2 * kRequests,
+                   .blocks = 999,
+                   .spare_blocks = 999,
+                   .tile_tokens = kTileTokens});
+  // The second time, each prompt is cached up to the last row of its tile.
+  for (int round = 0; round < 2; ++round) {
+    for (int i = 0; i < kRequests; ++i)
+      harness.submit(counting(34), {.max_tokens = 1}, tiles_from(33 - kTileTokens, 1, i));
+    harness.run_to_end();
+  }
+  EXPECT_EQ(harness.scheduler.counters().cached_tokens, kRequests * kBlockTokens);
 }
 
 TEST(Scheduler, EachAcceptedDraftSavesAStep) {

@@ -1,4 +1,5 @@
-// fetch_model NAME config|tokenizer|all: prints the model's folder, and retries without delay.
+// fetch_model NAME config|tokenizer|all|adapter: prints the model's folder, and retries without
+// delay.
 
 #include <iostream>
 #include <string_view>
@@ -13,6 +14,7 @@ int main(int argc, char** argv) {
   ModelFiles files = ModelFiles::kAll;
   if (wanted == "config") files = ModelFiles::kConfig;
   if (wanted == "tokenizer") files = ModelFiles::kConfigAndTokenizer;
+  if (wanted == "adapter") files = ModelFiles::kAdapter;
   HubSettings settings = HubSettings::from_environment();
   settings.first_retry_delay = {};
   try {

@@ -55,6 +55,21 @@ def test_fetches_only_what_is_needed(hub):
     assert contents(fetch(hub.env)) == FILES
 
 
+def test_the_image_processor_comes_only_with_a_vision_model(hub):
+    hub.files["preprocessor_config.json"] = b"{ }"
+    assert contents(fetch(hub.env)) == FILES
+    hub.commit, hub.files["config.json"] = "b" * 40, b'{"vision_config": {}}'
+    assert "preprocessor_config.json" in contents(fetch(hub.env, files="tokenizer"))
+
+
+def test_an_adapter_has_files_of_its_own(hub):
+    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": WEIGHTS[:99]}
+    assert "has no adapter_config.json" in refusal(hub.env, files="adapter")
+    hub.commit = "b" * 40
+    hub.files |= adapter
+    assert contents(fetch(hub.env, files="adapter")) == adapter
+
+
 def test_a_warm_start_costs_one_request(hub):
     cold = fetch(hub.env)
     hub.requests.clear()
