@@ -1,4 +1,4 @@
-// A platform that brings its own backend: --platform relay --backend relay. A vendor's would have
+// A platform that brings its own backend: --platform relay. A vendor's would have
 // its own memory and kernels too; this one borrows the CPU's.
 
 #include <lockstep/plugin/platform.h>
@@ -13,6 +13,8 @@ using namespace lockstep;
 class RelayPlatform final : public Platform {
  public:
   explicit RelayPlatform(const PlatformOptions& options) : cpu_(make_cpu_platform(options)) {}
+
+  PlatformTraits traits() const override { return {.keeps_same_bits = true, .backend = "relay"}; }
 
   std::unique_ptr<Backend> create_backend(const BackendRequest& request) override {
     return request.name == "relay" ? make_store_backend(request) : nullptr;

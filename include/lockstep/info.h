@@ -47,6 +47,8 @@ struct EnginePlan {
   std::string architecture;  ///< Such as "LlamaForCausalLM".
   std::string dtype;
   std::string kernel_set;
+  bool keeps_same_bits = true;  ///< If not, outputs vary with the batch and the layout.
+  int64_t available_bytes = 0;  ///< For each rank, before it has taken any.
   int64_t parameters = 0;
   int vocab_size = 0;
   int max_model_len = 0;

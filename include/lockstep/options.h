@@ -77,6 +77,9 @@ struct EngineOptions {
 
   std::string trace;  ///< A file that gets the timeline of every rank's ops at shutdown.
   std::string platform = "cpu";
+  /// The device of this process's rank; its workers take the next ones. By default each rank takes
+  /// its place among those of its host that see the same devices.
+  std::optional<int> first_device;
   std::string backend = "auto";
   bool external_launcher = false;  ///< Take rank and world from torchrun, mpirun or srun.
   std::optional<Rendezvous> rendezvous;

@@ -1,15 +1,14 @@
 #pragma once
 
-#include <string>
-
+#include "lockstep/comm/group.h"
 #include "lockstep/export.h"
-#include "lockstep/plugin/backend.h"
+#include "lockstep/plugin/platform.h"
 
 namespace lockstep {
 
-/// A platform's hook, for comm::GroupOptions::create_backend. It holds an instance of the platform,
-/// so keep a copy for as long as its groups exist. Throws InvalidArgument for an unknown name.
-LOCKSTEP_API BackendFactory platform_backends(const std::string& platform, int local_rank = 0,
-                                              int local_size = 1);
+/// The options for a group on a platform's preferred backend, with its hook for the others. They
+/// hold an instance of the platform, so keep a copy for as long as its groups exist. Throws
+/// InvalidArgument for an unknown name or a missing device.
+LOCKSTEP_API comm::GroupOptions platform_backends(const PlatformOptions& platform);
 
 }  // namespace lockstep

@@ -57,14 +57,33 @@ class LOCKSTEP_API Shape {
 /// "[2, 3]"
 LOCKSTEP_API std::string to_string(const Shape& shape);
 
+/// Whose memory an address is in, by DLPack's numbers. By default the host's.
+struct Device {
+  static constexpr int32_t kHost = 1;
+  static constexpr int32_t kCuda = 2;
+  static constexpr int32_t kOther = 12;  ///< One without a number of its own, such as an NPU.
+
+  int32_t type = kHost;
+  int32_t index = 0;
+
+  bool is_host() const { return type == kHost; }
+  /// Whether code for this device can use memory of that one. All can use the host's.
+  bool reaches(const Device& other) const { return other.is_host() || other.type == type; }
+};
+
+/// "the host", or "CUDA device 1"
+LOCKSTEP_API std::string to_string(const Device& device);
+
 /// Somebody else's memory, seen as a strided array. Strides count elements.
 struct LOCKSTEP_API TensorView {
   void* data = nullptr;
   Dtype dtype = Dtype::kF32;
   Shape shape;
   Shape strides;
+  /// Only that device's platform and its backends can read what is not on the host.
+  Device device;
 
-  /// A row-major view.
+  /// A row-major view of host memory.
   static TensorView contiguous(const void* data, Dtype dtype, const Shape& shape);
 
   int ndim() const { return shape.ndim(); }

@@ -17,7 +17,8 @@ namespace comm {
 class Group;
 }
 
-/// A trainer's tensor in host memory: float64, float32, float16 or bfloat16, with any strides.
+/// A trainer's tensor: float64, float32, float16 or bfloat16, with any strides. It is on the host,
+/// or on a device of the engine's platform; then the work that writes it must have finished.
 struct NamedTensor {
   /// Where `values` lie in a tensor that is sharded. A shard may be empty.
   struct Shard {

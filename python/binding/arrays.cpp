@@ -62,7 +62,7 @@ Array import_array(nb::handle source, const DtypeName& dtype) {
                           nb::inst_name(source).c_str());
   }
   if (array.device_type() != nb::device::cpu::value) {
-    fail<InvalidArgument>("it is not in host memory; copy it to the CPU");
+    fail<InvalidArgument>("it is not in host memory, and only torch's tensors may be on a device");
   }
   const TensorView view{
       .data = const_cast<void*>(array.data()),
@@ -70,6 +70,20 @@ Array import_array(nb::handle source, const DtypeName& dtype) {
       .shape = Shape(std::span(array.shape_ptr(), array.ndim())),
       .strides = Shape(std::span(array.stride_ptr(), array.ndim()))};
   return {view, std::make_shared<ReadOnly>(std::move(array)), writable.is_valid()};
+}
+
+/// Not by DLPack, which some devices' tensors lack.
+Array import_device_array(nb::handle owner, uintptr_t address, std::string_view dtype,
+                          const Extents& shape, const Extents& strides,
+                          std::pair<int32_t, int32_t> device) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  const TensorView view{reinterpret_cast<void*>(address),
+                        parse_dtype(dtype),
+                        Shape(shape),
+                        Shape(strides),
+                        {device.first, device.second}};
+  // An empty array, whose release takes the GIL on any thread.
+  return {view, std::make_shared<nb::ndarray<>>(nullptr, std::initializer_list<size_t>{0}, owner)};
 }
 
 /// `dtype` may also be "int16", for libraries that cannot import bfloat16.
@@ -82,7 +96,8 @@ nb::object export_array(const Array& array, const DtypeName& dtype) {
           : to_dlpack(dtype ? reinterpreted(element_bytes, *dtype) : view.dtype);
   const std::vector<size_t> shape(view.shape.begin(), view.shape.end());
   return nb::cast(nb::ndarray<nb::array_api>(view.data, shape.size(), shape.data(), nb::find(array),
-                                             view.strides.begin(), type, nb::device::cpu::value));
+                                             view.strides.begin(), type, view.device.type,
+                                             view.device.index));
 }
 
 NamedArray name_array(std::string name, const Array& values,
@@ -118,6 +133,8 @@ void bind_arrays(nb::module_& module) {
             new (self) Array(import_array(array, dtype));
           },
           "array"_a.none(), "dtype"_a = nb::none())
+      .def_static("on_device", import_device_array, "owner"_a, "address"_a, "dtype"_a, "shape"_a,
+                  "strides"_a, "device"_a)
       .def_static(
           "empty",
           [](std::string_view dtype, const Extents& shape) {

@@ -94,9 +94,11 @@ nb::object to_dict(const EnginePlan& plan) {
   }
   return dict("model_path"_a = plan.model_path, "architecture"_a = plan.architecture,
               "dtype"_a = plan.dtype, "kernel_set"_a = plan.kernel_set,
-              "parameters"_a = plan.parameters, "vocab_size"_a = plan.vocab_size,
-              "max_model_len"_a = plan.max_model_len, "kv_cache_tokens"_a = plan.kv_cache_tokens,
-              "threads"_a = plan.threads, "ranks"_a = ranks);
+              "keeps_same_bits"_a = plan.keeps_same_bits,
+              "available_bytes"_a = plan.available_bytes, "parameters"_a = plan.parameters,
+              "vocab_size"_a = plan.vocab_size, "max_model_len"_a = plan.max_model_len,
+              "kv_cache_tokens"_a = plan.kv_cache_tokens, "threads"_a = plan.threads,
+              "ranks"_a = ranks);
 }
 
 nb::object to_dict(const EngineStats& stats) {
@@ -166,6 +168,7 @@ void bind_options(nb::module_& module) {
       .def_rw("num_speculative_tokens", &O::num_speculative_tokens)
       .def_rw("trace", &O::trace)
       .def_rw("platform", &O::platform)
+      .def_rw("first_device", &O::first_device)
       .def_rw("backend", &O::backend)
       .def_rw("external_launcher", &O::external_launcher)
       .def_rw("rendezvous", &O::rendezvous)

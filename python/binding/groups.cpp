@@ -68,23 +68,48 @@ auto getter(Result (T::*method)() const) {
   return [method](const Member<T>& self) { return ((*self.object).*method)(); };
 }
 
-// Equal groups share a backend, whichever of them made it, so a platform stays for good.
-BackendFactory backends_of(const std::string& platform, int local_rank, int local_size) {
-  static auto& made = *new std::map<std::tuple<std::string, int, int>, BackendFactory>;
-  BackendFactory& factory = made[{platform, local_rank, local_size}];
-  if (!factory) factory = platform_backends(platform, local_rank, local_size);
-  return factory;
+/// Python's GroupOptions. The platform is made late, since its device may depend on the world.
+struct GroupChoice {
+  std::string backend;
+  BackendOptions backend_options;
+  std::string platform;
+  std::optional<int> device;
+
+  comm::GroupOptions resolve(const World& world) const {
+    // Equal groups share a backend, whichever of them made it, so a platform stays for good.
+    static auto& made = *new std::map<std::pair<std::string, int>, comm::GroupOptions>;
+    const int index = device.value_or(world->world().device_index());
+    const std::pair key(platform, index);
+    if (!made.contains(key)) {
+      made.emplace(
+          key, without_gil([&] { return platform_backends({.name = platform, .device = index}); }));
+    }
+    const comm::GroupOptions& preferred = made.at(key);
+    return {backend == "auto" ? preferred.backend : backend, backend_options,
+            preferred.create_backend};
+  }
+};
+
+GroupMember make_group(const World& world, const Ranks& ranks, const std::string& name,
+                       const GroupChoice& choice) {
+  return make_member<Group>(world, ranks, name, choice.resolve(world));
 }
 
 // Unlike Group::stateless(), this can be interrupted.
 GroupMember make_stateless_group(const comm::WorldOptions& world_options,
-                                 const comm::GroupOptions& options) {
+                                 const GroupChoice& choice) {
   const World world = Membership::join(world_options);
   Ranks everybody(world_options.size);
   std::iota(everybody.begin(), everybody.end(), 0);
-  GroupMember group = make_member<Group>(world, everybody, "stateless", options);
-  group.owns_world = true;
-  return group;
+  try {
+    GroupMember group = make_group(world, everybody, "stateless", choice);
+    group.owns_world = true;
+    return group;
+  } catch (const InvalidArgument& error) {
+    // The others may be waiting for a member that has no such platform or device.
+    world->world().fail(fmt::format("rank {}: {}", world_options.rank, error.what()));
+    throw;
+  }
 }
 
 void bind_store(nb::module_& module) {
@@ -131,6 +156,7 @@ void bind_world(nb::module_& module) {
       .def_prop_ro("rank", [](const World& self) { return self->world().rank(); })
       .def_prop_ro("size", [](const World& self) { return self->world().size(); })
       .def("local_ranks", [](const World& self) { return self->world().local_ranks(); })
+      .def("device_index", [](const World& self) { return self->world().device_index(); })
       .def(
           "describe", [](const World& self, int rank) { return self->world().describe(rank); },
           "rank"_a)
@@ -264,24 +290,19 @@ void bind_group(nb::module_& module) {
       .value("MAX", ReduceOp::kMax)
       .value("PRODUCT", ReduceOp::kProduct);
 
-  nb::class_<comm::GroupOptions>(module, "GroupOptions")
-      .def(nb::new_([](std::string backend, BackendOptions options, const std::string& platform,
-                       int local_rank, int local_size) {
-             return comm::GroupOptions{std::move(backend), std::move(options),
-                                       backends_of(platform, local_rank, local_size)};
-           }),
+  nb::class_<GroupChoice>(module, "GroupOptions")
+      .def(nb::init<std::string, BackendOptions, std::string, std::optional<int>>(),
            "backend"_a = "auto", "backend_options"_a = BackendOptions(), "platform"_a = "cpu",
-           "local_rank"_a = 0, "local_size"_a = 1);
+           "device"_a = nb::none());
 
   nb::class_<GroupMember> group(module, "Group");
-  group
-      .def(nb::new_(&make_member<Group, Ranks, std::string, comm::GroupOptions>), "world"_a,
-           "ranks"_a, "name"_a, "options"_a)
+  group.def(nb::new_(&make_group), "world"_a, "ranks"_a, "name"_a, "options"_a)
       .def_static("stateless", make_stateless_group, "world"_a, "options"_a)
       .def_prop_ro("rank", getter(&Group::rank))
       .def_prop_ro("size", getter(&Group::size))
       .def_prop_ro("ranks", getter(&Group::ranks))
       .def_prop_ro("name", getter(&Group::name))
+      .def_prop_ro("backend", getter(&Group::backend_name))
       .def("recent_calls", [](const GroupMember& self) { return self.call(&Group::recent_calls); })
       .def("close", &GroupMember::close);
   bind_tensor_calls(group);
@@ -314,9 +335,9 @@ void bind_coordinator(nb::module_& module) {
   using Self = const CoordinatorMember&;
   nb::class_<CoordinatorMember>(module, "Coordinator")
       .def(nb::new_([](const World& world, const comm::RankLists& group_ranks,
-                       const std::string& name, int local_rank, const comm::GroupOptions& device,
+                       const std::string& name, int local_rank, const GroupChoice& device,
                        bool use_device_communicator, bool use_message_queue) {
-             const comm::CoordinatorOptions options{name, local_rank, device,
+             const comm::CoordinatorOptions options{name, local_rank, device.resolve(world),
                                                     use_device_communicator, use_message_queue};
              return make_member<Coordinator>(world, group_ranks, options);
            }),

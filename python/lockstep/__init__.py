@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from lockstep import distributed
+from lockstep import _plugins, distributed
 from lockstep._core import (
     CommError,
     EngineError,
@@ -39,6 +39,8 @@ __all__ = [
     "distributed",
     "send_weights",
 ]
+
+_plugins.add_installed_plugins()
 
 if TYPE_CHECKING:
     from lockstep.verl_engine import VerlEngine as VerlEngine

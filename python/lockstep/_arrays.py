@@ -26,17 +26,27 @@ def is_sharded(array: Array) -> bool:
     )
 
 
+def _view_of_device(array: Array) -> _core.Tensor:
+    # The engine reads it from another thread, and so perhaps on another stream.
+    sys.modules["torch"].accelerator.current_stream(array.device).synchronize()
+    kind, index = array.__dlpack_device__()
+    dtype = str(array.dtype).removeprefix("torch.")
+    layout = list(array.shape), array.stride()
+    return _core.Tensor.on_device(array, array.data_ptr(), dtype, *layout, (int(kind), index))
+
+
 def _view_of_torch(array: Array) -> _core.Tensor:
     if is_sharded(array):
         raise _core.InvalidArgument(
             f"it is a {type(array).__name__}; give it to VerlEngine, or pass its whole value"
         )
-    if array.device.type != "cpu":
-        raise _core.InvalidArgument(f"it is on the device {array.device}; pass tensor.cpu()")
+    if array.is_meta:
+        raise _core.InvalidArgument("it is on the device meta, which holds no values")
     if array.layout != sys.modules["torch"].strided:
         raise _core.InvalidArgument(f"its layout is {array.layout}; pass tensor.to_dense()")
     # DLPack refuses a tensor that requires a gradient, and drops a pending negation.
-    return _core.Tensor(array.detach().resolve_neg())
+    array = array.detach().resolve_neg()
+    return _core.Tensor(array) if array.is_cpu else _view_of_device(array)
 
 
 def to_tensor(array: Array, what: str = "the array") -> _core.Tensor:

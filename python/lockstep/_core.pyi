@@ -21,9 +21,20 @@ class EngineError(Error): ...
 
 @final
 class Tensor:
-    """A strided view of host memory that keeps its owner alive. See _arrays.py."""
+    """A strided view of memory that keeps its owner alive. See _arrays.py."""
 
     def __init__(self, array: object, dtype: str | None = None) -> None: ...
+    @staticmethod
+    def on_device(
+        owner: object,
+        address: int,
+        dtype: str,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        device: tuple[int, int],
+    ) -> Tensor:
+        """`device` is DLPack's type, and the index."""
+
     @staticmethod
     def empty(dtype: str, shape: Sequence[int]) -> Tensor: ...
     @property
@@ -92,6 +103,7 @@ class World:
     @property
     def size(self) -> int: ...
     def local_ranks(self) -> list[int]: ...
+    def device_index(self) -> int: ...
     def describe(self, rank: int) -> str: ...
     def communicator_count(self) -> int: ...
     def fail(self, cause: str) -> None: ...
@@ -105,8 +117,7 @@ class GroupOptions:
         backend: str = "auto",
         backend_options: Mapping[str, str] = ...,
         platform: str = "cpu",
-        local_rank: int = 0,
-        local_size: int = 1,
+        device: int | None = None,
     ) -> None: ...
 
 @final
@@ -124,6 +135,8 @@ class Group:
     def ranks(self) -> list[int]: ...
     @property
     def name(self) -> str: ...
+    @property
+    def backend(self) -> str: ...
     def all_reduce(self, input: Tensor, op: ReduceOp) -> Tensor: ...
     def all_gather(self, input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor: ...
     def gather(self, input: Tensor, dst: int, dim: int, sizes: Sequence[int]) -> Tensor | None: ...
@@ -404,6 +417,7 @@ class EngineOptions:
     num_speculative_tokens: int | None
     trace: str
     platform: str
+    first_device: int | None
     backend: str
     external_launcher: bool
     rendezvous: Rendezvous | None

@@ -118,7 +118,7 @@ def kv_cache_tokens_within(options: _core.EngineOptions, fraction: float, engine
     if not isinstance(fraction, int | float) or not 0 < fraction <= 1:
         raise _core.InvalidArgument(f"the share of memory is {fraction!r}; it must be in (0, 1]")
     plan = _core.plan_engine(options)
-    budget = int(fraction * _core.available_memory_bytes()) // engines
+    budget = int(fraction * plan["available_bytes"] * len(plan["ranks"])) // engines
     fixed = sum(rank["weight_bytes"] + rank["scratch_bytes"] for rank in plan["ranks"])
     tokens = (budget - fixed) // sum(rank["kv_bytes_per_token"] for rank in plan["ranks"])
     if tokens <= 0:

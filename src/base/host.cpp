@@ -1,6 +1,7 @@
 #include "base/host.h"
 
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
@@ -84,6 +85,16 @@ uint64_t affinity_hash() {
   cpu_set_t mask{};
   ::sched_getaffinity(0, sizeof mask, &mask);
   return hash_bytes({reinterpret_cast<const char*>(&mask), sizeof mask}).low;
+}
+
+uint64_t visible_devices_hash() {
+  uint64_t sum = 0;  // The order of the variables doesn't count.
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view assignment = *entry;
+    if (assignment.substr(0, assignment.find('=')).ends_with("_VISIBLE_DEVICES"))
+      sum += hash_bytes(assignment).low;
+  }
+  return sum;
 }
 
 int64_t available_host_memory(const fs::path& root) {

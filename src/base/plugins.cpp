@@ -41,18 +41,22 @@ const Plugin& load(const fs::path& file) {
   // Local, since a plugin's libraries may clash with the host's, as Gloo does with libtorch. Never
   // closed, since objects and exceptions that it made may live on.
   void* library = ::dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) fail("cannot load the plugin {}: {}", file.string(), ::dlerror());
+  if (library == nullptr)
+    fail<InvalidArgument>("cannot load the plugin {}: {}", file.string(), ::dlerror());
   const auto describe =
       reinterpret_cast<decltype(&lockstep_plugin)>(::dlsym(library, "lockstep_plugin"));
   const Plugin* plugin = describe != nullptr ? describe() : nullptr;
-  if (plugin == nullptr) fail("{} is no plugin: it has no lockstep_plugin()", file.string());
+  if (plugin == nullptr)
+    fail<InvalidArgument>("{} is no plugin: it has no lockstep_plugin()", file.string());
   if (plugin->interface_version != kPluginInterfaceVersion) {
-    fail("the plugin {} was built for interface version {}, and this is version {}; rebuild it",
-         file.string(), plugin->interface_version, kPluginInterfaceVersion);
+    fail<InvalidArgument>(
+        "the plugin {} was built for interface version {}, and this is version {}; rebuild it",
+        file.string(), plugin->interface_version, kPluginInterfaceVersion);
   }
   if (plugin->string_size != sizeof(std::string)) {
-    fail("the plugin {} was built for another C++ standard library or ABI; rebuild it",
-         file.string());
+    fail<InvalidArgument>(
+        "the plugin {} was built for another C++ standard library or ABI; rebuild it",
+        file.string());
   }
   return *plugin;
 }
@@ -70,7 +74,8 @@ const Plugin& load_or_warn(const fs::path& file) {
 template <typename Entry>
 const Entry* find(Kind<Entry> kind, std::string_view name) {
   std::vector<fs::path> files = plugin_files();
-  const auto is_namesake = [&](const fs::path& file) { return file.stem() == name; };
+  const std::string_view family = name.substr(0, name.find(':'));
+  const auto is_namesake = [&](const fs::path& file) { return file.stem() == family; };
   std::ranges::stable_partition(files, is_namesake);
   for (const fs::path& file : files) {
     const Plugin& plugin = is_namesake(file) ? load(file) : load_or_warn(file);

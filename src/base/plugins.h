@@ -9,8 +9,9 @@
 /// Plugins are the *.so files in the folders of LOCKSTEP_PLUGIN_PATH and in lib/lockstep/plugins.
 namespace lockstep::plugins {
 
-/// The first entry of that name, or null. A file called <name>.so is tried first, so that no other
-/// need be loaded; if it is no usable plugin, Error says why. Other such files give a warning.
+/// The first entry of that name, or null. For "a" or "a:b", the file a.so is tried first, so that
+/// no other need be loaded; if it is no usable plugin, InvalidArgument says why. Other such files
+/// give a warning.
 const PlatformEntry* find_platform(std::string_view name);
 const BackendEntry* find_backend(std::string_view name);
 const TransportEntry* find_transport(std::string_view name);

@@ -174,6 +174,7 @@ void add_engine_flags(CLI::App& command, EngineOptions& o) {
             "A step's drafts (mtp 1, ngram 3)");
   flags.add("--trace", o.trace, "Write each rank's ops here, for Perfetto")->option_text("FILE");
   flags.add("--platform", o.platform, "Where the model runs")->option_text("NAME");
+  flags.add("--first-device", o.first_device, "This process's device; workers take the next");
   flags.add("--backend", o.backend, "What carries the collectives")->option_text("NAME");
   flags.add("--external-launcher", o.external_launcher, "Run under torchrun, mpirun or srun");
   flags.add("--timeout", o.timeout, "Seconds that a collective waits for a living peer");

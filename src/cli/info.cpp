@@ -42,6 +42,7 @@ Json plan_json(const EnginePlan& plan, const EngineOptions& options) {
       {"vocab_size", plan.vocab_size},
       {"dtype", plan.dtype},
       {"kernel_set", plan.kernel_set},
+      {"keeps_same_bits", plan.keeps_same_bits},
       {"max_model_len", plan.max_model_len},
       {"kv_cache_tokens", plan.kv_cache_tokens},
       {"tensor_parallel_size", options.tensor_parallel_size},
@@ -72,12 +73,13 @@ std::string plan_text(const EnginePlan& plan, const EngineOptions& options) {
       "\nmodel          {}\n"
       "architecture   {}, {} parameters, {} tokens\n"
       "dtype          {}\n"
+      "platform       {}, which {} the same bits\n"
       "max model len  {}\n"
       "layout         DP {} x TP {}, threads per rank: {}\n"
       "KV cache       up to {} tokens per replica\n\n",
       plan.model_path, plan.architecture, plan.parameters, plan.vocab_size, plan.dtype,
-      plan.max_model_len, options.data_parallel_size, options.tensor_parallel_size, plan.threads,
-      plan.kv_cache_tokens);
+      options.platform, plan.keeps_same_bits ? "keeps" : "does not keep", plan.max_model_len,
+      options.data_parallel_size, options.tensor_parallel_size, plan.threads, plan.kv_cache_tokens);
   constexpr const char* kRow = "{:>4} {:>6} {:>9} {:>10} {:>11} {:>13} {:>10}\n";
   text += fmt::format(kRow, "rank", "heads", "KV heads", "weights", "of experts", "KV per token",
                       "scratch");

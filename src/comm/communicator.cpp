@@ -64,6 +64,7 @@ std::string BackendChoice::describe() const { return fmt::format("{} {}", name, 
 Communicator::Communicator(Setup& setup, World::Impl& world, const BackendChoice& choice,
                            std::string name)
     : name_(std::move(name)),
+      backend_name_(choice.name),
       log_(setup.size()),
       channel_(setup.watcher(), setup.next_id(), Channel::Patience::kTimeout,
                [this] { return activity(); }) {
@@ -88,9 +89,10 @@ bool Communicator::create_foreign_backend(Setup& setup, World::Impl& world,
   const auto cancel = std::make_shared<net::Event>();
   channel_.set_hooks({.abort = [cancel] { cancel->set(); }});
   const std::string prefix = setup.all_gather(fmt::format("{:016x}", random_token())).front();
-  const BackendRequest request{choice.name,    world.connect_store(prefix, cancel),
-                               setup.rank(),   setup.size(),
-                               choice.options, channel_.watcher().timeout()};
+  BackendRequest request{choice.name,    world.connect_store(prefix, cancel),
+                         setup.rank(),   setup.size(),
+                         choice.options, channel_.watcher().timeout()};
+  if (!world.address().empty()) request.address = world.address();
   if (choice.factory) backend_ = choice.factory(request);
   if (!backend_) {
     const BackendEntry* entry = plugins::find_backend(choice.name);
@@ -99,6 +101,7 @@ bool Communicator::create_foreign_backend(Setup& setup, World::Impl& world,
     check_invariant(backend_ != nullptr, "a plugin makes the backend that it offers");
   }
 
+  device_ = backend_->device();
   channel_.set_hooks({.abort = [this, cancel] {
     cancel->set();
     backend_->abort();

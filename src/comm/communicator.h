@@ -45,17 +45,19 @@ class Communicator final : public Resource {
   template <typename Body>
   void run(const std::string& group, int number, const Call& call, const Body& body) {
     const std::lock_guard lock(mutex_);
-    group_ = &group;
     log_.record(number, call);
-    try {
-      channel_.throw_if_stopped();
-      body(*backend_);
-    } catch (const std::exception& error) {
-      fail_call(error);
-    }
-    group_ = nullptr;
+    guard(group, body);
   }
 
+  /// The same for what is no call of its own, such as the wait for the last one.
+  template <typename Body>
+  void supervise(const std::string& group, const Body& body) {
+    const std::lock_guard lock(mutex_);
+    guard(group, body);
+  }
+
+  const std::string& backend_name() const { return backend_name_; }
+  Device device() const { return device_; }
   bool usable() const { return !channel_.stopped(); }
   /// Ends the call that another thread is in, and with it the communicator.
   void interrupt(const std::string& reason) { channel_.stop(reason); }
@@ -65,6 +67,18 @@ class Communicator final : public Resource {
   uint64_t history();
 
  private:
+  template <typename Body>
+  void guard(const std::string& group, const Body& body) {
+    group_ = &group;
+    try {
+      channel_.throw_if_stopped();
+      body(*backend_);
+    } catch (const std::exception& error) {
+      fail_call(error);
+    }
+    group_ = nullptr;
+  }
+
   /// Returns false if neither the platform nor a plugin has a complete backend of that name.
   bool create_foreign_backend(Setup& setup, World::Impl& world, const BackendChoice& choice);
   std::string activity() const;
@@ -73,6 +87,8 @@ class Communicator final : public Resource {
 
   /// The group that made it.
   std::string name_;
+  std::string backend_name_;
+  Device device_;
   std::mutex mutex_;
   /// The group whose call is under way.
   const std::string* group_ = nullptr;

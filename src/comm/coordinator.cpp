@@ -50,7 +50,7 @@ struct Coordinator::Impl {
   }
 
   Group empty_group(const std::vector<int>& ranks, const std::string& group_name) const {
-    return Group(std::make_unique<Group::Impl>(ranks, world->watcher().rank(), group_name));
+    return Group(std::make_unique<Group::Impl>(world, ranks, group_name));
   }
 
   void make_host_side(Setup& setup) {

@@ -87,20 +87,51 @@ Extents exchange_extents(Backend& backend, const std::vector<TensorView>& pieces
   return received;
 }
 
-}  // namespace
-
-Tensor Tensor::empty(Dtype dtype, const Shape& shape) {
+size_t checked_bytes(Dtype dtype, const Shape& shape) {
   size_t bytes = size_of(dtype);
   for (const int64_t extent : shape) {
     if (extent < 0 || __builtin_mul_overflow(bytes, extent, &bytes)) {
       fail<InvalidArgument>("no tensor can have the shape {}", to_string(shape));
     }
   }
+  return bytes;
+}
+
+/// Lies where the input does.
+Tensor result_for(const TensorView& input, const Shape& shape, Backend& backend) {
+  return input.device.is_host() ? Tensor::empty(input.dtype, shape)
+                                : Tensor::empty(input.dtype, shape, backend);
+}
+
+std::unique_ptr<Group::Impl> make_group(const std::shared_ptr<World::Impl>& world,
+                                        const std::vector<int>& ranks, const std::string& name,
+                                        const GroupOptions& options) {
+  auto group = std::make_unique<Group::Impl>(world, ranks, name);
+  world->make(ranks, "group " + name, [&](Setup& setup) {
+    const BackendChoice choice(setup, options, name);
+    setup.agree_on(fmt::format("group {} on {}", name, choice.describe()));
+    group->hold(world->create<Communicator>(setup, *world, choice, name));
+  });
+  return group;
+}
+
+}  // namespace
+
+Tensor Tensor::empty(Dtype dtype, const Shape& shape) {
   constexpr std::align_val_t kAlignment{64};
   Tensor tensor;
-  tensor.memory_ = {::operator new(bytes, kAlignment),
+  tensor.memory_ = {::operator new(checked_bytes(dtype, shape), kAlignment),
                     [](void* memory) { ::operator delete(memory, kAlignment); }};
   static_cast<TensorView&>(tensor) = contiguous(tensor.memory_.get(), dtype, shape);
+  return tensor;
+}
+
+Tensor Tensor::empty(Dtype dtype, const Shape& shape, Backend& backend) {
+  if (backend.device().is_host()) return empty(dtype, shape);
+  Tensor tensor;
+  tensor.memory_ = backend.allocate(checked_bytes(dtype, shape));
+  static_cast<TensorView&>(tensor) = contiguous(tensor.memory_.get(), dtype, shape);
+  tensor.device = backend.device();
   return tensor;
 }
 
@@ -108,13 +139,10 @@ Group::Group(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
 Group::Group(World& world, const std::vector<int>& ranks, const std::string& name,
              const GroupOptions& options)
-    : impl_(std::make_unique<Impl>(ranks, world.rank(), name)) {
-  World::Impl& context = *world.impl_;
-  context.make(ranks, "group " + name, [&](Setup& setup) {
-    const BackendChoice choice(setup, options, name);
-    setup.agree_on(fmt::format("group {} on {}", name, choice.describe()));
-    impl_->hold(context.create<Communicator>(setup, context, choice, name));
-  });
+    : impl_(make_group(world.impl_, ranks, name, options)) {}
+
+Group Group::sibling(const std::string& name, const GroupOptions& options) const {
+  return Group(make_group(impl_->world(), ranks(), name, options));
 }
 
 Group Group::stateless(WorldOptions world_options, const GroupOptions& options) {
@@ -137,18 +165,20 @@ const std::string& Group::name() const { return impl_->name(); }
 Backend& Group::backend() { return *impl_; }
 
 Tensor Group::all_reduce(const TensorView& input, ReduceOp op) {
-  Tensor output = Tensor::empty(input.dtype, input.shape);
+  Tensor output = result_for(input, input.shape, *impl_);
   impl_->all_reduce(output, input, op);
+  impl_->synchronize();
   return output;
 }
 
 Tensor Group::all_gather(const TensorView& input, int dim, Sizes sizes) {
   const int axis = checked_axis(input, dim);
   const Extents extents = gather_extents(input, axis, sizes, *this);
-  Tensor output = Tensor::empty(input.dtype, joined_shape(input.shape, axis, extents));
+  Tensor output = result_for(input, joined_shape(input.shape, axis, extents), *impl_);
   const std::vector<TensorView> shares = split(output, axis, extents);
   impl_->run({.op = Op::kAllGather, .tensor = &input, .shapes = fingerprint(shares), .dim = axis},
              [&](Backend& backend) { backend.all_gather(shares, input); });
+  impl_->synchronize();
   return output;
 }
 
@@ -159,24 +189,26 @@ std::optional<Tensor> Group::gather(const TensorView& input, int dst, int dim, S
   std::optional<Tensor> output;
   std::vector<TensorView> shares;
   if (rank() == dst) {
-    output = Tensor::empty(input.dtype, joined_shape(input.shape, axis, extents));
+    output = result_for(input, joined_shape(input.shape, axis, extents), *impl_);
     shares = split(*output, axis, extents);
   }
   impl_->run({.op = Op::kGather, .tensor = &input, .member = dst, .dim = axis},
              [&](Backend& backend) { backend.gather(shares, input, dst); });
+  impl_->synchronize();
   return output;
 }
 
 Tensor Group::reduce_scatter(const TensorView& input, int dim, ReduceOp op, Sizes sizes) {
   const int axis = checked_axis(input, dim);
   const auto shares = split(input, axis, scatter_extents(input, axis, sizes, size()));
-  Tensor output = Tensor::empty(input.dtype, shares[rank()].shape);
+  Tensor output = result_for(input, shares[rank()].shape, *impl_);
   const Call call{.op = Op::kReduceScatter,
                   .tensor = &input,
                   .shapes = fingerprint(shares),
                   .reduction = op,
                   .dim = axis};
   impl_->run(call, [&](Backend& backend) { backend.reduce_scatter(output, shares, op); });
+  impl_->synchronize();
   return output;
 }
 
@@ -196,16 +228,34 @@ Tensor Group::all_to_all(const TensorView& input, int scatter_dim, int gather_di
       fail<CommError>("rank {} gave all_to_all the gather_sizes {}, but the members send it {}",
                       ranks()[rank()], gather_sizes, extents);
     }
-    output = Tensor::empty(input.dtype, joined_shape(pieces[rank()].shape, to_axis, extents));
+    output = result_for(input, joined_shape(pieces[rank()].shape, to_axis, extents), backend);
     backend.all_to_all(split(output, to_axis, extents), pieces);
   });
+  impl_->synchronize();
   return output;
 }
 
-void Group::broadcast(const TensorView& tensor, int src) { impl_->broadcast(tensor, src); }
+void Group::broadcast(const TensorView& tensor, int src) {
+  impl_->broadcast(tensor, src);
+  impl_->synchronize();
+}
+
 void Group::barrier() { impl_->barrier(); }
-void Group::send(const TensorView& tensor, int dst) { impl_->send(tensor, dst); }
-void Group::recv(const TensorView& tensor, int src) { impl_->recv(tensor, src); }
+
+void Group::send(const TensorView& tensor, int dst) {
+  impl_->send(tensor, dst);
+  impl_->synchronize();
+}
+
+void Group::recv(const TensorView& tensor, int src) {
+  impl_->recv(tensor, src);
+  impl_->synchronize();
+}
+
+std::string Group::backend_name() const {
+  const std::shared_ptr<Communicator> communicator = impl_->communicator();
+  return communicator ? communicator->backend_name() : "";
+}
 
 std::string Group::recent_calls() const {
   const std::shared_ptr<Communicator> communicator = impl_->communicator();

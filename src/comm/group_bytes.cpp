@@ -94,6 +94,10 @@ std::string encode(const TensorViewDict& tensors) {
   PackedDict packed;
   for (const auto& [name, view] : tensors) {
     Group::Impl::check_view(view);
+    if (!view.device.is_host()) {
+      fail<InvalidArgument>("named tensors travel from host memory, but one is on {}",
+                            to_string(view.device));
+    }
     std::string bytes(view.nbytes(), '\0');
     pack(view, 0, bytes.size(), reinterpret_cast<std::byte*>(bytes.data()));
     packed[name] = {view.dtype, {view.shape.begin(), view.shape.end()}, std::move(bytes)};

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "comm/world.h"
 
 namespace lockstep::comm {
 namespace {
@@ -18,16 +19,24 @@ void check_alike(const TensorView& output, const TensorView& input) {
 
 }  // namespace
 
-Group::Impl::Impl(std::vector<int> ranks, int world_rank, std::string name)
+Group::Impl::Impl(const std::shared_ptr<World::Impl>& world, std::vector<int> ranks,
+                  std::string name)
     : ranks_(std::move(ranks)),
-      rank_(static_cast<int>(std::ranges::find(ranks_, world_rank) - ranks_.begin())),
-      name_(std::move(name)) {}
+      rank_(static_cast<int>(std::ranges::find(ranks_, world->watcher().rank()) - ranks_.begin())),
+      name_(std::move(name)),
+      world_(world) {}
+
+std::shared_ptr<World::Impl> Group::Impl::world() const {
+  if (std::shared_ptr<World::Impl> alive = world_.lock()) return alive;
+  fail<CommError>("the world of group {} is closed", name_);
+}
 
 void Group::Impl::hold(std::shared_ptr<Communicator> communicator) {
   const int number = communicator->enrol(name_);
   const std::lock_guard state(state_mutex_);
   const std::lock_guard call(call_mutex_);
   number_ = number;
+  device_ = communicator->device();
   communicator_ = std::move(communicator);
 }
 
@@ -47,15 +56,37 @@ bool Group::Impl::release(const char* state) {
 }
 
 void Group::Impl::close() {
-  if (world_) world_->close();
+  if (own_world_) own_world_->close();
   release("closed");
 }
 
 void Group::Impl::abort() noexcept {
-  if (const auto held = communicator()) held->interrupt("the group was aborted on this rank");
+  if (const auto current = communicator()) current->interrupt("the group was aborted on this rank");
 }
 
-void Group::Impl::fail_released() const { fail<CommError>("group {} is {}", name_, state_); }
+std::shared_ptr<void> Group::Impl::allocate(size_t bytes) {
+  const std::lock_guard lock(call_mutex_);
+  std::shared_ptr<void> memory;
+  held().supervise(name_, [&](Backend& backend) { memory = backend.allocate(bytes); });
+  return memory;
+}
+
+void Group::Impl::synchronize() {
+  if (device().is_host()) return;
+  const std::lock_guard lock(call_mutex_);
+  held().supervise(name_, [](Backend& backend) { backend.synchronize(); });
+}
+
+Communicator& Group::Impl::held() const {
+  if (!communicator_) fail<CommError>("group {} is {}", name_, state_);
+  return *communicator_;
+}
+
+void Group::Impl::check_reach(const TensorView& view) const {
+  if (device().reaches(view.device)) return;
+  fail<InvalidArgument>("a tensor is on {}, but the backend of group {} works on {}",
+                        to_string(view.device), name_, to_string(device()));
+}
 
 void Group::Impl::check_member(int member) const {
   if (member < 0 || member >= size()) {
@@ -87,11 +118,15 @@ void Group::Impl::check_shares(Views shares) const {
     fail<InvalidArgument>("group {} has {} members, but a list has {} tensors", name_, size(),
                           shares.size());
   }
-  for (const TensorView& share : shares) check_view(share);
+  for (const TensorView& share : shares) {
+    check_view(share);
+    check_reach(share);
+  }
 }
 
 void Group::Impl::all_reduce(const TensorView& output, const TensorView& input, ReduceOp op) {
   check_alike(output, input);
+  check_reach(output);
   run({.op = Op::kAllReduce, .tensor = &input, .shapes = fingerprint(input), .reduction = op},
       [&](Backend& backend) { backend.all_reduce(output, input, op); });
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -15,13 +16,15 @@ namespace lockstep::comm {
 class Group::Impl final : public Backend {
  public:
   /// Starts without a communicator.
-  Impl(std::vector<int> ranks, int world_rank, std::string name);
+  Impl(const std::shared_ptr<World::Impl>& world, std::vector<int> ranks, std::string name);
   ~Impl() override { close(); }
 
   const std::vector<int>& ranks() const { return ranks_; }
   const std::string& name() const { return name_; }
+  /// Throws CommError if it is gone.
+  std::shared_ptr<World::Impl> world() const;
   /// Makes it a stateless group, which closes its world with itself.
-  void own(std::unique_ptr<World> world) { world_ = std::move(world); }
+  void own(std::unique_ptr<World> world) { own_world_ = std::move(world); }
 
   void hold(std::shared_ptr<Communicator> communicator);
   /// Null if it holds none.
@@ -32,9 +35,9 @@ class Group::Impl final : public Backend {
 
   template <typename Body>
   void run(const Call& call, const Body& body) {
+    if (call.tensor != nullptr) check_reach(*call.tensor);
     const std::lock_guard lock(call_mutex_);
-    if (!communicator_) fail_released();
-    communicator_->run(name_, number_, call, body);
+    held().run(name_, number_, call, body);
   }
 
   /// These throw InvalidArgument.
@@ -54,16 +57,23 @@ class Group::Impl final : public Backend {
   void send(const TensorView& tensor, int peer) override;
   void recv(const TensorView& tensor, int peer) override;
   void abort() noexcept override;
+  Device device() const override { return device_; }
+  std::shared_ptr<void> allocate(size_t bytes) override;
+  void synchronize() override;
 
  private:
-  [[noreturn]] void fail_released() const;
+  /// For a caller that has the call mutex. Throws CommError if there is none.
+  Communicator& held() const;
+  void check_reach(const TensorView& view) const;
   /// Checks a list with a view for each member.
   void check_shares(Views shares) const;
 
   std::vector<int> ranks_;
   int rank_;
   std::string name_;
-  std::unique_ptr<World> world_;
+  std::atomic<Device> device_;
+  std::weak_ptr<World::Impl> world_;
+  std::unique_ptr<World> own_world_;
 
   /// Held during a call.
   std::mutex call_mutex_;

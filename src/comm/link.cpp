@@ -6,7 +6,7 @@
 namespace lockstep::comm {
 
 void wire_fields(auto& archive, Hello& m) {
-  archive(m.token, m.rank, m.size, m.pid, m.host, m.timeout_seconds);
+  archive(m.token, m.rank, m.size, m.pid, m.host, m.timeout_seconds, m.visible_devices);
 }
 void wire_fields(auto& archive, Stall& m) { archive(m.call, m.awaited); }
 void wire_fields(auto& archive, Heartbeat& m) { archive(m.stall); }

@@ -18,6 +18,7 @@ struct Hello {
   int pid = 0;
   std::string host;
   double timeout_seconds = 0;
+  uint64_t visible_devices = 0;
 };
 
 /// Where a rank has been waiting for a while.

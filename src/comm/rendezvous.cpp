@@ -16,7 +16,7 @@ namespace lockstep::comm {
 namespace {
 
 /// Rises with every change to what ranks send each other.
-constexpr uint32_t kProtocolVersion = 1;
+constexpr uint32_t kProtocolVersion = 2;
 constexpr size_t kMaxStrangers = 256;
 constexpr std::string_view kNoStore = "no store has answered there";
 

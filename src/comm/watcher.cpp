@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/host.h"
 #include "base/log.h"
 #include "comm/blame.h"
 #include "comm/thread.h"
@@ -35,7 +36,13 @@ std::string name_of(const Hello& hello) {
 }  // namespace
 
 Watcher::Watcher(const WorldOptions& options)
-    : self_{0, options.rank, options.size, ::getpid(), host_name(), options.timeout.count()},
+    : self_{0,
+            options.rank,
+            options.size,
+            ::getpid(),
+            host_name(),
+            options.timeout.count(),
+            visible_devices_hash()},
       timeout_(to_clock(options.timeout)),
       warn_after_(to_clock(options.warn_after)),
       on_failure_(options.on_failure),
@@ -62,6 +69,7 @@ void Watcher::add_peer(const Hello& hello, Link link) {
   peer.state = Peer::State::kConnected;
   peer.name = name_of(hello);
   peer.local = net::is_local(link.socket());
+  peer.sees_same_devices = peer.local && hello.visible_devices == self_.visible_devices;
   peer.process = PeerProcess(link.socket());
   peer.link = std::move(link);
   peer.last_heard = Clock::now();
@@ -87,6 +95,11 @@ std::vector<int> Watcher::local_ranks() const {
     if (is_local(other)) ranks.push_back(other);
   }
   return ranks;
+}
+
+int Watcher::device_index() const {
+  const auto held = lock();
+  return std::ranges::count(std::span(peers_).first(rank()), true, &Peer::sees_same_devices);
 }
 
 std::string Watcher::describe(int rank) const {

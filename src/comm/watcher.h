@@ -35,6 +35,7 @@ class Watcher {
   /// Whether descriptors, and so memory, can be passed to that rank.
   bool is_local(int rank) const;
   std::vector<int> local_ranks() const;
+  int device_index() const;
   std::string describe(int rank) const;
 
   void fail(const std::string& cause);
@@ -65,6 +66,7 @@ class Watcher {
     State state = State::kAbsent;
     std::string name;
     bool local = false;
+    bool sees_same_devices = false;
     Link link;
     PeerProcess process;
     Clock::time_point last_heard;

@@ -135,6 +135,7 @@ void World::connect() { impl_->connect(); }
 int World::rank() const { return impl_->watcher().rank(); }
 int World::size() const { return impl_->watcher().size(); }
 std::vector<int> World::local_ranks() const { return impl_->watcher().local_ranks(); }
+int World::device_index() const { return impl_->watcher().device_index(); }
 
 std::string World::describe(int rank) const {
   check_rank(rank, size());

@@ -20,6 +20,8 @@ class CpuPlatform : public Platform {
   explicit CpuPlatform(const PlatformOptions& options)
       : local_size_(options.local_size), team_(options.threads) {}
 
+  PlatformTraits traits() const override { return {.keeps_same_bits = true}; }
+
   std::vector<std::string> kernel_sets() const override {
     std::vector<std::string> names;
     names.reserve(kernel_sets_.size());

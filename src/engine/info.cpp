@@ -31,7 +31,8 @@ Roofline measure_roofline(const EngineOptions& options) {
 EnginePlan plan_engine(const EngineOptions& options) {
   const EngineOptions resolved = engine::resolve_options(options, weights::ModelFiles::kConfig);
   const int ranks = options.data_parallel_size * options.tensor_parallel_size;
-  const auto platform = engine::make_platform({.name = options.platform, .local_size = ranks});
+  const auto platform = engine::make_platform(
+      {.name = options.platform, .local_size = ranks, .device = options.first_device.value_or(0)});
   EnginePlan plan = worker::plan_memory(models::read_model_spec(resolved.model), resolved,
                                         *platform, platform->available_memory());
   plan.kernel_set = platform->kernel_sets().back();

@@ -60,6 +60,7 @@ LocalJob::LocalJob(const EngineOptions& options,
   Assignment assignment{.options = options, .world = world};
   for (int i = 1; i < own_ranks; ++i) {
     ++assignment.world.rank;
+    if (options.first_device) assignment.options.first_device = *options.first_device + i;
     workers_.emplace_back(assignment.world.rank, wire::encode(assignment),
                           [this](const std::string& cause) { world_->fail(cause); });
   }

@@ -38,10 +38,12 @@ std::unique_ptr<Platform> make_cpu_platform(const PlatformOptions& options) {
   return cpu::make_platform(options);
 }
 
-BackendFactory platform_backends(const std::string& platform, int local_rank, int local_size) {
-  const std::shared_ptr<Platform> instance =
-      engine::make_platform({.name = platform, .local_rank = local_rank, .local_size = local_size});
-  return [instance](const BackendRequest& request) { return instance->create_backend(request); };
+comm::GroupOptions platform_backends(const PlatformOptions& platform) {
+  const std::shared_ptr<Platform> instance = engine::make_platform(platform);
+  const auto hook = [instance](const BackendRequest& request) {
+    return instance->create_backend(request);
+  };
+  return {.backend = instance->traits().backend, .create_backend = hook};
 }
 
 }  // namespace lockstep

@@ -45,6 +45,11 @@ void WeightSender::put(const NamedTensor& tensor) {
   if (is_over_) fail<InvalidArgument>("this weight update is over");
   const weights::TensorPart whole = weights::describe(tensor);
   const TensorView& values = tensor.values;
+  // Before the header, after which the receivers expect the values.
+  if (!group_.backend().device().reaches(values.device)) {
+    fail<InvalidArgument>("{} is on {}, which the group's backend {} cannot read", tensor.name,
+                          to_string(values.device), group_.backend_name());
+  }
   const int64_t pieces = std::clamp<int64_t>(ceil_div(values.nbytes(), kPieceBytes), 1,
                                              std::max<int64_t>(values.shape[0], 1));
   for (int64_t piece = 0; piece < pieces; ++piece) {
@@ -77,7 +82,7 @@ int64_t Engine::receive_weights(comm::Group& group, int src, const ControlOption
   std::optional<worker::Refusal> refusal;
   for (; header.kind == Header::Kind::kPiece; header = receive(group, src)) {
     const auto& [name, shape, box] = header.part;
-    const comm::Tensor values = comm::Tensor::empty(header.dtype, box.extent);
+    const comm::Tensor values = comm::Tensor::empty(header.dtype, box.extent, group.backend());
     group.broadcast(values, src);
     const NamedTensor piece{name, values, NamedTensor::Shard{shape, box.offset}};
     if (!refusal) refusal = worker::attempt([&] { update.put({&piece, 1}); });

@@ -10,6 +10,8 @@ namespace lockstep::host_ops {
 namespace {
 
 void check_alike(const TensorView& from, const TensorView& to) {
+  if (!from.device.is_host() || !to.device.is_host())
+    fail<InvalidArgument>("host_ops works on host memory alone");
   if (from.dtype == to.dtype && from.shape == to.shape) return;
   fail<InvalidArgument>("{} {} doesn't fit into {} {}", to_string(from.dtype),
                         to_string(from.shape), to_string(to.dtype), to_string(to.shape));

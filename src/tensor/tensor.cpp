@@ -54,6 +54,12 @@ std::string to_string(const Shape& shape) {
   return fmt::format("[{}]", fmt::join(shape.begin(), shape.end(), ", "));
 }
 
+std::string to_string(const Device& device) {
+  if (device.is_host()) return "the host";
+  if (device.type == Device::kCuda) return fmt::format("CUDA device {}", device.index);
+  return fmt::format("device {} of DLPack's type {}", device.index, device.type);
+}
+
 TensorView TensorView::contiguous(const void* data, Dtype dtype, const Shape& shape) {
   TensorView view{const_cast<void*>(data), dtype, shape, shape};
   int64_t stride = 1;

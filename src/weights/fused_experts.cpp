@@ -20,7 +20,8 @@ NamedTensor cut_out(const ExpertMatrix& matrix, const Box& box, const TensorView
   }
   const TensorView part = slice(values, common->relative_to(box));
   return {matrix.name,
-          {part.data, part.dtype, without_first_axis(part.shape), without_first_axis(part.strides)},
+          {part.data, part.dtype, without_first_axis(part.shape), without_first_axis(part.strides),
+           part.device},
           NamedTensor::Shard{matrix.shape, without_first_axis(common->relative_to(place).offset)}};
 }
 

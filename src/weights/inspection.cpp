@@ -12,20 +12,35 @@
 namespace lockstep::weights {
 namespace {
 
-// The fingerprint is the sum of bits x column key x row key. Odd keys lose no bit of a difference.
+// All keys are odd, which loses no bit of a difference.
+std::vector<uint32_t> column_keys(const TensorView& values, const Shape& offset) {
+  const int axis = values.ndim() - 1;
+  std::vector<uint32_t> keys(values.shape[axis]);
+  for (size_t i = 0; i < keys.size(); ++i)
+    keys[i] = static_cast<uint32_t>(hash_combine(0, offset[axis] + i)) | 1;
+  return keys;
+}
+
+// Calls `visit(first element, key)` for each row, in row-major order.
+template <typename Visit>
+void for_each_row(const TensorView& values, const Shape& offset, const Visit& visit, int axis = 0,
+                  int64_t first = 0, uint64_t key = 1) {
+  if (axis == values.ndim() - 1) return visit(first, key | 1);
+  for (int64_t i = 0; i < values.shape[axis]; ++i) {
+    for_each_row(values, offset, visit, axis + 1, first + i * values.strides[axis],
+                 hash_combine(key, offset[axis] + i));
+  }
+}
+
 template <typename Stored, typename Given>
 class Inspector {
  public:
   Inspector(const TensorView& values, const Shape& offset, bool wants_fingerprint)
-      : values_(values),
-        offset_(offset),
-        last_axis_(values.ndim() - 1),
-        width_(values.shape[last_axis_]) {
-    for (size_t column = 0; wants_fingerprint && column < width_; ++column) {
-      column_keys_.push_back(static_cast<uint32_t>(hash_combine(0, offset[last_axis_] + column)) |
-                             1);
-    }
-    visit(static_cast<const Given*>(values.data), 0, 1);
+      : width_(values.shape[values.ndim() - 1]), stride_(values.strides[values.ndim() - 1]) {
+    if (wants_fingerprint) column_keys_ = column_keys(values, offset);
+    for_each_row(values, offset, [&](int64_t first, uint64_t key) {
+      add_row(as_stored(static_cast<const Given*>(values.data) + first), key);
+    });
   }
 
   Inspection result() const { return {largest_ < kInfinity, fingerprint_}; }
@@ -36,21 +51,13 @@ class Inspector {
   static constexpr Bits kMagnitude = std::numeric_limits<Bits>::max();
   static constexpr Bits kInfinity = 0x7F800000 >> (32 - 8 * sizeof(Bits));
 
-  void visit(const Given* data, int axis, uint64_t key) {
-    if (axis == last_axis_) return add_row(as_stored(data), key | 1);
-    for (int64_t i = 0; i < values_.shape[axis]; ++i) {
-      visit(data + i * values_.strides[axis], axis + 1, hash_combine(key, offset_[axis] + i));
-    }
-  }
-
   const Stored* as_stored(const Given* row) {
-    const int64_t stride = values_.strides[last_axis_];
     if constexpr (std::is_same_v<Stored, Given>) {
-      if (stride == 1) return row;
+      if (stride_ == 1) return row;
     }
     converted_.resize(width_);
     for (int64_t i = 0; i < std::ssize(converted_); ++i)
-      converted_[i] = convert_float<Stored>(row[i * stride]);
+      converted_[i] = convert_float<Stored>(row[i * stride_]);
     return converted_.data();
   }
 
@@ -70,10 +77,8 @@ class Inspector {
   static Bits bits_of(const BFloat16& value) { return static_cast<Bits>(value.bits); }
   static Bits bits_of(float value) { return std::bit_cast<int32_t>(value); }
 
-  const TensorView& values_;
-  const Shape& offset_;
-  int last_axis_;
   size_t width_;
+  int64_t stride_;
   std::vector<uint32_t> column_keys_;
   std::vector<Stored> converted_;
   Bits largest_ = 0;
@@ -116,7 +121,22 @@ Inspection inspect(const TensorView& values, const Shape& offset, Dtype dtype,
   return result;
 }
 
+Inspection inspect_on(Platform& platform, const TensorView& values, const Shape& offset,
+                      Dtype dtype, bool wants_fingerprint) {
+  if (values.numel() == 0) return {};
+  FingerprintKeys keys;
+  if (wants_fingerprint) {
+    for_each_row(values, offset, [&](int64_t, uint64_t key) { keys.rows.push_back(key); });
+    keys.columns = column_keys(values, offset);
+  }
+  return platform.inspect(values, dtype == Dtype::kF32 ? dtype : Dtype::kBF16, keys);
+}
+
 uint64_t stored_fingerprint(const TensorView& values, const Shape& offset, Dtype dtype) {
+  if (!values.device.is_host()) {
+    fail<InvalidArgument>("a digest reads host memory, but a tensor is on {}",
+                          to_string(values.device));
+  }
   if (dtype != Dtype::kI8) return inspect(values, offset, dtype, true).fingerprint;
   const int64_t width = values.shape[1];
   RowQuantizer quantizer;

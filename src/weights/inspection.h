@@ -3,6 +3,7 @@
 #include <map>
 #include <string>
 
+#include "lockstep/plugin/platform.h"
 #include "lockstep/weights.h"
 #include "weights/copy_plan.h"
 #include "weights/precision.h"
@@ -13,17 +14,14 @@ namespace lockstep::weights {
 /// Its canonical name and its box. Throws InvalidArgument unless it is a well-formed float tensor.
 TensorPart describe(const NamedTensor& tensor);
 
-struct Inspection {
-  bool is_finite = true;
-  /// Of the values and their places. Those of a tensor's parts add up to the whole's, however it is
-  /// cut. It is made against accidents, not forgery.
-  uint64_t fingerprint = 0;
-};
-
-/// One pass over the values, which start at `offset` in their tensor. For int8 it reads them as
+/// One pass over host values, which start at `offset` in their tensor. For int8 it reads them as
 /// bfloat16, which they pass through, so that it can take pieces of rows.
 Inspection inspect(const TensorView& values, const Shape& offset, Dtype dtype,
                    bool wants_fingerprint);
+
+/// The same for values on the platform's device.
+Inspection inspect_on(Platform& platform, const TensorView& values, const Shape& offset,
+                      Dtype dtype, bool wants_fingerprint);
 
 /// Of whole rows, as an engine that stores them in that dtype reads them back.
 uint64_t stored_fingerprint(const TensorView& values, const Shape& offset, Dtype dtype);

@@ -15,6 +15,7 @@ struct Offer {
   TensorPart part;
   Dtype dtype = Dtype::kF32;
   int holder = 0;
+  bool is_on_device = false;
   uint64_t fingerprint = 0;  ///< Only if the ledger has asked for it.
 };
 

@@ -123,6 +123,7 @@ void Controller::sleep(int level, MemoryTags tags) {
   if (level != 1 && level != 2)
     fail<InvalidArgument>("the sleep level is {}; it must be 1 or 2", level);
   if (tags.kv_cache && !asleep_.kv_cache) do_or_fail_job("sleep", [&] { runner_.sleep(); });
+  if (tags.weights && level == 1) do_or_fail_job("sleep", [&] { weights_.offload(); });
   if (tags.weights && level == 2) weights_.discard();
   asleep_ = {asleep_.weights || tags.weights, asleep_.kv_cache || tags.kv_cache};
 }

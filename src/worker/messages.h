@@ -100,7 +100,7 @@ void wire_fields(auto& a, PlacedImage& m) {
 namespace lockstep::weights {
 
 void wire_fields(auto& a, TensorPart& m) { a(m.name, m.shape, m.box); }
-void wire_fields(auto& a, Offer& m) { a(m.part, m.dtype, m.holder); }
+void wire_fields(auto& a, Offer& m) { a(m.part, m.dtype, m.holder, m.is_on_device); }
 void wire_fields(auto& a, Copy& m) { a(m.need, m.offer, m.box); }
 
 }  // namespace lockstep::weights
@@ -164,8 +164,8 @@ void wire_fields(auto& a, EngineOptions& m) {
     m.tensor_parallel_size, m.data_parallel_size, m.expert_tensor_parallel_size, m.threads,
     m.max_model_len, m.max_num_seqs, m.max_num_batched_tokens, m.kv_cache_tokens,
     m.enable_prefix_caching, m.enforce_eager, m.enable_eplb, m.num_redundant_experts,
-    m.eplb_interval, m.speculative_method, m.num_speculative_tokens, m.trace, m.platform, m.backend,
-    m.external_launcher, m.rendezvous, m.timeout);
+    m.eplb_interval, m.speculative_method, m.num_speculative_tokens, m.trace, m.platform,
+    m.first_device, m.backend, m.external_launcher, m.rendezvous, m.timeout);
 }
 
 }  // namespace lockstep

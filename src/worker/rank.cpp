@@ -7,6 +7,7 @@
 
 #include "base/host.h"
 #include "base/io.h"
+#include "base/log.h"
 #include "worker/agreement.h"
 #include "worker/resource_plan.h"
 
@@ -113,13 +114,18 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
   run_together(everyone_, [&] { platform_ = make_platform(platform_options); });
   agree_on_plan();
   plan_.threads = platform_options.threads;
+  if (!plan_.keeps_same_bits && world_.rank() == 0) {
+    log::info("the platform {} does not keep the same bits: outputs vary with the batch and layout",
+              options_.platform);
+  }
   groups_.emplace(world_, everyone_, options_, spec_.uses_experts(options_), *platform_,
                   platform_options.local_rank);
 
   const WeightStore::Groups groups{
       .peers = shares_experts() ? everyone_ : driven(),
       .holders = shares_experts() ? everyone_ : groups_->tp().host_group(),
-      .replica_size = options_.tensor_parallel_size};
+      .replica_size = options_.tensor_parallel_size,
+      .device = groups_->device_options()};
   const auto poll = [&world] {
     if (const auto cause = world.failure()) throw CommError(*cause);
   };
@@ -170,7 +176,8 @@ PlatformOptions Rank::share_host() {
   return {.name = options_.platform,
           .threads = threads_per_rank(options_, static_cast<int>(sharers)),
           .local_rank = static_cast<int>(std::ranges::find(local, world_.rank()) - local.begin()),
-          .local_size = static_cast<int>(local.size())};
+          .local_size = static_cast<int>(local.size()),
+          .device = options_.first_device.value_or(world_.device_index())};
 }
 
 void Rank::agree_on_plan() {

@@ -3,24 +3,30 @@
 #include "worker/agreement.h"
 
 namespace lockstep::worker {
+namespace {
+
+comm::GroupOptions device_options_of(const EngineOptions& options, Platform& platform) {
+  const auto hook = [&platform](const BackendRequest& request) {
+    return platform.create_backend(request);
+  };
+  return {.backend = options.backend == "auto" ? platform.traits().backend : options.backend,
+          .create_backend = hook};
+}
+
+}  // namespace
 
 RankGroups::RankGroups(comm::World& world, comm::Group& everyone, const EngineOptions& options,
                        bool has_experts, Platform& platform, int local_rank)
-    : has_host_backend_(options.backend == "auto" || options.backend == "shm" ||
-                        options.backend == "gloo") {
+    : device_(device_options_of(options, platform)) {
   const comm::Mesh mesh(options.data_parallel_size, options.tensor_parallel_size,
                         options.expert_tensor_parallel_size);
-  const auto create_backend = [&platform](const BackendRequest& request) {
-    return platform.create_backend(request);
-  };
   const auto make = [&](std::optional<comm::Coordinator>& group, const std::string& name,
                         const comm::RankLists& ranks) {
-    const comm::CoordinatorOptions chosen{
-        .name = name,
-        .local_rank = local_rank,
-        .device = {.backend = options.backend, .create_backend = create_backend},
-        .use_device_communicator = &group != &eplb_,
-        .use_message_queue = &group == &tp_};
+    const comm::CoordinatorOptions chosen{.name = name,
+                                          .local_rank = local_rank,
+                                          .device = device_,
+                                          .use_device_communicator = &group != &eplb_,
+                                          .use_message_queue = &group == &tp_};
     run_together(everyone, [&] { group.emplace(world, ranks, chosen); });
     if (chosen.use_device_communicator) with_devices_.push_back(&*group);
   };
@@ -47,9 +53,12 @@ void RankGroups::resume() {
 }
 
 void RankGroups::check_device_calls() {
-  if (has_host_backend_) return;  // Those check every call themselves.
+  // The host backends check every call themselves.
+  if (device_.backend == "auto" || device_.backend == "shm" || device_.backend == "gloo") return;
   for (comm::Coordinator* group : with_devices_) {
-    if (group->size() > 1) group->check_device_calls();
+    if (group->size() == 1) continue;
+    group->device_group().backend().synchronize();
+    group->check_device_calls();
   }
 }
 

@@ -18,6 +18,8 @@ class RankGroups {
   /// The ranks that hold the same part of different experts. Only with load balancing.
   comm::Group& eplb() { return eplb_->host_group(); }
 
+  /// For another group on the backend of the device groups.
+  const comm::GroupOptions& device_options() const { return device_; }
   /// With the groups filled in.
   CompileOptions compile_options();
   void suspend();
@@ -26,7 +28,7 @@ class RankGroups {
   void check_device_calls();
 
  private:
-  bool has_host_backend_;
+  comm::GroupOptions device_;
   std::optional<comm::Coordinator> tp_;
   std::optional<comm::Coordinator> mc2_;
   std::optional<comm::Coordinator> etp_;

@@ -117,6 +117,8 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
   EnginePlan plan{.model_path = options.model,
                   .architecture = spec.architecture,
                   .dtype = std::string(to_string(weights::Precision(options).compute)),
+                  .keeps_same_bits = platform.traits().keeps_same_bits,
+                  .available_bytes = available_bytes,
                   .vocab_size = spec.vocab_size,
                   .max_model_len = resolve_max_model_len(spec, options),
                   .takes_images = spec.vision.has_value()};

@@ -33,11 +33,12 @@ std::vector<Copy> plan_slabs(const comm::Group& group, std::span<const HeldOffer
   return slabs;
 }
 
-// The slabs of one dtype. In each round, one slab at most goes from each rank to each other.
+// The slabs of one dtype, from the host or from devices. In each round, one slab at most goes from
+// each rank to each other.
 class Rounds {
  public:
   Rounds(comm::Group& group, std::span<const HeldOffer> offers,
-         std::span<const std::vector<Copy>> wanted, Dtype dtype)
+         std::span<const std::vector<Copy>> wanted, Dtype dtype, bool is_on_device)
       : group_(group),
         offers_(offers),
         dtype_(dtype),
@@ -48,7 +49,7 @@ class Rounds {
       std::vector<size_t> counts(group.size());
       for (const Copy& slab : wanted[receiver]) {
         const weights::Offer& offer = offers[slab.offer].offer;
-        if (offer.dtype != dtype) continue;
+        if (offer.dtype != dtype || offer.is_on_device != is_on_device) continue;
         if (receiver == group.rank()) incoming_[offer.holder].push_back(slab);
         if (offer.holder == receiver) continue;
         if (offer.holder == group.rank()) outgoing_[receiver].push_back(slab);
@@ -57,10 +58,14 @@ class Rounds {
     }
   }
 
-  void run(weights::WeightIo& io) {
+  /// The same on all ranks.
+  bool need_backend() const { return shared_rounds_ > 0; }
+
+  void run(Backend& backend, weights::WeightIo& io) {
     const std::vector<Copy>& own = incoming_[group_.rank()];
     for (size_t round = 0; round < std::max(shared_rounds_, own.size()); ++round) {
-      std::vector<TensorView> arrived = round < shared_rounds_ ? swap_slabs(round) : nothing();
+      std::vector<TensorView> arrived =
+          round < shared_rounds_ ? swap_slabs(backend, round) : nothing();
       if (round < own.size()) arrived[group_.rank()] = values_of(own[round]);
       for (int peer = 0; peer < group_.size(); ++peer) {
         if (round >= incoming_[peer].size()) continue;
@@ -71,17 +76,20 @@ class Rounds {
   }
 
  private:
-  std::vector<TensorView> swap_slabs(size_t round) {
+  std::vector<TensorView> swap_slabs(Backend& backend, size_t round) {
     std::vector<TensorView> sent = nothing();
     std::vector<TensorView> arrived = nothing();
     for (int peer = 0; peer < group_.size(); ++peer) {
       if (round < outgoing_[peer].size()) sent[peer] = values_of(outgoing_[peer][round]);
       if (peer == group_.rank() || round >= incoming_[peer].size()) continue;
       const Shape& shape = incoming_[peer][round].box.extent;
-      staging_[peer].resize(shape.numel() * size_of(dtype_));
-      arrived[peer] = TensorView::contiguous(staging_[peer].data(), dtype_, shape);
+      comm::Tensor& staging = staging_[peer];
+      if (staging.data == nullptr || staging.numel() < shape.numel())
+        staging = comm::Tensor::empty(dtype_, shape, backend);
+      arrived[peer] = TensorView::contiguous(staging.data, dtype_, shape);
+      arrived[peer].device = staging.device;
     }
-    group_.backend().all_to_all(arrived, sent);
+    backend.all_to_all(arrived, sent);
     return arrived;
   }
 
@@ -99,17 +107,27 @@ class Rounds {
   Dtype dtype_;
   std::vector<std::vector<Copy>> outgoing_;
   std::vector<std::vector<Copy>> incoming_;
-  std::vector<std::vector<std::byte>> staging_;
+  std::vector<comm::Tensor> staging_;
   size_t shared_rounds_ = 0;
 };
 
 }  // namespace
 
-void exchange_weights(comm::Group& group, std::span<const HeldOffer> offers,
-                      const weights::WeightTable& table, weights::WeightIo& io) {
+Backend& DeviceRoute::among(comm::Group& holders) {
+  if (!groups_.contains(&holders)) groups_.emplace(&holders, holders.sibling("weights", options_));
+  return groups_.at(&holders).backend();
+}
+
+void exchange_weights(comm::Group& group, DeviceRoute& device_route,
+                      std::span<const HeldOffer> offers, const weights::WeightTable& table,
+                      weights::WeightIo& io) {
   const auto wanted = all_gather_value(group, plan_slabs(group, offers, table));
   for (const Dtype dtype : {Dtype::kBF16, Dtype::kF16, Dtype::kF32, Dtype::kF64}) {
-    Rounds(group, offers, wanted, dtype).run(io);
+    Rounds(group, offers, wanted, dtype, /*is_on_device=*/false).run(group.backend(), io);
+    Rounds on_devices(group, offers, wanted, dtype, /*is_on_device=*/true);
+    Backend& backend = on_devices.need_backend() ? device_route.among(group) : group.backend();
+    on_devices.run(backend, io);
+    backend.synchronize();
   }
 }
 

@@ -24,6 +24,10 @@ std::vector<Offer> without_values(std::span<const HeldOffer> held) {
   return offers;
 }
 
+std::span<std::byte> bytes_of(const comm::Tensor& tensor) {
+  return {static_cast<std::byte*>(tensor.data), tensor.nbytes()};
+}
+
 bool are_same_memory(const HeldOffer& a, const HeldOffer& b) {
   return a.values.data == b.values.data && a.values.dtype == b.values.dtype &&
          a.values.strides == b.values.strides && a.offer.part.box == b.offer.part.box;
@@ -48,7 +52,9 @@ std::map<size_t, size_t> find_own_sources(std::span<const HeldOffer> offers,
 int inspecting_threads(std::span<const HeldOffer> offers) {
   constexpr int kEnoughForTheMemory = 8;
   constexpr size_t kFewTensors = 4;
-  if (offers.size() < kFewTensors) return 1;
+  const auto is_on_device = [](const HeldOffer& held) { return held.offer.is_on_device; };
+  // A platform takes one call at a time.
+  if (offers.size() < kFewTensors || std::ranges::any_of(offers, is_on_device)) return 1;
   std::set<int> holders;
   for (const HeldOffer& held : offers) holders.insert(held.offer.holder);
   return std::clamp(allowed_cpus() / static_cast<int>(holders.size()), 1, kEnoughForTheMemory);
@@ -78,7 +84,8 @@ WeightStore::WeightStore(Platform& platform, Region& memory, const weights::Weig
       holders_(groups.holders),
       replica_size_(groups.replica_size),
       poll_(std::move(poll)),
-      ledger_(table.tensors(), table.aliases(), table.draft_prefix()) {}
+      ledger_(table.tensors(), table.aliases(), table.draft_prefix()),
+      device_route_(groups.device) {}
 
 std::unique_ptr<weights::WeightSource> WeightStore::open(const EngineOptions& options) {
   std::unique_ptr<weights::WeightSource> source;
@@ -129,10 +136,12 @@ void WeightStore::put(const LocalCall& call, bool commits) {
   if (!offers.empty()) ledger_.begin_writing();
   wake();
   run_together(peers_, [&] {
-    exchange_weights(holders, offers, table_, io_);
+    exchange_weights(holders, device_route_, offers, table_, io_);
     platform_.synchronize();
   });
-  if (commits) ledger_.commit();
+  if (!commits) return;
+  ledger_.commit();
+  device_route_.close();
 }
 
 // Everybody's offers, in rank order.
@@ -144,8 +153,12 @@ std::vector<HeldOffer> WeightStore::collect_offers(comm::Group& group, const Loc
     for (const NamedTensor& tensor : call.tensors) {
       if (table_.ignores(tensor.name)) continue;
       ledger_.check_part(weights::describe(tensor));
-      for (const NamedTensor& one : weights::unfuse(tensor))
-        own.push_back({{weights::describe(one), one.values.dtype, group.rank()}, one.values});
+      for (const NamedTensor& one : weights::unfuse(tensor)) {
+        const bool is_on_device = !one.values.device.is_host();
+        if (is_on_device) check_device(one);
+        own.push_back(
+            {{weights::describe(one), one.values.dtype, group.rank(), is_on_device}, one.values});
+      }
     }
   });
   require_same(group, commits ? "it ends" : "it goes on", "disagree on the update's length");
@@ -163,20 +176,38 @@ std::vector<HeldOffer> WeightStore::collect_offers(comm::Group& group, const Loc
   return all;
 }
 
+void WeightStore::check_device(const NamedTensor& tensor) const {
+  const Device own = platform_.traits().device;
+  if (!own.reaches(tensor.values.device)) {
+    fail<InvalidArgument>("{} is on {}, but the engine runs on {}; copy it to the host",
+                          tensor.name, to_string(tensor.values.device), to_string(own));
+  }
+  const auto [name, shape, box] = weights::describe(tensor);
+  const bool is_int8 = table_.precision().stored(name, shape) == Dtype::kI8;
+  if (is_int8 && box.numel() > 0 && box.extent[1] != shape[1]) {
+    fail<InvalidArgument>(
+        "an int8 engine takes whole rows from a device, but {} is sharded by columns", name);
+  }
+}
+
+Inspection WeightStore::inspect(const HeldOffer& held, bool wants_fingerprint) const {
+  const auto& [name, shape, box] = held.offer.part;
+  const Dtype dtype = table_.precision().stored(name, shape);
+  return held.offer.is_on_device
+             ? weights::inspect_on(platform_, held.values, box.offset, dtype, wants_fingerprint)
+             : weights::inspect(held.values, box.offset, dtype, wants_fingerprint);
+}
+
 // Refuses NaN and infinity, and fills in the fingerprints that the ledger wants.
 void WeightStore::inspect_offers(comm::Group& group, std::vector<HeldOffer>& offers) const {
   const std::vector<bool> needed = ledger_.needs_fingerprints(without_values(offers));
   const std::map<size_t, size_t> sources = find_own_sources(offers, needed, group.rank());
-  std::vector<weights::Inspection> found(offers.size());
-  for_each_in_parallel(offers.size(), inspecting_threads(offers), [&](size_t i) {
-    if (!sources.contains(i) || sources.at(i) != i) return;
-    const TensorPart& part = offers[i].offer.part;
-    const Dtype dtype = table_.precision().stored(part.name, part.shape);
-    found[i] = weights::inspect(offers[i].values, part.box.offset, dtype, needed[i]);
-  });
-
   std::map<size_t, uint64_t> own;
   run_together(group, [&] {
+    std::vector<Inspection> found(offers.size());
+    for_each_in_parallel(offers.size(), inspecting_threads(offers), [&](size_t i) {
+      if (sources.contains(i) && sources.at(i) == i) found[i] = inspect(offers[i], needed[i]);
+    });
     for (const auto& [i, source] : sources) {
       if (!found[source].is_finite)
         fail<InvalidArgument>("{} holds NaN or infinity", offers[i].offer.part.name);
@@ -203,17 +234,46 @@ std::vector<HeldOffer> WeightStore::admit(std::vector<HeldOffer> offers, bool co
 void WeightStore::abandon() {
   ledger_.abandon();
   io_.drop_pieces();
+  device_route_.close();
 }
 
 void WeightStore::discard() {
   ledger_.discard_all();
   memory_.decommit();
+  offloaded_.reset();
+  is_awake_ = false;
+}
+
+void WeightStore::offload() {
+  if (!is_awake_ || platform_.traits().device.is_host()) return;
+  offloaded_ = comm::Tensor::empty(Dtype::kU8, {static_cast<int64_t>(table_.bytes())});
+  platform_.download(bytes_of(*offloaded_), memory_.start());
+  memory_.decommit();
+  is_awake_ = false;
+}
+
+void WeightStore::wake() {
+  memory_.grow_to(table_.bytes());
+  if (offloaded_) platform_.upload(memory_.start(), bytes_of(*offloaded_));
+  offloaded_.reset();
+  is_awake_ = true;
 }
 
 std::string WeightStore::digest() {
   if (const std::string missing = ledger_.describe_missing(); !missing.empty()) {
     fail<NotServing>("there is no digest while weights are missing: {}", missing);
   }
+  if (!offloaded_) return compare_digests();
+  // Only the platform can read its own layout.
+  wake();
+  std::string result;
+  const std::optional<Refusal> refusal = attempt([&] { result = compare_digests(); });
+  offload();
+  if (refusal) refusal->raise();
+  return result;
+}
+
+std::string WeightStore::compare_digests() {
   std::string result;
   for (int first = 0; first < holders_.size(); first += replica_size_) {
     const std::string next = digest_from(first);

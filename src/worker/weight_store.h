@@ -18,6 +18,7 @@ class WeightStore {
     comm::Group& peers;
     comm::Group& holders;  ///< The fewest ranks that have all of the model between them.
     int replica_size = 1;
+    comm::GroupOptions device;  ///< For the group over which device tensors travel.
   };
 
   /// `poll` is called often while loading, and may throw.
@@ -34,7 +35,9 @@ class WeightStore {
 
   /// Gives the memory back; every tensor is then missing.
   void discard();
-  void wake() { memory_.grow_to(table_.bytes()); }
+  /// Gives a device's memory back, and keeps the weights on the host until wake().
+  void offload();
+  void wake();
   /// Each replica reads its own weights back, and they must agree.
   std::string digest();
 
@@ -42,8 +45,11 @@ class WeightStore {
   std::unique_ptr<weights::WeightSource> open(const EngineOptions& options);
   void write_all(weights::WeightSource& source);
   std::vector<HeldOffer> collect_offers(comm::Group& group, const LocalCall& call, bool commits);
+  void check_device(const NamedTensor& tensor) const;
+  Inspection inspect(const HeldOffer& held, bool wants_fingerprint) const;
   void inspect_offers(comm::Group& group, std::vector<HeldOffer>& offers) const;
   std::vector<HeldOffer> admit(std::vector<HeldOffer> offers, bool commits);
+  std::string compare_digests();
   std::string digest_from(int first_holder);
   uint64_t fingerprint(size_t part, const Box& box);
 
@@ -54,8 +60,11 @@ class WeightStore {
   comm::Group& peers_;
   comm::Group& holders_;
   int replica_size_;
+  bool is_awake_ = false;
   std::function<void()> poll_;
   weights::Ledger ledger_;
+  DeviceRoute device_route_;
+  std::optional<comm::Tensor> offloaded_;
 };
 
 }  // namespace lockstep::worker

@@ -64,6 +64,10 @@ class StrictPlatform : public Platform {
  public:
   explicit StrictPlatform(const PlatformOptions& options) : inner_(cpu::make_platform(options)) {}
 
+  PlatformTraits traits() const override {
+    return {.keeps_same_bits = true, .device = {Device::kOther}};
+  }
+
   std::vector<std::string> kernel_sets() const override { return inner_->kernel_sets(); }
   void use_kernel_set(const std::string& name) override { inner_->use_kernel_set(name); }
   size_t available_memory() const override { return inner_->available_memory(); }

@@ -16,12 +16,14 @@
 
 namespace lockstep::comm {
 
-/// A row-major tensor in host memory. Copies share the memory.
+/// A row-major tensor. Copies share the memory.
 class LOCKSTEP_API Tensor : public TensorView {
  public:
   Tensor() = default;
-  /// The content is not initialised.
+  /// In host memory. The content is not initialised.
   static Tensor empty(Dtype dtype, const Shape& shape);
+  /// The same in the memory of the backend's device, which may be the host.
+  static Tensor empty(Dtype dtype, const Shape& shape, Backend& backend);
 
  private:
   std::shared_ptr<void> memory_;
@@ -48,6 +50,8 @@ LOCKSTEP_API std::vector<std::string> known_backends();
 /// `src` and `dst` are ranks in the group, and dimensions lie in [-ndim, ndim). A list of sizes has
 /// one extent per member. A wrong argument throws InvalidArgument and sends nothing. A peer that is
 /// dead, late or makes another call gives CommError, and so does every later call.
+///
+/// On a device's backend, tensors may be in that device's memory, and results lie where inputs do.
 class LOCKSTEP_API Group {
  public:
   using Sizes = std::span<const int64_t>;
@@ -68,9 +72,14 @@ class LOCKSTEP_API Group {
   const std::vector<int>& ranks() const;
   const std::string& name() const;
 
-  /// The same collectives into the caller's memory, without allocating. They are numbered, checked
-  /// and recorded like the others. The reference lasts as long as the group, also when suspended.
+  /// The same collectives into the caller's memory, without allocating or waiting for a device.
+  /// They are numbered, checked and recorded like the others. The reference lasts as long as the
+  /// group, also when suspended.
   Backend& backend();
+  /// Such as "shm" or "nccl".
+  std::string backend_name() const;
+  /// Another group of the same members, who all make this call.
+  Group sibling(const std::string& name, const GroupOptions& options) const;
 
   Tensor all_reduce(const TensorView& input, ReduceOp op = ReduceOp::kSum);
   /// Without `sizes`, all inputs have one shape.
@@ -100,7 +109,7 @@ class LOCKSTEP_API Group {
   void send_bytes(std::string_view bytes, int dst);
   std::string recv_bytes(int src);
 
-  /// Named tensors, whose names, dtypes and shapes the receivers need not know.
+  /// Named tensors in host memory, whose names, dtypes and shapes the receivers need not know.
   TensorDict broadcast_tensors(const TensorViewDict& tensors, int src = 0);
   std::vector<TensorDict> gather_tensors(const TensorViewDict& tensors, int dst = 0);
   void send_tensors(const TensorViewDict& tensors, int dst);

@@ -52,6 +52,9 @@ class LOCKSTEP_API World {
   int size() const;
   /// The ranks that can share memory with this one, itself among them, in rising order.
   std::vector<int> local_ranks() const;
+  /// This rank's place among the local ranks that see the same accelerators. A launcher narrows
+  /// those with a variable whose name ends in _VISIBLE_DEVICES.
+  int device_index() const;
   /// "rank 1 (pid 4312 on node-a)"
   std::string describe(int rank) const;
   /// How many communicators this rank's groups hold between them.

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "lockstep/error.h"
 #include "lockstep/export.h"
 #include "lockstep/plugin/store.h"
 #include "lockstep/tensor.h"
@@ -46,6 +47,17 @@ class LOCKSTEP_API Backend {
   /// Called from another thread when the job fails or the group is closed. Makes a blocked call
   /// throw, and must not block itself.
   virtual void abort() noexcept = 0;
+
+  /// Every backend takes views of host memory. One for a device takes that device's too, and has
+  /// the two methods below.
+  virtual Device device() const { return {}; }
+  /// Memory of the device, which may outlive the backend, or be dropped while queued work uses it.
+  virtual std::shared_ptr<void> allocate(size_t /*bytes*/) {
+    throw InvalidArgument("this backend has no device memory");
+  }
+  /// A call on the device's memory is only queued, in order with the platform's work. This waits
+  /// for all such calls, and throws if one has failed.
+  virtual void synchronize() {}
 };
 
 /// Every backend is given "buffer_size", in bytes. It must refuse other keys that it doesn't know.
@@ -61,6 +73,8 @@ struct BackendRequest {
   BackendOptions options;
   /// How long a call may wait for a living peer.
   std::chrono::duration<double> timeout{};
+  /// The numeric IP address at which the other members reach this one.
+  std::string address = "127.0.0.1";
 };
 
 /// How a platform supplies its backends. Returns null for a name that is not its own.

@@ -21,6 +21,32 @@ struct PlatformOptions {
   int threads = 1;
   int local_rank = 0;  ///< Among the ranks of this host.
   int local_size = 1;
+  int device = 0;  ///< Which of the devices that this process sees is this rank's.
+};
+
+/// What a platform declares about itself.
+struct PlatformTraits {
+  /// Whether a row's results have the same bits whatever the batch, the cache and the layout.
+  bool keeps_same_bits = false;
+  /// Where its memory is. Unless that is the host, sleep moves the weights there.
+  Device device;
+  /// What the backend "auto" stands for in device groups.
+  std::string backend = "auto";
+};
+
+/// What the checks of an update need to know about some values.
+struct Inspection {
+  bool is_finite = true;
+  /// Of the values and their places. Those of a tensor's parts add up to the whole's, however it is
+  /// cut. It is made against accidents, not forgery.
+  uint64_t fingerprint = 0;
+};
+
+/// A fingerprint is the sum, modulo 2^64, of each element's bits x its row's key x its column's.
+/// The columns are the last axis, and the rows all others. Empty if no fingerprint is wanted.
+struct FingerprintKeys {
+  std::vector<uint64_t> rows;
+  std::vector<uint32_t> columns;
 };
 
 enum class MemoryTag : uint8_t { kWeights, kKvCache, kScratch };
@@ -67,6 +93,8 @@ class LOCKSTEP_API Platform {
  public:
   virtual ~Platform() = default;
 
+  virtual PlatformTraits traits() const = 0;
+
   /// The kernel sets that this device runs, slowest first. Each has its own bits, so the ranks pick
   /// the last one that they all have, before they write a weight.
   virtual std::vector<std::string> kernel_sets() const = 0;
@@ -88,11 +116,16 @@ class LOCKSTEP_API Platform {
   /// These two sizes are multiples of the alignment that the platform needs.
   virtual size_t weight_bytes(Dtype dtype, const Shape& shape) const = 0;
   virtual size_t kv_block_bytes(const KvShape& shape) const = 0;
-  /// Converts and packs host values (of any floating dtype and strides) into a box of
-  /// the weight. They may be changed as soon as this returns.
+  /// Converts and packs values, of any floating dtype and strides, into a box of the weight. Those
+  /// on the host may be changed as soon as this returns, and those on a device after synchronize().
   virtual void write_weight(const Weight& weight, const Box& box, const TensorView& values) = 0;
-  /// The reverse; it waits, as download() does.
+  /// The reverse, into host memory; it waits, as download() does.
   virtual void read_weight(const Weight& weight, const Box& box, const TensorView& values) = 0;
+  /// Reads an update's values on a device, as rounded to float32 or bfloat16. It waits.
+  virtual Inspection inspect(const TensorView& /*values*/, Dtype /*dtype*/,
+                             const FingerprintKeys& /*keys*/) {
+    throw InvalidArgument("this platform takes weights from host memory only");
+  }
 
   /// What compile() would take for the program's values.
   virtual size_t scratch_bytes(const Program& program, bool eager) const = 0;

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from lockstep import _core
@@ -24,9 +25,6 @@ _RENAMED = {
     "gpu_memory_utilization": "mem_fraction_static",
 }
 
-# They choose among a host's devices, and the CPU platform has one.
-_DEVICE_CHOICES = ("base_gpu_id", "gpu_id_step")
-
 
 def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
     given: dict[str, Any] = {}
@@ -37,10 +35,8 @@ def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
             raise _core.InvalidArgument("lora_paths is not supported; send merged weights instead")
         if name == "disable_radix_cache":
             set_once(given, "enable_prefix_caching", not value, name)
-        elif name not in _DEVICE_CHOICES:
+        else:
             set_once(given, _RENAMED.get(name, name), value, name)
-        elif keywords.get("platform", keywords.get("device")) not in (None, "cpu"):
-            raise _core.InvalidArgument(f"{name} is supported only on the platform cpu")
     return given
 
 
@@ -58,11 +54,25 @@ def _trainer_ranks_on_host(nnodes: int) -> int:
         return -(-dist.get_world_size() // nnodes)
 
 
+def _choose_device(given: dict[str, Any], place_on_host: int) -> None:
+    """The trainer's own device, unless the options name one."""
+    base, step = given.pop("base_gpu_id", None), given.pop("gpu_id_step", None)
+    if given.get("platform") in ("cuda", "npu"):  # SGLang's `device`.
+        given["platform"] = f"torch:{given['platform']}"
+    if given.get("platform", "cpu") in ("cpu", "torch:cpu"):
+        return  # These have one device.
+    if base is not None or step is not None:
+        set_once(given, "first_device", (base or 0) + place_on_host * (step or 1), "base_gpu_id")
+    elif torch.accelerator.is_available():
+        given.setdefault("first_device", torch.accelerator.current_device_index())
+
+
 def verl_options(keywords: Mapping[str, Any], ranks: list[int], nnodes: int) -> _core.EngineOptions:
     """For the engine on these global ranks. It lacks only the rendezvous."""
     if not isinstance(nnodes, int) or not 1 <= nnodes <= len(ranks):
         raise _core.InvalidArgument(f"nnodes is {nnodes!r}, for a mesh of {len(ranks)} ranks")
     given = _with_our_names(keywords)
+    _choose_device(given, ranks.index(dist.get_rank()) % (len(ranks) // nnodes))
     fraction = given.pop("mem_fraction_static", None)
     defaults = {"logprobs_mode": "temperature_logprobs", "seed_stream": ranks[0]}
     options = engine_options(**{**defaults, "tensor_parallel_size": len(ranks), **given})
@@ -78,7 +88,8 @@ def verl_options(keywords: Mapping[str, Any], ranks: list[int], nnodes: int) -> 
     if options.threads is None:
         options.threads = max(1, _core.allowed_cpus() // neighbours)
     if fraction is not None:
-        engines = max(1, neighbours // len(ranks))
+        shares_memory = options.first_device is None
+        engines = max(1, neighbours // len(ranks)) if shares_memory else 1
         tokens = kv_cache_tokens_within(options, fraction, engines)
         options.kv_cache_tokens = min(tokens, options.kv_cache_tokens or tokens)
     return options

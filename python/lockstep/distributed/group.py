@@ -212,6 +212,11 @@ class ProcessGroup(Collectives):
         """The same as rank_in_group."""
         return self.rank_in_group
 
+    @property
+    def backend(self) -> str:
+        """What carries it, such as "shm" or "nccl"."""
+        return self._host.backend
+
     def recent_calls(self) -> str:
         """The last few, oldest first, one a line."""
         return self._host.recent_calls()
@@ -252,13 +257,15 @@ def stateless_init_process_group(
     options: Mapping[str, object] | None = None,
     *,
     prefix: str = "",
+    device: int | None = None,
 ) -> ProcessGroup:
     """A group that is unrelated to any other in the process. Returns when all have joined.
 
     Rank 0 serves the store at that address, unless one is there. Groups that form at the same time
-    on one store need different prefixes.
+    on one store need different prefixes. On a platform with devices, this member takes the one
+    numbered `device`; by default its place among the host's members that see the same devices.
     """
     world = world_options(host, port, rank, world_size, f"/stateless/{prefix}")
     world.timeout = seconds(timeout)
-    group_options = _core.GroupOptions(backend, backend_options(options), platform)
+    group_options = _core.GroupOptions(backend, backend_options(options), platform, device)
     return ProcessGroup(_core.Group.stateless(world, group_options))

@@ -79,7 +79,6 @@ class GroupCoordinator(Collectives):
             backend_options(options),
             environment.platform,
             local_rank,
-            max(len(environment.world.local_ranks()), local_rank + 1),
         )
         self._coordinator = core = _core.Coordinator(
             environment.world,
@@ -181,7 +180,7 @@ def init_distributed_environment(
     options.prefix += "/distributed"
     options.timeout = seconds(timeout)
     world = _core.World(options)
-    candidates = local_rank, launchers_local_rank, world.local_ranks().index(world.rank)
+    candidates = local_rank, launchers_local_rank, world.device_index()
     local_rank = next(candidate for candidate in candidates if candidate >= 0)
     _environment = _Environment(world, local_rank, backend, platform)
     try:
