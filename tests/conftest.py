@@ -25,3 +25,13 @@ def default_model():
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "model.safetensors"]))
+
+
+@pytest.fixture(scope="session")
+def vlm(tmp_path_factory):
+    """A tiny SmolVLM's folder."""
+    from support.tiny_vlm import save_vlm
+
+    folder = tmp_path_factory.mktemp("vlm")
+    save_vlm(folder)
+    return folder

@@ -47,17 +47,19 @@ OwnedEngine start_engine(const EngineOptions& options) {
   return engine;
 }
 
-Owned<Submission> submit(const OwnedEngine& engine, std::vector<Request> requests) {
+Owned<Submission> submit(const OwnedEngine& engine, std::vector<Request> requests,
+                         bool return_errors) {
   refuse_in_logits_processor();
   Owned submission(std::make_shared<Submission>(engine.shared()));
-  without_gil([&] { submission->submit(std::move(requests)); });
+  without_gil([&] { submission->submit(std::move(requests), return_errors); });
   return submission;
 }
 
-nb::list generate(const OwnedEngine& engine, std::vector<Request> requests, nb::handle on_output) {
+nb::list generate(const OwnedEngine& engine, std::vector<Request> requests, nb::handle on_output,
+                  bool return_errors) {
   const size_t count = requests.size();
   for (Request& request : requests) request.stream = false;
-  const Owned<Submission> submission = submit(engine, std::move(requests));
+  const Owned<Submission> submission = submit(engine, std::move(requests), return_errors);
   nb::list outputs;
   for (size_t i = 0; i < count; ++i) outputs.append(nb::none());
   while (auto arrival = without_gil([&] { return submission->next(); })) {
@@ -97,8 +99,8 @@ nb::object to_dict(const EnginePlan& plan) {
               "keeps_same_bits"_a = plan.keeps_same_bits,
               "available_bytes"_a = plan.available_bytes, "parameters"_a = plan.parameters,
               "vocab_size"_a = plan.vocab_size, "max_model_len"_a = plan.max_model_len,
-              "kv_cache_tokens"_a = plan.kv_cache_tokens, "threads"_a = plan.threads,
-              "ranks"_a = ranks);
+              "kv_cache_tokens"_a = plan.kv_cache_tokens, "takes_images"_a = plan.takes_images,
+              "threads"_a = plan.threads, "ranks"_a = ranks);
 }
 
 nb::object to_dict(const EngineStats& stats) {
@@ -106,9 +108,9 @@ nb::object to_dict(const EngineStats& stats) {
   return dict(
       "steps"_a = stats.steps, "prompt_tokens"_a = stats.prompt_tokens,
       "generated_tokens"_a = stats.generated_tokens, "computed_tokens"_a = stats.computed_tokens,
-      "cached_tokens"_a = stats.cached_tokens, "prefill_chunks"_a = stats.prefill_chunks,
-      "preemptions"_a = stats.preemptions, "kv_tokens_in_use"_a = stats.kv_tokens_in_use,
-      "peak_kv_tokens"_a = stats.peak_kv_tokens,
+      "cached_tokens"_a = stats.cached_tokens, "encoded_tiles"_a = stats.encoded_tiles,
+      "prefill_chunks"_a = stats.prefill_chunks, "preemptions"_a = stats.preemptions,
+      "kv_tokens_in_use"_a = stats.kv_tokens_in_use, "peak_kv_tokens"_a = stats.peak_kv_tokens,
       "requests_per_replica"_a = stats.requests_per_replica,
       "accepted_drafts"_a = stats.accepted_drafts, "rejected_drafts"_a = stats.rejected_drafts,
       "acceptance_rate"_a = stats.acceptance_rate(), "rebalances"_a = stats.experts.rebalances,
@@ -166,6 +168,7 @@ void bind_options(nb::module_& module) {
       .def_rw("eplb_interval", &O::eplb_interval)
       .def_rw("speculative_method", &O::speculative_method)
       .def_rw("num_speculative_tokens", &O::num_speculative_tokens)
+      .def_rw("lora_modules", &O::lora_modules)
       .def_rw("trace", &O::trace)
       .def_rw("platform", &O::platform)
       .def_rw("first_device", &O::first_device)
@@ -238,9 +241,10 @@ void bind_sender(nb::module_& module) {
 void bind_generation(nb::class_<OwnedEngine>& engine) {
   using Self = const OwnedEngine&;
   engine.def(
-      "submit", [](Self self, const Request& request) { return submit(self, {request}); },
+      "submit", [](Self self, const Request& request) { return submit(self, {request}, false); },
       "request"_a);
-  engine.def("generate", generate, "requests"_a, "on_output"_a = nb::none());
+  engine.def("generate", generate, "requests"_a, "on_output"_a = nb::none(),
+             "return_errors"_a = false);
   engine.def("abort", [](Self self, RequestId id) { call(self, &Engine::abort, id); }, "id"_a);
   engine.def(
       "tokenize",
@@ -295,6 +299,44 @@ void bind_weights(nb::class_<OwnedEngine>& engine) {
   engine.def("weights_digest", [](Self self) { return call(self, &Engine::weights_digest); });
 }
 
+void bind_adapters(nb::class_<OwnedEngine>& engine) {
+  using Self = const OwnedEngine&;
+  using Text = const std::string&;
+  const auto running_argument = "running"_a = RunningRequests::kFinish;
+  engine.def(
+      "load_adapter",
+      [](Self self, Text name, Text source, RunningRequests running) {
+        return call(self, &Engine::load_adapter, name, source, control(running));
+      },
+      "name"_a, "source"_a, running_argument);
+  engine.def(
+      "update_adapter",
+      [](Self self, Text name, Text config_json, const Arrays& tensors, RunningRequests running,
+         const GroupMember* holders) {
+        return with_group(holders, [&](comm::Group* group) {
+          const std::vector<NamedTensor> named = tensors_of(tensors);
+          return self->update_adapter(name, {config_json, named}, control(running), group);
+        });
+      },
+      "name"_a, "config_json"_a, "tensors"_a, running_argument, "shard_holders"_a = nb::none());
+  engine.def(
+      "remove_adapter",
+      [](Self self, Text name, RunningRequests running) {
+        call(self, &Engine::remove_adapter, name, control(running));
+      },
+      "name"_a, running_argument);
+  engine.def("adapters", [](Self self) {
+    const nb::handle dict(&PyDict_Type);
+    nb::dict by_name;
+    for (const AdapterInfo& adapter : call(self, &Engine::adapters)) {
+      by_name[nb::cast(adapter.name)] =
+          dict("version"_a = adapter.version, "source"_a = adapter.source,
+               "max_rank"_a = adapter.max_rank, "parameters"_a = adapter.parameters);
+    }
+    return by_name;
+  });
+}
+
 void bind_life_cycle(nb::class_<OwnedEngine>& engine) {
   using Self = const OwnedEngine&;
   engine.def(nb::new_(&start_engine), "options"_a);
@@ -338,6 +380,7 @@ void bind_engine(nb::module_& module) {
   bind_life_cycle(engine);
   bind_generation(engine);
   bind_weights(engine);
+  bind_adapters(engine);
 }
 
 }  // namespace lockstep::python

@@ -14,6 +14,11 @@ struct Processor {
   std::shared_ptr<const LogitsProcessor> function;
 };
 
+/// Python's Image.
+struct AnyImage {
+  Image content;
+};
+
 /// Python's LogitsRow, which may outlive the call.
 struct Row {
   std::vector<TokenId> prompt;
@@ -63,13 +68,16 @@ Processor wrap_processor(nb::callable function) {
 
 Request make_request(Prompt prompt, SamplingParams params, bool stream,
                      std::optional<uint64_t> seed_index, const Processor* processor,
-                     nb::object argument) {
-  return {.prompt = std::move(prompt),
-          .params = std::move(params),
-          .stream = stream,
-          .seed_index = seed_index,
-          .logits_processor = processor != nullptr ? processor->function : nullptr,
-          .processor_argument = argument.is_none() ? nullptr : share(std::move(argument))};
+                     nb::object argument, std::string lora, std::vector<AnyImage> images) {
+  Request request{.prompt = std::move(prompt),
+                  .params = std::move(params),
+                  .stream = stream,
+                  .seed_index = seed_index,
+                  .logits_processor = processor != nullptr ? processor->function : nullptr,
+                  .processor_argument = argument.is_none() ? nullptr : share(std::move(argument)),
+                  .lora = std::move(lora)};
+  for (AnyImage& image : images) request.images.push_back(std::move(image.content));
+  return request;
 }
 
 auto as_pairs(std::vector<TokenLogprob> PositionLogprobs::* field) {
@@ -127,6 +135,28 @@ void bind_processors(nb::module_& module) {
       "tokens"_a, "start"_a, "end"_a, "newline"_a);
 }
 
+void bind_images(nb::module_& module) {
+  module.attr("MAX_IMAGE_PIXELS") = RgbImage::kMaxPixels;
+  nb::class_<AnyImage>(module, "Image")
+      .def_static(
+          "of_reference",
+          [](const nb::bytes& text) {
+            return AnyImage{ImageReference{{text.c_str(), text.size()}}};
+          },
+          "text"_a)
+      .def_static(
+          "of_file",
+          [](const nb::bytes& file) { return AnyImage{EncodedImage{{file.c_str(), file.size()}}}; },
+          "file"_a)
+      .def_static(
+          "of_rgb",
+          [](int width, int height, const nb::bytes& pixels) {
+            const auto* first = static_cast<const uint8_t*>(pixels.data());
+            return AnyImage{RgbImage{width, height, {first, first + pixels.size()}}};
+          },
+          "width"_a, "height"_a, "pixels"_a);
+}
+
 void bind_outputs(nb::module_& module) {
   nb::class_<PositionLogprobs>(module, "PositionLogprobs")
       .def_ro("logprob", &PositionLogprobs::logprob)
@@ -149,7 +179,9 @@ void bind_outputs(nb::module_& module) {
       .def_ro("stop_reason", &CompletionOutput::stop_reason)
       .def_ro("seed", &CompletionOutput::seed)
       .def_ro("weight_version", &CompletionOutput::weight_version)
-      .def_ro("token_weight_versions", &CompletionOutput::token_weight_versions);
+      .def_ro("token_weight_versions", &CompletionOutput::token_weight_versions)
+      .def_ro("adapter_version", &CompletionOutput::adapter_version)
+      .def_ro("token_adapter_versions", &CompletionOutput::token_adapter_versions);
 
   nb::enum_<RequestStatus>(module, "RequestStatus")
       .value("RUNNING", RequestStatus::kRunning)
@@ -174,6 +206,7 @@ bool in_logits_processor() { return is_processing_logits; }
 void bind_requests(nb::module_& module) {
   bind_sampling_params(module);
   bind_processors(module);
+  bind_images(module);
   bind_outputs(module);
 
   nb::class_<Chat>(module, "Chat")
@@ -182,7 +215,7 @@ void bind_requests(nb::module_& module) {
   nb::class_<Request>(module, "Request")
       .def(nb::new_(&make_request), "prompt"_a, "params"_a, nb::kw_only(), "stream"_a = false,
            "seed_index"_a = nb::none(), "logits_processor"_a = nb::none(),
-           "processor_argument"_a = nb::none());
+           "processor_argument"_a = nb::none(), "lora"_a = "", "images"_a = nb::tuple());
 }
 
 }  // namespace lockstep::python

@@ -12,19 +12,19 @@ Submission::~Submission() {
   for (const RequestId id : ids_) engine->abort(id);
 }
 
-void Submission::submit(std::vector<Request> requests) {
+void Submission::submit(std::vector<Request> requests, bool return_errors) {
   const std::shared_ptr<Engine> engine(engine_);
   Deadline next_poll = Deadline::after(kPollInterval);
-  for (Request& request : requests) {
-    const size_t index = ids_.size();
-    auto deliver = [index, arrivals = arrivals_](RequestOutput output) {
+  for (size_t index = 0; index < requests.size(); ++index) {
+    const auto deliver = [index, arrivals = arrivals_](RequestOutput output) {
       arrivals->push({index, std::move(output)});
     };
     try {
-      ids_.push_back(engine->submit(std::move(request), std::move(deliver)));
+      ids_.push_back(engine->submit(std::move(requests[index]), deliver));
     } catch (const InvalidArgument& error) {
-      if (requests.size() == 1) throw;
-      fail<InvalidArgument>("request {}: {}", index, error.what());
+      if (!return_errors && requests.size() == 1) throw;
+      if (!return_errors) fail<InvalidArgument>("request {}: {}", index, error.what());
+      deliver({.status = RequestStatus::kFailed, .error = error.what()});
     }
     ++running_;
     if (next_poll.passed()) {

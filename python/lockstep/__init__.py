@@ -14,6 +14,7 @@ from lockstep._core import (
 )
 from lockstep.inputs import TextPrompt, TokensPrompt
 from lockstep.llm import LLM
+from lockstep.lora import LoRARequest
 from lockstep.outputs import CompletionOutput, Logprob, RequestOutput
 from lockstep.sampling_params import SamplingParams
 from lockstep.weights import WeightUpdate, digest, send_weights
@@ -26,6 +27,7 @@ __all__ = [
     "EngineError",
     "Error",
     "InvalidArgument",
+    "LoRARequest",
     "Logprob",
     "ModelError",
     "NotServing",

@@ -290,6 +290,17 @@ class LogitsProcessor:
 def ban_tokens(tokens: Sequence[int]) -> LogitsProcessor: ...
 def limit_thinking(tokens: int, start: int, end: int, newline: int) -> LogitsProcessor: ...
 
+MAX_IMAGE_PIXELS: int
+
+@final
+class Image:
+    @staticmethod
+    def of_reference(text: bytes) -> Image: ...
+    @staticmethod
+    def of_file(file: bytes) -> Image: ...
+    @staticmethod
+    def of_rgb(width: int, height: int, pixels: bytes) -> Image: ...
+
 @final
 class Request:
     def __init__(
@@ -301,6 +312,8 @@ class Request:
         seed_index: int | None = None,
         logits_processor: LogitsProcessor | None = None,
         processor_argument: object = None,
+        lora: str = "",
+        images: Sequence[Image] = (),
     ) -> None: ...
 
 @final
@@ -340,6 +353,10 @@ class CompletionOutput:
     def weight_version(self) -> int: ...
     @property
     def token_weight_versions(self) -> list[int]: ...
+    @property
+    def adapter_version(self) -> int: ...
+    @property
+    def token_adapter_versions(self) -> list[int]: ...
 
 class RequestStatus(enum.Enum):
     RUNNING = 0
@@ -415,6 +432,7 @@ class EngineOptions:
     eplb_interval: int | None
     speculative_method: SpeculativeMethod
     num_speculative_tokens: int | None
+    lora_modules: dict[str, str]
     trace: str
     platform: str
     first_device: int | None
@@ -465,10 +483,12 @@ class Engine:
         self,
         requests: Sequence[Request],
         on_output: Callable[[int, RequestOutput], object] | None = None,
+        return_errors: bool = False,
     ) -> list[RequestOutput]:
         """Calls `on_output` on this thread, with the index and output of each request that ends.
 
-        Any exception aborts them all. A request that fails alone has the status FAILED.
+        Any exception aborts them all. A request that fails alone has the status FAILED, and
+        with `return_errors` so has one that the engine refuses.
         """
 
     def abort(self, id: int) -> None: ...
@@ -488,6 +508,19 @@ class Engine:
     ) -> int: ...
     def weight_version(self) -> int: ...
     def weights_digest(self) -> str: ...
+    def load_adapter(self, name: str, source: str, running: RunningRequests = ...) -> int: ...
+    def update_adapter(
+        self,
+        name: str,
+        config_json: str,
+        tensors: Sequence[NamedTensor],
+        running: RunningRequests = ...,
+        shard_holders: Group | None = None,
+    ) -> int: ...
+    def remove_adapter(self, name: str, running: RunningRequests = ...) -> None: ...
+    def adapters(self) -> dict[str, dict[str, Any]]:
+        """By name, the fields of AdapterInfo."""
+
     def sleep(
         self,
         level: int = 1,

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lockstep import _arrays, _core, outputs, sampling_params
+from lockstep import _arrays, _batch, _core, outputs, sampling_params
 from lockstep.inputs import ParsedPrompt
 from lockstep.sampling_params import SamplingParams
 
@@ -71,31 +71,41 @@ def _token_texts(engine: _core.Engine) -> Callable[[int], str | None]:
 
 
 def generate(
-    engine: _core.Engine, prompts: Sequence[ParsedPrompt], params: Params, use_tqdm: UseTqdm
+    engine: _core.Engine,
+    prompts: Sequence[ParsedPrompt],
+    params: Params,
+    adapters: Sequence[str],
+    use_tqdm: UseTqdm,
+    return_errors: bool,
 ) -> list[outputs.RequestOutput]:
     each = _one_for_each(params, len(prompts))
     max_model_len = engine.plan()["max_model_len"]
     errors: list[Exception] = []
     requests = []
-    for prompt, own in zip(prompts, each, strict=True):
+    for prompt, own, adapter in zip(prompts, each, adapters, strict=True):
         converted = sampling_params.to_core(own, max_model_len)
         functions = own.logits_processors
         processor = _logits_processor(functions, errors) if functions else None
-        requests.append(_core.Request(prompt.content, converted, logits_processor=processor))
+        requests.append(
+            _batch.make_request(
+                prompt.content, converted, prompt.images, logits_processor=processor, lora=adapter
+            )
+        )
 
     with _progress_bar(use_tqdm, len(requests)) as bar:
-
-        def on_output(index: int, output: _core.RequestOutput) -> None:
-            if output.status is _core.RequestStatus.FAILED:
-                cause = errors[0] if errors else None
-                raise _core.Error(f"request {index} failed: {output.error}") from cause
-            if bar is not None:
-                bar.update()
-
-        results = engine.generate(requests, on_output)
+        try:
+            results = _batch.run(
+                engine, requests, lambda _: bar is None or bar.update(), return_errors
+            )
+        except _core.Error as error:
+            if errors:
+                raise error from errors[0]
+            raise
 
     text_of = _token_texts(engine)
     return [
-        outputs.from_core(result, prompt.text, own, text_of)
+        outputs.failed(prompt.text, result.cause)
+        if isinstance(result, _batch.Failure)
+        else outputs.from_core(result, prompt.text, own, text_of)
         for result, prompt, own in zip(results, prompts, each, strict=True)
     ]

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from lockstep import _core
+from lockstep import _adapters, _core
 
 T = TypeVar("T")
 
@@ -55,11 +55,13 @@ _RUNNING = {
 _ALREADY_SO: dict[str, tuple[object, ...]] = {
     "trust_remote_code": (False, True),  # A permission, which the engine never uses.
     "enable_sleep_mode": (False, True),  # Likewise: every engine can sleep.
+    "enable_lora": (False, True),  # And take adapters.
+    "fully_sharded_loras": (False, True),  # Only speed could tell.
+    "lora_dtype": ("auto",),
     "disable_log_stats": (True,),
     "enable_chunked_prefill": (True,),
     "pipeline_parallel_size": (1,),
     "enable_expert_parallel": (False, True),  # Experts are always spread; only speed could tell.
-    "enable_lora": (False,),
     "kv_cache_dtype": ("auto",),
     "tokenizer_mode": ("auto",),
     "skip_tokenizer_init": (False,),
@@ -69,6 +71,9 @@ _ALREADY_SO: dict[str, tuple[object, ...]] = {
     "cpu_offload_gb": (0,),
     "revision": ("main",),
 }
+
+# With these, vLLM reserves memory. Here it comes with each adapter or image, so any amount fits.
+_RESERVATIONS = ("max_loras", "max_lora_rank", "limit_mm_per_prompt")
 
 
 def choose(what: str, value: object, choices: Mapping[str, T]) -> T:
@@ -162,6 +167,8 @@ def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
         if given.get("enforce_eager") is False:
             del given["enforce_eager"]
         set_once(given, "enforce_eager", eager, "compilation_config")
+    for name in _RESERVATIONS:
+        given.pop(name, None)
     for name in _ALREADY_SO.keys() & given.keys():
         if (value := given.pop(name)) not in _ALREADY_SO[name]:
             raise _core.InvalidArgument(f"{name}={value!r} is not supported")
@@ -178,6 +185,8 @@ def engine_options(**keywords: Any) -> _core.EngineOptions:
             value = choose(name, value, _ENUMS[name])
         elif name == "dtype":
             value = dtype_name(value)
+        elif name == "lora_modules":
+            value = _adapters.named_paths(value)
         elif isinstance(value, os.PathLike):
             value = os.fspath(value)
         assign(options, name, value)

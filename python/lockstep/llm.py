@@ -1,10 +1,10 @@
 """The engine for offline generation, under vLLM's names."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
-from lockstep import _core, _generation, _launch, _options, inputs, weights
+from lockstep import _adapters, _core, _generation, _launch, _options, inputs, weights
 from lockstep.distributed.group import ProcessGroup, core_group
 from lockstep.inputs import Conversation, PromptType
 from lockstep.outputs import RequestOutput
@@ -27,6 +27,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
         """`model` is a folder or a hub name. The options are the long flags, with underscores."""
+        self._adapters = _adapters.AdapterCache(options.pop("max_cpu_loras", None))
         resolved = _engine_options({"model": model, **options})
         self._host: _launch.Host | _launch.LaunchedHost = (
             _launch.LaunchedHost(resolved) if resolved.external_launcher else _launch.Host(resolved)
@@ -43,12 +44,20 @@ class LLM:
         prompts: PromptType | Iterable[PromptType],
         sampling_params: _generation.Params = None,
         use_tqdm: _generation.UseTqdm = True,
+        *,
+        lora_request: _adapters.LoRARequests = None,
+        return_errors: bool = False,
     ) -> list[RequestOutput]:
-        """One output for each prompt, in order. Any exception, Ctrl-C too, aborts them all."""
-        return self._host.call(
-            lambda engine: _generation.generate(
-                engine, inputs.parse_prompts(prompts), sampling_params, use_tqdm
-            )
+        """One output for each prompt, in order. Any exception, Ctrl-C too, aborts them all.
+
+        With `return_errors`, a request that fails has its cause in `error`, and the others go on.
+        """
+        return self._generate(
+            lambda _: inputs.parse_prompts(prompts),
+            sampling_params,
+            use_tqdm,
+            lora_request,
+            return_errors,
         )
 
     def chat(
@@ -57,6 +66,8 @@ class LLM:
         sampling_params: _generation.Params = None,
         use_tqdm: _generation.UseTqdm = True,
         *,
+        lora_request: _adapters.LoRARequests = None,
+        return_errors: bool = False,
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -66,9 +77,23 @@ class LLM:
         if tools is not None:
             variables["tools"] = tools
 
+        def render(engine: _core.Engine) -> list[inputs.ParsedPrompt]:
+            return inputs.render_chats(engine, messages, variables, add_generation_prompt)
+
+        return self._generate(render, sampling_params, use_tqdm, lora_request, return_errors)
+
+    def _generate(
+        self,
+        parse: Callable[[_core.Engine], list[inputs.ParsedPrompt]],
+        params: _generation.Params,
+        use_tqdm: _generation.UseTqdm,
+        lora_request: _adapters.LoRARequests,
+        return_errors: bool,
+    ) -> list[RequestOutput]:
         def run(engine: _core.Engine) -> list[RequestOutput]:
-            prompts = inputs.render_chats(engine, messages, variables, add_generation_prompt)
-            return _generation.generate(engine, prompts, sampling_params, use_tqdm)
+            prompts = parse(engine)
+            with self._adapters.serving(engine, lora_request, len(prompts)) as names:
+                return _generation.generate(engine, prompts, params, names, use_tqdm, return_errors)
 
         return self._host.call(run)
 
@@ -127,6 +152,47 @@ class LLM:
     def weights_digest(self) -> str:
         """Equals digest() of the tensors that it serves, on every layout."""
         return self._host.call(_core.Engine.weights_digest)
+
+    def load_adapter(
+        self, name: str, path: str | os.PathLike[str], *, running: Running = "finish"
+    ) -> int:
+        """Adds or replaces a LoRA adapter, from a PEFT folder or a hub name. Returns its version.
+
+        After an error the old version goes on serving. In this call and the next two, `running`
+        concerns only the requests that use the adapter.
+        """
+        with weights.refused_together(self._host):
+            name, source = _adapters.checked_name(name), _adapters.checked_path(path)
+            choice = _options.running_requests(running)
+        return self._host.call(lambda engine: engine.load_adapter(name, source, choice))
+
+    def update_adapter(
+        self,
+        name: str,
+        named_tensors: NamedTensors,
+        config: _adapters.AdapterConfig,
+        *,
+        running: Running = "finish",
+    ) -> int:
+        """The same from a trainer's tensors, such as a PEFT model's state dict, and its config."""
+
+        def update(engine: _core.Engine) -> int:
+            with weights.refused_together(self._host):
+                arguments = _adapters.checked_name(name), _adapters.config_json(config)
+                tensors = list(weights.each_tensor(named_tensors))
+                choice = _options.running_requests(running)
+            return engine.update_adapter(*arguments, tensors, choice)
+
+        return self._host.call(update)
+
+    def remove_adapter(self, name: str, *, running: Running = "finish") -> None:
+        with weights.refused_together(self._host):
+            name, choice = _adapters.checked_name(name), _options.running_requests(running)
+        self._host.call(lambda engine: engine.remove_adapter(name, choice))
+
+    def adapters(self) -> dict[str, dict[str, Any]]:
+        """By name, each adapter's version, source, max_rank and parameters."""
+        return self._host.call(_core.Engine.adapters)
 
     def sleep(
         self, level: int = 1, tags: Iterable[str] | None = None, *, running: Running = "finish"

@@ -37,6 +37,9 @@ class CompletionOutput:
     """Of the last token."""
     token_weight_versions: list[int]
     """They differ only after an update with running="keep"."""
+    adapter_version: int
+    """Of the request's adapter at the last token, or 0 without one."""
+    token_adapter_versions: list[int]
 
     def finished(self) -> bool:
         return True
@@ -53,6 +56,8 @@ class RequestOutput:
     num_cached_tokens: int
     outputs: list[CompletionOutput]
     finished: bool = True
+    error: str | None = None
+    """With return_errors=True, why this request has no outputs."""
 
 
 def _position(token: int, found: _core.PositionLogprobs, text_of: _TokenText) -> dict[int, Logprob]:
@@ -89,6 +94,8 @@ def _completion(
         seed=sample.seed,
         weight_version=sample.weight_version,
         token_weight_versions=sample.token_weight_versions,
+        adapter_version=sample.adapter_version,
+        token_adapter_versions=sample.token_adapter_versions,
     )
 
 
@@ -108,6 +115,18 @@ def from_core(
         prompt_logprobs=scores,
         num_cached_tokens=output.num_cached_tokens,
         outputs=[_completion(sample, params, text_of) for sample in output.outputs],
+    )
+
+
+def failed(prompt: str | None, cause: str) -> RequestOutput:
+    return RequestOutput(
+        request_id="",
+        prompt=prompt,
+        prompt_token_ids=[],
+        prompt_logprobs=None,
+        num_cached_tokens=0,
+        outputs=[],
+        error=cause,
     )
 
 

@@ -1,12 +1,13 @@
 """An engine whose tensor-parallel ranks are a trainer's own. See docs/rl.md."""
 
+import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from lockstep import _core
+from lockstep import _adapters, _core
 from lockstep._arrays import Array
 from lockstep._options import memory_tags
 from lockstep._verl import replies, requests
@@ -80,11 +81,14 @@ class VerlEngine:
         token_ids_logprob: Sequence[int] | Sequence[Sequence[int] | None] | None = None,
         lora_path: str | Sequence[str | None] | None = None,
         custom_logit_processor: Processor | str | Sequence[Processor | str | None] | None = None,
+        *,
+        return_errors: bool = False,
     ) -> Any:
         """A dict for one sample of one prompt; otherwise a list of them, by prompt and then sample.
 
         The arguments are those of the mesh's first rank, and every rank gets the result. In a
-        batch, a list has one item per prompt and any other value applies to all.
+        batch, a list has one item per prompt and any other value applies to all. With
+        `return_errors`, a prompt that the engine refuses gets aborted replies and the others go on.
         """
 
         def run() -> replies.Reply | list[replies.Reply]:
@@ -101,7 +105,7 @@ class VerlEngine:
                 lora_path=lora_path,
                 custom_logit_processor=custom_logit_processor,
             )
-            results = replies.run(self._engine, queries)
+            results = replies.run(self._engine, queries, return_errors)
             return results if is_batch or len(results) > 1 else results[0]
 
         self._live_peers().agree("generate")
@@ -119,6 +123,38 @@ class VerlEngine:
         """
         self._live_peers()
         return self._updater.update(named_tensors, load_format)
+
+    def load_lora_adapter(self, lora_name: str, lora_path: str | os.PathLike[str]) -> int:
+        """Adds or replaces an adapter, from a PEFT folder or a hub name. Returns its version."""
+        name, path = self._agree_on(
+            "load_lora_adapter",
+            "arguments",
+            lambda: (_adapters.checked_name(lora_name), _adapters.checked_path(lora_path)),
+        )
+        return self._engine.load_adapter(name, path)
+
+    def load_lora_adapter_from_tensors(
+        self,
+        lora_name: str,
+        tensors: Mapping[str, Array] | Iterable[tuple[str, Array]],
+        config_dict: _adapters.AdapterConfig,
+    ) -> int:
+        """The same from tensors as in update_weights_from_tensor(), and PEFT's config or its dict.
+
+        All is checked first, so after an error the old version goes on serving.
+        """
+        self._live_peers()
+        return self._updater.update_adapter(lora_name, tensors, config_dict)
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        name = self._agree_on(
+            "unload_lora_adapter", "names", lambda: _adapters.checked_name(lora_name)
+        )
+        self._engine.remove_adapter(name)
+
+    def adapters(self) -> dict[str, dict[str, Any]]:
+        """As LLM.adapters(). Any rank may call it alone."""
+        return self._engine.adapters()
 
     def release_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
         """Frees "weights", "kv_cache" or both. Released weights must all be sent again."""
@@ -154,8 +190,12 @@ class VerlEngine:
             raise _core.EngineError("the engine was shut down")
         return self._peers
 
-    def _agree_on_tags(self, call: str, tags: Iterable[str] | None) -> list[bool]:
-        chosen: list[list[bool]] = self._live_peers().agree(call, lambda: memory_tags(tags))
+    def _agree_on_tags(self, call: str, tags: Iterable[str] | None) -> Any:
+        return self._agree_on(call, "tags", lambda: memory_tags(tags))
+
+    def _agree_on(self, call: str, what: str, prepare: Callable[[], Any]) -> Any:
+        """What `prepare` gives, which must be the same on every rank."""
+        chosen = self._live_peers().agree(call, prepare)
         if any(other != chosen[0] for other in chosen):
-            raise _core.InvalidArgument(f"the ranks give different tags to {call}")
+            raise _core.InvalidArgument(f"the ranks give different {what} to {call}")
         return chosen[0]

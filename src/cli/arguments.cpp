@@ -58,6 +58,17 @@ void parse_into(const std::string& text, std::map<TokenId, double>& biases) {
   }
 }
 
+// NAME=PATH
+void parse_into(const std::string& text, std::map<std::string, std::string>& paths) {
+  const size_t equals = text.find('=');
+  if (equals == 0 || equals == std::string::npos || equals + 1 == text.size()) {
+    fail<InvalidArgument>("expected NAME=PATH, not \"{}\"; put -- before a prompt", text);
+  }
+  if (!paths.emplace(text.substr(0, equals), text.substr(equals + 1)).second) {
+    fail<InvalidArgument>("the name {} is given twice", text.substr(0, equals));
+  }
+}
+
 template <typename T>
 constexpr const char* kPlaceholder = std::is_integral_v<T>         ? "N"
                                      : std::is_floating_point_v<T> ? "X"
@@ -146,6 +157,8 @@ class HelpFormatter final : public CLI::Formatter {
 };
 
 constexpr const char* kEngineHeading = "Engine";
+// As many values as there may be. CLI11's own way to ask for that would split "[a,b]".
+constexpr int kAnyNumber = 1 << 24;
 
 void add_engine_flags(CLI::App& command, EngineOptions& o) {
   Flags flags(command, kEngineHeading);
@@ -172,6 +185,10 @@ void add_engine_flags(CLI::App& command, EngineOptions& o) {
   flags.add("--speculative-method", o.speculative_method, kSpeculativeMethods, "What makes drafts");
   flags.add("--num-speculative-tokens", o.num_speculative_tokens,
             "A step's drafts (mtp 1, ngram 3)");
+  flags.add("--lora-modules", o.lora_modules, "Adapters to load: PEFT folders or hub names")
+      ->expected(1, kAnyNumber)
+      ->allow_extra_args()
+      ->option_text("NAME=PATH...");
   flags.add("--trace", o.trace, "Write each rank's ops here, for Perfetto")->option_text("FILE");
   flags.add("--platform", o.platform, "Where the model runs")->option_text("NAME");
   flags.add("--first-device", o.first_device, "This process's device; workers take the next");
@@ -212,8 +229,6 @@ void add_generate(CLI::App& app, Arguments& arguments) {
   GenerateOptions& o = arguments.generate;
   CLI::App& command = *app.add_subcommand("generate", "Complete prompts, or a file of them");
   Flags flags(command, "Options");
-  // As many as there may be. CLI11's own way to ask for that would split "[a,b]".
-  constexpr int kAnyNumber = 1 << 24;
   CLI::Option* prompts = flags.add("PROMPT", o.prompts, "Put -- before one that starts with -");
   prompts->expected(kAnyNumber)->option_text("...");
   command.add_flag("--chat", o.defaults.chat, "Treat text prompts as a user's message");
@@ -222,6 +237,10 @@ void add_generate(CLI::App& app, Arguments& arguments) {
       ->excludes(prompts);
   flags.add("--input-format", o.input_format, kInputFormats, "auto goes by the name and first row")
       ->needs("--input");
+  flags.add("--image", o.defaults.images, "An image for each PROMPT. May be repeated")
+      ->option_text("PATH|URL")
+      ->excludes("--input");
+  flags.add("--lora", o.defaults.lora, "The adapter of rows that name none")->option_text("NAME");
   flags.add("-o,--output", o.output, "Write JSON Lines here")->option_text("FILE");
   command.add_flag("--resume", o.resume, "Go on with an unfinished output")->needs("--output");
   command.add_flag("--overwrite", o.overwrite, "Replace an existing output")

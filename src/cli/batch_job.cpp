@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "base/deadline.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/mailbox.h"
@@ -84,7 +85,9 @@ BatchJob::BatchJob(Engine& engine, const EngineOptions& engine_options, RowDefau
 
 void BatchJob::run() {
   while (interrupt_status() == 0) {
-    while (has_room() && interrupt_status() == 0) {
+    // Starting a row may fetch its images, and finished rows should not wait for hundreds of those.
+    const Deadline tick = Deadline::after(std::chrono::milliseconds(kTickMilliseconds));
+    while (has_room() && interrupt_status() == 0 && !tick.passed()) {
       const std::optional<InputRow> row = input_.pop();
       if (!row) break;
       start(*row);

@@ -21,6 +21,8 @@ inline constexpr int kExitFailed = 3;
 struct RowDefaults {
   SamplingParams params{.max_tokens = 256};
   bool chat = false;  ///< A text prompt is a user's message.
+  std::string lora;
+  std::vector<std::string> images;  ///< For the prompts of the command line.
 };
 
 struct GenerateOptions {

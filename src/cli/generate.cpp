@@ -31,6 +31,11 @@ void check_token_flags(const SamplingParams& params, int vocab_size) {
   for (const auto& [token, bias] : params.logit_bias) check("--logit-bias", token);
 }
 
+void check_lora_flag(const std::string& name, const EngineOptions& options) {
+  if (name.empty() || options.lora_modules.contains(name)) return;
+  fail<InvalidArgument>("--lora: there is no adapter {0}; add --lora-modules {0}=PATH", name);
+}
+
 struct JobReport {
   RowCounts resumed;
   RowCounts written;
@@ -54,6 +59,7 @@ Json stats_json(const JobReport& job, const Engine& engine) {
       {"generated_tokens", stats.generated_tokens},
       {"computed_tokens", stats.computed_tokens},
       {"cached_tokens", stats.cached_tokens},
+      {"encoded_tiles", stats.encoded_tiles},
       {"prefill_chunks", stats.prefill_chunks},
       {"preemptions", stats.preemptions},
       {"kv_tokens_in_use", stats.kv_tokens_in_use},
@@ -114,6 +120,7 @@ void log_summary(const JobReport& job, const Engine& engine, const Output& outpu
 int generate(const GenerateOptions& options, EngineOptions engine_options) {
   // All that can be refused without the model comes before loading it.
   options.defaults.params.validate();
+  check_lora_flag(options.defaults.lora, engine_options);
   Input input =
       options.input ? Input(*options.input, options.input_format) : Input(options.prompts);
   const std::unique_ptr<Output> output = open_output(options);
@@ -129,7 +136,7 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
   Engine engine(engine_options);
   check_token_flags(options.defaults.params, engine.plan().vocab_size);
   if (output->is_resumable()) {
-    describe_engine(engine.plan(), engine.seed(), engine_options, manifest);
+    describe_engine(engine, engine_options, manifest);
     output->set_manifest(manifest);
   }
   if (resumed != nullptr) {

@@ -40,6 +40,7 @@ Json plan_json(const EnginePlan& plan, const EngineOptions& options) {
       {"architecture", plan.architecture},
       {"parameters", plan.parameters},
       {"vocab_size", plan.vocab_size},
+      {"takes_images", plan.takes_images},
       {"dtype", plan.dtype},
       {"kernel_set", plan.kernel_set},
       {"keeps_same_bits", plan.keeps_same_bits},

@@ -18,6 +18,7 @@ namespace fs = std::filesystem;
 
 constexpr int kFormatVersion = 1;
 constexpr const char* kModelFiles = "model_files";
+constexpr const char* kAdapters = "adapters";
 
 // Null for a file that the model does not have.
 Json hash_file(const fs::path& path) {
@@ -45,16 +46,7 @@ std::set<std::string> weight_files(const fs::path& folder) {
   return shards;
 }
 
-// Contents, not the name: a trainer saves each checkpoint over the last, and folders get moved.
-Json hash_model(const fs::path& folder, LoadFormat load_format) {
-  std::set<std::string> names = {"config.json",
-                                 "generation_config.json",
-                                 "tokenizer.json",
-                                 "tokenizer_config.json",
-                                 "chat_template.jinja",
-                                 "chat_template.json",
-                                 "special_tokens_map.json"};
-  if (load_format != LoadFormat::kDummy) names.merge(weight_files(folder));
+Json hash_files(const fs::path& folder, const std::set<std::string>& names) {
   Json::Object hashes;
   for (const std::string& name : names) {
     if (Json hash = hash_file(folder / name); !hash.is_null()) {
@@ -64,15 +56,42 @@ Json hash_model(const fs::path& folder, LoadFormat load_format) {
   return hashes;
 }
 
+// Contents, not the name: a trainer saves each checkpoint over the last, and folders get moved.
+Json hash_model(const fs::path& folder, LoadFormat load_format) {
+  std::set<std::string> names = {"config.json",
+                                 "generation_config.json",
+                                 "tokenizer.json",
+                                 "tokenizer_config.json",
+                                 "chat_template.jinja",
+                                 "chat_template.json",
+                                 "preprocessor_config.json",
+                                 "processor_config.json",
+                                 "special_tokens_map.json"};
+  if (load_format != LoadFormat::kDummy) names.merge(weight_files(folder));
+  return hash_files(folder, names);
+}
+
+Json hash_adapters(const Engine& engine) {
+  Json::Object hashes;
+  for (const AdapterInfo& adapter : engine.adapters()) {
+    hashes.emplace_back(adapter.name, hash_files(adapter.folder, {"adapter_config.json",
+                                                                  "adapter_model.safetensors"}));
+  }
+  return hashes;
+}
+
 std::string describe_change(const std::string& key, const Json& before, const Json& now) {
   if (key == "input") return "the input has other rows";
-  if (key != kModelFiles || !before.is_object()) {
+  if ((key != kModelFiles && key != kAdapters) || !before.is_object()) {
     return fmt::format("{} was {} and is now {}", key, before.excerpt(), now.excerpt());
   }
-  for (const auto& [file, hash] : now.as_object()) {
-    if (before[file] != hash) return fmt::format("the model's {} is another", file);
+  const bool of_model = key == kModelFiles;
+  for (const auto& [name, hash] : now.as_object()) {
+    if (before[name] == hash) continue;
+    return fmt::format("the {} {} is {}", of_model ? "model's" : "adapter", name,
+                       before[name].is_null() ? "new" : "another");
   }
-  return "the model has lost a file";
+  return of_model ? "the model has lost a file" : "an adapter is missing";
 }
 
 }  // namespace
@@ -84,6 +103,8 @@ Json describe_job(const Input& input, const RowDefaults& defaults, const EngineO
     if (name != "seed") manifest.set(name, value);
   }
   manifest.set("chat", defaults.chat);
+  manifest.set("lora", defaults.lora);
+  manifest.set("images", defaults.images);
   manifest.set("quantization", name_of(options.quantization, kQuantizations));
   manifest.set("load_format", name_of(options.load_format, kLoadFormats));
   manifest.set("logprobs_mode", name_of(options.logprobs_mode, kLogprobsModes));
@@ -95,9 +116,9 @@ Json describe_job(const Input& input, const RowDefaults& defaults, const EngineO
   return manifest;
 }
 
-void describe_engine(const EnginePlan& plan, int64_t seed, const EngineOptions& options,
-                     Json& manifest) {
-  manifest.set("seed", seed);
+void describe_engine(const Engine& engine, const EngineOptions& options, Json& manifest) {
+  const EnginePlan& plan = engine.plan();
+  manifest.set("seed", engine.seed());
   manifest.set("dtype", plan.dtype);
   manifest.set("kernel_set", plan.kernel_set);
   manifest.set("max_model_len", plan.max_model_len);
@@ -106,6 +127,7 @@ void describe_engine(const EnginePlan& plan, int64_t seed, const EngineOptions& 
   const bool refuses_rows = options.kv_cache_tokens && plan.kv_cache_tokens < plan.max_model_len;
   manifest.set("kv_cache_tokens", refuses_rows ? Json(plan.kv_cache_tokens) : Json());
   manifest.set(kModelFiles, hash_model(plan.model_path, options.load_format));
+  manifest.set(kAdapters, hash_adapters(engine));
 }
 
 void check_same_job(const Json& recorded, const Json& current, const std::string& output_name) {

@@ -5,7 +5,7 @@
 #include "base/json.h"
 #include "cli/commands.h"
 #include "cli/input.h"
-#include "lockstep/info.h"
+#include "lockstep/engine.h"
 
 /// A job's manifest is a flat JSON object with all that decides the bytes of its output. Layout and
 /// batch limits decide nothing, and are not in it.
@@ -14,9 +14,8 @@ namespace lockstep::cli {
 /// The part that is known before the model is loaded.
 Json describe_job(const Input& input, const RowDefaults& defaults, const EngineOptions& options);
 
-/// Adds the rest, with a hash of each of the model's files.
-void describe_engine(const EnginePlan& plan, int64_t seed, const EngineOptions& options,
-                     Json& manifest);
+/// Adds the rest, with a hash of each file of the model and of the adapters.
+void describe_engine(const Engine& engine, const EngineOptions& options, Json& manifest);
 
 /// Throws InvalidArgument, listing each entry of `current` that `recorded` has otherwise.
 void check_same_job(const Json& recorded, const Json& current, const std::string& output_name);

@@ -10,8 +10,7 @@ namespace {
 
 constexpr std::string_view kPromptKeys[] = {"prompt", "prompt_token_ids", "messages"};
 constexpr std::string_view kTemplateKeys[] = {"tools", "chat_template_kwargs"};
-// Passing these on as extra would give an answer to another question than was asked.
-constexpr std::string_view kUnsupportedKeys[] = {"images", "lora"};
+constexpr std::string_view kRequestKeys[] = {"images", "lora"};
 
 template <typename Keys>
 bool is_among(const Keys& keys, std::string_view key) {
@@ -28,12 +27,24 @@ auto under_key(std::string_view key, const Body& body) {
   }
 }
 
-Prompt text_prompt(const std::string& text, const RowDefaults& defaults) {
+// In a user's message the images come first, unless the text says where they go.
+Prompt text_prompt(const std::string& text, size_t images, const RowDefaults& defaults) {
   if (!defaults.chat) return text;
-  return Chat::of({{"user", text}});
+  if (images == 0 || text.find("<image>") != std::string::npos) return Chat::of({{"user", text}});
+  Json::Array parts(images, Json::Object{{"type", "image"}});
+  parts.emplace_back(Json::Object{{"type", "text"}, {"text", text}});
+  const Json message = Json::Object{{"role", "user"}, {"content", parts}};
+  return Chat{Json(Json::Array{message}).dump()};
 }
 
-Prompt read_prompt(const Json& row, const RowDefaults& defaults) {
+std::vector<Image> read_images(const Json& value) {
+  if (value.is_string()) return {ImageReference{value.as_string()}};
+  std::vector<Image> images;
+  for (const Json& item : value.as_array()) images.emplace_back(ImageReference{item.as_string()});
+  return images;
+}
+
+Prompt read_prompt(const Json& row, size_t images, const RowDefaults& defaults) {
   std::string_view key;
   for (const std::string_view candidate : kPromptKeys) {
     if (row[candidate].is_null()) continue;
@@ -42,7 +53,7 @@ Prompt read_prompt(const Json& row, const RowDefaults& defaults) {
   }
   if (key.empty()) fail<InvalidArgument>("a row needs prompt, prompt_token_ids or messages");
   return under_key(key, [&]() -> Prompt {
-    if (key == "prompt") return text_prompt(row[key].as_string(), defaults);
+    if (key == "prompt") return text_prompt(row[key].as_string(), images, defaults);
     if (key == "prompt_token_ids") return parse_token_ids(row[key]);
     for (const Json& message : row[key].as_array()) message.at("role").as_string();
     return Chat{row[key].dump()};
@@ -69,7 +80,7 @@ void read_labels(const Json& row, RowLabels& labels) {
     if (key == "id") {
       labels.id = value;
     } else if (!is_among(kPromptKeys, key) && !is_among(kTemplateKeys, key) &&
-               !is_among(kUnsupportedKeys, key) && !set_sampling_field(unused, key, nullptr)) {
+               !is_among(kRequestKeys, key) && !set_sampling_field(unused, key, nullptr)) {
       labels.extra.emplace_back(key, value);
     }
   }
@@ -78,16 +89,18 @@ void read_labels(const Json& row, RowLabels& labels) {
 void read_json_row(const std::string& text, const RowDefaults& defaults, ParsedRow& parsed) {
   const Json row = Json::parse(text);
   read_labels(row, parsed.labels);
-  for (const std::string_view key : kUnsupportedKeys) {
-    if (!row[key].is_null() && row[key] != Json(Json::Array{})) {
-      fail<InvalidArgument>("{}: not supported", key);
-    }
+  Request& request = parsed.request;
+  if (const Json& lora = row["lora"]; !lora.is_null()) {
+    request.lora = under_key("lora", [&] { return lora.as_string(); });
   }
-  parsed.request.prompt = read_prompt(row, defaults);
-  add_template_variables(row, parsed.request.prompt);
+  if (const Json& images = row["images"]; !images.is_null()) {
+    request.images = under_key("images", [&] { return read_images(images); });
+  }
+  request.prompt = read_prompt(row, request.images.size(), defaults);
+  add_template_variables(row, request.prompt);
   for (const auto& member : row.as_object()) {
     under_key(member.first,
-              [&] { set_sampling_field(parsed.request.params, member.first, member.second); });
+              [&] { set_sampling_field(request.params, member.first, member.second); });
   }
 }
 
@@ -108,6 +121,7 @@ ParsedRow parse_row(const InputRow& row, const RowDefaults& defaults) {
   parsed.labels.index = row.index;
   parsed.request.params = defaults.params;
   parsed.request.seed_index = row.index;
+  parsed.request.lora = defaults.lora;
   try {
     if (row.text.size() > kMaxRowBytes) {
       fail<InvalidArgument>("the row is longer than the limit of {} MiB", kMaxRowBytes >> 20);
@@ -116,7 +130,8 @@ ParsedRow parse_row(const InputRow& row, const RowDefaults& defaults) {
       read_json_row(row.text, defaults, parsed);
     } else {
       if (row.format == InputFormat::kAuto) refuse_json_in_text(row.text);
-      parsed.request.prompt = text_prompt(row.text, defaults);
+      parsed.request.images = read_images(defaults.images);
+      parsed.request.prompt = text_prompt(row.text, defaults.images.size(), defaults);
     }
   } catch (const InvalidArgument& error) {
     parsed.error = error.what();

@@ -6,9 +6,9 @@ namespace lockstep::image {
 
 void check_size(int64_t width, int64_t height) {
   if (width < 1 || height < 1) fail<InvalidArgument>("it is empty: {} x {} pixels", width, height);
-  if (width > kMaxSide || height > kMaxSide || width * height > kMaxPixels) {
+  if (width > kMaxSide || height > kMaxSide || width * height > RgbImage::kMaxPixels) {
     fail<InvalidArgument>("it has {} x {} pixels; the limit is {} pixels, and {} on a side", width,
-                          height, kMaxPixels, kMaxSide);
+                          height, RgbImage::kMaxPixels, kMaxSide);
   }
 }
 

@@ -8,8 +8,6 @@
 namespace lockstep::image {
 
 constexpr int kChannels = 3;
-/// Where Pillow starts to warn of a decompression bomb: 256 MiB of RGB.
-constexpr int64_t kMaxPixels = 89'478'485;
 /// JPEG's limit. The tables for resizing grow with a side.
 constexpr int64_t kMaxSide = 65'535;
 
@@ -22,7 +20,7 @@ struct Size {
 
 inline Size size_of(const RgbImage& image) { return {image.width, image.height}; }
 
-/// Throws InvalidArgument for an image that is empty or past the limits above.
+/// Throws InvalidArgument for an image that is empty or past kMaxSide or RgbImage::kMaxPixels.
 void check_size(int64_t width, int64_t height);
 
 /// A black image.

@@ -1,9 +1,10 @@
 #include "image/source.h"
 
 #include <fcntl.h>
-#include <strings.h>
 #include <sys/stat.h>
 
+#include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <climits>
 
@@ -24,7 +25,8 @@ constexpr int kDefaultTimeoutSeconds = 30;
 
 // Schemes and media types are not case-sensitive.
 bool starts_with_word(std::string_view text, std::string_view word) {
-  return text.size() >= word.size() && ::strncasecmp(text.data(), word.data(), word.size()) == 0;
+  const auto same = [](unsigned char given, char lower) { return std::tolower(given) == lower; };
+  return std::ranges::equal(text.substr(0, word.size()), word, same);
 }
 
 void check_file_size(int64_t bytes) {

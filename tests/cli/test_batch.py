@@ -80,7 +80,7 @@ BAD_ROWS = [
     (b'{"prompt": "a", "ignore_eos": 1}', "ignore_eos: expected true or false"),
     (b'{"prompt": "a", "logit_bias": {"x": 1}}', "logit_bias: expected an integer"),
     (b'{"prompt": "a", "logit_bias": {"99999": 1}}', "99999"),
-    (b'{"prompt": "a", "images": ["cat.png"]}', "images: not supported"),
+    (b'{"prompt": "a", "images": ["cat.png"]}', "is a text model"),
     (b'{"prompt": "' + b"word " * 100 + b'"}', "max_model_len is 64"),
     (b'{"prompt": "a", "x": ' + b"[" * 100_000, "limit of 64 levels"),
     (b'{"prompt": "' + b"a" * (17 << 20) + b'"}', "limit of 16 MiB"),

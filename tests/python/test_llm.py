@@ -53,8 +53,10 @@ def test_chat_and_token_texts_match_transformers(real):
     assert one.prompt == tokenizer.decode(wanted)
     for token, found in one.outputs[0].logprobs[0].items():
         assert found.decoded_token == tokenizer.decode([token])
-    with pytest.raises(InvalidArgument, match="only parts such as"):
-        real.chat([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])
+    with pytest.raises(InvalidArgument, match="must be text or images"):
+        real.chat([{"role": "user", "content": [{"type": "audio_url", "audio_url": {}}]}])
+    with pytest.raises(InvalidArgument, match="is a text model"):
+        real.chat([{"role": "user", "content": [{"type": "image_url", "image_url": "a.png"}]}])
 
 
 def test_stop_strings_and_detokenize(real):

@@ -22,17 +22,19 @@ _RENAMED = {
     "enable_memory_saver": "enable_sleep_mode",
     "dist_timeout": "timeout",
     "device": "platform",
+    "lora_paths": "lora_modules",
     "gpu_memory_utilization": "mem_fraction_static",
 }
+
+# With these, SGLang reserves memory for adapters. Here each adapter brings its own.
+_RESERVATIONS = ("max_loras_per_batch", "max_loaded_loras", "lora_target_modules")
 
 
 def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for name, value in keywords.items():
-        if value is None or (name == "lora_paths" and not value):
+        if value is None or name in _RESERVATIONS:
             continue
-        if name == "lora_paths":
-            raise _core.InvalidArgument("lora_paths is not supported; send merged weights instead")
         if name == "disable_radix_cache":
             set_once(given, "enable_prefix_caching", not value, name)
         else:

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from lockstep import _core
+from lockstep import _batch, _core
 from lockstep._verl.requests import Query
 
 Reply = dict[str, Any]
@@ -54,6 +54,8 @@ def _reply(
         "e2e_latency": latency,
         "weight_version": sample.weight_version,
     }
+    if sample.adapter_version:
+        meta_info["adapter_version"] = sample.adapter_version
     if params.logprobs is not None or params.prompt_logprobs is not None:
         positions = [None, *output.prompt_logprobs]
         meta_info |= _logprob_fields("input", params, prompt[query.logprob_start :], positions)
@@ -62,22 +64,29 @@ def _reply(
     return {"text": sample.text, "output_ids": tokens, "meta_info": meta_info}
 
 
-def run(engine: _core.Engine, queries: Sequence[Query]) -> list[Reply]:
-    """By prompt, then by sample. If one request fails, the others are aborted."""
+def _failed_reply(cause: str) -> Reply:
+    meta_info = {"id": uuid.uuid4().hex, "finish_reason": {"type": "abort", "message": cause}}
+    return {"text": "", "output_ids": [], "meta_info": meta_info}
+
+
+def run(engine: _core.Engine, queries: Sequence[Query], return_errors: bool) -> list[Reply]:
+    """By prompt, then by sample."""
     started = time.monotonic()
     latencies: dict[int, float] = {}
 
-    def on_output(index: int, output: _core.RequestOutput) -> None:
-        if output.status == _core.RequestStatus.FAILED:
-            raise _core.Error(f"prompt {index} failed: {output.error}")
+    def on_end(index: int) -> None:
         latencies[index] = time.monotonic() - started
 
-    outputs = engine.generate([query.request for query in queries], on_output)
-    return [
-        _reply(query, output, sample, latencies[index])
-        for index, (query, output) in enumerate(zip(queries, outputs, strict=True))
-        for sample in output.outputs
-    ]
+    outputs = _batch.run(engine, [query.request for query in queries], on_end, return_errors)
+    replies = []
+    for index, (query, output) in enumerate(zip(queries, outputs, strict=True)):
+        if isinstance(output, _batch.Failure):
+            replies += [_failed_reply(output.cause) for _ in range(query.params.n)]
+        else:
+            replies += [
+                _reply(query, output, sample, latencies[index]) for sample in output.outputs
+            ]
+    return replies
 
 
 def restore(result: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep import _core
+from lockstep import _adapters, _batch, _core, _images
 from lockstep._options import assign, set_once
 from lockstep._verl.processors import Processors
 
@@ -21,9 +21,9 @@ _DEFAULT_MAX_NEW_TOKENS = 128
 class Query:
     """A request, and what its replies need to know of it."""
 
-    request: _core.Request
+    request: _core.Request | _batch.Failure
     params: _core.SamplingParams
-    logprob_start: int  # The first position of the input lists.
+    logprob_start: int  # The first position of the input lists; -1 is the last.
 
 
 def _plain(value: Any) -> Any:
@@ -81,45 +81,69 @@ def _sampling_params(given: Mapping[str, Any]) -> _core.SamplingParams:
     params.max_tokens = _DEFAULT_MAX_NEW_TOKENS
     for name, value in fields.items():
         assign(params, name, value)
+    params.validate()  # A bad `n` is the call's error: it decides how many replies there are.
     return params
 
 
 def _ask_for_logprobs(params: _core.SamplingParams, item: Mapping[str, Any], length: int) -> int:
-    """Returns the first position of the input lists, in a prompt of that length."""
+    """Returns the first position of the input lists, in a prompt of at most that length."""
     top, start = item["top_logprobs_num"] or 0, item["logprob_start_len"]
     if start in (None, -1):
-        start = length - 1
+        start = -1
     elif not isinstance(start, int) or not 0 <= start < length:
         raise _core.InvalidArgument(
-            f"logprob_start_len is {start!r}, in a prompt of {length} tokens"
+            f"logprob_start_len is {start!r}, in a prompt of at most {length} tokens"
         )
     if not isinstance(top, int) or top < -1:
         raise _core.InvalidArgument(f"top_logprobs_num cannot be {top!r}")
     assign(params, "logprobs", top)
     assign(params, "logprob_token_ids", item["token_ids_logprob"] or [])
-    if start < length - 1:
+    if 0 <= start < length - 1:
         params.prompt_logprobs, params.prompt_logprobs_start = top, start
     return start
 
 
+def _images_per_item(image_data: Any, count: int, is_batch: bool) -> list[list[_images.AnyImage]]:
+    """A single prompt takes a whole list. In a batch, a list has an image or a list for each."""
+    given = _images.as_list(image_data)
+    is_per_item = (is_batch and given and _images.is_several(image_data)) or _is_nested(given)
+    each = _per_item("image_data", given, count) if is_per_item else [given] * count
+    return [_images.as_list(images) for images in each]
+
+
+def _adapter_name(engine: _core.Engine, lora_path: Any) -> str:
+    """SGLang takes an adapter's name here. The path that it was loaded from will do too."""
+    if lora_path is None:
+        return ""
+    given, adapters = _adapters.checked_path(lora_path), engine.adapters()
+    if given in adapters or not given:
+        return given
+    return next((name for name, adapter in adapters.items() if adapter["source"] == given), given)
+
+
 def _query(engine: _core.Engine, processors: Processors, item: Mapping[str, Any]) -> Query:
-    for name in ("image_data", "lora_path"):
-        if item[name] is not None:
-            raise _core.InvalidArgument(f"{name} is not supported")
     given = {} if item["sampling_params"] is None else item["sampling_params"]
     if not isinstance(given, Mapping):
         raise _core.InvalidArgument(f"sampling_params is a {type(given).__name__}, not a dict")
     params = _sampling_params(given)
     prompt = item["prompt"]
     tokens = engine.tokenize(prompt) if isinstance(prompt, str) else prompt
-    start = params.prompt_logprobs_start if params.prompt_logprobs is not None else len(tokens) - 1
+    start = params.prompt_logprobs_start if params.prompt_logprobs is not None else -1
     if item["return_logprob"]:
-        start = _ask_for_logprobs(params, item, len(tokens))
+        # Only the engine knows how long the prompt is with its images, and it checks the start too.
+        length = engine.plan()["max_model_len"] if item["images"] else len(tokens)
+        start = _ask_for_logprobs(params, item, length)
     custom_params = given.get("custom_params")
     processor = processors.resolve(item["custom_logit_processor"], custom_params)
+    adapter = _adapter_name(engine, item["lora_path"])
     try:
-        request = _core.Request(
-            tokens, params, logits_processor=processor, processor_argument=custom_params
+        request = _batch.make_request(
+            tokens,
+            params,
+            item["images"],
+            logits_processor=processor,
+            processor_argument=custom_params,
+            lora=adapter,
         )
     except TypeError:
         raise _core.InvalidArgument("input_ids has an id outside the vocabulary") from None
@@ -127,11 +151,11 @@ def _query(engine: _core.Engine, processors: Processors, item: Mapping[str, Any]
 
 
 def parse(
-    engine: _core.Engine, prompt: Any, input_ids: Any, **arguments: Any
+    engine: _core.Engine, prompt: Any, input_ids: Any, image_data: Any, **arguments: Any
 ) -> tuple[list[Query], bool]:
     """A query per prompt, and whether they came as a batch."""
     prompts, is_batch = _prompts(_plain(prompt), _plain(input_ids))
-    columns = {"prompt": prompts}
+    columns = {"prompt": prompts, "images": _images_per_item(image_data, len(prompts), is_batch)}
     for name, value in arguments.items():
         columns[name] = _per_item(name, _plain(value), len(prompts))
     for name in ("top_logprobs_num", "token_ids_logprob"):

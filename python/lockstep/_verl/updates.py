@@ -4,14 +4,15 @@ Each step (a whole dict or list, or one item of a stream) starts with a roll cal
 ranks. If the tensors' mesh reaches beyond them, another follows among all ranks that take part.
 """
 
+import contextlib
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from lockstep import _core
+from lockstep import _adapters, _core
 from lockstep._verl.peers import Attempt, Peers, require_agreement
 from lockstep._verl.shards import LocalShards
 
-_CALL = "update_weights_from_tensor"
 _BATCH = " (with a dict or list)"
 _END = " (at the end of its tensors)"
 
@@ -48,19 +49,40 @@ def _steps(named_tensors: Any, load_format: str | None) -> Iterator[Step]:
         )
 
 
+def _adapter_step(name: Any, named_tensors: Any, config: Any) -> Iterator[Step]:
+    """A generator, so that its errors come within the roll call."""
+    name = _adapters.checked_name(name)
+    checksum = zlib.crc32(_adapters.config_json(config).encode())
+    pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
+    yield f' (of "{name}", with the config {checksum:08x})', _shards_of(pairs)
+
+
 class Updater:
     def __init__(self, engine: _core.Engine, peers: Peers, timeout: float) -> None:
         self._engine = engine
         self._peers = peers
         self._timeout = timeout
+        self._call = ""
         self._parties: dict[frozenset[int], Peers] = {}  # Connecting is slow, so they are kept.
         self._party: Peers | None = None  # All who take part, if they are more than `peers`.
         self._previous_party: Peers | None = None
 
     def update(self, named_tensors: Any, load_format: str | None) -> int:
+        with self._making("update_weights_from_tensor"):
+            return self._run(_steps(named_tensors, load_format))
+
+    def update_adapter(self, name: str, named_tensors: Any, config: Any) -> int:
+        with self._making("load_lora_adapter_from_tensors"):
+            _, tensors, holders = self._next_step(_adapter_step(name, named_tensors, config))
+            text = _adapters.config_json(config)
+            return self._engine.update_adapter(name, text, tensors, shard_holders=holders)
+
+    @contextlib.contextmanager
+    def _making(self, call: str) -> Iterator[None]:
+        self._call = call
         self._previous_party, self._party = self._party, None
         try:
-            return self._run(_steps(named_tensors, load_format))
+            yield
         except _core.CommError as error:
             self._dismiss(self._party, error)
             raise
@@ -88,7 +110,7 @@ class Updater:
         self, steps: Iterator[Step]
     ) -> tuple[str, list[_core.NamedTensor], _core.Group | None]:
         """Returns once every rank has the same step before it."""
-        own, shards = Attempt(_CALL), LocalShards()
+        own, shards = Attempt(self._call), LocalShards()
         try:
             own.step, shards = next(steps)
             own.note = sorted(shards.holders)
@@ -107,7 +129,7 @@ class Updater:
         """
         try:
             answers = self._peers.roll_call(own)
-            if any(answer.call != _CALL for answer in answers):
+            if any(answer.call != own.call for answer in answers):
                 require_agreement(own, answers)
             holders = {rank for answer in answers for rank in answer.note or ()}
             if outsiders := holders.difference(self._peers.ranks):

@@ -48,10 +48,10 @@ def engine(shared_engine):
         ({"sampling_params": {"n": "3"}}, "n cannot be '3'"),
         ({"sampling_params": {"max_new_tokens": 1, "max_tokens": 2}}, "contradicts"),
         ({"sampling_params": [{}] * 3}, "3 items for 2 prompts"),
-        ({"return_logprob": True, "logprob_start_len": 4}, "prompt of 4 tokens"),
+        ({"return_logprob": True, "logprob_start_len": 4}, "prompt of at most 4 tokens"),
         ({"top_logprobs_num": 2}, "needs return_logprob"),
-        ({"lora_path": "adapter"}, "lora_path"),
-        ({"image_data": ["a.png", None]}, "image_data"),
+        ({"lora_path": "missing"}, "missing"),
+        ({"image_data": ["a.png", None]}, "is a text model"),
         ({"custom_logit_processor": '{"callable": "8004"}'}, "never unpickled"),
         ({"custom_logit_processor": "Other"}, "one of DisallowedTokensLogitsProcessor"),
         ({"custom_logit_processor": "DisallowedTokensLogitsProcessor"}, "token_ids"),
@@ -146,7 +146,7 @@ def test_bad_tags_on_one_rank(engine):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"lora_paths": ["adapter"]}, "lora_paths"),
+        ({"lora_paths": [3]}, "path cannot be 3"),
         ({"attention_backend": "triton"}, "attention_backend"),
         ({"tp_size": 7}, "the mesh makes"),
         ({"nnodes": 0}, "nnodes"),

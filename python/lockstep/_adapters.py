@@ -1,0 +1,151 @@
+"""Checks the arguments of adapter calls, and loads the adapters that LoRARequests name."""
+
+import contextlib
+import json
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from lockstep import _core
+from lockstep.lora import LoRARequest
+
+AdapterConfig = Any
+"""PEFT's LoraConfig, a dict of its fields, or the text of adapter_config.json."""
+
+LoRARequests = LoRARequest | str | Sequence[LoRARequest | str | None] | None
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise _core.InvalidArgument(f"an adapter's name cannot be {name!r:.80}")
+    return name
+
+
+def checked_path(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise _core.InvalidArgument(f"an adapter's path cannot be {path!r:.80}")
+    return os.fsdecode(path)
+
+
+def named_paths(given: Any) -> dict[str, str]:
+    """From a dict, or a list of "NAME=PATH", of paths that are their own names, or of dicts."""
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    else:
+        pairs = [_named_path(item) for item in (given if _is_list(given) else [given])]
+    paths = {checked_name(name): checked_path(path) for name, path in pairs}
+    if len(paths) < len(pairs):
+        raise _core.InvalidArgument(f"two adapters have one name, in {given!r:.200}")
+    return paths
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _named_path(item: object) -> tuple[object, object]:
+    if isinstance(item, Mapping):
+        return item.get("lora_name", item.get("name")), item.get("lora_path", item.get("path"))
+    path = checked_path(item)
+    if isinstance(item, str) and "=" in item:
+        name, _, path = item.partition("=")
+        return name, path
+    return path, path
+
+
+def config_json(config: AdapterConfig) -> str:
+    if isinstance(config, str):
+        return config
+    fields = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(fields, Mapping):
+        raise _core.InvalidArgument(
+            f"the config must be a LoraConfig or a dict, not {config!r:.80}"
+        )
+    try:
+        # PEFT keeps names in sets, whose order differs from process to process.
+        return json.dumps(dict(fields), default=sorted, sort_keys=True)
+    except (TypeError, ValueError) as error:
+        raise _core.InvalidArgument(f"the adapter's config must be JSON: {error}") from None
+
+
+def _one_for_each(given: Any, count: int) -> list[LoRARequest | None]:
+    each = given if _is_list(given) else [given] * count
+    if len(each) != count:
+        raise _core.InvalidArgument(f"there are {count} prompts, but {len(each)} LoRA requests")
+    if not all(isinstance(one, LoRARequest | str | None) for one in each):
+        raise _core.InvalidArgument(f"lora_request cannot be {given!r:.80}; use a LoRARequest")
+    return [LoRARequest(one) if isinstance(one, str) else one for one in each]
+
+
+def _identity(request: LoRARequest) -> tuple[int, str]:
+    return request.lora_int_id, checked_path(request.lora_path or "")
+
+
+def _to_load(requests: Sequence[LoRARequest | None]) -> list[LoRARequest]:
+    by_name: dict[str, LoRARequest] = {}
+    for request in requests:
+        if request is None or not request.lora_path:
+            continue
+        first = by_name.setdefault(request.lora_name, request)
+        if _identity(first) != _identity(request):
+            raise _core.InvalidArgument(f"{first} and {request} need names of their own")
+    return list(by_name.values())
+
+
+class AdapterCache:
+    """The adapters that LoRARequests have loaded. Past `capacity`, the longest unused ones go."""
+
+    def __init__(self, capacity: object) -> None:
+        if capacity is not None and not (isinstance(capacity, int) and capacity > 0):
+            raise _core.InvalidArgument(f"max_cpu_loras cannot be {capacity!r}")
+        self._capacity = capacity
+        self._lock = threading.Lock()
+        self._loaded: dict[str, tuple[int, str]] = {}  # In the order of their last use.
+        self._users: Counter[str] = Counter()
+
+    @contextlib.contextmanager
+    def serving(self, engine: _core.Engine, given: LoRARequests, count: int) -> Iterator[list[str]]:
+        """Yields each prompt's adapter, or "" for none. They stay until the block ends."""
+        requests = _one_for_each(given, count)
+        names = [checked_name(request.lora_name) if request else "" for request in requests]
+        if not any(names):
+            yield names
+            return
+        with self._lock:
+            self._users += Counter(names)
+        try:
+            with self._lock:
+                for request in _to_load(requests):
+                    self._load(engine, request)
+                self._evict(engine)
+            yield names
+        finally:
+            with self._lock:
+                self._users -= Counter(names)
+
+    def _load(self, engine: _core.Engine, request: LoRARequest) -> None:
+        name, identity = request.lora_name, _identity(request)
+        path = identity[1]
+        source = engine.adapters().get(name, {}).get("source")
+        if name in self._loaded:
+            # A trainer's tensors, which have no source, take the place of the folder's.
+            is_current = self._loaded[name] == identity and source in (path, "")
+        else:
+            is_current = source == path
+        if request.load_inplace or not is_current:
+            engine.load_adapter(name, path)
+        self._loaded.pop(name, None)
+        self._loaded[name] = identity
+
+    def _evict(self, engine: _core.Engine) -> None:
+        if self._capacity is None:
+            return
+        adapters = engine.adapters()
+        # What came from tensors could not be loaded again.
+        reloadable = [name for name in self._loaded if adapters.get(name, {}).get("source")]
+        unused = [name for name in reloadable if name not in self._users]
+        for name in unused[: max(0, len(reloadable) - self._capacity)]:
+            engine.remove_adapter(name)
+            del self._loaded[name]
