@@ -1,0 +1,85 @@
+"""Measures how time and memory grow with a job, and what scheduling and sampling take of a step.
+
+Each figure is the median of the rounds. It prints a Markdown table.
+"""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from comparison.batch_job import rows_of, run_job
+from comparison.programs import BENCH
+from comparison.workloads import Job
+
+Figures = dict[str, float]
+
+SMOLLM2 = ["-m", BENCH / "shapes/smollm2-135m", "--load-format", "dummy"]
+QWEN = ["-m", BENCH / "shapes/qwen2.5-0.5b", "--load-format", "dummy"]
+SMOLLM2_KV_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 2
+
+
+def many_requests(program: Path) -> Figures:
+    flags = [*SMOLLM2, "--max-num-seqs", 64]
+    few, many = (run_job(program, rows_of(Job(n, 32, 1, 16)), flags).stats for n in (128, 1280))
+    return {
+        "Time of 1,280 requests over 128's": many["run_seconds"] / few["run_seconds"],
+        "Their peak memory over 128's": many["peak_resident_bytes"] / few["peak_resident_bytes"],
+    }
+
+
+def long_prompt(program: Path) -> Figures:
+    def megabytes_beside_kv(tokens: int) -> Any:
+        flags = [*SMOLLM2, "--max-model-len", 8200]
+        stats = run_job(program, rows_of(Job(1, tokens, 1, 1)), flags).stats
+        kv_bytes = stats["peak_kv_tokens"] * SMOLLM2_KV_BYTES_PER_TOKEN
+        return (stats["peak_resident_bytes"] - kv_bytes) / 1e6
+
+    growth = megabytes_beside_kv(8192) - megabytes_beside_kv(1024)
+    return {"MB besides KV that a prompt of 8,192 tokens needs more than one of 1,024": growth}
+
+
+def scheduling(program: Path) -> Figures:
+    """The default model has a tokenizer, so text is made too. One step takes all the prompts."""
+    flags = ["--max-num-seqs", 1024, "--max-num-batched-tokens", 4096]
+    report = run_job(program, rows_of(Job(1024, 4, 1, 12)), flags, traces=True)
+    outside = 1 - report.share_of_decoding()
+    return {"% of a step of 1,024 requests that is outside the ops": 100 * outside}
+
+
+def sampling(program: Path) -> Figures:
+    """Random weights give logits of deviation 1, which the temperature then flattens or peaks."""
+    figures = {}
+    for name, temperature in (("flat", 1.0), ("peaked", 0.1)):
+        rows = rows_of(Job(64, 8, 1, 16), temperature=temperature, logprobs=5)
+        share = run_job(program, rows, QWEN, traces=True).share_of_decoding("sample")
+        figures[f"% of a 64-stream step that sampling takes, {name}"] = 100 * share
+    return figures
+
+
+CHECKS: dict[str, Callable[[Path], Figures]] = {
+    check.__name__: check for check in (many_requests, long_prompt, scheduling, sampling)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lockstep", type=Path, default=BENCH.parent / "build/bin/lockstep")
+    parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+
+    runs = defaultdict(list)
+    for _ in range(args.rounds):
+        for check in args.checks:
+            for name, figure in CHECKS[check](args.lockstep).items():
+                runs[name].append(figure)
+    print("| Figure | Measured |\n| --- | --: |")
+    for name, figures in runs.items():
+        print(f"| {name} | {median(figures):.2f} |")
+
+
+if __name__ == "__main__":
+    main()
