@@ -5,14 +5,13 @@
 namespace lockstep::cpu {
 namespace {
 
-template <typename T>
-void scatter_value(std::byte* panels, size_t slot, const std::byte* row, size_t width) {
-  const T* value = reinterpret_cast<const T*>(row);
-  for (size_t first = 0; first < width; first += kPanelWidth) {
-    T* const panel = reinterpret_cast<T*>(panels) + first * kBlockTokens;
-    const size_t outputs = std::min<size_t>(kPanelWidth, width - first);
-    for (size_t i = 0; i < outputs; ++i) panel[panel_index<T>(i, slot)] = value[first + i];
-  }
+// Two tokens share each lane of a line. Whole lanes are read and written, which vectorises.
+void write_halves(std::byte* line, bool is_upper, const std::byte* values, size_t count) {
+  auto* __restrict lanes = reinterpret_cast<uint32_t*>(line);
+  const auto* __restrict halves = reinterpret_cast<const uint16_t*>(values);
+  const uint32_t kept = is_upper ? 0xFFFF : 0xFFFF0000;
+  const int shift = is_upper ? 16 : 0;
+  for (size_t i = 0; i < count; ++i) lanes[i] = (lanes[i] & kept) | uint32_t{halves[i]} << shift;
 }
 
 void transpose_float32(const std::byte* keys, size_t lines, std::byte* out) {
@@ -59,10 +58,15 @@ void KvLayout::write_key(std::byte* head, size_t slot, const std::byte* key) con
 }
 
 void KvLayout::write_value(std::byte* head, size_t slot, const std::byte* value) const {
-  if (dtype == Dtype::kBF16) {
-    scatter_value<uint16_t>(head + key_bytes, slot, value, value_dim);
-  } else {
-    scatter_value<float>(head + key_bytes, slot, value, value_dim);
+  std::byte* panel = head + key_bytes;
+  for (int64_t first = 0; first < value_dim; first += kPanelWidth, panel += value_panel_bytes) {
+    const size_t count = std::min<size_t>(kPanelWidth, value_dim - first);
+    const std::byte* part = value + first * size_of(dtype);
+    if (dtype == Dtype::kBF16) {
+      write_halves(panel + slot / 2 * kLineBytes, slot % 2 != 0, part, count);
+    } else {
+      std::memcpy(panel + slot * kLineBytes, part, count * sizeof(float));
+    }
   }
 }
 

@@ -8,114 +8,137 @@
 #include "cpu/kernels/targets.h"
 #include "cpu/panel.h"
 
+#define LOCKSTEP_VECTOR_BODY __attribute__((target("avx512f"), always_inline))
+
 namespace lockstep::cpu {
 namespace {
 
 constexpr size_t kVectorFloats = 16;
 
-// 12 rows take 24 of the 32 registers, and load 14 times for 24 dot products.
-template <int kRows>
-[[gnu::target("avx512f,avx512bw,avx512bf16")]] void multiply_bfloat16(const Tile& tile) {
-  __m512 sums[kRows][2];
-#pragma GCC unroll 24
-  for (int i = 0; i < kRows * 2; ++i) {
-    const float* out = tile.out + i / 2 * tile.out_stride + i % 2 * kVectorFloats;
-    sums[i / 2][i % 2] = tile.accumulate ? _mm512_loadu_ps(out) : _mm512_setzero_ps();
-  }
+// The dot products are assembly, since for an intrinsic g++ 12 copies sums between registers.
 
-  const std::byte* in = tile.in;
-  const std::byte* prefetch = tile.prefetch;
-  const std::byte* const end = tile.panel + tile.lines * kLineBytes;
-  for (const std::byte* line = tile.panel; line < end; line += kLineBytes) {
-    __builtin_prefetch(prefetch, 0, 2);
-    __builtin_prefetch(prefetch + kLineBytes / 2, 0, 2);
-    const auto low = reinterpret_cast<__m512bh>(_mm512_load_si512(line));
-    const auto high = reinterpret_cast<__m512bh>(_mm512_load_si512(line + kLineBytes / 2));
+// Calls use(i, address of the tile's vector i). One walking pointer keeps the compiler from working
+// out all the addresses first and spilling them.
+template <int kRows, typename Use>
+[[gnu::target("avx512f"), gnu::always_inline]] inline void for_each_output(const Tile& tile,
+                                                                           const Use& use) {
+  float* out = tile.out;
+  const size_t stride = tile.out_stride;
 #pragma GCC unroll 12
-    for (int row = 0; row < kRows; ++row) {
-      int32_t pair = 0;
-      std::memcpy(&pair, in + row * tile.in_stride, sizeof pair);
-      const auto x = reinterpret_cast<__m512bh>(_mm512_set1_epi32(pair));
-      sums[row][0] = _mm512_dpbf16_ps(sums[row][0], low, x);
-      sums[row][1] = _mm512_dpbf16_ps(sums[row][1], high, x);
-    }
-    in += kLaneBytes;
-    prefetch += tile.prefetch_step;
-  }
-
-  float* const out = tile.out;
-  const size_t out_stride = tile.out_stride;
-#pragma GCC unroll 24
-  for (int i = 0; i < kRows * 2; ++i) {
-    _mm512_storeu_ps(out + i / 2 * out_stride + i % 2 * kVectorFloats, sums[i / 2][i % 2]);
+  for (int row = 0; row < kRows; ++row, out += stride) {
+    asm("" : "+r"(out));
+    use(2 * row, out);
+    use(2 * row + 1, out + kVectorFloats);
   }
 }
 
-// The registers hold a block's integer sums, and the scaled sums of earlier blocks stay in `out`.
+[[gnu::target("avx512f"), gnu::always_inline]] inline __m512i broadcast_lane(const void* lane) {
+  int32_t bits = 0;
+  std::memcpy(&bits, lane, sizeof bits);
+  return _mm512_set1_epi32(bits);
+}
+
+inline void prefetch_line(const std::byte* line) {
+  __builtin_prefetch(line, 0, 2);
+  __builtin_prefetch(line + kLineBytes / 2, 0, 2);
+}
+
+// 12 rows take 24 of the 32 registers, and load 14 times for 24 dot products.
+template <int kRows>
+[[gnu::target("avx512f,avx512bw,avx512bf16")]] void multiply_bfloat16(const Tile& tile) {
+  __m512 sums[kRows * 2];
+  if (tile.accumulate) {
+    for_each_output<kRows>(tile, [&](int i, const float* out)
+                                     LOCKSTEP_VECTOR_BODY { sums[i] = _mm512_loadu_ps(out); });
+  } else {
+#pragma GCC unroll 24
+    for (__m512& sum : sums) sum = _mm512_setzero_ps();
+  }
+
+  const std::byte* in = tile.in;
+  const size_t in_stride = tile.in_stride;
+  const std::byte* prefetch = tile.prefetch;
+  const size_t prefetch_step = tile.prefetch_step;
+  const std::byte* const end = tile.panel + tile.lines * kLineBytes;
+  for (const std::byte* line = tile.panel; line < end; line += kLineBytes, in += kLaneBytes) {
+    prefetch_line(prefetch);
+    prefetch += prefetch_step;
+    const __m512i low = _mm512_load_si512(line);
+    const __m512i high = _mm512_load_si512(line + kLineBytes / 2);
+#pragma GCC unroll 12
+    for (int row = 0; row < kRows; ++row) {
+      const __m512i x = broadcast_lane(in + row * in_stride);
+      asm("vdpbf16ps %2, %1, %0" : "+v"(sums[2 * row]) : "v"(low), "v"(x));
+      asm("vdpbf16ps %2, %1, %0" : "+v"(sums[2 * row + 1]) : "v"(high), "v"(x));
+    }
+  }
+  for_each_output<kRows>(
+      tile, [&](int i, float* out) LOCKSTEP_VECTOR_BODY { _mm512_storeu_ps(out, sums[i]); });
+}
+
+// A block's integer sums and the scaled sums of the earlier blocks both stay in registers. That
+// leaves room for only 7 rows, and is still a seventh faster than 12 with the latter in memory.
+constexpr int kInt8Rows = 7;
+
 template <int kRows>
 [[gnu::target("avx512f,avx512bw,avx512vnni")]] void multiply_int8(const Tile& tile) {
-  float* const out = tile.out;
-  const size_t out_stride = tile.out_stride;
-  const size_t in_stride = tile.in_stride;
-  const size_t prefetch_step = tile.prefetch_step;
-  const auto out_at = [&](int i) { return out + i / 2 * out_stride + i % 2 * kVectorFloats; };
-#pragma GCC unroll 24
-  for (int i = 0; i < kRows * 2; ++i) _mm512_storeu_ps(out_at(i), _mm512_setzero_ps());
+  __m512 totals[kRows * 2];
+#pragma GCC unroll 14
+  for (__m512& total : totals) total = _mm512_setzero_ps();
 
-  const std::byte* line = tile.panel;
+  const size_t in_stride = tile.in_stride;
   const std::byte* prefetch = tile.prefetch;
+  const size_t prefetch_step = tile.prefetch_step;
+  const std::byte* line = tile.panel;
   const std::byte* const end = tile.panel + tile.lines * kLineBytes;
   for (const std::byte* in = tile.in; line < end; in += sizeof(Int8Block)) {
     const auto block = [&](int row) {
       return reinterpret_cast<const Int8Block*>(in + row * in_stride);
     };
-    __m512i sums[kRows][2];
-#pragma GCC unroll 12
-    for (int row = 0; row < kRows; ++row) {
-      sums[row][0] = sums[row][1] = _mm512_set1_epi32(block(row)->correction);
-    }
-#pragma GCC unroll 1
+    __m512i sums[kRows * 2];
+#pragma GCC unroll 14
+    for (int i = 0; i < kRows * 2; ++i) sums[i] = _mm512_set1_epi32(block(i / 2)->correction);
+#pragma GCC unroll 16
     for (size_t k = 0; k < Int8Block::kSize; k += kLaneBytes, line += kLineBytes) {
-      __builtin_prefetch(prefetch, 0, 2);
-      __builtin_prefetch(prefetch + kLineBytes / 2, 0, 2);
+      prefetch_line(prefetch);
+      prefetch += prefetch_step;
       const __m512i low = _mm512_load_si512(line);
       const __m512i high = _mm512_load_si512(line + kLineBytes / 2);
-#pragma GCC unroll 12
+#pragma GCC unroll 7
       for (int row = 0; row < kRows; ++row) {
-        int32_t four = 0;
-        std::memcpy(&four, block(row)->values + k, sizeof four);
-        const __m512i x = _mm512_set1_epi32(four);
-        // As assembly, since g++ 12 copies the sum to another register and back for the intrinsic.
-        asm("vpdpbusd %2, %1, %0" : "+v"(sums[row][0]) : "v"(low), "v"(x));
-        asm("vpdpbusd %2, %1, %0" : "+v"(sums[row][1]) : "v"(high), "v"(x));
+        const __m512i x = broadcast_lane(block(row)->values + k);
+        asm("vpdpbusd %2, %1, %0" : "+v"(sums[2 * row]) : "v"(low), "v"(x));
+        asm("vpdpbusd %2, %1, %0" : "+v"(sums[2 * row + 1]) : "v"(high), "v"(x));
       }
-      prefetch += prefetch_step;
     }
-#pragma GCC unroll 24
+#pragma GCC unroll 14
     for (int i = 0; i < kRows * 2; ++i) {
-      const __m512 sum = _mm512_maskz_cvtepi32_ps(0xFFFF, sums[i / 2][i % 2]);
-      const __m512 scale = _mm512_set1_ps(block(i / 2)->scale);
-      _mm512_storeu_ps(out_at(i), _mm512_fmadd_ps(sum, scale, _mm512_loadu_ps(out_at(i))));
+      const __m512 sum = _mm512_maskz_cvtepi32_ps(0xFFFF, sums[i]);
+      totals[i] = _mm512_fmadd_ps(sum, _mm512_set1_ps(block(i / 2)->scale), totals[i]);
     }
   }
-#pragma GCC unroll 24
-  for (int i = 0; i < kRows * 2; ++i) {
-    const __m512 scales = _mm512_load_ps(end + i % 2 * kLineBytes / 2);
-    _mm512_storeu_ps(out_at(i), _mm512_mul_ps(_mm512_loadu_ps(out_at(i)), scales));
-  }
+  for_each_output<kRows>(tile, [&](int i, float* out) LOCKSTEP_VECTOR_BODY {
+    _mm512_storeu_ps(out, _mm512_mul_ps(totals[i], _mm512_load_ps(end + i % 2 * kLineBytes / 2)));
+  });
 }
 
 template <int... kIndices>
-TileKernels make_tiles(Dtype dtype, std::integer_sequence<int, kIndices...> /*rows*/) {
-  if (dtype == Dtype::kI8) return {sizeof...(kIndices), {multiply_int8<kIndices + 1>...}};
+TileKernels make_bfloat16_tiles(std::integer_sequence<int, kIndices...> /*rows*/) {
   return {sizeof...(kIndices), {multiply_bfloat16<kIndices + 1>...}};
 }
 
-constexpr std::make_integer_sequence<int, kMaxTileRows> kEveryRowCount;
+template <int... kIndices>
+TileKernels make_int8_tiles(std::integer_sequence<int, kIndices...> /*rows*/) {
+  return {sizeof...(kIndices), {multiply_int8<kIndices + 1>...}};
+}
 
 }  // namespace
 
-TileKernels bfloat16_dot_tiles() { return make_tiles(Dtype::kBF16, kEveryRowCount); }
-TileKernels int8_dot_tiles() { return make_tiles(Dtype::kI8, kEveryRowCount); }
+TileKernels bfloat16_dot_tiles() {
+  return make_bfloat16_tiles(std::make_integer_sequence<int, kMaxTileRows>());
+}
+TileKernels int8_dot_tiles() {
+  return make_int8_tiles(std::make_integer_sequence<int, kInt8Rows>());
+}
 
 }  // namespace lockstep::cpu

@@ -36,6 +36,17 @@ struct TileKernels {
   void operator()(int64_t rows, const Tile& tile) const { by_rows[rows - 1](tile); }
 };
 
+/// The running softmaxes of a tile of queries.
+struct Softmaxes {
+  static constexpr int kCapacity = 2 * kMaxTileRows;
+
+  int count = 0;
+  int visible[kCapacity];  ///< How many of the next scores each sees. It may be 0 or less.
+  float max[kCapacity];
+  float total[kCapacity];
+  float decay[kCapacity];  ///< What the last scores have scaled the earlier weights by.
+};
+
 /// How some values compare with a pivot.
 struct Tally {
   int64_t above = 0;
@@ -77,6 +88,9 @@ struct KernelSet {
   float (*sum)(const float* x, size_t n);
   /// out = exp((x - shift) * factor), for x <= shift; 0 below e^-80. Returns the sum.
   float (*exp_sum)(float* out, const float* x, float shift, float factor, size_t n);
+  /// Turns each row's next scores into exp((score - max) * factor), in place and in `dtype`, and
+  /// fills their last 32 up with zeros.
+  void (*weigh_scores)(Softmaxes& rows, float* scores, size_t stride, float factor, Dtype dtype);
   Tally (*tally)(const float* x, float pivot, size_t n);
   /// Keeps the elements above (or below) the pivot, in order, and counts them. `out` needs
   /// kVectorSlack floats more than it gets.

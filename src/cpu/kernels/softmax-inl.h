@@ -24,6 +24,46 @@ inline float exp_sum(float* out, const float* x, float shift, float factor, size
   return sum_lanes(total);
 }
 
+// A NaN score may be passed over here, but it reaches the total.
+HWY_INLINE float max_score(const float* scores, int visible, float earlier) {
+  Vector best = splat(earlier);
+  for_each_vector(std::max(visible, 0), [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    best = hn::Max(best, load(scores + i, count, -INFINITY));
+  });
+  return hn::GetLane(hn::MaxOfLanes(kFloats, best));
+}
+
+HWY_INLINE float weigh_row(float* scores, size_t visible, float max, float factor, Dtype dtype) {
+  Vector total = splat(0);
+  for (size_t i = 0; i < static_cast<size_t>(round_up(visible, kPanelWidth)); i += kLanes) {
+    Vector e = exp_nonpositive((hn::LoadU(kFloats, scores + i) - splat(max)) * splat(factor));
+    if (i + kLanes > visible)
+      e = hn::IfThenElseZero(hn::FirstN(kFloats, std::max(visible, i) - i), e);
+    total = total + e;
+    if (dtype == Dtype::kBF16) {
+      store(to_bfloat16_bits(e), reinterpret_cast<uint16_t*>(scores) + i, kLanes);
+    } else {
+      store(e, scores + i, kLanes);
+    }
+  }
+  return sum_lanes(total);
+}
+
+// Each phase goes over all the rows, whose chains of latency then overlap.
+inline void weigh_scores(Softmaxes& rows, float* scores, size_t stride, float factor, Dtype dtype) {
+  for (int row = 0; row < rows.count; ++row) {
+    const float max = max_score(scores + row * stride, rows.visible[row], rows.max[row]);
+    rows.decay[row] = std::exchange(rows.max[row], max) - max;
+  }
+  exp_sum(rows.decay, rows.decay, 0, factor, rows.count);
+  for (int row = 0; row < rows.count; ++row) {
+    if (rows.visible[row] <= 0) continue;
+    rows.total[row] =
+        rows.total[row] * rows.decay[row] +
+        weigh_row(scores + row * stride, rows.visible[row], rows.max[row], factor, dtype);
+  }
+}
+
 inline Tally tally(const float* x, float pivot, size_t n) {
   // Short runs keep the rounding of a float sum from growing with the vocabulary.
   constexpr size_t kRun = 2048;

@@ -56,6 +56,7 @@ KernelSet make_kernel_set(std::string_view name, const TileKernels& bfloat16_til
           .max = max,
           .sum = sum,
           .exp_sum = exp_sum,
+          .weigh_scores = weigh_scores,
           .tally = tally,
           .keep_side = keep_side,
           .find_at_least = find_at_least,

@@ -30,17 +30,21 @@ QueryTile::QueryTile(const KernelSet& kernels, const KvLayout& layout, float sca
 
 void QueryTile::add_query(const std::byte* query, int32_t position, const int32_t* blocks,
                           std::byte* out) {
-  float* const lanes = queries_ + row_count_ * head_stride_;
+  const int row = rows_.count++;
+  float* const lanes = queries_ + row * head_stride_;
   lanes[layout_.key_bytes / kLineBytes - 1] = 0;  // An odd head fills only half of it.
   std::memcpy(lanes, query, row_bytes(layout_.dtype, layout_.key_dim));
-  std::fill_n(sums_ + row_count_ * head_stride_, head_stride_, 0.0F);
+  std::fill_n(sums_ + row * head_stride_, head_stride_, 0.0F);
 
   const int block_count = position / kBlockTokens + 1;
   const Sequence* last = sequence_count_ > 0 ? &sequences_[sequence_count_ - 1] : nullptr;
   if (last == nullptr || last->blocks != blocks || last->block_count != block_count)
-    sequences_[sequence_count_++] = {blocks, block_count, row_count_, 0};
+    sequences_[sequence_count_++] = {blocks, block_count, row, 0};
   ++sequences_[sequence_count_ - 1].rows;
-  rows_[row_count_++] = {position, out, -INFINITY, 0};
+  positions_[row] = position;
+  outs_[row] = out;
+  rows_.max[row] = -INFINITY;
+  rows_.total[row] = 0;
 }
 
 void QueryTile::attend(const KvHead& head, const std::byte* afterwards) {
@@ -49,14 +53,14 @@ void QueryTile::attend(const KvHead& head, const std::byte* afterwards) {
   for (int first = 0; first < longest.block_count; first += kSpanBlocks) {
     const std::span<const Pass> passes = plan_span(head, first);
     score(passes);
-    for (int row = 0; row < row_count_; ++row) weigh(row, first * kBlockTokens);
+    weigh(first * kBlockTokens);
     const int next = first + kSpanBlocks;
     add_values(passes, next < longest.block_count ? head.block(longest.blocks[next]) : afterwards);
   }
-  for (int row = 0; row < row_count_; ++row) {
+  for (int row = 0; row < rows_.count; ++row) {
     float* sums = sums_ + row * head_stride_;
-    kernels_.scale(sums, 1 / rows_[row].total, layout_.value_dim);
-    kernels_.store(rows_[row].out, layout_.dtype, sums, layout_.value_dim);
+    kernels_.scale(sums, 1 / rows_.total[row], layout_.value_dim);
+    kernels_.store(outs_[row], layout_.dtype, sums, layout_.value_dim);
   }
 }
 
@@ -76,8 +80,9 @@ std::span<const QueryTile::Pass> QueryTile::plan_span(const KvHead& head, int fi
 }
 
 // The tiles take turns at the prefetch.
-void QueryTile::multiply(int rows, Tile tile) const {
+void QueryTile::multiply(int rows, Tile tile, const std::byte* ahead) const {
   const int64_t count = ceil_div(rows, tiles_.max_rows);
+  tile.prefetch = ahead;
   tile.prefetch_step = kLineBytes / count;
   for (int64_t i = 0; i < count; ++i) {
     const int64_t share = even_share(rows, count, i).size();
@@ -97,29 +102,20 @@ void QueryTile::score(std::span<const Pass> passes) const {
               .panel = pass.block,
               .lines = static_cast<int64_t>(layout_.key_bytes / kLineBytes),
               .out = scores_ + pass.first_row * kScoreStride + pass.index * kBlockTokens,
-              .out_stride = kScoreStride,
-              .prefetch = is_last ? passes[0].block + layout_.value_offset() : (&pass)[1].block});
+              .out_stride = kScoreStride},
+             is_last ? passes[0].block + layout_.value_offset() : (&pass)[1].block);
   }
 }
 
-// Turns a row's scores into weights, and rescales what it has summed so far.
-void QueryTile::weigh(int index, int first_key) {
-  Row& row = rows_[index];
-  const int visible = std::min(row.position + 1 - first_key, kSpanBlocks * kBlockTokens);
-  if (visible <= 0) return;
-  float* scores = scores_ + index * kScoreStride;
-  const float max = std::max(kernels_.max(scores, visible), row.max);
-  if (first_key > 0 && max != row.max) {
-    float decay = 0;
-    kernels_.exp_sum(&decay, &row.max, max, scale_, 1);
-    kernels_.scale(sums_ + index * head_stride_, decay, layout_.value_dim);
-    row.total *= decay;
+// Turns the scores into weights, and rescales what the rows have summed so far.
+void QueryTile::weigh(int first_key) {
+  for (int row = 0; row < rows_.count; ++row)
+    rows_.visible[row] = std::min(positions_[row] + 1 - first_key, kSpanBlocks * kBlockTokens);
+  kernels_.weigh_scores(rows_, scores_, kScoreStride, scale_, layout_.dtype);
+  for (int row = 0; first_key > 0 && row < rows_.count; ++row) {
+    if (rows_.decay[row] != 1)
+      kernels_.scale(sums_ + row * head_stride_, rows_.decay[row], layout_.value_dim);
   }
-  row.max = max;
-  row.total += kernels_.exp_sum(scores, scores, max, scale_, visible);
-  const int64_t keys = round_up(visible, kBlockTokens);
-  std::fill(scores + visible, scores + keys, 0.0F);
-  kernels_.store(scores, layout_.dtype, scores, keys);
 }
 
 void QueryTile::add_values(std::span<const Pass> passes, const std::byte* afterwards) const {
@@ -130,14 +126,15 @@ void QueryTile::add_values(std::span<const Pass> passes, const std::byte* afterw
     const auto* weights =
         reinterpret_cast<const std::byte*>(scores_ + pass.first_row * kScoreStride);
     for (size_t panel = 0; panel < layout_.value_panels; ++panel) {
-      multiply(pass.rows, {.in = weights + pass.index * block_weights,
-                           .in_stride = kScoreStride * sizeof(float),
-                           .panel = layout_.value_panel(pass.block, panel, value_panel_),
-                           .lines = static_cast<int64_t>(layout_.value_panel_bytes / kLineBytes),
-                           .out = sums_ + pass.first_row * head_stride_ + panel * kPanelWidth,
-                           .out_stride = head_stride_,
-                           .accumulate = true,
-                           .prefetch = next + panel * layout_.value_panel_bytes});
+      multiply(pass.rows,
+               {.in = weights + pass.index * block_weights,
+                .in_stride = kScoreStride * sizeof(float),
+                .panel = layout_.value_panel(pass.block, panel, value_panel_),
+                .lines = static_cast<int64_t>(layout_.value_panel_bytes / kLineBytes),
+                .out = sums_ + pass.first_row * head_stride_ + panel * kPanelWidth,
+                .out_stride = head_stride_,
+                .accumulate = true},
+               next + panel * layout_.value_panel_bytes);
     }
   }
 }

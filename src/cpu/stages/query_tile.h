@@ -21,7 +21,7 @@ struct KvHead {
 /// that lie in its future get the weight 0, which changes no sum.
 class QueryTile {
  public:
-  static constexpr int kCapacity = 2 * kMaxTileRows;
+  static constexpr int kCapacity = Softmaxes::kCapacity;
 
   static size_t scratch_floats(const KvLayout& layout);
 
@@ -36,13 +36,6 @@ class QueryTile {
   static constexpr int kSpanBlocks = 8;
   // An odd number of cache lines, so that a tile's rows don't compete for the same cache sets.
   static constexpr size_t kScoreStride = kSpanBlocks * kBlockTokens + kCacheLine / sizeof(float);
-
-  struct Row {
-    int32_t position;
-    std::byte* out;
-    float max;
-    float total;
-  };
 
   // Consecutive rows that read the same blocks.
   struct Sequence {
@@ -61,9 +54,9 @@ class QueryTile {
   };
 
   std::span<const Pass> plan_span(const KvHead& head, int first_block);
-  void multiply(int rows, Tile tile) const;
+  void multiply(int rows, Tile tile, const std::byte* ahead) const;
   void score(std::span<const Pass> passes) const;
-  void weigh(int index, int first_key);
+  void weigh(int first_key);
   void add_values(std::span<const Pass> passes, const std::byte* afterwards) const;
 
   const KernelSet& kernels_;
@@ -75,10 +68,11 @@ class QueryTile {
   float* scores_;  // They become the weights in place, in the cache's dtype.
   float* queries_;
   float* sums_;
-  Row rows_[kCapacity];
+  Softmaxes rows_;
+  int32_t positions_[kCapacity];
+  std::byte* outs_[kCapacity];
   Sequence sequences_[kCapacity];
   Pass passes_[kCapacity * kSpanBlocks];
-  int row_count_ = 0;
   int sequence_count_ = 0;
 };
 
