@@ -23,7 +23,7 @@ SMOLLM2_KV_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 2
 
 def many_requests(program: Path) -> Figures:
     flags = [*SMOLLM2, "--max-num-seqs", 64]
-    few, many = (run_job(program, rows_of(Job(n, 32, 1, 16)), flags).stats for n in (128, 1280))
+    few, many = (run_job(program, rows_of(Job(n, 16, 1, 8)), flags).stats for n in (128, 1280))
     return {
         "Time of 1,280 requests over 128's": many["run_seconds"] / few["run_seconds"],
         "Their peak memory over 128's": many["peak_resident_bytes"] / few["peak_resident_bytes"],
@@ -32,8 +32,8 @@ def many_requests(program: Path) -> Figures:
 
 def long_prompt(program: Path) -> Figures:
     def megabytes_beside_kv(tokens: int) -> Any:
-        flags = [*SMOLLM2, "--max-model-len", 8200]
-        stats = run_job(program, rows_of(Job(1, tokens, 1, 1)), flags).stats
+        """It fills the model's context, so it is scored and not continued."""
+        stats = run_job(program, rows_of(Job(1, tokens, 1, 0), prompt_logprobs=0), SMOLLM2).stats
         kv_bytes = stats["peak_kv_tokens"] * SMOLLM2_KV_BYTES_PER_TOKEN
         return (stats["peak_resident_bytes"] - kv_bytes) / 1e6
 

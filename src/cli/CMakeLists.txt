@@ -12,6 +12,7 @@ lockstep_module(cli
     output.cpp
     output_file.cpp
     rates.cpp
+    resident_memory.cpp
     result_format.cpp
     row.cpp
     sampling_fields.cpp

@@ -1,6 +1,4 @@
 #include <algorithm>
-#include <filesystem>
-#include <fstream>
 #include <numeric>
 #include <random>
 
@@ -14,6 +12,7 @@
 #include "cli/option_names.h"
 #include "cli/output.h"
 #include "cli/rates.h"
+#include "cli/resident_memory.h"
 #include "cli/stopwatch.h"
 #include "lockstep/engine.h"
 
@@ -120,23 +119,6 @@ class Bench {
   Engine& engine_;
   std::mt19937_64 random_;
 };
-
-// The sum of the peaks of this process and its children. Shared pages count once in each.
-int64_t peak_resident_bytes() {
-  int64_t total = 0;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
-    if (entry.is_symlink()) continue;  // Such as /proc/self.
-    std::ifstream status(entry.path() / "status");
-    bool is_ours = false;
-    for (std::string line; std::getline(status, line);) {
-      const std::string key = line.substr(0, line.find(':'));
-      const int64_t value = std::strtoll(line.c_str() + line.find(':') + 1, nullptr, 10);
-      if (key == "Pid" || key == "PPid") is_ours |= value == ::getpid();
-      if (key == "VmHWM" && is_ours) total += value * 1024;
-    }
-  }
-  return total;
-}
 
 Json measure(Engine& engine, Bench& bench, const Workload& work, int repeats) {
   const EngineStats before = engine.stats();

@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "cli/manifest.h"
 #include "cli/output.h"
+#include "cli/resident_memory.h"
 #include "cli/signals.h"
 #include "cli/stopwatch.h"
 
@@ -64,6 +65,7 @@ Json stats_json(const JobReport& job, const Engine& engine) {
       {"preemptions", stats.preemptions},
       {"kv_tokens_in_use", stats.kv_tokens_in_use},
       {"peak_kv_tokens", stats.peak_kv_tokens},
+      {"peak_resident_bytes", peak_resident_bytes()},
       {"requests_per_replica", stats.requests_per_replica},
       {"accepted_drafts", stats.accepted_drafts},
       {"rejected_drafts", stats.rejected_drafts},
