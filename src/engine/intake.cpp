@@ -1,6 +1,7 @@
 #include "engine/intake.h"
 
 #include "image/chat_images.h"
+#include "worker/image_processor.h"
 
 namespace lockstep::engine {
 namespace {
@@ -14,7 +15,7 @@ Intake::Intake(const EnginePlan& plan, std::shared_ptr<const text::Tokenizer> to
     : plan_(plan),
       tokenizer_(std::move(tokenizer)),
       chat_template_(text::ChatTemplate::load(plan.model_path)) {
-  if (plan.takes_images) image_processor_ = image::Processor::load(plan.model_path);
+  if (plan.takes_images) image_processor_ = worker::load_image_processor(plan.model_path);
 }
 
 worker::Submit Intake::accept(Request request) const {
@@ -92,8 +93,10 @@ std::string Intake::render(Chat chat, std::vector<Image>& images) const {
 }
 
 void Intake::check_takes(const std::vector<Image>& images) const {
-  if (!images.empty() && !plan_.takes_images)
-    fail<InvalidArgument>("the request has images, but {} is a text model", plan_.architecture);
+  if (images.empty() || image_processor_) return;
+  if (plan_.takes_images)
+    fail<InvalidArgument>("the request has images, but the model has no preprocessor_config.json");
+  fail<InvalidArgument>("the request has images, but {} is a text model", plan_.architecture);
 }
 
 void Intake::check_output_size(int64_t prompt_length, const SamplingParams& params) const {

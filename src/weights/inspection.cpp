@@ -158,7 +158,9 @@ void Digest::add(const std::string& name, const Shape& shape, uint64_t fingerpri
 
 std::string Digest::finish(const Precision& precision) && {
   if (const auto head = tensors_.find(std::string(kHeadName)); head != tensors_.end()) {
-    const Entry& embedding = tensors_.emplace(kEmbeddingName, head->second).first->second;
+    const bool has_vision = tensors_.contains(std::string(kVisionModelEmbeddingName));
+    const std::string_view name = has_vision ? kVisionModelEmbeddingName : kEmbeddingName;
+    const Entry& embedding = tensors_.emplace(name, head->second).first->second;
     if (embedding == head->second) tensors_.erase(head);
   }
   Hash128 hash = hash_bytes(precision.describe());

@@ -7,6 +7,8 @@
 namespace lockstep::weights {
 
 inline constexpr std::string_view kEmbeddingName = "model.embed_tokens.weight";
+inline constexpr std::string_view kVisionModelEmbeddingName =
+    "model.text_model.embed_tokens.weight";
 inline constexpr std::string_view kHeadName = "lm_head.weight";
 
 /// Without what FSDP, activation checkpointing, DDP, torch.compile and PEFT add, and as

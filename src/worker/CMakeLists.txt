@@ -8,6 +8,7 @@ lockstep_module(worker
     controller.cpp
     expert_balancer.cpp
     host_detour.cpp
+    image_processor.cpp
     model_runner.cpp
     model_share.cpp
     op_profile.cpp

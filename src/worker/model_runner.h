@@ -14,8 +14,8 @@ namespace lockstep::worker {
 /// Holds one rank's memory and compiled programs, and runs steps with them.
 class ModelRunner {
  public:
-  /// The weights' memory is reserved, but left for a WeightStore to fill. `images` is null for a
-  /// text model.
+  /// The weights' memory is reserved, but left for a WeightStore to fill. `images` is null if no
+  /// request can have any.
   ModelRunner(const models::ModelSpec& spec, const EngineOptions& options, const EnginePlan& plan,
               Platform& platform, RankGroups& groups, const image::Processor* images);
 

@@ -9,6 +9,7 @@
 #include "base/io.h"
 #include "base/log.h"
 #include "worker/agreement.h"
+#include "worker/image_processor.h"
 #include "worker/resource_plan.h"
 
 namespace lockstep::worker {
@@ -34,8 +35,10 @@ int drafts_per_step(const EngineOptions& options) {
 }
 
 std::map<std::string, std::string> shared_settings(const EngineOptions& options,
-                                                   const models::ModelSpec& spec) {
+                                                   const models::ModelSpec& spec,
+                                                   const std::optional<image::Processor>& images) {
   return {{"the hash of config.json", fmt::format("{:x}", spec.config_hash)},
+          {"the image processor", fingerprint(images)},
           {"eos_token_id", fmt::format("{}", fmt::join(spec.eos_token_ids, ", "))},
           {"dtype", weights::Precision(options).describe()},
           {"load_format", options.load_format == LoadFormat::kDummy ? "dummy" : "auto"},
@@ -77,21 +80,6 @@ std::string best_common_kernel_set(const std::vector<Introduction>& ranks) {
   return common.back();
 }
 
-std::unique_ptr<const image::Processor> load_image_processor(const EngineOptions& options,
-                                                             const models::ModelSpec& spec) {
-  if (!spec.vision) return nullptr;
-  auto processor = std::make_unique<const image::Processor>(image::Processor::load(options.model));
-  if (processor->tile_size() != spec.vision->tile_size ||
-      processor->tokens_per_tile() != spec.tile_tokens()) {
-    fail<ModelError>(
-        "the image processor in {} makes tiles of {} pixels and {} tokens, but the model takes "
-        "those of {} and {}",
-        options.model, processor->tile_size(), processor->tokens_per_tile(), spec.vision->tile_size,
-        spec.tile_tokens());
-  }
-  return processor;
-}
-
 comm::Group group_of_everyone(comm::World& world) {
   std::vector<int> ranks(world.size());
   std::iota(ranks.begin(), ranks.end(), 0);
@@ -108,7 +96,8 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
       everyone_(group_of_everyone(world)) {
   run_together(everyone_, [&] {
     spec_ = models::read_model_spec(options_.model);
-    image_processor_ = load_image_processor(options_, spec_);
+    if (spec_.vision) image_processor_ = load_image_processor(options_.model);
+    if (image_processor_) check_fit(*image_processor_, *spec_.vision);
   });
   const PlatformOptions platform_options = share_host();
   run_together(everyone_, [&] { platform_ = make_platform(platform_options); });
@@ -129,7 +118,7 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
   const auto poll = [&world] {
     if (const auto cause = world.failure()) throw CommError(*cause);
   };
-  runner_.emplace(spec_, options_, plan_, *platform_, *groups_, image_processor_.get());
+  runner_.emplace(spec_, options_, plan_, *platform_, *groups_, image_processor());
   weights_.emplace(*platform_, runner_->weight_memory(), runner_->weight_table(), groups, poll);
   adapters_.emplace(*platform_, *runner_, *weights_, groups);
   controller_.emplace(*runner_, *weights_, *adapters_, driven(), groups.peers, caller);
@@ -181,7 +170,8 @@ PlatformOptions Rank::share_host() {
 }
 
 void Rank::agree_on_plan() {
-  const Introduction own{shared_settings(options_, spec_), platform_->kernel_sets(),
+  const Introduction own{shared_settings(options_, spec_, image_processor_),
+                         platform_->kernel_sets(),
                          static_cast<int64_t>(platform_->available_memory())};
   const std::vector<Introduction> ranks = all_gather_value(everyone_, own);
   check_settings(ranks);
@@ -233,7 +223,7 @@ Replica::Config Rank::replica_config(std::function<void(Report)> report) {
           .drafts = drafts_per_step(options_),
           .resets_alone = options_.rendezvous.has_value(),
           .tokenizer = tokenizer_,
-          .image_processor = image_processor_.get(),
+          .image_processor = image_processor(),
           .run_step = run_step,
           .run_control = run_control,
           .add_rank_stats = [this](EngineStats& stats) { add_stats(stats); },

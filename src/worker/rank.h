@@ -42,6 +42,9 @@ class Rank {
   void start_trace();
   void finish_trace();
   comm::Group& driven();
+  const image::Processor* image_processor() const {
+    return image_processor_ ? &*image_processor_ : nullptr;
+  }
   bool shares_experts() const {
     return spec_.uses_experts(options_) && options_.data_parallel_size > 1;
   }
@@ -53,7 +56,7 @@ class Rank {
   comm::Mesh mesh_;
   comm::Group everyone_;
   models::ModelSpec spec_;
-  std::unique_ptr<const image::Processor> image_processor_;
+  std::optional<image::Processor> image_processor_;
   EnginePlan plan_;
   std::shared_ptr<const text::Tokenizer> tokenizer_;
   std::unique_ptr<Platform> platform_;
