@@ -6,7 +6,7 @@ ranks. If the tensors' mesh reaches beyond them, another follows among all ranks
 
 import contextlib
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from lockstep import _adapters, _core
@@ -49,12 +49,15 @@ def _steps(named_tensors: Any, load_format: str | None) -> Iterator[Step]:
         )
 
 
-def _adapter_step(name: Any, named_tensors: Any, config: Any) -> Iterator[Step]:
+def _single_step(named_tensors: Any) -> Iterator[Step]:
     """A generator, so that its errors come within the roll call."""
-    name = _adapters.checked_name(name)
-    checksum = zlib.crc32(_adapters.config_json(config).encode())
     pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
-    yield f' (of "{name}", with the config {checksum:08x})', _shards_of(pairs)
+    yield "", _shards_of(pairs)
+
+
+def _describe_adapter(name: Any, config: Any) -> str:
+    checksum = zlib.crc32(_adapters.config_json(config).encode())
+    return f' (of "{_adapters.checked_name(name)}", with the config {checksum:08x})'
 
 
 class Updater:
@@ -73,7 +76,9 @@ class Updater:
 
     def update_adapter(self, name: str, named_tensors: Any, config: Any) -> int:
         with self._making("load_lora_adapter_from_tensors"):
-            _, tensors, holders = self._next_step(_adapter_step(name, named_tensors, config))
+            _, tensors, holders = self._next_step(
+                _single_step(named_tensors), lambda: _describe_adapter(name, config)
+            )
             text = _adapters.config_json(config)
             return self._engine.update_adapter(name, text, tensors, shard_holders=holders)
 
@@ -107,13 +112,14 @@ class Updater:
             raise
 
     def _next_step(
-        self, steps: Iterator[Step]
+        self, steps: Iterator[Step], describe: Callable[[], str] = str
     ) -> tuple[str, list[_core.NamedTensor], _core.Group | None]:
-        """Returns once every rank has the same step before it."""
+        """Returns once every rank has the same step before it, with the same `describe()`."""
         own, shards = Attempt(self._call), LocalShards()
         try:
             own.step, shards = next(steps)
             own.note = sorted(shards.holders)
+            own.step += describe()  # After the note, with which its error reaches all holders.
         except BaseException as error:
             own.error = error
         is_wide = self._meet_in_engine(own)

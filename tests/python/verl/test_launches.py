@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support import tiny_models
+from support import tiny_adapters, tiny_models, tiny_vlm
 from support.hosts import two_hosts
 from support.paths import PACKAGES, ROOT
 from support.processes import running
@@ -25,10 +25,12 @@ ENVIRONMENT = {
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory, default_model):
-    """Folders named "llama", "qwen3", "deepseek-v3" and "worded", which has a tokenizer."""
+    """Folders of tiny models, of which "worded" has a real tokenizer, and adapters for "llama"."""
     root = tmp_path_factory.mktemp("models")
     for name in ("llama", "qwen3", "deepseek-v3"):
         tiny_models.save_model(name, root / name)
+    tiny_adapters.save_adapters(tiny_models.make_model("llama"), root)
+    tiny_vlm.save_vlm(root / "vlm")
     tokenizer = transformers.AutoTokenizer.from_pretrained(default_model)
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.save_pretrained(root / "worded")
@@ -67,7 +69,8 @@ def run(command, models=None, **options):
 
 
 def test_two_ranks(models):
-    run(torchrun(2, *checks("weights.py", "experts.py", "generation.py", "errors.py")), models)
+    files = ["weights.py", "experts.py", "generation.py", "errors.py", "adapters.py", "images.py"]
+    run(torchrun(2, *checks(*files)), models)
 
 
 def test_three_ranks(models):
@@ -79,8 +82,8 @@ def test_two_engines_on_four_ranks(models):
 
 
 @pytest.mark.long
-def test_generation_and_errors_on_three_ranks(models):
-    run(torchrun(3, *checks("generation.py", "errors.py")), models)
+def test_the_other_checks_on_three_ranks(models):
+    run(torchrun(3, *checks("generation.py", "errors.py", "adapters.py", "images.py")), models)
 
 
 def test_two_hosts(models):

@@ -1,0 +1,128 @@
+"""LoRA adapters through LLM."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import tiny_adapters, tiny_models
+from support.llm import PROMPTS, scores
+
+from lockstep import LLM, InvalidArgument, SamplingParams
+from lockstep.lora.request import LoRARequest
+
+PARAMS = SamplingParams(seed=7, max_tokens=6, ignore_eos=True, logprobs=0)
+NAMES = ["attention", "all-linear", "regex"]
+
+
+def sample(llm, request):
+    (output,) = llm.generate(PROMPTS[1], PARAMS, use_tqdm=False, lora_request=request)
+    return scores(output.outputs[0])
+
+
+def versions(llm):
+    return {name: adapter["version"] for name, adapter in llm.adapters().items()}
+
+
+@pytest.fixture(scope="module")
+def base(a):
+    return tiny_models.load_model(a.folder)
+
+
+@pytest.fixture(scope="module")
+def folder(base, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    tiny_adapters.save_adapters(base, folder, {name: tiny_adapters.CONFIGS[name] for name in NAMES})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wanted(a, folder):
+    """What each adapter, and None, gives on one rank that has had them from its start."""
+    with LLM(a.folder, lora_modules={name: folder / name for name in NAMES}) as llm:
+        found = {name: sample(llm, name) for name in [None, *NAMES]}
+    assert len(set(map(str, found.values()))) == len(found)
+    return found
+
+
+def test_a_vllm_script_matches_peft(a, base, folder):
+    options = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 64, "dtype": "float32"}
+    with LLM(a.folder, **options) as llm:
+        found = sample(llm, LoRARequest("mine", 1, str(folder / "all-linear")))
+    tokens, values = map(list, zip(*found, strict=True))
+    adapted = tiny_adapters.load_adapted(base, folder / "all-linear")
+    logprobs = tiny_models.logits_of(adapted, PROMPTS[1] + tokens[:-1]).log_softmax(-1)[-6:]
+    assert (logprobs[range(6), tokens] - torch.tensor(values)).abs().max() < 1e-4
+
+
+def test_one_request_for_each_prompt(llm, folder, wanted):
+    names = ["regex", None, "attention", "regex"]
+    requests = [name and LoRARequest(name, 1 + NAMES.index(name), folder / name) for name in names]
+    for _ in range(2):
+        outputs = llm.generate([PROMPTS[1]] * 4, PARAMS, use_tqdm=False, lora_request=requests)
+        assert [scores(output.outputs[0]) for output in outputs] == [wanted[n] for n in names]
+        assert [output.outputs[0].adapter_version for output in outputs] == [1, 0, 1, 1]
+
+
+def test_a_request_loads_again_for_another_id_or_path(llm, folder, wanted, tmp_path):
+    mine = shutil.copytree(folder / "attention", tmp_path / "mine")
+    assert sample(llm, LoRARequest("x", 1, mine)) == wanted["attention"]
+    shutil.copytree(folder / "regex", mine, dirs_exist_ok=True)
+    assert sample(llm, LoRARequest("x", 1, mine)) == wanted["attention"]
+    assert sample(llm, LoRARequest("x", 2, mine)) == wanted["regex"]
+    shutil.copytree(folder / "attention", mine, dirs_exist_ok=True)
+    assert sample(llm, LoRARequest("x", 2, mine, load_inplace=True)) == wanted["attention"]
+    assert sample(llm, LoRARequest("x", 2, folder / "regex")) == wanted["regex"]
+    llm.remove_adapter("x")
+    assert sample(llm, LoRARequest("x", 2, folder / "regex")) == wanted["regex"]
+    assert versions(llm) == {"x": 5}
+
+
+def test_a_trainers_tensors_replace_a_folder_across_sleep(llm, base, folder, wanted):
+    request = LoRARequest("x", 1, folder / "attention")
+    assert sample(llm, request) == wanted["attention"]
+    trained = tiny_adapters.load_adapted(base, folder / "all-linear")
+    config = trained.peft_config["default"]
+    llm.sleep()
+    assert llm.update_adapter("x", trained.state_dict(), config) == 2
+    llm.wake_up()
+    assert sample(llm, request) == sample(llm, "x") == wanted["all-linear"]
+
+    matrices = [(name, value) for name, value in trained.named_parameters() if "lora_" in name]
+    with pytest.raises(InvalidArgument, match="lora_B"):
+        llm.update_adapter("x", matrices[:-1], config)
+    with pytest.raises(InvalidArgument, match="DoRA"):
+        llm.update_adapter("x", matrices, config.to_dict() | {"use_dora": True})
+    assert versions(llm) == {"x": 2}
+    assert llm.update_adapter("x", iter(matrices), config.to_dict()) == 3
+    assert sample(llm, "x") == wanted["all-linear"]
+    assert llm.load_adapter("x", folder / "regex") == 4
+    assert sample(llm, LoRARequest("x")) == wanted["regex"]
+
+
+def test_max_cpu_loras_evicts_only_what_is_unused_and_can_come_back(a, folder, wanted):
+    with LLM(a.folder, max_cpu_loras=1, lora_modules=[f"kept={folder}/regex"]) as llm:
+
+        def check(name):
+            assert sample(llm, LoRARequest(name, 1, folder / name)) == wanted[name]
+
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(check, NAMES * 6))
+        check("attention")
+        assert list(llm.adapters()) == ["attention", "kept"]
+
+
+def test_bad_requests(llm, folder, wanted):
+    twins = [LoRARequest("x", 1, folder / "regex"), LoRARequest("x", 2, folder / "attention")]
+    for request, cause in [
+        ("unknown", "unknown"),
+        ([None], "2 prompts, but 1 LoRA requests"),
+        ({"lora_name": "x"}, "use a LoRARequest"),
+        (LoRARequest("", 1, "x"), "name cannot be ''"),
+        (twins, "need names of their own"),
+    ]:
+        with pytest.raises(InvalidArgument, match=cause):
+            llm.generate(PROMPTS, PARAMS, lora_request=request)
+    with pytest.raises(InvalidArgument, match="must be a LoraConfig or a dict"):
+        llm.update_adapter("x", {}, None)
+    assert llm.adapters() == {} and sample(llm, None) == wanted[None]
