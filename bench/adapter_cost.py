@@ -1,4 +1,4 @@
-"""Measures what four LoRA adapters of rank 16, on every matrix of every layer, cost the rollout job.
+"""Measures what four LoRA adapters of rank 16, on every layer's matrices, cost the rollout job.
 
 Neighbouring requests have different adapters, and none runs without. The job with them and the job
 without take turns. It needs peft and transformers in this Python.

@@ -147,7 +147,7 @@ double dot(const Matrix& matrix, int64_t row, const auto* x) {
 RC_GTEST_PROP(CpuPlatform, AnAdapterChangesItsOwnRowsAlone, (uint32_t seed)) {
   std::mt19937 random(seed);
   const auto below = [&](int64_t limit) { return static_cast<int32_t>(random() % limit); };
-  const Matrix input(random, {1 + below(40), 1 + below(70)});
+  const Matrix input(random, {1 + below(below(2) == 0 ? 40 : 600), 1 + below(70)});
   const Matrix matrix(random, {1 + below(70), input.shape[1]});
   const Matrix a(random, {1 + below(40), input.shape[1]});
   const Matrix b(random, {matrix.shape[0], a.shape[0]});

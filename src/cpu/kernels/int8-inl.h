@@ -15,6 +15,7 @@ HWY_INLINE void quantize_block(Int8Block& block, const float* x) {
   constexpr float kNegligible = 1e-30F;  // Keeps the inverse finite.
   // As integers NaN is the largest, so it reaches the scale and through that the outputs.
   auto magnitudes = hn::Zero(kIntegers);
+#pragma GCC unroll 4
   for (size_t i = 0; i < Int8Block::kSize; i += kLanes) {
     magnitudes = hn::Max(magnitudes, hn::BitCast(kIntegers, hn::Abs(hn::LoadU(kFloats, x + i))));
   }
@@ -23,6 +24,7 @@ HWY_INLINE void quantize_block(Int8Block& block, const float* x) {
 
   const hn::Rebind<int8_t, decltype(kIntegers)> bytes;
   auto sum = hn::Zero(kIntegers);
+#pragma GCC unroll 4
   for (size_t i = 0; i < Int8Block::kSize; i += kLanes) {
     const auto levels = hn::NearestInt(hn::LoadU(kFloats, x + i) * inverse);
     hn::StoreU(hn::DemoteTo(bytes, levels), bytes, block.values + i);
@@ -34,17 +36,18 @@ HWY_INLINE void quantize_block(Int8Block& block, const float* x) {
 }
 
 inline void quantize(Int8Block* out, const std::byte* x, Dtype dtype, size_t n) {
-  for (size_t first = 0; first < n; first += Int8Block::kSize) {
-    const size_t count = std::min<size_t>(Int8Block::kSize, n - first);
-    alignas(64) float wide[Int8Block::kSize];
+  constexpr size_t kRun = size_t{8} * Int8Block::kSize;
+  alignas(64) float wide[kRun];
+  for (size_t first = 0; first < n; first += kRun) {
+    const size_t count = std::min(kRun, n - first);
     const std::byte* from = x + first * size_of(dtype);
     if (dtype == Dtype::kBF16) {
       Bfloat16Lines::widen(wide, from, count);
     } else {
       Float32Lines::widen(wide, from, count);
     }
-    std::fill(wide + count, wide + Int8Block::kSize, 0.0F);
-    quantize_block(*out++, wide);
+    std::fill(wide + count, wide + round_up(count, Int8Block::kSize), 0.0F);
+    for (size_t i = 0; i < count; i += Int8Block::kSize) quantize_block(*out++, wide + i);
   }
 }
 

@@ -33,18 +33,38 @@ HWY_INLINE float max_score(const float* scores, int visible, float earlier) {
   return hn::GetLane(hn::MaxOfLanes(kFloats, best));
 }
 
-HWY_INLINE float weigh_row(float* scores, size_t visible, float max, float factor, Dtype dtype) {
+// Weights need neither a NaN's payload nor ties to even, which makes their rounding one addition.
+HWY_INLINE void store_weights(Vector first, Vector second, uint16_t* out) {
+  const hn::ScalableTag<uint16_t> halves;
+  const auto half_up = hn::Set(kWords, 0x8000);
+  const auto low = hn::BitCast(halves, hn::BitCast(kWords, first) + half_up);
+  const auto high = hn::BitCast(halves, hn::BitCast(kWords, second) + half_up);
+  hn::StoreU(hn::ConcatOdd(halves, high, low), halves, out);
+}
+
+HWY_INLINE void store_weights(Vector first, Vector second, float* out) {
+  store(first, out, kLanes);
+  store(second, out + kLanes, kLanes);
+}
+
+template <typename Weight>
+HWY_INLINE float weigh_row(float* scores, size_t visible, float max, float factor) {
+  const auto weights_at = [&](size_t i) LOCKSTEP_LOOP_BODY {
+    return exp_nonpositive((hn::LoadU(kFloats, scores + i) - splat(max)) * splat(factor));
+  };
+  const auto seen_at = [&](size_t i) LOCKSTEP_LOOP_BODY {
+    return hn::FirstN(kFloats, std::clamp(visible, i, i + kLanes) - i);
+  };
   Vector total = splat(0);
-  for (size_t i = 0; i < static_cast<size_t>(round_up(visible, kPanelWidth)); i += kLanes) {
-    Vector e = exp_nonpositive((hn::LoadU(kFloats, scores + i) - splat(max)) * splat(factor));
-    if (i + kLanes > visible)
-      e = hn::IfThenElseZero(hn::FirstN(kFloats, std::max(visible, i) - i), e);
-    total = total + e;
-    if (dtype == Dtype::kBF16) {
-      store(to_bfloat16_bits(e), reinterpret_cast<uint16_t*>(scores) + i, kLanes);
-    } else {
-      store(e, scores + i, kLanes);
+  for (size_t i = 0; i < static_cast<size_t>(round_up(visible, kPanelWidth)); i += 2 * kLanes) {
+    Vector first = weights_at(i);
+    Vector second = weights_at(i + kLanes);
+    if (i + 2 * kLanes > visible) {
+      first = hn::IfThenElseZero(seen_at(i), first);
+      second = hn::IfThenElseZero(seen_at(i + kLanes), second);
     }
+    total = total + (first + second);
+    store_weights(first, second, reinterpret_cast<Weight*>(scores) + i);
   }
   return sum_lanes(total);
 }
@@ -58,9 +78,11 @@ inline void weigh_scores(Softmaxes& rows, float* scores, size_t stride, float fa
   exp_sum(rows.decay, rows.decay, 0, factor, rows.count);
   for (int row = 0; row < rows.count; ++row) {
     if (rows.visible[row] <= 0) continue;
-    rows.total[row] =
-        rows.total[row] * rows.decay[row] +
-        weigh_row(scores + row * stride, rows.visible[row], rows.max[row], factor, dtype);
+    float* const own = scores + row * stride;
+    const float more = dtype == Dtype::kBF16
+                           ? weigh_row<uint16_t>(own, rows.visible[row], rows.max[row], factor)
+                           : weigh_row<float>(own, rows.visible[row], rows.max[row], factor);
+    rows.total[row] = rows.total[row] * rows.decay[row] + more;
   }
 }
 

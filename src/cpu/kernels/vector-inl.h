@@ -62,6 +62,7 @@ HWY_INLINE Vector exp_nonpositive(Vector x) {
   r = hn::MulAdd(n, splat(2.12194440e-4F), r);
 
   Vector series = splat(1.0F / 5040);
+#pragma GCC unroll 7
   for (const float coefficient : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
     series = hn::MulAdd(series, r, splat(coefficient));
   }

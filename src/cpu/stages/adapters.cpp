@@ -104,11 +104,16 @@ void Adapters::shrink(const Step& step, const AdapterRows::Tile& tile,
   }
 }
 
-void Adapters::expand(const Step& step, int64_t panel, float* terms, float* sums) const {
+void Adapters::expand(const Step& step, int64_t panel, Range block, float* terms,
+                      float* sums) const {
   const AdapterRows& sorted = rows(step);
-  std::fill_n(terms, step.rows_of(in_).size() * kPanelWidth, -0.0F);
+  std::fill_n(terms + block.begin * kPanelWidth, block.size() * kPanelWidth, -0.0F);
   const int64_t next_panel = std::min(panel + 1, panel_count(outputs_) - 1);
   for (const AdapterRows::Tile& tile : sorted.tiles()) {
+    // An adapter's rows are in order. Terms for some outside the block do no harm.
+    if (sorted.row_at(tile.places.begin) >= block.end ||
+        sorted.row_at(tile.places.end - 1) < block.begin)
+      continue;
     const Adapter* adapter = find(tile.adapter);
     if (adapter == nullptr) continue;
     const Product product(*kernels_, shrunk_.columns(0, adapter->rank));

@@ -25,9 +25,9 @@ class Adapters {
   /// `next` is the tile to prefetch for.
   void shrink(const Step& step, const AdapterRows::Tile& tile, const AdapterRows::Tile& next,
               float* scratch) const;
-  /// Writes what to add to each row's 32 outputs: -0.0, which changes no bit, for a row without an
-  /// adapter. `sums` has kTileFloats.
-  void expand(const Step& step, int64_t panel, float* terms, float* sums) const;
+  /// Writes what to add to 32 outputs of each row of the block: -0.0, which changes no bit, for a
+  /// row without an adapter. `sums` has kTileFloats.
+  void expand(const Step& step, int64_t panel, Range block, float* terms, float* sums) const;
 
  private:
   struct Adapter {

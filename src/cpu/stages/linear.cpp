@@ -6,6 +6,10 @@
 namespace lockstep::cpu {
 namespace {
 
+// Threads that split a prefill by rows, as the stages around do, keep their activations in their
+// own caches. This many rows hide the cost of reading the weights once more.
+constexpr int64_t kBlockRows = 256;
+
 // What is applied to a tile of sums before it is stored.
 enum class Activation : uint8_t { kNone, kGelu, kGatedSilu };
 
@@ -26,7 +30,8 @@ struct Resolved {
   Matrix out;
 };
 
-// A task is 32 outputs of `kJoined` consecutive projections: of one, or of a gate and its up.
+// A column is 32 outputs of `kJoined` consecutive projections: of one, or of a gate and its up. A
+// task is one column of a block of rows.
 template <Activation kActivation>
 class LinearStage : public Stage {
  public:
@@ -36,14 +41,14 @@ class LinearStage : public Stage {
         term_floats_(has_adapters ? context.program.max_rows * kPanelWidth : 0) {
     for (size_t first = 0; first < resolved_.size(); first += kJoined) {
       for (int64_t panel = 0; panel < panel_count(resolved_[first].out.type.width); ++panel) {
-        tasks_.push_back({&resolved_[first], panel});
+        columns_.push_back({&resolved_[first], panel});
       }
     }
   }
 
   size_t scratch_floats() const override { return kJoined * (kTileFloats + term_floats_); }
   std::string_view name() const override { return kJoined == 1 ? "linear" : "gate and up"; }
-  Bytes first_weights() const override { return tasks_.empty() ? Bytes() : panels_of(0)[0]; }
+  Bytes first_weights() const override { return columns_.empty() ? Bytes() : panels_of(0)[0]; }
   void prefetch_afterwards(Bytes weights) override { afterwards_ = weights; }
 
   Work work(const Step& step) const override {
@@ -54,12 +59,16 @@ class LinearStage : public Stage {
   }
 
   void run(const Step& step, ThreadTeam::Member& member, float* scratch) override {
-    member.for_each(tasks_.size(), [&](int64_t index) {
-      const Task& task = tasks_[index];
-      const Terms terms = expand_adapters(step, task, scratch);
-      const Product& product = task.joined->product;
-      product.run({0, step.rows_of(product.in()).size()}, panels_of(index), panels_of(index + 1),
-                  scratch, [&](Range rows) { write_out(task, rows, terms, scratch); });
+    const int64_t rows = step.rows_of(resolved_[0].product.in()).size();
+    const int64_t blocks = ceil_div(rows, kBlockRows);
+    const int64_t columns = std::ssize(columns_);
+    member.for_each(blocks * columns, [&](int64_t task) {
+      const Range block = even_share(rows, blocks, task / columns);
+      const Column& column = columns_[task % columns];
+      const int64_t next = task + 1 < blocks * columns ? (task + 1) % columns : columns;
+      const Terms terms = expand_adapters(step, column, block, scratch);
+      column.joined->product.run(block, panels_of(task % columns), panels_of(next), scratch,
+                                 [&](Range done) { write_out(column, done, terms, scratch); });
     });
   }
 
@@ -69,54 +78,54 @@ class LinearStage : public Stage {
   // What adapters add to each row of each projection, or null.
   using Terms = std::array<const float*, kJoined>;
 
-  struct Task {
+  struct Column {
     const Resolved* joined;
     int64_t panel;
   };
 
   std::array<Bytes, kJoined> panels_of(size_t index) const {
     std::array<Bytes, kJoined> panels{afterwards_};
-    for (size_t i = 0; index < tasks_.size() && i < kJoined; ++i) {
-      const Resolved& one = tasks_[index].joined[i];
-      panels[i] = one.product.panel(one.weights, tasks_[index].panel);
+    for (size_t i = 0; index < columns_.size() && i < kJoined; ++i) {
+      const Resolved& one = columns_[index].joined[i];
+      panels[i] = one.product.panel(one.weights, columns_[index].panel);
     }
     return panels;
   }
 
-  Terms expand_adapters(const Step& step, const Task& task, float* scratch) const {
+  Terms expand_adapters(const Step& step, const Column& column, Range rows, float* scratch) const {
     Terms terms{};
     for (size_t i = 0; i < kJoined; ++i) {
-      if (!task.joined[i].adapters.applies(step)) continue;
+      if (!column.joined[i].adapters.applies(step)) continue;
       float* const room = scratch + kJoined * kTileFloats + i * term_floats_;
-      task.joined[i].adapters.expand(step, task.panel, room, scratch);
+      column.joined[i].adapters.expand(step, column.panel, rows, room, scratch);
       terms[i] = room;
     }
     return terms;
   }
 
-  void write_out(const Task& task, Range rows, const Terms& terms, float* sums) const {
-    const Matrix& out = task.joined->out;
-    const int64_t column = task.panel * kPanelWidth;
-    const size_t width = std::min<size_t>(kPanelWidth, out.type.width - column);
+  void write_out(const Column& column, Range rows, const Terms& terms, float* sums) const {
+    const Matrix& out = column.joined->out;
+    const int64_t first = column.panel * kPanelWidth;
+    const size_t width = std::min<size_t>(kPanelWidth, out.type.width - first);
     const size_t floats = rows.size() * kPanelWidth;
     for (size_t i = 0; i < kJoined; ++i) {
       float* const tile = sums + i * kTileFloats;
-      if (const float* bias = task.joined[i].bias)
-        kernels_.add_to_tile(tile, bias + column, rows.size(), width);
+      if (const float* bias = column.joined[i].bias)
+        kernels_.add_to_tile(tile, bias + first, rows.size(), width);
       if (terms[i] != nullptr)
         kernels_.add(tile, tile, terms[i] + rows.begin * kPanelWidth, floats);
     }
     if (kActivation == Activation::kGelu) kernels_.gelu(sums, sums, floats);
     if (kActivation == Activation::kGatedSilu)
       kernels_.gated_silu(sums, sums, sums + kTileFloats, floats);
-    kernels_.store_tile(out.at(rows.begin, column), out.stride, out.type.dtype, sums, rows.size(),
+    kernels_.store_tile(out.at(rows.begin, first), out.stride, out.type.dtype, sums, rows.size(),
                         width);
   }
 
   const KernelSet& kernels_;
   std::vector<Resolved> resolved_;
   size_t term_floats_;
-  std::vector<Task> tasks_;
+  std::vector<Column> columns_;
   Bytes afterwards_;
 };
 
