@@ -1,6 +1,8 @@
 include(CMakePackageConfigHelpers)
 
 install(DIRECTORY include/lockstep DESTINATION include)
+# Its sources, since it is built against the user's own torch.
+install(DIRECTORY plugins/torch DESTINATION share/lockstep/plugins)
 install(FILES LICENSE DESTINATION share/doc/lockstep)
 install(EXPORT lockstep NAMESPACE lockstep:: FILE lockstepConfig.cmake
         DESTINATION lib/cmake/lockstep)

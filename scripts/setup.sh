@@ -74,6 +74,11 @@ build_targets() {
   ninja -C "$build" "$@"
 }
 
+build_cli() {
+  is_configured || configure release
+  build_targets lockstep_program
+}
+
 update_venv() {
   local requirements=$root/tests/requirements.txt
   if [[ -x $venv/bin/python ]] && cmp -s "$requirements" "$venv/requirements.txt"; then return; fi
@@ -86,3 +91,9 @@ update_venv() {
 }
 
 prepare_venv() { exclusively "$cache" update_venv; }
+
+# build_torch_plugin PYTHON [ARGUMENT...]
+build_torch_plugin() {
+  exclusively "$build" "$1" -P "$root/python/lockstep/build_torch_plugin.py" --prefix "$build" \
+    --build-folder "$build/torch-plugin" "${@:2}"
+}

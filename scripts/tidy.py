@@ -41,18 +41,25 @@ class Unit:
 
 
 def compile_flags(build: Path) -> dict[Path, tuple[str, ...]]:
+    """Also of the projects that are built inside that folder, as the torch plugin is."""
     flags = {}
-    for entry in json.loads((build / "compile_commands.json").read_text()):
+    databases = [build / "compile_commands.json", *build.glob("*/compile_commands.json")]
+    for entry in (entry for path in databases for entry in json.loads(path.read_text())):
         words = shlex.split(entry["command"])
         flags[Path(entry["file"]).resolve()] = tuple(words[1 : words.index("-o")])
     return flags
+
+
+def folder_of(file: Path) -> Path:
+    """A plugin counts as one folder."""
+    return next((path for path in file.parents if path.parent == ROOT / "plugins"), file.parent)
 
 
 def group(files: list[Path], flags: dict[Path, tuple[str, ...]]) -> list[Unit]:
     """The largest units first, so that no long one starts last."""
     groups = defaultdict(list)
     for file in files:
-        groups[file.parent, flags[file]].append(file)
+        groups[folder_of(file), flags[file]].append(file)
     units = [Unit(common, tuple(members)) for (_, common), members in groups.items()]
     return sorted(units, key=lambda unit: -len(unit.files))
 

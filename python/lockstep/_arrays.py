@@ -13,6 +13,9 @@ from lockstep import _core
 Array = Any
 """A torch tensor, a numpy array, or anything else that offers DLPack or the buffer protocol."""
 
+# DLPack's numbers. torch knows none for an NPU.
+_CUDA, _OTHER_DEVICE = 2, 12
+
 
 def _is_a(value: object, module: str, name: str) -> bool:
     kind = getattr(sys.modules.get(module), name, None)
@@ -29,10 +32,10 @@ def is_sharded(array: Array) -> bool:
 def _view_of_device(array: Array) -> _core.Tensor:
     # The engine reads it from another thread, and so perhaps on another stream.
     sys.modules["torch"].accelerator.current_stream(array.device).synchronize()
-    kind, index = array.__dlpack_device__()
+    device = _CUDA if array.is_cuda else _OTHER_DEVICE, array.device.index
     dtype = str(array.dtype).removeprefix("torch.")
     layout = list(array.shape), array.stride()
-    return _core.Tensor.on_device(array, array.data_ptr(), dtype, *layout, (int(kind), index))
+    return _core.Tensor.on_device(array, array.data_ptr(), dtype, *layout, device)
 
 
 def _view_of_torch(array: Array) -> _core.Tensor:

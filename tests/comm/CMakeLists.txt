@@ -15,10 +15,13 @@ target_link_libraries(comm_conformance PUBLIC lockstep::comm lockstep_base)
 add_executable(comm_rank rank_main.cpp)
 target_link_libraries(comm_rank PRIVATE comm_conformance)
 
+add_library(comm_job STATIC job.cpp)
+target_link_libraries(comm_job PUBLIC comm_conformance test_support)
+target_compile_definitions(comm_job PRIVATE TEST_PLUGINS="${plugins}")
+
 lockstep_test(comm
-  SOURCES coordinator_test.cpp group_test.cpp job.cpp queue_test.cpp world_test.cpp
-  DEPENDS comm_conformance)
-target_compile_definitions(comm_test PRIVATE TEST_PLUGINS="${plugins}")
+  SOURCES coordinator_test.cpp group_test.cpp queue_test.cpp world_test.cpp
+  DEPENDS comm_job)
 add_dependencies(comm_test store_backend future_plugin)
 if(TARGET gloo_plugin)
   add_dependencies(comm_test gloo_plugin)

@@ -1,0 +1,89 @@
+"""Measures the torch plugin on a GPU: the rollout job beside transformers, an update, and sleep.
+
+python bench/torch_device.py bench/shapes/qwen2.5-0.5b
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from lockstep import LLM, SamplingParams
+
+PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 64, 128, 128
+SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_p": 0.95}
+
+
+def seconds(action: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    action()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def used_mebibytes() -> int:
+    """As the driver counts them, for the whole device."""
+    free, total = torch.cuda.mem_get_info()
+    return int(total - free) >> 20
+
+
+def compare_rollouts(llm: LLM, model: Any, repeats: int) -> None:
+    params = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, **SAMPLING)
+    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+
+    def one_round() -> tuple[float, float]:
+        prompts = torch.randint(model.config.vocab_size, (PROMPTS, PROMPT_TOKENS), device="cuda")
+        inputs = {"input_ids": prompts, "attention_mask": torch.ones_like(prompts)}
+        return (
+            seconds(lambda: llm.generate(prompts.tolist(), params, use_tqdm=False)),
+            seconds(
+                lambda: model.generate(**inputs, do_sample=True, top_k=0, **lengths, **SAMPLING)
+            ),
+        )
+
+    one_round()
+    rounds = [one_round() for _ in range(repeats)]
+    ours, peer = (
+        PROMPTS * NEW_TOKENS / statistics.median(side) for side in zip(*rounds, strict=True)
+    )
+    print(f"rollout: {ours:.0f} tokens/s, transformers {peer:.0f}, ratio {ours / peer:.2f}")
+
+
+def measure_cycle(llm: LLM, tensors: dict[str, torch.Tensor], repeats: int) -> None:
+    on_host = {name: tensor.cpu() for name, tensor in tensors.items()}
+    for place, given in (("device", tensors), ("host", on_host)):
+        times = [seconds(lambda: llm.update_weights(given)) for _ in range(repeats)]  # noqa: B023
+        print(f"update from the {place}: {statistics.median(times):.3f} s")
+    for level in (1, 2):
+        asleep = seconds(lambda: llm.sleep(level))  # noqa: B023
+        used = used_mebibytes()
+        awake = seconds(llm.wake_up)
+        print(f"sleep {level}: {asleep:.3f} s, {used} MiB in use; waking: {awake:.3f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", help="a folder with a config.json")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+
+    config = transformers.AutoConfig.from_pretrained(args.shape)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.generate(torch.ones(1, 1, dtype=torch.long, device="cuda"), max_new_tokens=1)
+    torch.cuda.empty_cache()
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    print(f"before the engine: {used_mebibytes()} MiB in use")
+    with LLM(args.shape, platform="torch:cuda", load_format="dummy") as llm:
+        compare_rollouts(llm, model, args.repeats)
+        print(f"awake: {used_mebibytes()} MiB in use")
+        measure_cycle(llm, model.state_dict(), args.repeats)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+// The ops that make each row of their output from one row of something else.
+
+#include <algorithm>
+
+#include "ops/ops.h"
+#include "weights.h"
+
+namespace lockstep::aten {
+namespace {
+
+at::Tensor stored_rows(const Call& call, Location source, const std::vector<int64_t>& rows) {
+  const at::Tensor all = call.step.memory.items(source, at::kFloat, {call.output_type().width});
+  return all.index_select(0, call.step.accelerator.upload(rows));
+}
+
+}  // namespace
+
+at::Tensor evaluate(const op::Embed& embed, const Call& call) {
+  const Step& step = call.step;
+  std::vector<int64_t> places;
+  std::vector<int64_t> entries;
+  for (int64_t row = 0; row < std::ssize(step.batch.tokens); ++row) {
+    const int64_t entry = step.batch.tokens[row] - embed.first_token;
+    if (entry < 0 || entry >= embed.table.shape[0]) continue;
+    places.push_back(row);
+    entries.push_back(entry);
+  }
+  const at::Tensor index = step.accelerator.upload(entries);
+  at::Tensor found = elements_of(step.memory, embed.table).index_select(0, index).to(at::kFloat);
+  if (embed.table.dtype == Dtype::kI8)
+    found = found * scales_of(step.memory, embed.table).index_select(0, index);
+  if (places.size() == step.batch.tokens.size()) return found;
+  return call.empty_output().fill_(-0.0).index_copy_(0, step.accelerator.upload(places), found);
+}
+
+at::Tensor evaluate(const op::Add& /*add*/, const Call& call) {
+  return call.input(0) + call.input(1);
+}
+
+at::Tensor evaluate(const op::Scale& scale, const Call& call) {
+  return call.input() * scale.factor;
+}
+
+at::Tensor evaluate(const op::Concat& /*concat*/, const Call& call) {
+  return at::cat({call.input(0), call.input(1)}, 1);
+}
+
+at::Tensor evaluate(const op::Cast& /*cast*/, const Call& call) {
+  return call.as_output(call.input());
+}
+
+at::Tensor normalise(const Step& step, const op::RmsNorm& norm, const at::Tensor& x) {
+  return at::rms_norm(x, {x.size(-1)}, elements_of(step.memory, norm.scale), norm.epsilon);
+}
+
+at::Tensor evaluate(const op::RmsNorm& norm, const Call& call) {
+  return call.as_output(normalise(call.step, norm, call.input()));
+}
+
+at::Tensor evaluate(const op::LayerNorm& norm, const Call& call) {
+  const at::Tensor scale = elements_of(call.step.memory, norm.scale);
+  const at::Tensor bias = elements_of(call.step.memory, norm.bias);
+  return call.as_output(at::layer_norm(call.input(), scale.sizes(), scale, bias, norm.epsilon));
+}
+
+at::Tensor evaluate(const op::Gelu& /*gelu*/, const Call& call) {
+  return call.as_output(at::gelu(call.input(), "tanh"));
+}
+
+at::Tensor evaluate(const op::GatedSilu& /*silu*/, const Call& call) {
+  at::Tensor output = call.empty_output();
+  return at::mul_out(output, at::silu(call.input(0)), call.input(1));
+}
+
+at::Tensor evaluate(const op::SelectRows& /*select*/, const Call& call) {
+  return call.input().index_select(0, call.step.upload_indices(call.step.batch.output_rows));
+}
+
+at::Tensor evaluate(const op::StoreRows& store, const Call& call) {
+  const at::Tensor& x = call.input();
+  call.step.memory.tensor(store.destination, x.scalar_type(), x.sizes()).copy_(x);
+  return {};
+}
+
+at::Tensor evaluate(const op::GatherRows& gather, const Call& call) {
+  const Batch& batch = call.step.batch;
+  std::vector<int64_t> rows(batch.source_rows.begin(), batch.source_rows.end());
+  for (const SampleRow& sample : batch.samples) rows.push_back(sample.source_row);
+  return stored_rows(call, gather.source, rows);
+}
+
+at::Tensor evaluate(const op::ReplaceRows& replace, const Call& call) {
+  const std::span<const int32_t> sources = call.step.batch.source_rows;
+  std::vector<int64_t> places;
+  std::vector<int64_t> rows;
+  for (int64_t row = 0; row < std::ssize(sources); ++row) {
+    if (sources[row] == kNoRow) continue;
+    places.push_back(row);
+    rows.push_back(sources[row]);
+  }
+  if (places.empty()) return call.input();
+  return call.input().index_copy(0, call.step.accelerator.upload(places),
+                                 stored_rows(call, replace.source, rows));
+}
+
+}  // namespace lockstep::aten

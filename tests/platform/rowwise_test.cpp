@@ -1,0 +1,170 @@
+// The ops that need no cache and no other rank. Widths are odd, to meet the ends of vectors.
+
+#include "platform/rig.h"
+
+namespace lockstep::conformance {
+namespace {
+
+constexpr int64_t kWidth = 70;
+
+void launch_several(Rig& rig) {
+  for (const int rows : {1, 0, 37, kMaxRows}) rig.launch(rows);
+}
+
+TEST_P(Conformance, EmbedGivesNegativeZeroForAnotherRanksToken) {
+  compare([](Rig& rig) {
+    for (const Dtype dtype : {rig.compute(), Dtype::kI8}) {
+      const Weight table = rig.matrix(dtype, 20, kWidth);
+      rig.watch_float32(rig.recorder().embed({table, /*first_token=*/5}), kWidth, kExact);
+    }
+    rig.watch_float32(rig.recorder().embed({rig.matrix(rig.compute(), 0, kWidth)}), kWidth, kExact);
+    launch_several(rig);
+    EXPECT_TRUE(std::signbit(rig.results().front().values.front()));
+  });
+}
+
+TEST_P(Conformance, AddScaleCastAndConcat) {
+  compare([](Rig& rig) {
+    Recorder& r = rig.recorder();
+    const Value a = rig.input(kWidth);
+    const Value b = rig.input(kWidth);
+    rig.watch_float32(r.add(a, b), kWidth, kExact);
+    rig.watch_float32(r.scale(a, 0.3F), kWidth, kExact);
+    const Value left = r.cast(a);
+    rig.watch(r.concat(left, r.cast(rig.input(9))), kWidth + 9, kExact);
+    launch_several(rig);
+  });
+}
+
+TEST_P(Conformance, Norms) {
+  compare([](Rig& rig) {
+    Recorder& r = rig.recorder();
+    const Value x = rig.input(kWidth, /*spread=*/0.01F);  // So that epsilon counts.
+    const op::RmsNorm rms{rig.vector(kWidth), 1e-4F};
+    rig.watch(r.rms_norm(x, rms), kWidth);
+    rig.watch_float32(r.rms_norm_in_float32(x, rms), kWidth);
+    const op::LayerNorm layer{rig.vector(kWidth), rig.vector(kWidth), 1e-4F};
+    rig.watch(r.layer_norm(x, layer), kWidth);
+    rig.watch_float32(r.layer_norm_in_float32(x, layer), kWidth);
+    launch_several(rig);
+  });
+}
+
+TEST_P(Conformance, Activations) {
+  compare([](Rig& rig) {
+    const Value gate = rig.input(kWidth, /*spread=*/3);
+    rig.watch(rig.recorder().gelu(gate), kWidth);
+    rig.watch(rig.recorder().gated_silu(gate, rig.input(kWidth)), kWidth);
+    launch_several(rig);
+  });
+}
+
+TEST_P(Conformance, LinearSumsInFloat32) {
+  compare([](Rig& rig) {
+    Recorder& r = rig.recorder();
+    const Value x = r.cast(rig.input(kWidth));
+    rig.watch_float32(r.linear(x, {rig.matrix(rig.compute(), 45, kWidth)}), 45);
+    rig.watch_float32(r.linear(x, {rig.matrix(rig.compute(), 3, kWidth), rig.vector(3)}), 3);
+    rig.watch_float32(r.linear(x, {rig.matrix(rig.compute(), 0, kWidth), rig.vector(0)}), 0);
+    launch_several(rig);
+  });
+}
+
+TEST_P(Conformance, LinearInInt8) {
+  compare([](Rig& rig) {
+    Recorder& r = rig.recorder();
+    const Value x = r.cast(rig.input(kWidth));
+    rig.watch_float32(r.linear(x, {rig.matrix(Dtype::kI8, 45, kWidth), rig.vector(45)}), 45,
+                      kInt8Step);
+    launch_several(rig);
+  });
+}
+
+op::Linear adapted_linear(Rig& rig) {
+  op::Linear linear{rig.matrix(rig.compute(), 45, kWidth)};
+  for (const int rank : {3, 8}) {
+    linear.adapters.push_back({.id = 100 + rank,
+                               .a = rig.matrix(rig.compute(), rank, kWidth),
+                               .b = rig.matrix(rig.compute(), 45, rank),
+                               .scale = 0.5F});
+  }
+  return linear;
+}
+
+double adapter_tolerance(const Rig& rig) {
+  return rig.compute() == Dtype::kF32 ? kFloat32Sums : kBfloat16Step;
+}
+
+TEST_P(Conformance, AdaptersApplyToTheirChunksAndToRowsSelectedFromThem) {
+  compare([](Rig& rig) {
+    Recorder& r = rig.recorder();
+    const Value x = r.cast(rig.input(kWidth));
+    const op::Linear linear = adapted_linear(rig);
+    rig.watch_float32(r.linear(x, linear), 45, adapter_tolerance(rig));
+    rig.watch_float32(r.linear(r.select_rows(x), linear), 45, adapter_tolerance(rig));
+    const std::vector<Chunk> chunks = {{.first_row = 0, .rows = 2, .adapter = 108},
+                                       {.first_row = 2, .rows = 1},
+                                       {.first_row = 3, .rows = 2, .adapter = 103},
+                                       {.first_row = 5, .rows = 1, .adapter = 7},
+                                       {.first_row = 6, .rows = 1, .adapter = 108}};
+    const std::vector<int32_t> outputs = {6, 5, 4, 2, 1, 1, 0};
+    rig.launch({.tokens = count_from(0, 7), .chunks = chunks, .output_rows = outputs});
+  });
+}
+
+TEST_P(Conformance, AdaptersApplyToTheirSamples) {
+  compare([](Rig& rig) {
+    Recorder& r = rig.recorder();
+    const Value x = r.cast(r.gather_rows(rig.upload(rig.random(4 * kWidth)), kWidth));
+    rig.watch_float32(r.linear(x, adapted_linear(rig)), 45, adapter_tolerance(rig));
+    const std::vector<SampleRow> samples = {
+        {.source_row = 3, .adapter = 103}, {.source_row = 3}, {.source_row = 0, .adapter = 108}};
+    rig.launch({.samples = samples});
+  });
+}
+
+TEST_P(Conformance, SelectAndGatherRows) {
+  compare([](Rig& rig) {
+    Recorder& r = rig.recorder();
+    const Value x = r.gather_rows(rig.upload(rig.random(9 * kWidth)), kWidth);
+    rig.watch_float32(r.select_rows(x), kWidth, kExact);
+    const std::vector<int32_t> sources = {8, 0, 3, 3, 5};
+    for (const std::vector<int32_t>& outputs : {std::vector{4, 0, 2}, std::vector<int32_t>()}) {
+      rig.launch({.tokens = sources, .source_rows = sources, .output_rows = outputs},
+                 std::ssize(outputs));
+    }
+  });
+}
+
+TEST_P(Conformance, ReplaceRows) {
+  compare([](Rig& rig) {
+    const Value x = rig.input(kWidth);
+    const Location stored = rig.upload(rig.random(4 * kWidth));
+    rig.watch_float32(rig.recorder().replace_rows(x, stored), kWidth, kExact);
+    rig.watch_float32(x, kWidth, kExact);
+    const std::vector<int32_t> sources = {kNoRow, 3, 0, kNoRow, 3};
+    rig.launch({.tokens = count_from(0, 5), .source_rows = sources});
+    rig.launch(5);
+  });
+}
+
+TEST_P(Conformance, RouteInEveryStyle) {
+  compare([](Rig& rig) {
+    using Score = op::Route::Score;
+    constexpr int64_t kExperts = 12;
+    const Weight bias = rig.weight(Dtype::kF32, {kExperts}, rig.random(kExperts, 0.1F));
+    const op::Route routes[] = {
+        {.top_k = 3},
+        {.top_k = 3, .groups = 4, .kept_groups = 2, .scale = 16},
+        {Score::kSigmoid, 3, bias, 3, 2, /*group_top=*/2, /*normalises=*/true, 2.5F}};
+    for (const float spread : {1.0F, 1e-30F}) {  // The second makes all scores equal.
+      const Value logits = rig.input(kExperts, spread);
+      for (const op::Route& route : routes)
+        rig.watch_float32(rig.recorder().route(logits, route), 6);
+    }
+    launch_several(rig);
+  });
+}
+
+}  // namespace
+}  // namespace lockstep::conformance

@@ -1,0 +1,101 @@
+"""What a device adds, on the plugin's mock accelerator; and the platform's own groups."""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from support import cli
+from support.llm import finish, ranks, run
+from support.paths import BIN
+from support.ranks import free_port
+
+from lockstep import CommError, InvalidArgument
+from lockstep.distributed import stateless_init_process_group
+
+
+@pytest.mark.parametrize("platform", ["torch:cpu", "torch:mock"])
+def test_the_conformance_suite(platform):
+    env = {"LOCKSTEP_TEST_PLATFORM": platform, "OMP_NUM_THREADS": "1"}
+    run(BIN / "platform_test", "--gtest_brief=1", env=env, timeout=900)
+
+
+def test_updates_sleep_and_groups_with_tensors_on_a_device(tiny, tmp_path):
+    program = Path(__file__).with_name("device_tensors.py")
+    env = {"LOCKSTEP_MOCK_TRANSFERS": str(tmp_path / "log"), "PYTHONPATH": ":".join(sys.path)}
+    run(sys.executable, program, "torch:mock", tiny("qwen2"), env=env, timeout=600)
+
+
+def test_a_step_reads_back_the_same_for_one_row_as_for_many(tiny, tmp_path):
+    def reads_per_step(prompts):
+        log = tmp_path / f"{prompts}.log"
+        rows = [{"prompt_token_ids": [3 + i] * (1 + i), "logprobs": 2} for i in range(prompts)]
+        flags = ["-m", tiny("deepseek-v3"), "--platform", "torch:mock", "--max-model-len", 64]
+        flags += ["--max-num-seqs", 16, "--max-tokens", 4, "--ignore-eos", "--top-p", 0.9]
+        stats = tmp_path / "stats.json"
+        cli.generate(rows, *flags, "--stats", stats, env={"LOCKSTEP_MOCK_TRANSFERS": str(log)})
+        return len(log.read_text().split()) / json.loads(stats.read_text())["steps"]
+
+    # The samples and their lists, the counts of two layers of experts, and the statistics.
+    assert reads_per_step(1) <= 6
+    assert reads_per_step(12) <= 6
+
+
+def on_two_threads(body, **options):
+    port = free_port()
+
+    def member(rank):
+        with stateless_init_process_group("127.0.0.1", port, rank, 2, **options) as group:
+            return body(group)
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(member, range(2)))
+
+
+def test_a_stateless_group_gets_the_platforms_backend():
+    def body(group):
+        return group.backend, group.all_reduce(torch.tensor([group.rank + 1.0])).item()
+
+    assert on_two_threads(body, platform="torch:cpu") == [("torch-gloo", 3)] * 2
+    assert on_two_threads(body, platform="torch:cpu", backend="shm") == [("shm", 3)] * 2
+    with pytest.raises(InvalidArgument, match="torch-gloo has no option abacus"):
+        stateless_init_process_group("", 0, 0, 1, platform="torch:cpu", options={"abacus": 1})
+
+
+def test_a_member_that_never_calls_ends_the_wait_at_the_timeout():
+    with ThreadPoolExecutor(1) as pool:
+        port, options = free_port(), {"platform": "torch:cpu", "timeout": 3}
+        idle = pool.submit(stateless_init_process_group, "127.0.0.1", port, 1, 2, **options)
+        with stateless_init_process_group("127.0.0.1", port, 0, 2, **options) as group:
+            with pytest.raises(CommError, match=r"all_reduce #1.*Timed out"):
+                group.all_reduce(torch.ones(1))
+        idle.result().destroy()
+
+
+DEVICE_OF_RANK = """
+import os, sys
+os.environ["SOME_VISIBLE_DEVICES"] = sys.argv[1 + int(os.environ["RANK"])]
+from lockstep import _core
+world = _core.World(_core.read_launch_environment().world)
+_core.Group(world, range(world.size), "all", _core.GroupOptions()).barrier()
+print(world.device_index())
+"""
+
+
+def test_devices_are_counted_among_the_ranks_that_see_the_same():
+    with ranks(5, DEVICE_OF_RANK, "0,1", "0,1", "2,3", "4", "2,3") as processes:
+        assert [int(finish(process)[0]) for process in processes] == [0, 1, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--first-device 3 --tp 2", "on rank 1: this rank needs device 4 of the platform"),
+        ("--backend shm --tp 2", "this backend moves host memory only"),
+    ],
+)
+def test_what_a_device_cannot_do_is_refused(flags, cause, tiny):
+    options = ["-m", tiny("qwen2"), "--platform", "torch:mock", *flags.split()]
+    assert cause in cli.lockstep("generate", *options, "-i", "-", input="", status=2).stderr
