@@ -68,9 +68,9 @@ def test_a_member_that_never_calls_ends_the_wait_at_the_timeout():
     with ThreadPoolExecutor(1) as pool:
         port, options = free_port(), {"platform": "torch:cpu", "timeout": 3}
         idle = pool.submit(stateless_init_process_group, "127.0.0.1", port, 1, 2, **options)
-        with stateless_init_process_group("127.0.0.1", port, 0, 2, **options) as group:
-            with pytest.raises(CommError, match=r"all_reduce #1.*Timed out"):
-                group.all_reduce(torch.ones(1))
+        group = stateless_init_process_group("127.0.0.1", port, 0, 2, **options)
+        with group, pytest.raises(CommError, match=r"all_reduce #1.*Timed out"):
+            group.all_reduce(torch.ones(1))
         idle.result().destroy()
 
 
