@@ -15,6 +15,7 @@ using Matrices = std::map<std::string, op::Linear::Adapter>;
 
 std::set<std::string> gather_modules(comm::Group& holders, std::span<const NamedTensor> matrices) {
   std::vector<std::string> own;
+  own.reserve(matrices.size());
   for (const NamedTensor& matrix : matrices)
     own.push_back(weights::lora_matrix(matrix.name)->module);
   std::set<std::string> all;

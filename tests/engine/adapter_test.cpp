@@ -201,9 +201,7 @@ TEST_P(AdapterTest, AKeptRequestGoesOnAsIfItHadBeenResubmitted) {
 
   const CompletionOutput& kept = total.outputs[0];
   const auto old_tokens = std::ranges::count(versions, 1);
-  Request rest = request_of(5, 10);
-  std::copy_n(kept.token_ids.begin(), old_tokens,
-              std::back_inserter(std::get<std::vector<TokenId>>(rest.prompt)));
+  const Request rest = resumed_stream(std::span(kept.token_ids).first(old_tokens), 10);
   EXPECT_EQ(kept.adapter_version, 2);
   EXPECT_TRUE(rollout_with(b_, rest) ==
               std::vector(kept.logprobs.begin() + old_tokens, kept.logprobs.end()));
@@ -251,12 +249,7 @@ TEST_P(AdapterTest, TwoEnginesTakeShardsFromAllFourRanks) {
   on_threads(4, [&](int rank) {
     comm::Group trainers = comm::Group::stateless(
         {.port = store.port(), .rank = rank, .size = 4, .prefix = "trainers"});
-    EngineOptions joined = options(2);
-    joined.rendezvous = {.port = store.port(),
-                         .process = rank % 2,
-                         .processes = 2,
-                         .prefix = std::to_string(rank / 2)};
-    Engine engine(joined);
+    Engine engine(in_pairs(store.port(), rank));
     EXPECT_EQ(engine.update_adapter("x", b_.with(b_.shards(rank, 4)), {}, &trainers), 1);
 
     Tensors shards = a_.shards(rank, 4);

@@ -126,9 +126,7 @@ TEST_P(ControlTest, AKeptRequestGoesOnAsIfItHadBeenResubmitted) {
 
   const CompletionOutput& kept = total.outputs[0];
   const auto old_tokens = std::ranges::count(versions, 0);
-  Request rest = request_of(5, 10);
-  std::copy_n(kept.token_ids.begin(), old_tokens,
-              std::back_inserter(std::get<std::vector<TokenId>>(rest.prompt)));
+  const Request rest = resumed_stream(std::span(kept.token_ids).first(old_tokens), 10);
   Engine fresh(options());
   fresh.update_weights(a_.tensors);
   EXPECT_TRUE(fresh.generate({rest})[0].outputs[0].logprobs ==
@@ -190,12 +188,7 @@ TEST_P(ControlTest, TwoEnginesTakeShardsFromAllFourRanks) {
   on_threads(4, [&](int rank) {
     comm::Group trainers = comm::Group::stateless(
         {.port = store.port(), .rank = rank, .size = 4, .prefix = "trainers"});
-    EngineOptions joined = options(2);
-    joined.rendezvous = {.port = store.port(),
-                         .process = rank % 2,
-                         .processes = 2,
-                         .prefix = std::to_string(rank / 2)};
-    Engine engine(joined);
+    Engine engine(in_pairs(store.port(), rank));
     engine.update_weights(a_.shards(rank, 4), {}, &trainers);
     EXPECT_EQ(engine.weights_digest(), digest(a_.tensors));
 

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <numeric>
 
 #include "lockstep/engine.h"
@@ -27,6 +28,13 @@ inline Request request_of(int length, int max_tokens, int n = 1) {
 inline Request endless_stream() {
   Request request = request_of(5, kEndless);
   request.stream = true;
+  return request;
+}
+
+/// The request that goes on from where endless_stream() had got to.
+inline Request resumed_stream(std::span<const TokenId> output, int max_tokens) {
+  Request request = request_of(5, max_tokens);
+  std::ranges::copy(output, std::back_inserter(std::get<std::vector<TokenId>>(request.prompt)));
   return request;
 }
 
@@ -71,6 +79,16 @@ class EngineTest : public testing::TestWithParam<std::string> {
             .tensor_parallel_size = tp,
             .data_parallel_size = dp,
             .platform = GetParam()};
+  }
+
+  /// Makes one engine of each two of a trainer's ranks.
+  EngineOptions in_pairs(int store_port, int rank) const {
+    EngineOptions joined = options(2);
+    joined.rendezvous = {.port = store_port,
+                         .process = rank % 2,
+                         .processes = 2,
+                         .prefix = std::to_string(rank / 2)};
+    return joined;
   }
 
   std::vector<RequestOutput> reference() const {

@@ -58,6 +58,24 @@ def test_a_mixture_of_experts_matches(family, targets, tmp_path):
     check_against_peft(family, model, tmp_path, outputs, 1e-4)
 
 
+@torch.no_grad()
+def test_the_dense_mlps_among_experts_match_the_merged_model(tmp_path):
+    """peft takes these modules' names for the routed experts', so it cannot make this adapter."""
+    model, matrices = save_model("deepseek-v2", tmp_path), {}
+    for name, module in model.named_modules():
+        if ".mlp." in name and name.endswith("_proj"):
+            a = torch.randn(3, module.in_features) / module.in_features**0.5
+            b = torch.randn(module.out_features, 3) / 4
+            module.weight += 2 * b @ a
+            matrices |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
+    assert any("shared_experts" in name for name in matrices)
+    save_file(matrices, tmp_path / "adapter_model.safetensors")
+    config = {"r": 3, "lora_alpha": 6, "target_modules": tiny_adapters.MLP}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    flags = ["--dtype", "float32", "--tp", 2, "--lora-modules", f"a={tmp_path}"]
+    assert errors(model, run_tiny(tmp_path, ["a"], *flags)["a"]).max() < 1e-4
+
+
 def test_the_default_model_matches(default_model, tmp_path):
     model = load_model(default_model)
     configs = {

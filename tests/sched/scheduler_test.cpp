@@ -199,6 +199,7 @@ std::vector<TokenId> counting(int length, TokenId first = 0) {
 // `count` tiles with a token between them, whose pixels count from `first_pixel`.
 std::vector<Tile> tiles_from(int position, int count, uint64_t first_pixel) {
   std::vector<Tile> tiles;
+  tiles.reserve(std::max(count, 0));
   for (int i = 0; i < count; ++i)
     tiles.push_back({position + i * (kTileTokens + 1), {first_pixel + i}});
   return tiles;
