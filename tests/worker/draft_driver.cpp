@@ -50,7 +50,7 @@ Json run(const std::string& folder, std::span<const TokenId> tokens) {
   comm::World world({});
   comm::Group alone(world, {0}, "alone");
   RankGroups groups(world, alone, options, true, *platform, 0);
-  ModelRunner runner(spec, options, plan, *platform, groups);
+  ModelRunner runner(spec, options, plan, *platform, groups, nullptr);
   WeightStore weights(*platform, runner.weight_memory(), runner.weight_table(), {alone, alone},
                       [] {});
   weights.load(options);
