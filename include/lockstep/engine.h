@@ -89,6 +89,8 @@ class LOCKSTEP_API Engine {
 
   std::vector<TokenId> tokenize(std::string_view text, bool add_special_tokens = true) const;
   std::string detokenize(std::span<const TokenId> tokens, bool skip_special_tokens = true) const;
+  /// What the token adds in the middle of a text. It may begin or end within a character.
+  std::string token_bytes(TokenId token) const;
   std::string apply_chat_template(const Chat& chat) const;
 
   /// One transaction, checked whole before the first write; see WeightUpdate. Returns the version.
@@ -124,6 +126,10 @@ class LOCKSTEP_API Engine {
   void sleep(int level = 1, MemoryTags tags = {}, const ControlOptions& options = {});
   void wake_up(MemoryTags tags = {});
   bool is_sleeping() const;
+  /// Until resume(), nothing is computed and requests are refused. Kept ones outlast any updates.
+  void pause(const ControlOptions& options = {});
+  void resume();
+  bool is_paused() const;
   /// Running requests go on, with their KV computed again.
   void reset_prefix_cache();
 
@@ -133,6 +139,8 @@ class LOCKSTEP_API Engine {
   EngineStats stats() const;
   /// Throws EngineError if the engine has failed or was shut down.
   void check_health() const;
+  /// Throws that too, and NotServing if a request would be refused.
+  void check_serving() const;
 
   /// Aborts what is running, delivers those outputs and ends the workers. Repeatable.
   void shutdown();

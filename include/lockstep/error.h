@@ -30,7 +30,7 @@ class LOCKSTEP_API CommError : public Error {
   using Error::Error;
 };
 
-/// The engine is asleep or lacks weights. It serves again after wake_up() or an update.
+/// The engine is asleep, paused or lacks weights, until wake_up(), resume() or an update.
 class LOCKSTEP_API NotServing : public Error {
  public:
   using Error::Error;

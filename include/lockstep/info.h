@@ -88,11 +88,14 @@ struct EngineStats {
   int64_t cached_tokens = 0;     ///< Prompt tokens found in the prefix cache.
   int64_t prefill_chunks = 0;    ///< Times that a prompt was cut short by a step's token limit.
   int64_t preemptions = 0;
+  int64_t running_samples = 0;
+  int64_t waiting_samples = 0;
   int64_t kv_tokens_in_use = 0;
   int64_t peak_kv_tokens = 0;  ///< The sum of the replicas' peaks.
   int64_t accepted_drafts = 0;
   int64_t rejected_drafts = 0;
-  int64_t encoded_tiles = 0;  ///< Tiles of images that went through the vision encoder.
+  int64_t encoded_tiles = 0;      ///< Tiles of images that went through the vision encoder.
+  double collective_seconds = 0;  ///< Of the first rank, where its platform times its ops.
   std::vector<int64_t> requests_per_replica;
   ExpertStats experts;
   std::vector<OpTime> op_times;

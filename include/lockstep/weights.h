@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "lockstep/export.h"
 #include "lockstep/options.h"
@@ -65,6 +67,27 @@ class LOCKSTEP_API WeightUpdate {
   struct State;
   explicit WeightUpdate(std::unique_ptr<State> state);
 
+  std::unique_ptr<State> state_;
+};
+
+/// Cuts a safetensors stream into shards for WeightUpdate::put(), holding about 16 MiB at a time.
+/// Its calls throw InvalidArgument for a stream that is malformed, cut short or too long.
+class LOCKSTEP_API SafetensorsReader {
+ public:
+  /// Fills the start of the buffer and returns how much that was, or 0 at the end.
+  using Read = std::function<size_t(std::span<std::byte>)>;
+
+  /// Reads the header.
+  explicit SafetensorsReader(Read read);
+  ~SafetensorsReader();
+
+  /// An empty shard of each tensor. Putting these checks all names and shapes and writes nothing.
+  std::vector<NamedTensor> outline() const;
+  /// The next shard, whose values last until the next call, or nothing at the end.
+  std::optional<NamedTensor> next();
+
+ private:
+  struct State;
   std::unique_ptr<State> state_;
 };
 

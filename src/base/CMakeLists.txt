@@ -10,6 +10,7 @@ lockstep_module(base
     plugins.cpp
     socket.cpp
     progress.cpp
+    request_fields.cpp
   DEPENDS fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
 target_link_libraries(lockstep_base PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog
                                             PkgConfig::xxhash)

@@ -15,7 +15,6 @@ lockstep_module(cli
     resident_memory.cpp
     result_format.cpp
     row.cpp
-    sampling_fields.cpp
     signals.cpp
   DEPENDS lockstep_base lockstep::comm lockstep::lockstep)
 target_link_libraries(lockstep_cli PRIVATE CLI11::CLI11)

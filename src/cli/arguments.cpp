@@ -7,12 +7,12 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/number.h"
+#include "base/request_fields.h"
 #include "cli/bench_comm.h"
 #include "cli/commands.h"
-#include "cli/number.h"
 #include "cli/option_names.h"
 #include "cli/output.h"
-#include "cli/sampling_fields.h"
 #include "lockstep/comm/world.h"
 #include "lockstep/engine.h"
 

@@ -8,8 +8,8 @@
 #include "base/fd.h"
 #include "base/hash.h"
 #include "base/io.h"
+#include "base/request_fields.h"
 #include "cli/option_names.h"
-#include "cli/sampling_fields.h"
 
 namespace lockstep::cli {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "cli/sampling_fields.h"
+#include "base/request_fields.h"
 
 namespace lockstep::cli {
 namespace {
@@ -15,16 +15,6 @@ constexpr std::string_view kRequestKeys[] = {"images", "lora"};
 template <typename Keys>
 bool is_among(const Keys& keys, std::string_view key) {
   return std::ranges::find(keys, key) != std::end(keys);
-}
-
-// Runs `body`, and puts the key before the text of what it throws.
-template <typename Body>
-auto under_key(std::string_view key, const Body& body) {
-  try {
-    return body();
-  } catch (const InvalidArgument& error) {
-    fail<InvalidArgument>("{}: {}", key, error.what());
-  }
 }
 
 // In a user's message the images come first, unless the text says where they go.
@@ -68,10 +58,7 @@ void add_template_variables(const Json& row, Prompt& prompt) {
   if (chat == nullptr) {
     fail<InvalidArgument>("tools and chat_template_kwargs need messages or --chat");
   }
-  Json variables = Json::Object{};
-  if (!kwargs.is_null()) under_key("chat_template_kwargs", [&] { variables = kwargs.as_object(); });
-  if (!tools.is_null()) under_key("tools", [&] { variables.set("tools", tools.as_array()); });
-  chat->variables_json = variables.dump();
+  chat->variables_json = template_variables(tools, kwargs);
 }
 
 void read_labels(const Json& row, RowLabels& labels) {

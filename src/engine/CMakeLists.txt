@@ -14,6 +14,7 @@ lockstep_module(engine
     rank_life.cpp
     request.cpp
     router.cpp
+    safetensors_reader.cpp
     weight_stream.cpp
     worker_process.cpp
   DEPENDS lockstep_cpu lockstep_worker)

@@ -1,9 +1,12 @@
 #include "engine/dispatcher.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <numeric>
 
 #include "base/log.h"
+#include "lockstep/plugin/platform.h"
 
 namespace lockstep::engine {
 namespace {
@@ -13,6 +16,14 @@ constexpr const char* kShutDown = "the engine has been shut down";
 
 int64_t total_load(const EngineStats& stats) {
   return std::reduce(stats.experts.load_per_rank.begin(), stats.experts.load_per_rank.end());
+}
+
+double collective_seconds(const std::vector<OpTime>& times) {
+  double seconds = 0;
+  for (const OpTime& time : times) {
+    if (time.op == OpRecord::kCollective) seconds += time.seconds;
+  }
+  return seconds;
 }
 
 }  // namespace
@@ -65,7 +76,9 @@ EngineStats Dispatcher::stats() const {
     for (const auto counter : worker::kCounters) total.*counter += replica.*counter;
   }
   if (replica_stats_.empty()) return total;
+  total.waiting_samples = router_.unfinished_samples() - total.running_samples;
   total.op_times = replica_stats_.front().op_times;
+  total.collective_seconds = collective_seconds(total.op_times);
   // Each replica reports the load of all, so the latest report counts.
   total.experts = std::ranges::max_element(replica_stats_, {}, total_load)->experts;
   return total;
@@ -81,6 +94,12 @@ void Dispatcher::check_health() const {
   if (end_) throw EngineError(*end_);
 }
 
+void Dispatcher::check_serving() const {
+  const Lock lock(mutex_);
+  if (end_) throw EngineError(*end_);
+  if (!status_.can_serve()) throw NotServing(why_not_serving());
+}
+
 void Dispatcher::check_usable() const {
   if (end_) throw EngineError(*end_);
   if (turn_owners_.contains(std::this_thread::get_id())) {
@@ -91,15 +110,19 @@ void Dispatcher::check_usable() const {
 }
 
 std::string Dispatcher::why_not_serving() const {
-  std::string missing =
-      fmt::format("weights are missing, and an update must send them: {}", status_.missing_weights);
-  if (!status_.is_asleep()) return missing;
-  const MemoryTags tags = status_.asleep;
-  const char* asleep = tags.weights && tags.kv_cache ? "weights, kv_cache"
-                       : tags.weights                ? "weights"
-                                                     : "kv_cache";
-  return fmt::format("the engine is asleep ({}) until wake_up(){}", asleep,
-                     status_.missing_weights.empty() ? "" : "; " + missing);
+  std::vector<std::string> causes;
+  if (status_.is_asleep()) {
+    const MemoryTags tags = status_.asleep;
+    const char* asleep = tags.weights && tags.kv_cache ? "weights, kv_cache"
+                         : tags.weights                ? "weights"
+                                                       : "kv_cache";
+    causes.push_back(fmt::format("the engine is asleep ({}) until wake_up()", asleep));
+  }
+  if (status_.is_paused) causes.emplace_back("the engine is paused until resume()");
+  if (!status_.missing_weights.empty())
+    causes.push_back("weights are missing, and an update must send them: " +
+                     status_.missing_weights);
+  return fmt::to_string(fmt::join(causes, "; "));
 }
 
 void Dispatcher::begin_turn(const ControlOptions& options, const std::string& adapter) {
@@ -112,7 +135,7 @@ void Dispatcher::begin_turn(const ControlOptions& options, const std::string& ad
   router_.hold_from(first_held_);
 
   if (options.running == RunningRequests::kAbort) abort_from(0, first_held_, "", adapter);
-  // Requests that were kept through a sleep cannot finish yet.
+  // Requests that were kept through a sleep or a pause cannot finish yet.
   const bool cannot_end = options.running == RunningRequests::kFinish && !status_.can_serve();
   if (options.running == RunningRequests::kKeep || cannot_end) return;
   try {

@@ -24,6 +24,7 @@ class Dispatcher {
   worker::Status status() const;
   /// Throws EngineError once the engine has ended.
   void check_health() const;
+  void check_serving() const;
 
   /// Waits for the right to make control calls, holds new requests back, and deals with the earlier
   /// ones as the options say: with all, or with those that name an adapter.

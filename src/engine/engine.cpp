@@ -112,6 +112,11 @@ std::string Engine::detokenize(std::span<const TokenId> tokens, bool skip_specia
   return impl_->intake.tokenizer().decode(tokens, skip_special_tokens);
 }
 
+std::string Engine::token_bytes(TokenId token) const {
+  impl_->intake.check_token(token, "the call");
+  return impl_->intake.tokenizer().bytes_of(token);
+}
+
 std::string Engine::apply_chat_template(const Chat& chat) const {
   return impl_->intake.render(chat);
 }
@@ -120,6 +125,7 @@ const EnginePlan& Engine::plan() const { return impl_->driver.plan(); }
 int64_t Engine::seed() const { return impl_->seed; }
 EngineStats Engine::stats() const { return impl_->dispatcher().stats(); }
 void Engine::check_health() const { impl_->dispatcher().check_health(); }
+void Engine::check_serving() const { impl_->dispatcher().check_serving(); }
 void Engine::shutdown() { impl_->driver.shutdown(); }
 
 void follow_engine(const EngineOptions& options) {

@@ -180,6 +180,13 @@ void Engine::wake_up(MemoryTags tags) {
 
 bool Engine::is_sleeping() const { return impl_->dispatcher().status().is_asleep(); }
 
+void Engine::pause(const ControlOptions& options) {
+  Turn(impl_->dispatcher(), options).call({{Kind::kPause}});
+}
+
+void Engine::resume() { Turn(impl_->dispatcher(), kBetweenSteps).call({{Kind::kResume}}); }
+bool Engine::is_paused() const { return impl_->dispatcher().status().is_paused; }
+
 void Engine::reset_prefix_cache() {
   Turn(impl_->dispatcher(), kBetweenSteps).call({{Kind::kResetCache}});
 }

@@ -43,6 +43,13 @@ std::vector<int64_t> Router::requests_per_replica() const {
   return counts;
 }
 
+int64_t Router::unfinished_samples() const {
+  int64_t samples = 0;
+  for (const Load& load : loads_) samples += load.live_samples();
+  for (const auto& [id, request] : waiting_) samples += request.params.n;
+  return samples;
+}
+
 bool Router::has_room(const Load& load) const {
   return load.live_samples() < room_.samples && load.prompt_tokens < room_.prompt_tokens;
 }

@@ -33,6 +33,8 @@ class Router {
   void take_report(const worker::Report& report);
 
   std::vector<int64_t> requests_per_replica() const;
+  /// Those that wait here too.
+  int64_t unfinished_samples() const;
 
  private:
   struct Load {

@@ -112,6 +112,7 @@ class Scheduler {
   /// sequences back to wait.
   void forget_kv();
 
+  int running() const { return seats_; }
   const Counters& counters() const { return counters_; }
   const BlockPool& pool() const { return pool_; }
 

@@ -110,6 +110,11 @@ std::optional<std::string_view> Tokenizer::spelling(TokenId id, bool skip_specia
   return added->content;
 }
 
+std::string Tokenizer::bytes_of(TokenId id) const {
+  const std::optional<std::string_view> token = spelling(id, /*skip_special_tokens=*/false);
+  return token ? decoder().decode(*token, /*is_first=*/false).bytes : "";
+}
+
 const Decoder& Tokenizer::decoder() const { return pipeline_->decoder; }
 
 }  // namespace lockstep::text

@@ -31,6 +31,8 @@ class Tokenizer {
 
   /// The token as the vocabulary spells it, such as "Ġthe". Nothing if it is unknown or skipped.
   std::optional<std::string_view> spelling(TokenId id, bool skip_special_tokens) const;
+  /// What it adds in the middle of a text, which need not be UTF-8.
+  std::string bytes_of(TokenId id) const;
   const Decoder& decoder() const;
 
  private:

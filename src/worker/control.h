@@ -22,6 +22,8 @@ struct Control {
     kDigest,
     kSleep,
     kWake,
+    kPause,
+    kResume,
     kResetCache,
     kShutdown
   };
@@ -60,9 +62,10 @@ struct Status {
   bool is_updating = false;
   bool has_draft_weights = true;
   std::map<std::string, LoadedAdapter> adapters;
+  bool is_paused = false;
 
   bool is_asleep() const { return asleep.weights || asleep.kv_cache; }
-  bool can_serve() const { return !is_asleep() && missing_weights.empty(); }
+  bool can_serve() const { return !is_asleep() && !is_paused && missing_weights.empty(); }
 };
 
 struct Outcome {

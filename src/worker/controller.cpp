@@ -24,6 +24,8 @@ std::string describe(const LocalCall& call) {
     case Kind::kDigest: return "weights_digest";
     case Kind::kSleep: return fmt::format("sleep({}, {})", control.level, describe(control.tags));
     case Kind::kWake: return fmt::format("wake_up({})", describe(control.tags));
+    case Kind::kPause: return "pause";
+    case Kind::kResume: return "resume";
     case Kind::kResetCache: return "reset_prefix_cache";
     case Kind::kShutdown: return "shutdown";
     case Kind::kPut:
@@ -59,8 +61,8 @@ Status Controller::execute(const Control& control) {
   }
 
   const weights::Ledger& ledger = weights_.ledger();
-  outcome.status = {ledger.version(), ledger.describe_missing(), asleep_,
-                    ledger.is_open(), ledger.is_whole(),         adapters_.list()};
+  outcome.status = {ledger.version(),  ledger.describe_missing(), asleep_,   ledger.is_open(),
+                    ledger.is_whole(), adapters_.list(),          is_paused_};
   if (has_caller) caller_->outcomes.push(outcome);
   return outcome.status;
 }
@@ -106,6 +108,8 @@ void Controller::apply(const LocalCall& call, Outcome& outcome) {
     case Kind::kDigest: outcome.digest = weights_.digest(); return;
     case Kind::kSleep: return sleep(control.level, control.tags);
     case Kind::kWake: return wake(control.tags);
+    case Kind::kPause:
+    case Kind::kResume: is_paused_ = control.kind == Kind::kPause; return;
     case Kind::kResetCache:
     case Kind::kShutdown: return;  // The leader does those.
   }

@@ -39,6 +39,7 @@ class Controller {
   comm::Group& peers_;
   CallerPort* caller_;
   MemoryTags asleep_{false, false};
+  bool is_paused_ = false;
 };
 
 }  // namespace lockstep::worker

@@ -65,7 +65,8 @@ inline constexpr int64_t EngineStats::* kCounters[] = {
     &EngineStats::steps,           &EngineStats::prompt_tokens,    &EngineStats::generated_tokens,
     &EngineStats::computed_tokens, &EngineStats::cached_tokens,    &EngineStats::prefill_chunks,
     &EngineStats::preemptions,     &EngineStats::kv_tokens_in_use, &EngineStats::peak_kv_tokens,
-    &EngineStats::accepted_drafts, &EngineStats::rejected_drafts,  &EngineStats::encoded_tiles};
+    &EngineStats::accepted_drafts, &EngineStats::rejected_drafts,  &EngineStats::encoded_tiles,
+    &EngineStats::running_samples};
 
 void wire_fields(auto& a, Submit& m) { a(m.id, m.prompt, m.params, m.stream, m.lora, m.images); }
 void wire_fields(auto& a, Abort& m) { a(m.id, m.error); }

@@ -107,6 +107,7 @@ void Replica::make_call(const Control& control) {
   const bool has_new_weights = status_.weight_version != version;
   if (has_new_weights || status_.asleep.kv_cache || control.kind == Control::Kind::kResetCache)
     scheduler_.forget_kv();
+  ++unreported_steps_;  // The KV in use may have changed.
   follow_adapters();
   if (!has_new_weights) return;
   for (auto& [id, request] : requests_) request.restart_scoring();
@@ -244,6 +245,7 @@ void Replica::report(int most_unreported_steps) {
                   .cached_tokens = counters.cached_tokens,
                   .prefill_chunks = counters.prefill_chunks,
                   .preemptions = counters.preemptions,
+                  .running_samples = scheduler_.running(),
                   .kv_tokens_in_use = int64_t{scheduler_.pool().in_use()} * kBlockTokens,
                   .peak_kv_tokens = int64_t{scheduler_.pool().peak_in_use()} * kBlockTokens,
                   .accepted_drafts = counters.accepted_drafts,

@@ -133,7 +133,8 @@ void WeightStore::put(const LocalCall& call, bool commits) {
     offers = admit(std::move(offers), commits);
   });
   require_same(peers_, ledger_.summary(), "got different updates");
-  if (!offers.empty()) ledger_.begin_writing();
+  const auto has_values = [](const HeldOffer& held) { return held.offer.part.box.numel() > 0; };
+  if (std::ranges::any_of(offers, has_values)) ledger_.begin_writing();
   wake();
   run_together(peers_, [&] {
     exchange_weights(holders, device_route_, offers, table_, io_);

@@ -4,11 +4,11 @@
 #include <bit>
 #include <cmath>
 
+#include "base/request_fields.h"
 #include "cli/input.h"
 #include "cli/rates.h"
 #include "cli/result_format.h"
 #include "cli/row.h"
-#include "cli/sampling_fields.h"
 #include "lockstep/error.h"
 
 namespace lockstep::cli {

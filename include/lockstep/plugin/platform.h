@@ -59,6 +59,9 @@ struct Work {
 
 /// One run of an op, or of several that were fused.
 struct OpRecord {
+  /// The name of all that only move values between ranks.
+  static constexpr std::string_view kCollective = "collective";
+
   std::string_view name;  ///< Lasts as long as the platform.
   std::chrono::steady_clock::time_point start;
   std::chrono::steady_clock::time_point end;

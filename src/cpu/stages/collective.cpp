@@ -17,7 +17,7 @@ class CollectiveStage : public Stage {
         row_shares_(group_.size()),
         column_shares_(group_.size()) {}
 
-  std::string_view name() const override { return "collective"; }
+  std::string_view name() const override { return OpRecord::kCollective; }
 
   void run(const Step& step, ThreadTeam::Member& member, float* /*scratch*/) override {
     const TensorView in = in_.view({0, step.rows_of(in_).size()});

@@ -232,17 +232,17 @@ void add_experts(const StageContext& context, const Op& op, Stages& stages) {
   add(&Mixture::plan, "dispatch");
   add(&Mixture::pack, "dispatch");
   if (dispatch.ranks() > 1) {
-    add(&Mixture::send, "collective");
+    add(&Mixture::send, OpRecord::kCollective);
     add(&Mixture::group, "dispatch");
   }
   stages.push_back(std::make_unique<GroupedStage<2>>(
       context, experts, std::array{&Slot::gate, &Slot::up}, dispatch, buffers.grouped,
       buffers.inner.columns(buffers.own_inner.begin, buffers.own_inner.size())));
-  if (experts.inner_widths.size() > 1) add(&Mixture::gather_inner, "collective");
+  if (experts.inner_widths.size() > 1) add(&Mixture::gather_inner, OpRecord::kCollective);
   if (buffers.inner_operand.type.dtype == Dtype::kI8) add(&Mixture::quantize_inner, "rowwise");
   stages.push_back(std::make_unique<GroupedStage<1>>(
       context, experts, std::array{&Slot::down}, dispatch, buffers.inner_operand, buffers.results));
-  if (dispatch.ranks() > 1) add(&Mixture::send_back, "collective");
+  if (dispatch.ranks() > 1) add(&Mixture::send_back, OpRecord::kCollective);
   add(&Mixture::combine, "dispatch");
 }
 

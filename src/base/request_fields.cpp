@@ -1,12 +1,12 @@
-#include "cli/sampling_fields.h"
+#include "base/request_fields.h"
 
 #include <cmath>
 #include <utility>
 
 #include "base/error.h"
-#include "cli/number.h"
+#include "base/number.h"
 
-namespace lockstep::cli {
+namespace lockstep {
 namespace {
 
 void from_json(const Json& json, bool& value) { value = json.as_bool(); }
@@ -90,4 +90,11 @@ std::map<TokenId, double> parse_logit_bias(const Json& object) {
   return biases;
 }
 
-}  // namespace lockstep::cli
+std::string template_variables(const Json& tools, const Json& kwargs) {
+  Json variables = Json::Object{};
+  if (!kwargs.is_null()) under_key("chat_template_kwargs", [&] { variables = kwargs.as_object(); });
+  if (!tools.is_null()) under_key("tools", [&] { variables.set("tools", tools.as_array()); });
+  return variables.dump();
+}
+
+}  // namespace lockstep

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/json.h"
 
-namespace lockstep::cli {
+namespace lockstep {
 
 /// A decimal number that is the whole of `text`. Throws InvalidArgument.
 template <typename T>
@@ -26,4 +26,4 @@ T parse_number(std::string_view text) {
   return value;
 }
 
-}  // namespace lockstep::cli
+}  // namespace lockstep

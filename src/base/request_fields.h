@@ -2,13 +2,25 @@
 
 #include <string_view>
 
+#include "base/error.h"
 #include "base/json.h"
 #include "lockstep/request.h"
 
-namespace lockstep::cli {
+/// Requests as JSON, as batch files and HTTP bodies have them.
+namespace lockstep {
 
-/// Calls visit(name, member, help) for each field of a SamplingParams. Flags, rows and side files
-/// all come from this one list.
+/// Runs `body`, and puts the key before the text of what it throws.
+template <typename Body>
+auto under_key(std::string_view key, const Body& body) {
+  try {
+    return body();
+  } catch (const InvalidArgument& error) {
+    fail<InvalidArgument>("{}: {}", key, error.what());
+  }
+}
+
+/// Calls visit(name, member, help) for each field of a SamplingParams. Flags, rows, side files
+/// and bodies all come from this one list.
 template <typename Params, typename Visitor>
 void for_each_sampling_field(Params& p, const Visitor& visit) {
   visit("n", p.n, "Samples per prompt");
@@ -41,5 +53,7 @@ Json to_json(const SamplingParams& params);
 /// These throw InvalidArgument.
 std::vector<TokenId> parse_token_ids(const Json& list);
 std::map<TokenId, double> parse_logit_bias(const Json& object);
+/// Chat::variables_json, from the `tools` and `chat_template_kwargs` of a request.
+std::string template_variables(const Json& tools, const Json& kwargs);
 
-}  // namespace lockstep::cli
+}  // namespace lockstep
