@@ -92,6 +92,7 @@ class LOCKSTEP_API Engine {
   /// What the token adds in the middle of a text. It may begin or end within a character.
   std::string token_bytes(TokenId token) const;
   std::string apply_chat_template(const Chat& chat) const;
+  TokenizerInfo tokenizer_info() const;
 
   /// One transaction, checked whole before the first write; see WeightUpdate. Returns the version.
   /// Every update wakes the weights' memory.

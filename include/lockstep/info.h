@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -60,6 +61,12 @@ struct EnginePlan {
 
 /// What an Engine would do with these options. Of a hub model only config.json is fetched.
 LOCKSTEP_API EnginePlan plan_engine(const EngineOptions& options);
+
+/// What a client needs to build prompts of its own.
+struct TokenizerInfo {
+  std::map<std::string, std::string> special_tokens;  ///< By names such as "eos_token".
+  std::string chat_template;                          ///< Empty if there is none.
+};
 
 /// The time that the first rank has spent in one kind of op.
 struct OpTime {

@@ -78,6 +78,8 @@ struct Request {
   std::string lora;
   /// One for each placeholder in the prompt, in that order.
   std::vector<Image> images;
+  /// Requests share cached prefixes only if this is equal.
+  std::string cache_salt;
 };
 
 struct TokenLogprob {

@@ -76,6 +76,22 @@ Json to_json(const SamplingParams& params) {
   return object;
 }
 
+Json finish_reason_json(FinishReason reason) {
+  switch (reason) {
+    case FinishReason::kStop: return "stop";
+    case FinishReason::kLength: return "length";
+    case FinishReason::kAbort: return "abort";
+    case FinishReason::kUnfinished: break;
+  }
+  return nullptr;
+}
+
+Json stop_reason_json(const StopReason& reason) {
+  if (const auto* token = std::get_if<TokenId>(&reason)) return *token;
+  if (const auto* text = std::get_if<std::string>(&reason)) return *text;
+  return nullptr;
+}
+
 std::vector<TokenId> parse_token_ids(const Json& list) {
   std::vector<TokenId> tokens;
   for (const Json& item : list.as_array()) from_json(item, tokens.emplace_back());

@@ -49,6 +49,8 @@ void for_each_sampling_field(Params& p, const Visitor& visit) {
 bool set_sampling_field(SamplingParams& params, std::string_view name, const Json& value);
 
 Json to_json(const SamplingParams& params);
+Json finish_reason_json(FinishReason reason);
+Json stop_reason_json(const StopReason& reason);
 
 /// These throw InvalidArgument.
 std::vector<TokenId> parse_token_ids(const Json& list);

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "base/request_fields.h"
+
 // Rows are printed directly: with all log-probabilities, a tree of Json values would take several
 // times the memory of the text.
 
@@ -54,22 +56,6 @@ void append_logprobs(std::string& out, const LogprobsKeys& keys, std::optional<i
   if (*count == 0) return;
   out += fmt::format(",\"{}\":", keys.top);
   append_list(out, positions, append_top, keys.null_first);
-}
-
-Json finish_reason_json(FinishReason reason) {
-  switch (reason) {
-    case FinishReason::kStop: return "stop";
-    case FinishReason::kLength: return "length";
-    case FinishReason::kAbort: return "abort";
-    case FinishReason::kUnfinished: break;
-  }
-  return nullptr;
-}
-
-Json stop_reason_json(const StopReason& reason) {
-  if (const auto* token = std::get_if<TokenId>(&reason)) return *token;
-  if (const auto* text = std::get_if<std::string>(&reason)) return *text;
-  return nullptr;
 }
 
 void append_sample(std::string& out, const SamplingParams& params, const CompletionOutput& sample) {

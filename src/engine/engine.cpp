@@ -121,6 +121,7 @@ std::string Engine::apply_chat_template(const Chat& chat) const {
   return impl_->intake.render(chat);
 }
 
+TokenizerInfo Engine::tokenizer_info() const { return impl_->intake.tokenizer_info(); }
 const EnginePlan& Engine::plan() const { return impl_->driver.plan(); }
 int64_t Engine::seed() const { return impl_->seed; }
 EngineStats Engine::stats() const { return impl_->dispatcher().stats(); }

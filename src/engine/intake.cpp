@@ -43,6 +43,7 @@ worker::Submit Intake::accept(Request request) const {
           .stream = request.stream,
           .lora = std::move(request.lora),
           .images = std::move(images),
+          .cache_salt = std::move(request.cache_salt),
           .processor = std::move(request.logits_processor),
           .processor_argument = std::move(request.processor_argument)};
 }

@@ -19,6 +19,7 @@ class Intake {
 
   /// Throws InvalidArgument if the model has none.
   const text::Tokenizer& tokenizer() const;
+  TokenizerInfo tokenizer_info() const { return chat_template_.info(); }
   /// With a placeholder for each image in it. None of them is loaded.
   std::string render(Chat chat) const;
   void check_token(TokenId token, std::string_view place) const;

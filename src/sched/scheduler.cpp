@@ -20,7 +20,8 @@ void start(Sequence& sequence, std::span<const TokenId> prompt) {
 }
 
 Hash128 salt_of(const Sequence& sequence) {
-  return {.low = static_cast<uint64_t>(sequence.adapter - kNoAdapter)};
+  const auto [low, high] = sequence.cache_salt;
+  return {low + static_cast<uint64_t>(sequence.adapter - kNoAdapter), high};
 }
 
 template <typename T>

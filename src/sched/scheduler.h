@@ -21,6 +21,7 @@ struct Sequence {
   /// Ids are never reused, so the prefix cache tells an adapter's versions apart.
   int32_t adapter = kNoAdapter;
   std::span<const Tile> tiles;  ///< By position.
+  Hash128 cache_salt;
 
   std::vector<TokenId> tokens;  ///< The prompt and the output so far.
   int prompt_length = 0;

@@ -83,6 +83,7 @@ struct ChatTemplate::State {
   Program standard{.error = "the model has no chat template; give it a plain prompt instead"};
   std::optional<Program> for_tools;
   jinja::Namespace special_tokens;
+  std::string source;
 };
 
 ChatTemplate ChatTemplate::load(const std::filesystem::path& folder) {
@@ -91,8 +92,10 @@ ChatTemplate ChatTemplate::load(const std::filesystem::path& folder) {
     const Json config = read_object(folder / "tokenizer_config.json");
     state->special_tokens = read_special_tokens(folder, config);
     for (const auto& [name, source] : read_sources(folder, config)) {
-      if (name == "default") state->standard = compile(source);
       if (name == "tool_use") state->for_tools = compile(source);
+      if (name != "default") continue;
+      state->standard = compile(source);
+      state->source = source;
     }
   } catch (const Error& error) {
     state->standard.error = fmt::format("cannot read the model's chat template: {}", error.what());
@@ -118,6 +121,14 @@ std::string ChatTemplate::render(const Chat& chat) const {
   } catch (const InvalidArgument& error) {
     fail<InvalidArgument>("the chat template fails on these messages: {}", error.what());
   }
+}
+
+TokenizerInfo ChatTemplate::info() const {
+  if (!state_) return {};
+  TokenizerInfo info{.chat_template = state_->source};
+  for (const auto& [name, text] : state_->special_tokens)
+    info.special_tokens[name] = text.as_string();
+  return info;
 }
 
 }  // namespace lockstep::text

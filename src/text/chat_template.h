@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "lockstep/info.h"
 #include "lockstep/request.h"
 
 namespace lockstep::text {
@@ -18,6 +19,7 @@ class ChatTemplate {
   /// The prompt, which holds its special tokens already: encode it without adding any. Throws
   /// InvalidArgument for bad messages and for a template that is missing, broken or refuses them.
   std::string render(const Chat& chat) const;
+  TokenizerInfo info() const;
 
  private:
   struct State;

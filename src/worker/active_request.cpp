@@ -43,7 +43,8 @@ ActiveRequest::ActiveRequest(Submit submit, const LoadedAdapter* adapter,
       sequences_.push_back({submit_.id, index, sched::SamplingState(rules, params, seed),
                             processor() != nullptr && may_generate(),
                             static_cast<int>(submit_.prompt.size()) + token_limit_,
-                            adapter != nullptr ? adapter->id : kNoAdapter, tiles_});
+                            adapter != nullptr ? adapter->id : kNoAdapter, tiles_,
+                            hash_bytes(submit_.cache_salt)});
     }
   }
 }

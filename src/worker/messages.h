@@ -22,6 +22,7 @@ struct Submit {
   bool stream = false;
   std::string lora;
   std::vector<image::PlacedImage> images;
+  std::string cache_salt;
   /// These two cannot leave the process.
   std::shared_ptr<const LogitsProcessor> processor;
   std::shared_ptr<void> processor_argument;
@@ -68,7 +69,9 @@ inline constexpr int64_t EngineStats::* kCounters[] = {
     &EngineStats::accepted_drafts, &EngineStats::rejected_drafts,  &EngineStats::encoded_tiles,
     &EngineStats::running_samples};
 
-void wire_fields(auto& a, Submit& m) { a(m.id, m.prompt, m.params, m.stream, m.lora, m.images); }
+void wire_fields(auto& a, Submit& m) {
+  a(m.id, m.prompt, m.params, m.stream, m.lora, m.images, m.cache_salt);
+}
 void wire_fields(auto& a, Abort& m) { a(m.id, m.error); }
 void wire_fields(auto& a, Control& m) {
   a(m.kind, m.level, m.tags.weights, m.tags.kv_cache, m.folder, m.adapter, m.source, m.config_json);
