@@ -11,6 +11,7 @@
 #include "lockstep/export.h"
 #include "lockstep/image.h"
 #include "lockstep/logits_processor.h"
+#include "lockstep/options.h"
 
 namespace lockstep {
 
@@ -42,6 +43,7 @@ struct LOCKSTEP_API SamplingParams {
   std::optional<int> prompt_logprobs;
   int prompt_logprobs_start = 0;           ///< Only the prompt's tokens after this one are scored.
   std::vector<TokenId> logprob_token_ids;  ///< Reported wherever log-probabilities are.
+  std::optional<LogprobsMode> logprobs_mode;  ///< By default the engine's.
 
   /// Throws InvalidArgument for a value that is wrong for every model.
   void validate() const;

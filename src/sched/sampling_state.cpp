@@ -54,7 +54,7 @@ SampleRow SamplingState::plan_draft(int source_row, StepPlan& plan) const {
                 .top_k = params_->top_k,
                 .uniform = static_cast<double>(random_bits >> 11) * 0x1p-53,
                 .first_adjustment = static_cast<int32_t>(plan.adjustments.size()),
-                .logprobs_mode = rules_->logprobs_mode};
+                .logprobs_mode = params_->logprobs_mode.value_or(rules_->logprobs_mode)};
   plan_adjustments(plan.adjustments);
   row.adjustments = static_cast<int32_t>(plan.adjustments.size()) - row.first_adjustment;
   return row;

@@ -140,7 +140,7 @@ void wire_fields(auto& a, SamplingParams& m) {
   a(m.n, m.temperature, m.top_p, m.top_k, m.min_p, m.seed, m.max_tokens, m.min_tokens, m.stop,
     m.stop_token_ids, m.ignore_eos, m.include_stop_str_in_output, m.skip_special_tokens,
     m.repetition_penalty, m.presence_penalty, m.frequency_penalty, m.logit_bias, m.logprobs,
-    m.prompt_logprobs, m.prompt_logprobs_start, m.logprob_token_ids);
+    m.prompt_logprobs, m.prompt_logprobs_start, m.logprob_token_ids, m.logprobs_mode);
 }
 
 void wire_fields(auto& a, CompletionOutput& m) {
