@@ -1,4 +1,4 @@
-"""Measures the torch plugin on a GPU: the rollout job beside transformers, an update, and sleep.
+"""Measures the torch plugin on a GPU: the rollout job, an update, sleep, and the error in float32.
 
 python bench/torch_device.py bench/shapes/qwen2.5-0.5b
 """
@@ -66,6 +66,23 @@ def measure_cycle(llm: LLM, tensors: dict[str, torch.Tensor], repeats: int) -> N
         print(f"sleep {level}: {asleep:.3f} s, {used} MiB in use; waking: {awake:.3f} s")
 
 
+def compare_float32(shape: str, model: Any) -> None:
+    prompts = torch.randint(model.config.vocab_size, (8, PROMPT_TOKENS)).tolist()
+    tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+    options = {"load_format": "dummy", "dtype": "float32", "max_model_len": 2 * PROMPT_TOKENS}
+
+    def scores(platform: str) -> torch.Tensor:
+        with LLM(shape, platform=platform, **options) as llm:
+            llm.update_weights(tensors)
+            outputs: list[Any] = llm.generate(prompts, params, use_tqdm=False)
+        rows = [row for output in outputs for row in output.prompt_logprobs[1:]]
+        return torch.tensor([entry.logprob for row in rows for entry in row.values()])
+
+    gaps = (scores("torch:cuda") - scores("cpu")).abs()
+    print(f"float32: {len(gaps)} log-probabilities within {gaps.max():.1e} of the built-in's")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", help="a folder with a config.json")
@@ -83,6 +100,7 @@ def main() -> None:
         compare_rollouts(llm, model, args.repeats)
         print(f"awake: {used_mebibytes()} MiB in use")
         measure_cycle(llm, model.state_dict(), args.repeats)
+    compare_float32(args.shape, model)
 
 
 if __name__ == "__main__":

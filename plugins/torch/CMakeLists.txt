@@ -10,6 +10,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_SHARED_MODULE_PREFIX "")
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${FOR_TESTS})
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER "${CCACHE}")
@@ -27,7 +28,7 @@ target_compile_definitions(loader PRIVATE
   LOCKSTEP_TORCH_FOLDER="${TORCH_FOLDER}"
   LOCKSTEP_PYTHON_PROGRAM="${PYTHON_PROGRAM}"
   LOCKSTEP_PYTHON_LIBRARY="${PYTHON_LIBRARY}"
-  $<$<BOOL:${WITH_MOCK}>:LOCKSTEP_TORCH_MOCK>)
+  $<$<BOOL:${FOR_TESTS}>:LOCKSTEP_TORCH_MOCK>)
 install(TARGETS loader LIBRARY DESTINATION .)
 
 # See versions.h.
@@ -92,10 +93,12 @@ if(TORCH_NPU_FOLDER)
     "${TORCH_NPU_FOLDER}/include/third_party/hccl/inc"
     "${TORCH_FOLDER}/include/torch/csrc/distributed")
 endif()
-if(WITH_MOCK)
+if(FOR_TESTS)
   add_vendor(mock)
+  target_sources(mock PRIVATE vendors/mock_device.cpp)
 endif()
 
-# Never built. It lists each file in compile_commands.json, for editors and clang-tidy.
-add_library(each_file OBJECT EXCLUDE_FROM_ALL ${sources} vendors/cuda.cpp)
+# Never built. It lists the files that include ATen in compile_commands.json, for editors, and with
+# equal flags, so that clang-tidy walks those headers once.
+add_library(each_file OBJECT EXCLUDE_FROM_ALL ${sources} vendors/cuda.cpp vendors/mock_device.cpp)
 target_link_libraries(each_file PRIVATE aten nccl)

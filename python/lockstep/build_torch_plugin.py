@@ -89,7 +89,7 @@ def build(options: argparse.Namespace, folder: Path) -> None:
     settings = _torch_settings() | {
         "LOCKSTEP_INCLUDE_FOLDER": headers,
         "LOCKSTEP_LIBRARIES": sorted(prefix.glob("lib/liblockstep*.so.*")),
-        "WITH_MOCK": options.mock,
+        "FOR_TESTS": options.for_tests,
     }
     definitions = [_definition(name, value) for name, value in settings.items()]
     generator = ["-GNinja"] if shutil.which("ninja") else []
@@ -111,7 +111,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--output", type=Path, help="a folder for LOCKSTEP_PLUGIN_PATH (Lockstep's own plugins)")
     add("--build-folder", type=Path, help="where to keep CMake's files (a temporary folder)")
     add("--prefix", type=Path, default=(PACKAGE / "bin").resolve().parent, help="Lockstep's folder")
-    add("--mock", action="store_true", help="also build torch:mock, an accelerator for tests")
+    add("--for-tests", action="store_true", help="add torch:mock, and make warnings errors")
     add("--configure-only", action="store_true", help="stop at compile_commands.json")
     return parser.parse_args()
 

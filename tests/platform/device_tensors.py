@@ -35,6 +35,12 @@ def bytes_copied_to_host(action):
     return sum(map(int, log.read_text().split()))
 
 
+def check_the_device_catches_a_misplaced_tensor():
+    """The ops' tests on the mock accelerator rest on this."""
+    with pytest.raises(RuntimeError, match="cpu"):
+        torch.ones(2).to(KIND) + torch.ones(2)
+
+
 def check_refusals(llm, tensors):
     name = next(name for name in tensors if "mlp" in name)
     with pytest.raises(lockstep.InvalidArgument, match="holds NaN or infinity"):
@@ -63,6 +69,20 @@ def check_updates(on_host, wanted, tp):
             assert bytes_copied_to_host(lambda: llm.sleep(level=1)) >= size
     with start(MODEL) as llm, pytest.raises(lockstep.InvalidArgument, match="runs on the host"):
         llm.update_weights(tensors)
+
+
+def check_sleep_gives_memory_back(level):
+    tokens = 1 << 15
+    with start(MODEL, PLATFORM, kv_cache_tokens=tokens) as llm:
+        (rank,) = llm.plan()["ranks"]
+        kv_bytes = tokens * rank["kv_bytes_per_token"]
+        rollouts(llm, [[7]])
+        allocated = torch.accelerator.memory_allocated()
+        reserved = torch.accelerator.memory_reserved()
+        llm.sleep(level)
+        assert allocated - torch.accelerator.memory_allocated() >= rank["weight_bytes"] + kv_bytes
+        # Weights this small may share a segment of the allocator with other tensors.
+        assert reserved - torch.accelerator.memory_reserved() >= kv_bytes
 
 
 def check_sender(on_host, devices):
@@ -103,6 +123,7 @@ def main():
     if KIND == "mock":
         torch._register_device_module(KIND, types.SimpleNamespace(is_available=lambda: True))
     devices = 2 if KIND == "mock" else min(torch.accelerator.device_count(), 2)
+    check_the_device_catches_a_misplaced_tensor()
 
     on_host = {name: -value for name, value in load_file(MODEL / "model.safetensors").items()}
     with start(MODEL) as llm:
@@ -110,6 +131,8 @@ def main():
         wanted = rollouts(llm)
     for tp in range(1, devices + 1):
         check_updates(on_host, wanted, tp)
+    for level in (1, 2):
+        check_sleep_gives_memory_back(level)
     check_sender(on_host, devices)
     check_group(devices)
 

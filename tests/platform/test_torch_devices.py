@@ -1,6 +1,7 @@
-"""What a device adds, on the plugin's mock accelerator; and the platform's own groups."""
+"""What a device adds, on torch:mock or LOCKSTEP_TEST_PLATFORM; and the plugin's groups."""
 
 import json
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,13 +11,16 @@ import torch
 from support import cli
 from support.llm import finish, ranks, run
 from support.paths import BIN
+from support.platforms import assert_close, rollouts, rollouts_of, start
 from support.ranks import free_port
 
 from lockstep import CommError, InvalidArgument
 from lockstep.distributed import stateless_init_process_group
 
+DEVICE = os.getenv("LOCKSTEP_TEST_PLATFORM", "torch:mock")
 
-@pytest.mark.parametrize("platform", ["torch:cpu", "torch:mock"])
+
+@pytest.mark.parametrize("platform", ["torch:cpu", DEVICE])
 def test_the_conformance_suite(platform):
     env = {"LOCKSTEP_TEST_PLATFORM": platform, "OMP_NUM_THREADS": "1"}
     run(BIN / "platform_test", "--gtest_brief=1", env=env, timeout=900)
@@ -25,7 +29,7 @@ def test_the_conformance_suite(platform):
 def test_updates_sleep_and_groups_with_tensors_on_a_device(tiny, tmp_path):
     program = Path(__file__).with_name("device_tensors.py")
     env = {"LOCKSTEP_MOCK_TRANSFERS": str(tmp_path / "log"), "PYTHONPATH": ":".join(sys.path)}
-    run(sys.executable, program, "torch:mock", tiny("qwen2"), env=env, timeout=600)
+    run(sys.executable, program, DEVICE, tiny("qwen2"), env=env, timeout=600)
 
 
 def test_a_step_reads_back_the_same_for_one_row_as_for_many(tiny, tmp_path):
@@ -39,8 +43,8 @@ def test_a_step_reads_back_the_same_for_one_row_as_for_many(tiny, tmp_path):
         return len(log.read_text().split()) / json.loads(stats.read_text())["steps"]
 
     # The samples and their lists, the counts of two layers of experts, and the statistics.
-    assert reads_per_step(1) <= 6
-    assert reads_per_step(12) <= 6
+    assert 1 <= reads_per_step(1) <= 6
+    assert 1 <= reads_per_step(12) <= 6
 
 
 def on_two_threads(body, **options):
@@ -62,6 +66,33 @@ def test_a_stateless_group_gets_the_platforms_backend():
     assert on_two_threads(body, platform="torch:cpu", backend="shm") == [("shm", 3)] * 2
     with pytest.raises(InvalidArgument, match="torch-gloo has no option abacus"):
         stateless_init_process_group("", 0, 0, 1, platform="torch:cpu", options={"abacus": 1})
+
+
+def gloo_backends():
+    """Each of c10d's has one thread of this name."""
+    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    return names.count("pt_gloo_runloop\n")
+
+
+def test_equal_device_groups_share_a_backend_and_sleep_releases_it(tiny):
+    with start(tiny("deepseek-v3"), "torch:cpu", tp=2, etp=2) as llm:
+        assert gloo_backends() == 2  # One for tp and etp, and one for mc2.
+        llm.sleep(level=1)
+        assert gloo_backends() == 0
+        llm.wake_up()
+        assert_close(rollouts(llm), rollouts_of(tiny("deepseek-v3")))
+        assert gloo_backends() == 2
+
+
+def test_a_host_backend_serves_torch_on_the_cpu_and_the_engine_says_that_bits_vary(tiny):
+    flags = ["-m", tiny("qwen2"), "--dtype", "float32", "--temperature", 0, "--max-tokens", 6]
+    row = cli.to_jsonl([{"prompt_token_ids": [5, 9, 33]}])
+    built_in = cli.lockstep("generate", *flags, "-i", "-", input=row)
+    flags += ["--platform", "torch:cpu", "--tp", 2, "--backend", "shm"]
+    found = cli.lockstep("generate", *flags, "-i", "-", input=row)
+    assert found.stdout == built_in.stdout
+    assert "the platform torch:cpu does not keep the same bits" in found.stderr
+    assert "same bits" not in built_in.stderr
 
 
 def test_a_member_that_never_calls_ends_the_wait_at_the_timeout():

@@ -1,19 +1,22 @@
-// A few functions of Python's stable ABI, found at run time: most processes never need them.
+// A few functions of Python's C API, found at run time: most processes never need them.
 
 #include "loader/python.h"
 
 #include <dlfcn.h>
 #include <lockstep/error.h>
 
-#include <cstring>
 #include <mutex>
+#include <span>
+#include <sstream>
 
 namespace lockstep::aten {
 namespace {
 
 template <typename Result, typename... Arguments>
 Result call_python(const char* name, Arguments... arguments) {
-  return reinterpret_cast<Result (*)(Arguments...)>(::dlsym(RTLD_DEFAULT, name))(arguments...);
+  void* function = ::dlsym(RTLD_DEFAULT, name);
+  if (function == nullptr) throw InvalidArgument(std::string("this Python has no ") + name);
+  return reinterpret_cast<Result (*)(Arguments...)>(function)(arguments...);
 }
 
 // The Python that built the plugin, with the packages of its environment.
@@ -26,32 +29,31 @@ void start_interpreter(const std::string& package) {
   call_python<void*>("PyEval_SaveThread");
 }
 
+// It runs in a scope of its own, to leave the names of a program's __main__ alone. It writes its
+// error into the buffer, so that no Python object need be handled.
+std::string make_script(const std::string& package, const std::string& statement,
+                        std::span<char> error) {
+  std::ostringstream script;
+  script << "exec('''\n"
+         << "try:\n"
+         << "  import torch, " << package << "\n"
+         << "  " << statement << "\n"
+         << "except Exception as error:\n"
+         << "  import ctypes\n"
+         << "  text = repr(error).encode(errors='replace')[:" << error.size() - 1 << "]\n"
+         << "  ctypes.memmove(" << static_cast<void*>(error.data()) << ", text, len(text))\n"
+         << "''', {})\n";
+  return script.str();
+}
+
 }  // namespace
 
 void import_vendor_package(const std::string& package, const std::string& statement) {
   static std::once_flag started;
   std::call_once(started, start_interpreter, package);
 
-  // The script writes its error here, so that no Python object need be handled.
   char error[1024] = "";
-  const std::string script =
-      "def load():\n"
-      "  try:\n"
-      "    import torch, " +
-      package +
-      "\n"
-      "    " +
-      statement +
-      "\n"
-      "  except Exception as error:\n"
-      "    import ctypes\n"
-      "    text = repr(error).encode(errors='replace')[:" +
-      std::to_string(sizeof error - 1) +
-      "]\n"
-      "    ctypes.memmove(" +
-      std::to_string(reinterpret_cast<uintptr_t>(error)) +
-      ", text, len(text))\n"
-      "load()\n";
+  const std::string script = make_script(package, statement, error);
   const int state = call_python<int>("PyGILState_Ensure");
   const int status = call_python<int>("PyRun_SimpleString", script.c_str());
   call_python<void>("PyGILState_Release", state);

@@ -16,8 +16,7 @@ at::Tensor drop_groups(const op::Route& route, const at::Tensor& merits) {
 }  // namespace
 
 at::Tensor evaluate(const op::Route& route, const Call& call) {
-  constexpr float kTiny =
-      1e-20F;  // As in transformers, where it keeps a sum of zeros from dividing.
+  constexpr float kTiny = 1e-20F;  // As in transformers: a sum of zeros must not divide.
   const at::Tensor scores =
       route.score == op::Route::Score::kSigmoid ? call.input().sigmoid() : call.input().softmax(1);
   at::Tensor merits = route.bias ? scores + elements_of(call.step.memory, *route.bias) : scores;

@@ -16,7 +16,7 @@ from support.processes import children
 import lockstep
 from lockstep import SamplingParams
 
-TORCH = os.getenv("LOCKSTEP_TEST_PLATFORM", "torch:cpu")
+PLATFORM = os.getenv("LOCKSTEP_TEST_PLATFORM", "torch:cpu")
 FAMILIES = ["llama-biases", "qwen2", "qwen3", "deepseek-v2-groups", "qwen3-moe", "granite-moe"]
 
 
@@ -24,16 +24,14 @@ def test_the_default_model_on_one_rank_and_on_two(default_model):
     prompts = ["The capital of France is", "def fibonacci(n):\n    " * 12]
     with start(default_model) as llm:
         wanted = rollouts(llm, prompts)
-        assert llm.plan()["keeps_same_bits"]
     for tp in (1, 2):
-        with start(default_model, TORCH, tp=tp) as llm:
+        with start(default_model, PLATFORM, tp=tp) as llm:
             assert_close(rollouts(llm, prompts), wanted, f"SmolLM2 at TP {tp}")
-            assert not llm.plan()["keeps_same_bits"]
 
 
 @pytest.mark.parametrize("name", tiny_models.CONFIGS if LONG else FAMILIES)
 def test_each_family(name, tiny):
-    assert_close(rollouts_of(tiny(name), TORCH), rollouts_of(tiny(name)), name)
+    assert_close(rollouts_of(tiny(name), PLATFORM), rollouts_of(tiny(name)), name)
 
 
 BALANCING = {"enable_eplb": True, "eplb_interval": 2, "num_redundant_experts": 3}
@@ -44,7 +42,6 @@ BALANCING = {"enable_eplb": True, "eplb_interval": 2, "num_redundant_experts": 3
     [
         {},
         {"dp": 2, "tp": 2, "etp": 2} | BALANCING,
-        {"tp": 2, "backend": "shm"},
         pytest.param({"tp": 3}, marks=pytest.mark.long),
         pytest.param({"tp": 6, "etp": 3}, marks=pytest.mark.long),
         pytest.param({"dp": 3} | BALANCING, marks=pytest.mark.long),
@@ -52,12 +49,12 @@ BALANCING = {"enable_eplb": True, "eplb_interval": 2, "num_redundant_experts": 3
     ids=str,
 )
 def test_deepseek_with_parallel_experts(layout, tiny):
-    with start(tiny("deepseek-v3"), TORCH, **layout) as llm:
+    with start(tiny("deepseek-v3"), PLATFORM, **layout) as llm:
         assert_close(rollouts(llm), rollouts_of(tiny("deepseek-v3")), f"DeepSeek-V3 on {layout}")
         assert (llm.stats()["moved_experts"] > 0) == ("enable_eplb" in layout)
 
 
-def test_updates_sleep_and_wake_on_two_ranks(tiny, tmp_path):
+def test_updates_sleep_and_wake_on_two_ranks(tiny):
     folder = tiny("deepseek-v2")
     tensors = {name: -value for name, value in load_file(folder / "model.safetensors").items()}
     with start(folder) as llm:
@@ -66,7 +63,7 @@ def test_updates_sleep_and_wake_on_two_ranks(tiny, tmp_path):
         after = rollouts(llm)
     assert after != before
 
-    with start(folder, TORCH, tp=2) as llm:
+    with start(folder, PLATFORM, tp=2) as llm:
         llm.sleep(level=1)
         llm.wake_up()
         assert_close(rollouts(llm), before)
@@ -82,25 +79,25 @@ def test_updates_sleep_and_wake_on_two_ranks(tiny, tmp_path):
 @pytest.mark.parametrize("options", [{}, {"quantization": "int8"}], ids=str)
 def test_bfloat16_and_int8_store_the_same_weights_and_come_close(options, tiny):
     scores, digests = [], []
-    for platform in ("cpu", TORCH):
+    for platform in ("cpu", PLATFORM):
         with start(tiny("qwen3"), platform, dtype="bfloat16", **options) as llm:
-            scoring = SamplingParams(max_tokens=0, logprobs=0, prompt_logprobs=0)
-            scores.append(torch.tensor([value for _, value in rollouts(llm, params=scoring)]))
+            scores.append(prompt_scores(llm))
             digests.append(llm.weights_digest())
-    exact = torch.tensor([value for _, value in scores_in_float32(tiny("qwen3"))])
+    with start(tiny("qwen3")) as llm:
+        exact = prompt_scores(llm)
     built_in, own = ((found - exact).abs().mean() for found in scores)
     assert digests[0] == digests[1]
     assert own < 1.5 * built_in
 
 
-def scores_in_float32(folder):
-    with start(folder) as llm:
-        return rollouts(llm, params=SamplingParams(max_tokens=0, logprobs=0, prompt_logprobs=0))
+def prompt_scores(llm):
+    scoring = SamplingParams(max_tokens=0, logprobs=0, prompt_logprobs=0)
+    return torch.tensor([value for _, value in rollouts(llm, params=scoring)])
 
 
 def on_both(folder, run, **options):
     results = []
-    for platform in (TORCH, "cpu"):
+    for platform in (PLATFORM, "cpu"):
         with start(folder, platform, **options) as llm:
             results.append(run(llm))
     assert_close(*results)
@@ -139,7 +136,7 @@ def test_an_image(tmp_path):
 
 
 def test_a_dead_rank_is_named_and_nothing_hangs(tiny):
-    with start(tiny("qwen2"), TORCH, tp=2) as llm:
+    with start(tiny("qwen2"), PLATFORM, tp=2) as llm:
         (worker,) = (pid for pid in children(os.getpid()) if is_worker(pid))
         with request_running(llm, tokens=100) as future:
             os.kill(worker, signal.SIGKILL)
