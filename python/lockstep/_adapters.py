@@ -64,8 +64,9 @@ def config_json(config: AdapterConfig) -> str:
             f"the config must be a LoraConfig or a dict, not {config!r:.80}"
         )
     try:
-        # PEFT keeps names in sets, whose order differs from process to process.
-        return json.dumps(dict(fields), default=sorted, sort_keys=True)
+        # PEFT keeps names in sets, whose order differs from process to process. The order of
+        # its patterns must stay, since the first that matches counts.
+        return json.dumps(dict(sorted(fields.items())), default=sorted)
     except (TypeError, ValueError) as error:
         raise _core.InvalidArgument(f"the adapter's config must be JSON: {error}") from None
 

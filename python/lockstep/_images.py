@@ -10,6 +10,8 @@ AnyImage = Any
 """A path, URL, data URL or base64; a file's bytes; a PIL image; or an array of pixels."""
 
 _CHANNEL_COUNTS = (1, 3, 4)
+# SGLang's, then those of an image column that `datasets` has not decoded.
+_KEYS = ("url", "bytes", "path")
 
 
 def is_several(images: Any) -> bool:
@@ -28,8 +30,8 @@ def as_list(images: Any) -> list[AnyImage]:
 
 
 def to_core(image: AnyImage) -> _core.Image:
-    if isinstance(image, Mapping) and "url" in image:
-        image = image["url"]
+    if isinstance(image, Mapping):
+        image = next((image[key] for key in _KEYS if image.get(key) is not None), image)
     if isinstance(image, str | os.PathLike):
         return _core.Image.of_reference(_reference_bytes(image))
     if isinstance(image, bytes | bytearray | memoryview):

@@ -66,6 +66,19 @@ class ImageCollector {
   std::vector<Image> images_;
 };
 
+Json text_part(const Json& text) { return Json::Object{{"type", "text"}, {"text", text}}; }
+
+Json standard_part(const Json& part) {
+  if (part.is_string()) return text_part(part);
+  if (part.is_object()) {
+    const Json& type = part["type"];
+    if (type == "image") return part;
+    const bool is_text = type == "text" || type == "input_text";
+    if (is_text && part["text"].is_string()) return text_part(part["text"]);
+  }
+  fail<InvalidArgument>("a message's parts must be text or images, not {}", part.excerpt());
+}
+
 /// Nothing if they are malformed, which rendering will report.
 std::optional<Json::Array> messages_of(const Chat& chat) {
   try {
@@ -91,9 +104,12 @@ void put_text_in_parts(Chat& chat) {
   std::optional<Json::Array> messages = messages_of(chat);
   if (!messages) return;
   for (Json& message : *messages) {
-    if (!message.is_object() || !message["content"].is_string()) continue;
-    const Json part = Json::Object{{"type", "text"}, {"text", message["content"]}};
-    message.set("content", Json::Array{part});
+    if (!message.is_object()) continue;
+    const Json& content = message["content"];
+    if (!content.is_string() && !content.is_array()) continue;
+    Json::Array parts = content.is_array() ? content.as_array() : Json::Array{content};
+    std::ranges::transform(parts, parts.begin(), standard_part);
+    message.set("content", std::move(parts));
   }
   chat.messages_json = Json(std::move(*messages)).dump();
 }

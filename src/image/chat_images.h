@@ -11,8 +11,8 @@ namespace lockstep::image {
 /// of `given` comes last. Throws InvalidArgument for a malformed part.
 std::vector<Image> take_chat_images(Chat& chat, std::vector<Image> given);
 
-/// Makes each string content a list of one text part. Some vision models' templates know only
-/// lists, and silently drop a string.
+/// Makes each content a list of "text" and "image" parts, since vision models' templates silently
+/// drop all else. Throws InvalidArgument for a part that is neither.
 void put_text_in_parts(Chat& chat);
 
 }  // namespace lockstep::image

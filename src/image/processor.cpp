@@ -20,10 +20,12 @@ bool is_on(const Json& config, std::string_view key) {
 }
 
 int length_of(const Json& value, std::string_view key) {
-  if (!value.is_int() || value.as_int() < 1 || value.as_int() > kMaxSide) {
-    fail<InvalidArgument>("{} must be from 1 to {}, not {}", key, kMaxSide, value.excerpt());
+  const double length = value.is_number() ? value.as_double() : 0;
+  if (length < 1 || length > kMaxSide || length != std::floor(length)) {
+    fail<InvalidArgument>("{} must be a whole number from 1 to {}, not {}", key, kMaxSide,
+                          value.excerpt());
   }
-  return static_cast<int>(value.as_int());
+  return static_cast<int>(length);
 }
 
 int edge_of(const Json& config, std::string_view key, int fallback) {
@@ -34,7 +36,7 @@ int edge_of(const Json& config, std::string_view key, int fallback) {
 Filter filter_of(const Json& resample) {
   if (resample.is_null()) return Filter::kLanczos;
   for (const Filter filter : {Filter::kLanczos, Filter::kBilinear, Filter::kBicubic}) {
-    if (resample == static_cast<int>(filter)) return filter;
+    if (resample.is_number() && resample.as_double() == static_cast<int>(filter)) return filter;
   }
   fail<InvalidArgument>("resample must be 1 (Lanczos), 2 (bilinear) or 3 (bicubic), not {}",
                         resample.excerpt());
@@ -43,11 +45,12 @@ Filter filter_of(const Json& resample) {
 float channel_value(const Json& config, std::string_view key, int channel) {
   const Json& value = config[key];
   if (value.is_null()) return 0.5F;
-  if (value.is_number()) return static_cast<float>(value.as_double());
-  if (!value.is_array() || value.as_array().size() != kChannels) {
+  const bool has_three = value.is_array() && value.as_array().size() == kChannels;
+  const Json& own = has_three ? value.as_array()[channel] : value;
+  if (!own.is_number()) {
     fail<InvalidArgument>("{} must be one number or three, not {}", key, value.excerpt());
   }
-  return static_cast<float>(value.as_array()[channel].as_double());
+  return static_cast<float>(own.as_double());
 }
 
 // As the processor does it: rescaled in float64, then normalised in float32.

@@ -64,8 +64,8 @@ void require_plain_lora(const Json& json) {
 }
 
 double read_alpha(const Json& object, std::string_view key) {
+  if (object.find(key) == nullptr) return kDefaultAlpha;
   const Json& value = object[key];
-  if (value.is_null()) return kDefaultAlpha;
   if (!value.is_number() || !std::isfinite(static_cast<float>(value.as_double())))
     fail<InvalidArgument>("the alpha {} is {}; it must be a finite number", key, value.excerpt());
   return value.as_double();

@@ -138,6 +138,7 @@ TEST_P(AdapterTest, ARefusedReplacementLeavesTheOldVersionServing) {
   check(b_.with("target_modules", ".*_proj"), "matrices for lm_head, which its config does not");
   check(b_.with("r", 36), "has the shape [37, 70]");
   check(b_.with("r", 0), "r: 0 is not from 1");
+  check(b_.with("alpha_pattern", Json::Object{{"q_proj", Json()}}), "the alpha q_proj is null");
   check(b_.with("use_dora", true), "DoRA is not supported");
   check(b_.with("use_the_next_variant", true), "use_the_next_variant is set");
   check(b_.with("rank_pattern", Json::Object{{"(", 3}}), "bad pattern");

@@ -49,7 +49,7 @@ def check(ours, folder, processor, sizes, text=None):
 def test_sizes_of_all_proportions(ours, tiny):
     draw = random.Random(5)
     edges = [(1, 1), (1, 5000), (5000, 1), (TILE, TILE), (3 * TILE, TILE), (126, 43), (85, 126)]
-    drawn = [(draw.randint(1, 400), draw.randint(1, 400)) for _ in range(1000 if LONG else 60)]
+    drawn = [(draw.randint(1, 400), draw.randint(1, 400)) for _ in range(1000 if LONG else 30)]
     for size in edges + drawn:
         check(ours, *tiny, [size])
 
@@ -62,7 +62,9 @@ def test_sizes_of_all_proportions(ours, tiny):
         {"size": {"longest_edge": 100}},
         {"size": {"longest_edge": TILE}},
         {"size": {"height": 50, "width": 90}},
-        {"size": {"longest_edge": 5000}, "do_image_splitting": False},
+        pytest.param(
+            {"size": {"longest_edge": 5000}, "do_image_splitting": False}, marks=pytest.mark.long
+        ),
         {"resample": 2, "do_normalize": False},
         {"resample": 3, "image_mean": 0.1, "rescale_factor": 0.003},
         {"do_rescale": False},
@@ -72,6 +74,13 @@ def test_sizes_of_all_proportions(ours, tiny):
 def test_the_processors_settings(ours, tmp_path, changes):
     processor = tiny_vlm.save_processor(tmp_path, **changes)
     check(ours, tmp_path, processor, [(200, 31), (17, 40), (61, 93)])
+
+
+def test_whole_numbers_may_have_a_point(ours, tmp_path):
+    processor = tiny_vlm.save_processor(tmp_path)
+    path = tmp_path / "processor_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)))
+    check(ours, tmp_path, processor, [(200, 31)])
 
 
 def test_the_trained_models_processor(ours):
@@ -84,9 +93,10 @@ def test_the_trained_models_processor(ours):
     ("changes", "cause"),
     [
         ({"resample": 0}, "resample must be 1"),
-        ({"max_image_size": {"longest_edge": 0}}, "max_image_size.longest_edge must be from 1"),
+        ({"max_image_size": {"longest_edge": 0}}, "max_image_size.longest_edge must be a whole"),
         ({"size": {"shortest_edge": 9}}, "size.width must be"),
         ({"image_std": [1, 0, 1]}, "image_std must not be 0"),
+        ({"image_std": [1, None, 1]}, "image_std must be one number or three"),
         ({"image_mean": [1, 2]}, "image_mean must be one number or three"),
     ],
 )
@@ -145,13 +155,20 @@ def test_a_chats_images_come_in_the_order_of_its_parts(ours):
         {"type": "image", "image": None, "text": None},  # As a table of datasets fills it.
         {"type": "input_image", "image_url": "e"},
     ]
-    messages = [{"role": "system", "content": "Hi"}, {"role": "user", "content": [text, *parts]}]
+    texts = [text, "image", {"type": "input_text", "text": "image"}]
+    messages = [{"role": "system", "content": "Hi"}, {"role": "user", "content": texts + parts}]
     taken = ours.driver.chat_images(messages=messages, images=["b", "d", "f"])
     assert taken["images"] == list("abcdef")
     assert taken["messages"] == [
         {"role": "system", "content": [{"type": "text", "text": "Hi"}]},
-        {"role": "user", "content": [text, *[{"type": "image"}] * 5]},
+        {"role": "user", "content": [text] * 3 + [{"type": "image"}] * 5},
     ]
-    for part in ({"type": "image_url"}, {"type": "image_url", "image_url": {"uri": "a"}}):
-        with pytest.raises(ours.Error, match="names no image|must be a string"):
+    for part, cause in [
+        ({"type": "image_url"}, "names no image"),
+        ({"type": "image_url", "image_url": {"uri": "a"}}, "must be a string"),
+        ({"type": "text", "text": None}, "must be text or images"),
+        ({"type": "video", "path": "a"}, "must be text or images"),
+        (7, "must be text or images"),
+    ]:
+        with pytest.raises(ours.Error, match=cause):
             ours.driver.chat_images(messages=[{"role": "user", "content": [part]}], images=[])

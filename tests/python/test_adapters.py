@@ -100,6 +100,18 @@ def test_a_trainers_tensors_replace_a_folder_across_sleep(llm, base, folder, wan
     assert sample(llm, LoRARequest("x")) == wanted["regex"]
 
 
+def test_a_trainers_patterns_count_in_their_own_order(llm, base):
+    def sample_with(alphas):
+        config = {"target_modules": ["q_proj", "v_proj"], "alpha_pattern": alphas}
+        trained = tiny_adapters.adapt(base, **config)
+        llm.update_adapter("x", trained.state_dict(), trained.peft_config["default"])
+        return sample(llm, "x")
+
+    overlapping = sample_with({"v_proj": 1, ".*_proj": 9})
+    assert overlapping == sample_with({"q_proj": 9, "v_proj": 1})
+    assert overlapping != sample_with({".*_proj": 9, "v_proj": 1})
+
+
 def test_max_cpu_loras_evicts_only_what_is_unused_and_can_come_back(a, folder, wanted):
     with LLM(a.folder, max_cpu_loras=1, lora_modules=[f"kept={folder}/regex"]) as llm:
 

@@ -45,6 +45,7 @@ def test_every_form_of_an_image_gives_the_same_bits(viewer, tmp_path, monkeypatc
         forms = [PHOTO, [PHOTO], path, str(path), f"{server}/photo", content, bytearray(content)]
         forms += [in_base64(content), data_url(PHOTO), pixels, pixels[None], pixels / 255]
         forms += [pixels.astype("uint16") * 257, torch.from_numpy(pixels).permute(2, 0, 1)]
+        forms += [{"bytes": content, "path": "gone.png"}, {"bytes": None, "path": str(path)}]
         other, *found = answers(viewer, [PHOTO.rotate(180), *forms])
     assert found == [found[0]] * len(forms) and other != found[0]
 
