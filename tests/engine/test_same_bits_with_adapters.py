@@ -8,6 +8,7 @@ from support.cli import generate
 from support.kernel_sets import KERNEL_SETS
 from support.layouts import ROWS, Layout, check_layouts, varied_rows
 from support.mtp import FEW_TOKENS, Drafter
+from support.paths import LONG
 from support.tiny_adapters import save_adapters
 from support.tiny_models import load_model, random_tokens, save_model
 
@@ -20,7 +21,7 @@ OTHERS = [
 ]
 
 
-def mixed_rows(names, count=ROWS):
+def mixed_rows(names, count=ROWS if LONG else 24):
     """Neighbours differ in their adapter, and share prefixes. Some are easy to guess."""
     rows = varied_rows(count)
     for row in rows[::7]:
@@ -34,13 +35,15 @@ def check(model, folder, dtype, kernel_set, layouts, configs=tiny_adapters.CONFI
     check_layouts(folder / "model", dtype, kernel_set, layouts, folder, mixed_rows(configs), flags)
 
 
-@pytest.mark.parametrize("kernel_set", KERNEL_SETS)
+@pytest.mark.parametrize("kernel_set", KERNEL_SETS if LONG else KERNEL_SETS[-1:])
 def test_alone_and_mixed(kernel_set, tmp_path):
     model = save_model("llama", tmp_path / "model")
     check(model, tmp_path, "bfloat16", kernel_set, ALONE_AND_MIXED)
 
 
-@pytest.mark.parametrize("flags", [[], ["--quantization", "int8"]])
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(["--quantization", "int8"], marks=pytest.mark.long)]
+)
 def test_chunked_preempted_and_speculating(flags, tmp_path):
     model = save_model("llama-biases", tmp_path / "model")
     dtype = "bfloat16" if flags else "float32"

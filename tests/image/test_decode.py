@@ -183,7 +183,7 @@ def test_other_files_are_refused_by_name(ours):
 
 def test_mutated_files_decode_or_are_refused(ours):
     draw = random.Random(7)
-    rounds, refused = 50_000 if LONG else 2000, 0
+    rounds, refused = 50_000 if LONG else 1000, 0
     for _ in range(rounds):
         content = bytearray(draw.choice(list(FILES.values())))
         for _ in range(draw.randint(1, 3)):

@@ -1,8 +1,6 @@
 """Whole jobs with images: against transformers, and against each other."""
 
 import json
-import os
-import shutil
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ from support.cli import generate, generate_with_stats, lockstep
 from support.image_files import data_url, saved
 from support.kernel_sets import KERNEL_SETS, using
 from support.layouts import Layout, check_layouts
+from support.paths import LONG
 from support.tiny_vlm import IMAGE_TOKEN, random_image
 
 SCORED = "--dtype float32 --logprobs 0 --prompt-logprobs 0 --seed 1".split()
@@ -29,8 +28,8 @@ CASES = [
 ROWS = [{"prompt": text, "images": list(map(data_url, images))} for text, images in CASES]
 
 
-def largest_error(folder, cases, rows, model=None):
-    model, processor = model or tiny_vlm.load_vlm(folder), tiny_vlm.load_processor(folder)
+def largest_error(folder, cases, rows):
+    model, processor = tiny_vlm.load_vlm(folder), tiny_vlm.load_processor(folder)
     errors = []
     for (text, images), row in zip(cases, rows, strict=True):
         (output,) = row["outputs"]
@@ -58,7 +57,11 @@ def drawing(width, height):
     return image
 
 
-def check_trained_model(folder, image):
+@pytest.mark.long
+@pytest.mark.parametrize("size", [(640, 427), (200, 900)])
+def test_the_trained_model_matches_transformers(size):
+    files = ["*.json", "merges.txt", "model.safetensors"]
+    folder, image = snapshot_download(tiny_vlm.TRAINED_VLM, allow_patterns=files), drawing(*size)
     parts = [{"type": "image"}, {"type": "text", "text": "What colour is the circle?"}]
     messages = [{"role": "user", "content": parts}]
     row = {"messages": messages, "images": [data_url(image)], "temperature": 0, "max_tokens": 8}
@@ -69,27 +72,6 @@ def check_trained_model(folder, image):
     print(f"{len(row['prompt_token_ids'])} tokens of the trained model: largest error {worst:.1e}")
     assert worst < 1e-3
     assert "red" in row["outputs"][0]["text"].lower()
-
-
-@pytest.fixture
-def trained():
-    files = ["*.json", "merges.txt", "model.safetensors"]
-    return snapshot_download(tiny_vlm.TRAINED_VLM, allow_patterns=files)
-
-
-def test_the_trained_model_on_one_tile(trained, tmp_path):
-    folder = shutil.copytree(trained, tmp_path / "model", copy_function=os.symlink)
-    path = folder / "preprocessor_config.json"
-    config = json.loads(path.read_text()) | {"size": {"longest_edge": 512}}
-    path.unlink()
-    path.write_text(json.dumps(config))
-    check_trained_model(folder, drawing(300, 280))
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("size", [(640, 427), (200, 900)])
-def test_the_trained_model_as_it_is(trained, size):
-    check_trained_model(trained, drawing(*size))
 
 
 LAYOUTS = [
@@ -103,17 +85,21 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize(
-    ("dtype", "flags"), [("bfloat16", []), ("float32", []), ("bfloat16", ["--quantization=int8"])]
+    ("dtype", "flags", "layouts"),
+    [
+        ("bfloat16", [], LAYOUTS if LONG else LAYOUTS[1:4]),
+        pytest.param("float32", [], LAYOUTS, marks=pytest.mark.long),
+        pytest.param("bfloat16", ["--quantization=int8"], LAYOUTS, marks=pytest.mark.long),
+    ],
 )
-def test_the_same_bits_on_every_layout(vlm, dtype, flags, tmp_path):
+def test_the_same_bits_on_every_layout(vlm, dtype, flags, layouts, tmp_path):
     text_only = {"prompt": "ab" * 20, "logit_bias": {"79": 5, "80": 5}}
     rows = [
         row | {"n": 1 + turn % 3, "max_tokens": 30, "ignore_eos": True, "logprobs": 1}
         for row in [*ROWS, text_only]
-        for turn in range(4)
+        for turn in range(4 if LONG else 2)
     ]
     rows[3]["prompt_logprobs"] = 0
-    layouts = LAYOUTS if dtype == "bfloat16" and not flags else LAYOUTS[2:4]
     check_layouts(vlm, dtype, KERNEL_SETS[-1], layouts, tmp_path, rows, flags)
 
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from support import tiny_adapters
 from support.cli import generate, lockstep
 from support.kernel_sets import KERNEL_SETS, using
+from support.paths import LONG
 from support.reference import CONVERSATIONS, PROMPTS, errors
 from support.tiny_adapters import adapt, load_adapted, save_adapters
 from support.tiny_models import load_model, save_model
@@ -39,7 +40,10 @@ def check_against_peft(label, model, folder, outputs, bound):
         assert errors(model, rows).max() > 0.1  # The adapter matters.
 
 
-@pytest.mark.parametrize("family", ["llama", "llama-biases", "qwen3"])
+@pytest.mark.parametrize(
+    "family",
+    ["llama-biases", *(pytest.param(name, marks=pytest.mark.long) for name in ("llama", "qwen3"))],
+)
 def test_a_tiny_model_matches_with_every_kind_of_config(family, tmp_path):
     model = save_model(family, tmp_path)
     flags = ["--dtype", "float32", *save_adapters(model, tmp_path)]
@@ -78,12 +82,11 @@ def test_the_dense_mlps_among_experts_match_the_merged_model(tmp_path):
 
 def test_the_default_model_matches(default_model, tmp_path):
     model = load_model(default_model)
-    configs = {
-        "rank-16": {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"},
-        "rslora": tiny_adapters.CONFIGS["patterns"] | {"use_rslora": True},
-    }
+    configs = {"rank-16": {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}}
+    if LONG:
+        configs["rslora"] = tiny_adapters.CONFIGS["patterns"] | {"use_rslora": True}
     flags = save_adapters(model, tmp_path, configs, strength=0.1)
-    rows = [{"messages": messages} for messages in CONVERSATIONS[:2]]
+    rows = [{"messages": messages} for messages in CONVERSATIONS[: 2 if LONG else 1]]
     outputs = run_mixed(rows, configs, "-m", default_model, "--dtype", "float32", *flags)
     check_against_peft("the default model", model, tmp_path, outputs, 1e-3)
 

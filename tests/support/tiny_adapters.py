@@ -18,7 +18,7 @@ CONFIGS = {
         "lora_alpha": 4,
         "target_modules": [*ATTENTION, *MLP, "lm_head"],
         "rank_pattern": {"^model.layers.1.mlp.up_proj": 1, "p_proj": 2, "up_proj": 9},
-        "alpha_pattern": {r"layers\.[02]\.self_attn\.[kv]_proj": 0.5, "lm_head": 2},
+        "alpha_pattern": {r"layers\.[02]\.self_attn\.[kv]_proj": 0.5, "k_proj": 3, "lm_head": 2},
     },
     "some-layers": {
         "r": 7,
