@@ -107,7 +107,9 @@ void Adapters::shrink(const Step& step, const AdapterRows::Tile& tile,
 void Adapters::expand(const Step& step, int64_t panel, Range block, float* terms,
                       float* sums) const {
   const AdapterRows& sorted = rows(step);
-  std::fill_n(terms + block.begin * kPanelWidth, block.size() * kPanelWidth, -0.0F);
+  // Row by row, since at -O2 g++ vectorises only a fill of known length.
+  for (int64_t row = block.begin; row < block.end; ++row)
+    std::fill_n(terms + row * kPanelWidth, kPanelWidth, -0.0F);
   const int64_t next_panel = std::min(panel + 1, panel_count(outputs_) - 1);
   for (const AdapterRows::Tile& tile : sorted.tiles()) {
     // An adapter's rows are in order. Terms for some outside the block do no harm.
