@@ -14,7 +14,7 @@ include(Targets)
 
 # Each folder may use only those before it; scripts/check_layers.py holds us to that.
 foreach(folder base tensor comm platform cpu weights layers models text image sched worker engine
-               cli)
+               server cli)
   if(EXISTS "${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt")
     add_subdirectory(src/${folder})
   endif()

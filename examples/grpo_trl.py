@@ -1,6 +1,6 @@
-"""TRL's GRPOTrainer, with its rollouts from a VerlEngine. See docs/rl.md.
+"""TRL's GRPOTrainer, with its rollouts from a VerlEngine or a server. See docs/rl.md.
 
-torchrun --standalone --nproc-per-node 1 examples/grpo_trl.py
+torchrun --standalone --nproc-per-node 1 examples/grpo_trl.py [--server http://127.0.0.1:8000]
 """
 
 import argparse
@@ -13,18 +13,31 @@ from grpo_task import ANSWER_TOKENS, make_problem, reward
 from torch.distributed.device_mesh import init_device_mesh
 from trl import GRPOConfig, GRPOTrainer  # type: ignore[attr-defined]
 
-from lockstep import VerlEngine
+from lockstep import Client, VerlEngine
 
 
-class EngineRollout:
-    """A `rollout_func`. TRL gives each rank its own prompts, so each has its own engine."""
+def own_engine(model: str) -> VerlEngine:
+    """TRL gives each rank its own prompts, so each has its own engine."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size(), 1), mesh_dim_names=("dp", "tp"))
+    return VerlEngine(mesh["tp"], model_path=model, load_format="dummy", random_seed=0)
 
-    def __init__(self, model: str) -> None:
-        mesh = init_device_mesh("cpu", (dist.get_world_size(), 1), mesh_dim_names=("dp", "tp"))
-        self.engine = VerlEngine(mesh["tp"], model_path=model, load_format="dummy", random_seed=0)
+
+class Rollout:
+    """A `rollout_func`."""
+
+    def __init__(self, engine: VerlEngine | Client) -> None:
+        self.engine = engine
+
+    def send_weights(self, weights: dict[str, Any]) -> None:
+        if isinstance(self.engine, VerlEngine):
+            self.engine.update_weights_from_tensor(weights)
+            return
+        if dist.get_rank() == 0:  # All ranks share the server.
+            self.engine.update_weights(weights)
+        dist.barrier()
 
     def __call__(self, prompts: list[str], trainer: Any) -> dict[str, Any]:
-        self.engine.update_weights_from_tensor(trainer.model.state_dict())
+        self.send_weights(trainer.model.state_dict())
         # TRL has repeated each prompt num_generations times, and each request gets its own seed.
         prompt_ids = trainer.processing_class(prompts)["input_ids"]
         params = {
@@ -53,6 +66,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--output-dir", default="grpo-trl")
+    parser.add_argument("--server", help="the URL of a `lockstep serve --enable-control`")
     args = parser.parse_args()
 
     dist.init_process_group("gloo")
@@ -76,7 +90,7 @@ def main() -> None:
         args=config,
         train_dataset=Dataset.from_dict({"prompt": prompts, "answer": answers}),
         reward_funcs=names_last_word,
-        rollout_func=EngineRollout(args.model),
+        rollout_func=Rollout(Client(args.server) if args.server else own_engine(args.model)),
     )
     trainer.train()
     dist.destroy_process_group()

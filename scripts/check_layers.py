@@ -9,9 +9,10 @@ from pathlib import Path
 # The folders of src/, lowest first. Public headers are open to all.
 LAYERS = [
     *("base", "tensor", "comm", "platform", "cpu", "weights", "layers", "models"),
-    *("text", "image", "sched", "worker", "engine", "cli", "server"),
+    *("text", "image", "sched", "worker", "engine", "server", "cli"),
 ]
-ON_BASE_ALONE = {"text", "sched", "cli", "server"}
+# These may include only base and what is listed.
+NARROWED: dict[str, set[str]] = {"text": set(), "sched": set(), "server": set(), "cli": {"server"}}
 # All other code reaches the built-in platform as it would a plugin.
 PLATFORM_LIST = Path("src/engine/platforms.cpp")
 
@@ -25,8 +26,8 @@ def allowed_layers(source: Path) -> set[str]:
     if source.parts[0] != "src":
         return set()
     layer = source.parts[1]
-    if layer in ON_BASE_ALONE:
-        return {"base", layer}
+    if layer in NARROWED:
+        return {"base", layer} | NARROWED[layer]
     below = set(LAYERS[: LAYERS.index(layer)])
     if source != PLATFORM_LIST:
         below.discard("cpu")

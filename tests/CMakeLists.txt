@@ -20,8 +20,10 @@ function(lockstep_test name)
 endfunction()
 
 foreach(folder base tensor comm platform cpu weights layers models text image sched worker engine
-               cli)
+               server cli)
   if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt")
     add_subdirectory(${folder})
   endif()
 endforeach()
+
+add_subdirectory(fuzz)

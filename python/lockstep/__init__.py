@@ -12,6 +12,7 @@ from lockstep._core import (
     NotServing,
     __version__,
 )
+from lockstep.client import Client
 from lockstep.inputs import TextPrompt, TokensPrompt
 from lockstep.llm import LLM
 from lockstep.lora import LoRARequest
@@ -22,6 +23,7 @@ from lockstep.weights import WeightUpdate, digest, send_weights
 # VerlEngine is left out, so that `from lockstep import *` works without torch.
 __all__ = [
     "LLM",
+    "Client",
     "CommError",
     "CompletionOutput",
     "EngineError",

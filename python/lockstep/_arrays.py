@@ -64,13 +64,17 @@ def to_tensor(array: Array, what: str = "the array") -> _core.Tensor:
         raise _core.InvalidArgument(f"{what} cannot be used: {error}") from None
 
 
+def checked_tensor(name: str, array: Array) -> _core.Tensor:
+    if not isinstance(name, str):
+        raise _core.InvalidArgument(f"a tensor's name must be a str, not {type(name).__name__}")
+    return to_tensor(array, f'the tensor "{name}"')
+
+
 def named_tensor(
     name: str, array: Array, shard: tuple[Sequence[int], Sequence[int]] | None = None
 ) -> _core.NamedTensor:
     """`shard` is the whole tensor's shape, and the offset of `array` in it."""
-    if not isinstance(name, str):
-        raise _core.InvalidArgument(f"a tensor's name must be a str, not {type(name).__name__}")
-    return _core.NamedTensor(name, to_tensor(array, f'the tensor "{name}"'), shard)
+    return _core.NamedTensor(name, checked_tensor(name, array), shard)
 
 
 def to_torch(tensor: _core.Tensor) -> Array:

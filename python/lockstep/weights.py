@@ -13,14 +13,19 @@ NamedTensors = Mapping[str, Array] | Iterable[tuple[str, Array]]
 AnyHost = _launch.Host | _launch.LaunchedHost
 
 
-def each_tensor(named_tensors: NamedTensors) -> Iterator[_core.NamedTensor]:
+def each_pair(named_tensors: NamedTensors) -> Iterator[tuple[str, Array]]:
     pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
     for pair in pairs:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise _core.InvalidArgument(
                 f"expected pairs of a name and a tensor, but got a {type(pair).__name__}"
             )
-        yield _arrays.named_tensor(*pair)
+        yield pair[0], pair[1]
+
+
+def each_tensor(named_tensors: NamedTensors) -> Iterator[_core.NamedTensor]:
+    for name, array in each_pair(named_tensors):
+        yield _arrays.named_tensor(name, array)
 
 
 def digest(

@@ -15,8 +15,9 @@ lockstep_module(cli
     resident_memory.cpp
     result_format.cpp
     row.cpp
+    serve.cpp
     signals.cpp
-  DEPENDS lockstep_base lockstep::comm lockstep::lockstep)
+  DEPENDS lockstep_base lockstep_server lockstep::comm lockstep::lockstep)
 target_link_libraries(lockstep_cli PRIVATE CLI11::CLI11)
 
 add_executable(lockstep_program main.cpp)

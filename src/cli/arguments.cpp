@@ -13,6 +13,7 @@
 #include "cli/commands.h"
 #include "cli/option_names.h"
 #include "cli/output.h"
+#include "cli/signals.h"
 #include "lockstep/comm/world.h"
 #include "lockstep/engine.h"
 
@@ -207,10 +208,12 @@ void add_sampling_flags(CLI::App& command, SamplingParams& params) {
 }
 
 // Under a launcher, only the first process runs a command. The others lend it their ranks.
+bool follows(const EngineOptions& options) {
+  return options.external_launcher && comm::read_launch_environment().world.rank != 0;
+}
+
 int lead_or_follow(const EngineOptions& options, const std::function<int()>& command) {
-  if (!options.external_launcher || comm::read_launch_environment().world.rank == 0) {
-    return command();
-  }
+  if (!follows(options)) return command();
   follow_engine(options);
   return kExitDone;
 }
@@ -219,6 +222,7 @@ int lead_or_follow(const EngineOptions& options, const std::function<int()>& com
 struct Arguments {
   EngineOptions engine;
   GenerateOptions generate;
+  server::ServerOptions server;
   BenchOptions bench;
   BenchCommOptions bench_comm;
   bool json = false;
@@ -256,6 +260,38 @@ void add_generate(CLI::App& app, Arguments& arguments) {
     }
     arguments.run = [job = arguments.generate, engine = arguments.engine] {
       return lead_or_follow(engine, [&] { return generate(job, engine); });
+    };
+  });
+}
+
+void add_serve(CLI::App& app, Arguments& arguments) {
+  server::ServerOptions& o = arguments.server;
+  CLI::App& command = *app.add_subcommand("serve", "Serve OpenAI's and SGLang's routes over HTTP");
+  Flags flags(command, "Options");
+  flags.add("--host", o.host, "The address to listen on");
+  flags.add("--port", o.port, "0 takes a free one, and logs it");
+  flags.add("--api-key", o.access.api_key, "What clients must send (LOCKSTEP_API_KEY)")
+      ->option_text("KEY");
+  flags.add("--served-model-name", o.model_name, "What clients call the model (--model)")
+      ->option_text("NAME");
+  flags.add("--enable-control", o.access.enable_control, "Allow weight updates, sleep and pause");
+  flags.add("--max-body-bytes", o.limits.max_body_bytes, "Of any request but a weight upload");
+  flags.add("--max-logprobs", o.limits.max_logprobs, "Top tokens per position; -1 is no limit");
+  flags.add("--max-queued-requests", o.limits.max_queued_requests, "Samples under way at once");
+  flags.add("--client-timeout", o.client_timeout, "Seconds that a client may be silent");
+  flags.add("--drain-timeout", o.drain_timeout, "Seconds from SIGTERM to aborting requests");
+  add_engine_flags(command, arguments.engine);
+
+  command.callback([&arguments, &command, &o] {
+    // As with --api-key "$UNSET": serving without a key is not what was meant.
+    if (command.count("--api-key") > 0 && o.access.api_key.empty())
+      fail<InvalidArgument>("--api-key is empty");
+    if (command.count("--logprobs-mode") > 0)
+      o.sglang_logprobs_mode = arguments.engine.logprobs_mode;
+    arguments.run = [options = o, engine = arguments.engine] {
+      // A launcher passes SIGTERM on to all, and the first process needs the others to drain.
+      if (follows(engine)) defer_termination();
+      return lead_or_follow(engine, [&] { return serve(options, engine); });
     };
   });
 }
@@ -329,6 +365,7 @@ std::function<int()> parse_arguments(int argc, const char* const* argv) {
   app.set_version_flag("--version", [] { return "lockstep " + system_info().version; });
   app.require_subcommand(0, 1);
   add_generate(app, arguments);
+  add_serve(app, arguments);
   add_bench(app, arguments);
   add_info(app, arguments);
   try {

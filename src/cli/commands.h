@@ -8,6 +8,7 @@
 #include "cli/input.h"
 #include "lockstep/options.h"
 #include "lockstep/request.h"
+#include "server/server.h"
 
 /// The program's commands. Each returns an exit status, or throws.
 namespace lockstep::cli {
@@ -37,6 +38,8 @@ struct GenerateOptions {
 };
 
 int generate(const GenerateOptions& options, EngineOptions engine_options);
+
+int serve(server::ServerOptions options, const EngineOptions& engine_options);
 
 struct BenchOptions {
   std::vector<std::string> workloads;  ///< Empty for all.

@@ -20,6 +20,10 @@ void on_interrupt(int signal) {
   ::alarm(kGraceSeconds);
 }
 
+void on_termination(int signal) {
+  if (pending_status.exchange(128 + signal) != 0) ::_exit(pending_status);
+}
+
 }  // namespace
 
 void install_signal_handlers() {
@@ -30,6 +34,8 @@ void install_signal_handlers() {
 }
 
 void defer_interrupts() { deferring = true; }
+
+void defer_termination() { std::signal(SIGTERM, on_termination); }
 
 int interrupt_status() { return pending_status; }
 

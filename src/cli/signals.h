@@ -11,6 +11,9 @@ void install_signal_handlers();
 /// stop in good order. It still ends at a second signal, or if stopping takes a second.
 void defer_interrupts();
 
+/// From now on the first SIGTERM only sets interrupt_status(), however long stopping takes.
+void defer_termination();
+
 /// The exit status that a deferred signal asks for, or 0.
 int interrupt_status();
 

@@ -70,10 +70,11 @@ SafetensorsReader::SafetensorsReader(Read read)
 SafetensorsReader::~SafetensorsReader() = default;
 
 std::vector<NamedTensor> SafetensorsReader::outline() const {
+  static constexpr double kScalar = 0;  // It has no empty shard, and no model has one as a weight.
   std::vector<NamedTensor> tensors;
   tensors.reserve(state_->entries.size());
   for (const weights::HeaderEntry& entry : state_->entries)
-    tensors.push_back(rows_of(entry, 0, 0, nullptr));
+    tensors.push_back(rows_of(entry, 0, 0, &kScalar));
   return tensors;
 }
 

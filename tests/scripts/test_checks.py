@@ -23,6 +23,8 @@ def script(name, *args):
         ("src/sched/a.cpp", "tensor/x.h", False),
         ("src/cli/a.cpp", "base/x.h", True),
         ("src/cli/a.cpp", "layers/x.h", False),
+        ("src/cli/a.cpp", "server/x.h", True),
+        ("src/server/a.cpp", "layers/x.h", False),
         ("src/cpu/kernels/a.cpp", "cpu/x.h", True),
         ("src/engine/platforms.cpp", "cpu/x.h", True),
         ("src/engine/a.cpp", "cpu/x.h", False),
@@ -31,7 +33,7 @@ def script(name, *args):
     ],
 )
 def test_layers(tmp_path, source, include, allowed):
-    files = {f"src/{layer}/x.h": "" for layer in ("base", "tensor", "cpu", "layers")}
+    files = {f"src/{layer}/x.h": "" for layer in ("base", "tensor", "cpu", "layers", "server")}
     for name, text in (files | {source: f'#include "{include}"\n'}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)

@@ -1,0 +1,35 @@
+# What a stranger's bytes reach first. It needs no engine, so that it can be fuzzed alone.
+lockstep_module(protocol
+  SOURCES
+    protocol/access.cpp
+    protocol/fields.cpp
+    protocol/job.cpp
+    protocol/messages.cpp
+    protocol/openai_requests.cpp
+    protocol/sglang_requests.cpp
+    protocol/target.cpp
+  DEPENDS lockstep_base)
+
+lockstep_module(server
+  SOURCES
+    control_routes.cpp
+    generation.cpp
+    generation_queue.cpp
+    generation_routes.cpp
+    http/connection.cpp
+    http/event_loop.cpp
+    http/exchange.cpp
+    http/listener.cpp
+    http/worker_pool.cpp
+    info_routes.cpp
+    metrics.cpp
+    replies/errors.cpp
+    replies/openai_format.cpp
+    replies/openai_logprobs.cpp
+    replies/sglang_format.cpp
+    replies/token_names.cpp
+    router.cpp
+    server.cpp
+    weight_uploads.cpp
+  DEPENDS lockstep_protocol lockstep::lockstep)
+target_link_libraries(lockstep_server PRIVATE Boost::headers)

@@ -1,0 +1,94 @@
+#include "server/protocol/openai_requests.h"
+#include "server/protocol/sglang_requests.h"
+#include "server/protocol/target.h"
+#include "server/replies/openai_format.h"
+#include "server/replies/sglang_format.h"
+#include "server/routes.h"
+
+namespace lockstep::server {
+namespace {
+
+using ParseOrder = Order (*)(const Json& body, const Services& services);
+
+Catalog catalog_of(const Services& services) {
+  const Engine& engine = services.engine;
+  return {.model_name = services.options.model_name,
+          .adapters = engine.adapters(),
+          .max_model_len = engine.plan().max_model_len,
+          .takes_images = engine.plan().takes_images,
+          .sglang_logprobs_mode = services.options.sglang_logprobs_mode,
+          .limits = services.options.limits,
+          .tokenize = std::bind_front(&Engine::tokenize, &engine)};
+}
+
+template <auto kParse>
+Order openai_order(const Json& body, const Services& services) {
+  auto [job, style] = kParse(body, catalog_of(services));
+  return {std::move(job), openai_format(std::move(style), services.token_names)};
+}
+
+Order sglang_order(const Json& body, const Services& services) {
+  auto [job, items, is_batch] = parse_generate(body, catalog_of(services));
+  return {std::move(job), sglang_format(std::move(items), is_batch)};
+}
+
+// As in vLLM, a chat's images count as their placeholders.
+std::string text_to_tokenize(Fields& fields, const Catalog& catalog, const Engine& engine) {
+  std::optional<std::string> prompt = fields.text("prompt");
+  if (prompt.has_value() != fields.take("messages").is_null())
+    fail<InvalidArgument>("give either prompt or messages");
+  std::vector<Image> unused;
+  return prompt ? std::move(*prompt)
+                : engine.apply_chat_template(read_chat(fields, catalog, unused));
+}
+
+Json tokenize(Fields& fields, const Services& services) {
+  const Catalog catalog = catalog_of(services);
+  catalog.adapter_of(fields.text("model"));
+  const std::string text = text_to_tokenize(fields, catalog, services.engine);
+  const bool add_special_tokens =
+      fields.flag("add_special_tokens", fields.take("messages").is_null());
+  const bool return_names = fields.flag("return_token_strs");
+  fields.refuse_others();
+
+  const std::vector<TokenId> tokens = services.engine.tokenize(text, add_special_tokens);
+  Json reply = Json::Object{{"count", tokens.size()}, {"max_model_len", catalog.max_model_len}};
+  reply.set("tokens", tokens);
+  if (!return_names) return reply;
+  Json::Array names;
+  for (const TokenId token : tokens) names.emplace_back(services.token_names.name(token));
+  reply.set("token_strs", std::move(names));
+  return reply;
+}
+
+Json detokenize(Fields& fields, const Services& services) {
+  catalog_of(services).adapter_of(fields.text("model"));
+  const Json& given = fields.require("tokens");
+  const std::vector<TokenId> tokens = under_key("tokens", [&] { return parse_token_ids(given); });
+  const bool skip_special_tokens = fields.flag("skip_special_tokens");
+  fields.refuse_others();
+  return Json::Object{{"prompt", services.engine.detokenize(tokens, skip_special_tokens)}};
+}
+
+}  // namespace
+
+void add_generation_routes(Router& router, Services& services, GenerationQueue& queue) {
+  const auto add = [&](const char* path, ParseOrder parse) {
+    const auto on_body = [&services, &queue, parse](const ExchangePtr& exchange, std::string body) {
+      queue.add(exchange, [&services, parse, exchange, text = std::move(body)] {
+        return parse(parse_arguments(exchange->head().target, text), services);
+      });
+    };
+    router.add_post(path, Access::kClient, on_body);
+  };
+  add("/v1/completions", openai_order<parse_completion>);
+  add("/v1/chat/completions", openai_order<parse_chat_completion>);
+  add("/generate", sglang_order);
+
+  router.add_json("POST", "/tokenize", Access::kClient, services.workers,
+                  [&](Fields& fields, const Exchange&) { return tokenize(fields, services); });
+  router.add_json("POST", "/detokenize", Access::kClient, services.workers,
+                  [&](Fields& fields, const Exchange&) { return detokenize(fields, services); });
+}
+
+}  // namespace lockstep::server

@@ -1,0 +1,256 @@
+// The only file that includes Beast.
+
+#include "server/http/connection.h"
+
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/beast/core/flat_buffer.hpp>
+#include <boost/beast/http/buffer_body.hpp>
+#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/read.hpp>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cctype>
+#include <limits>
+
+#include "server/protocol/limits.h"
+
+namespace lockstep::server {
+namespace {
+
+namespace asio = boost::asio;
+namespace http = boost::beast::http;
+
+using ErrorCode = boost::system::error_code;
+using Socket = asio::basic_stream_socket<asio::ip::tcp, asio::io_context::executor_type>;
+using Parser = http::request_parser<http::buffer_body>;
+
+// Beast reads no more at a time than its buffer has room for. It also bounds a chunk's header.
+constexpr size_t kInputBytes = 64 << 10;
+
+RequestHead head_of(const Parser& parser) {
+  const auto& message = parser.get();
+  RequestHead head{std::string(message.method_string()), std::string(message.target())};
+  for (const auto& field : message) {
+    std::string name(field.name_string());
+    std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+    head.headers[name] = std::string(field.value());
+  }
+  if (const auto length = parser.content_length()) head.content_length = *length;
+  if (parser.is_done()) head.content_length = 0;
+  return head;
+}
+
+class BeastConnection final : public Connection,
+                              public Transport,
+                              public std::enable_shared_from_this<BeastConnection> {
+ public:
+  BeastConnection(EventLoop& loop, Fd socket, const ConnectionOptions& options)
+      : options_(options), socket_(loop.context().get_executor()) {
+    ErrorCode error;
+    // The protocol matters only to a socket that Asio opens itself.
+    if (!socket_.assign(asio::ip::tcp::v4(), socket.get(), error)) socket.release();
+    peer_ = socket_.remote_endpoint(error).address().to_string();
+  }
+
+  void read_head() {
+    input_.shrink_to_fit();
+    parser_.emplace();
+    parser_->header_limit(Limits::kHeadBytes);
+    parser_->body_limit(std::numeric_limits<uint64_t>::max());  // Each route has its own.
+    idle_since_ = Clock::now();
+    read_deadline_ = Deadline::after(options_.timeout);
+    http::async_read_header(
+        socket_, input_, *parser_,
+        [self = shared_from_this()](ErrorCode error, size_t) { self->on_head(error); });
+  }
+
+  void read(std::span<std::byte> buffer, OnRead done) override {
+    if (parser_->is_done()) return done(0, nullptr);
+    if (std::exchange(expects_continue_, false)) queue("HTTP/1.1 100 Continue\r\n\r\n");
+    input_.reserve(std::min(buffer.size(), kInputBytes));
+    parser_->get().body() = {.data = buffer.data(), .size = buffer.size()};
+    read_deadline_ = Deadline::after(options_.timeout);
+    http::async_read(socket_, input_, *parser_,
+                     [self = shared_from_this(), room = buffer.size(), done = std::move(done)](
+                         ErrorCode error, size_t) { self->on_body(error, room, done); });
+  }
+
+  void send(Reply reply, bool is_stream) override {
+    is_chunked_ = is_stream && parser_->get().version() >= 11;
+    keeps_alive_ = keeps_alive_ && parser_->is_done() && parser_->keep_alive() &&
+                   parser_->get().version() >= 11;
+    is_reply_whole_ = !is_stream;
+    std::string text = format_head(reply, is_stream);
+    if (exchange_->head().method != "HEAD") text += reply.body;
+    queue(std::move(text));
+  }
+
+  void send_piece(std::string_view piece) override {
+    is_reply_whole_ = piece.empty();
+    queue(is_chunked_ ? fmt::format("{:x}\r\n{}\r\n", piece.size(), piece) : std::string(piece));
+  }
+
+  bool is_backed_up() const override { return !queued_.empty(); }
+
+  void check_deadlines() override {
+    if (is_closed() || write_deadline_.passed()) return close();
+    if (!read_deadline_.passed()) return;
+    has_timed_out_ = true;
+    socket_.cancel();  // If the read is between two of its steps, the next check gets it.
+  }
+
+  std::optional<Clock::time_point> idle_since() const override { return idle_since_; }
+  void stop_keeping_alive() override { keeps_alive_ = false; }
+  bool is_closed() const override { return !socket_.is_open(); }
+
+  void close() override {
+    ErrorCode ignored;
+    socket_.close(ignored);  // NOLINT(bugprone-unused-return-value)
+    if (exchange_) std::exchange(exchange_, nullptr)->end(/*was_delivered=*/false);
+  }
+
+ private:
+  void on_head(ErrorCode error) {
+    read_deadline_ = Deadline::never();
+    if (is_closed() || (error && !parser_->got_some())) return close();
+    idle_since_.reset();
+    exchange_ = std::make_shared<Exchange>(*this, error ? RequestHead() : head_of(*parser_), peer_);
+    expects_continue_ = boost::beast::iequals(parser_->get()[http::field::expect], "100-continue");
+    if (!error && parser_->is_done()) watch_for_departure();
+    options_.on_request(ExchangePtr(exchange_), explain(error, "head"));
+  }
+
+  void on_body(ErrorCode error, size_t room, const OnRead& done) {
+    read_deadline_ = Deadline::never();
+    if (error == http::error::need_buffer) error = {};
+    if (!error && parser_->is_done()) watch_for_departure();
+    done(room - parser_->get().body().size, explain(error, "body"));
+  }
+
+  std::exception_ptr explain(ErrorCode error, std::string_view part) const {
+    if (has_timed_out_) {
+      return std::make_exception_ptr(HttpError(
+          Status::kRequestTimeout, "the request's {} did not come within {} s (--client-timeout)",
+          part, options_.timeout.count()));
+    }
+    if (!error) return nullptr;
+    if (error == http::error::header_limit) {
+      return std::make_exception_ptr(
+          HttpError(Status::kHeadTooLarge,
+                    "the request's head is larger than the limit of {} bytes", Limits::kHeadBytes));
+    }
+    return std::make_exception_ptr(
+        HttpError(Status::kBadRequest, "the request's {} is broken: {}", part, error.message()));
+  }
+
+  // A socket that is readable and has nothing to read has been closed. If it has the next request,
+  // only a failed write can tell.
+  void watch_for_departure() {
+    const auto on_readable = [self = shared_from_this(),
+                              watched = std::weak_ptr(exchange_)](ErrorCode error) {
+      if (error || !self->exchange_ || self->exchange_ != watched.lock()) return;
+      char byte = 0;
+      const ssize_t count = ::recv(self->socket_.native_handle(), &byte, 1, MSG_PEEK);
+      if (count < 0 && errno == EAGAIN) return self->watch_for_departure();
+      if (count <= 0) self->close();
+    };
+    socket_.async_wait(Socket::wait_read, on_readable);
+  }
+
+  std::string format_head(const Reply& reply, bool is_stream) const {
+    const auto status = static_cast<unsigned>(reply.status);
+    const std::string reason(http::obsolete_reason(http::int_to_status(status)));
+    std::string head =
+        fmt::format("HTTP/1.1 {} {}\r\nContent-Type: {}\r\n", status, reason, reply.content_type);
+    for (const auto& [name, value] : reply.headers) head += fmt::format("{}: {}\r\n", name, value);
+    if (!is_stream) head += fmt::format("Content-Length: {}\r\n", reply.body.size());
+    if (is_stream) head += "Cache-Control: no-cache\r\n";
+    if (is_chunked_) head += "Transfer-Encoding: chunked\r\n";
+    if (!keeps_alive_) head += "Connection: close\r\n";
+    return head + "\r\n";
+  }
+
+  // What comes during a write goes out as one piece after it.
+  void queue(std::string bytes) {
+    if (queued_.empty()) {
+      queued_ = std::move(bytes);
+    } else {
+      queued_ += bytes;
+    }
+    if (!is_writing_) write_more();
+  }
+
+  void write_more() {
+    if (writing_.empty()) writing_.swap(queued_);
+    is_writing_ = true;
+    write_deadline_ = Deadline::after(options_.timeout);
+    socket_.async_write_some(asio::buffer(writing_) + written_,
+                             [self = shared_from_this()](ErrorCode error, size_t count) {
+                               self->on_written(error, count);
+                             });
+  }
+
+  void on_written(ErrorCode error, size_t count) {
+    is_writing_ = false;
+    write_deadline_ = Deadline::never();
+    if (error || is_closed()) return close();
+    written_ += count;
+    if (written_ < writing_.size()) return write_more();
+    std::string().swap(writing_);  // Clearing would keep a large reply's memory.
+    written_ = 0;
+    if (!queued_.empty()) return write_more();
+    if (std::exchange(is_reply_whole_, false)) end_exchange();
+  }
+
+  void end_exchange() {
+    std::exchange(exchange_, nullptr)->end(/*was_delivered=*/true);
+    if (keeps_alive_ && !has_timed_out_) return read_head();
+    ::shutdown(socket_.native_handle(), SHUT_WR);
+    idle_since_ = Clock::now();
+    write_deadline_ = Deadline::after(options_.timeout);
+    discard_input();
+  }
+
+  // Closing with unread input would reset the connection, and the client could lose the reply.
+  void discard_input() {
+    input_.clear();
+    socket_.async_read_some(input_.prepare(parser_->is_done() ? 1 << 10 : kInputBytes),
+                            [self = shared_from_this()](ErrorCode error, size_t) {
+                              error ? self->close() : self->discard_input();
+                            });
+  }
+
+  const ConnectionOptions& options_;
+  Socket socket_;
+  std::string peer_;
+  ExchangePtr exchange_;
+  std::optional<Clock::time_point> idle_since_;
+  bool keeps_alive_ = true;
+
+  boost::beast::flat_buffer input_{kInputBytes};
+  std::optional<Parser> parser_;
+  bool expects_continue_ = false;
+  Deadline read_deadline_ = Deadline::never();
+  bool has_timed_out_ = false;
+
+  std::string queued_;
+  std::string writing_;
+  size_t written_ = 0;
+  bool is_writing_ = false;
+  bool is_chunked_ = false;
+  bool is_reply_whole_ = false;
+  Deadline write_deadline_ = Deadline::never();
+};
+
+}  // namespace
+
+std::shared_ptr<Connection> Connection::start(EventLoop& loop, Fd socket,
+                                              const ConnectionOptions& options) {
+  const auto connection = std::make_shared<BeastConnection>(loop, std::move(socket), options);
+  connection->read_head();
+  return connection;
+}
+
+}  // namespace lockstep::server

@@ -1,0 +1,67 @@
+#include <ctime>
+
+#include "server/routes.h"
+
+namespace lockstep::server {
+namespace {
+
+Json list_models(const Services& services, int64_t created) {
+  const std::string& base = services.options.model_name;
+  const auto card = [&](const std::string& name, Json parent) -> Json {
+    return Json::Object{{"id", name},
+                        {"object", "model"},
+                        {"created", created},
+                        {"owned_by", "lockstep"},
+                        {"parent", std::move(parent)},
+                        {"max_model_len", services.engine.plan().max_model_len}};
+  };
+  Json::Array models;
+  models.push_back(card(base, nullptr));
+  for (const AdapterInfo& adapter : services.engine.adapters()) {
+    models.push_back(card(adapter.name, base));
+  }
+  return Json::Object{{"object", "list"}, {"data", std::move(models)}};
+}
+
+Json describe_tokenizer(const Engine& engine) {
+  const TokenizerInfo info = engine.tokenizer_info();
+  Json reply = Json::Object{{"eos_token", nullptr}, {"bos_token", nullptr}, {"pad_token", nullptr}};
+  for (const auto& [name, text] : info.special_tokens) reply.set(name, text);
+  reply.set("chat_template", info.chat_template.empty() ? Json() : Json(info.chat_template));
+  return reply;
+}
+
+}  // namespace
+
+const char* state_of(const Engine& engine) try {
+  engine.check_serving();
+  return "ok";
+} catch (const NotServing&) {
+  if (engine.is_sleeping()) return "asleep";
+  return engine.is_paused() ? "paused" : "missing_weights";
+}
+
+void add_info_routes(Router& router, Services& services) {
+  const Engine& engine = services.engine;
+  // 200 in every state that a trainer can bring about, or a supervisor would restart the server.
+  router.add("GET", "/health", Access::kAnyone, [&](const ExchangePtr& exchange) {
+    exchange->reply({.body = Json(Json::Object{{"status", state_of(engine)}}).dump()});
+  });
+  router.add("GET", "/metrics", Access::kClient, [&](const ExchangePtr& exchange) {
+    exchange->reply({.body = services.metrics.print(engine),
+                     .content_type = "text/plain; version=0.0.4; charset=utf-8"});
+  });
+  router.add_status("/v1/models",
+                    [&, created = std::time(nullptr)] { return list_models(services, created); });
+  router.add_status("/tokenizer_info", [&] { return describe_tokenizer(engine); });
+
+  const auto add_value = [&](const char* path, const char* key, const std::function<Json()>& get) {
+    router.add_status(path, [key, get] { return Json(Json::Object{{key, get()}}); });
+  };
+  add_value("/get_world_size", "world_size", [&] { return engine.plan().ranks.size(); });
+  add_value("/get_weight_version", "weight_version", [&] { return engine.weight_version(); });
+  add_value("/is_sleeping", "is_sleeping", [&] { return engine.is_sleeping(); });
+  add_value("/is_paused", "is_paused", [&] { return engine.is_paused(); });
+}
+
+}  // namespace lockstep::server

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+
+#include "base/json.h"
+#include "base/request_fields.h"
+
+namespace lockstep::server {
+
+/// Reads the members of a request's object, and refuses those that nobody has read. Null counts as
+/// absent. Calls throw InvalidArgument, naming the key.
+class Fields {
+ public:
+  /// The object, or null for an empty one, must outlive this.
+  explicit Fields(const Json& object);
+  explicit Fields(Json&&) = delete;
+
+  const Json& take(std::string_view key);
+  /// Of two names for one field.
+  const Json& take_either(std::string_view key, std::string_view other_key);
+  const Json& require(std::string_view key);
+
+  bool flag(std::string_view key, bool fallback = false);
+  std::optional<int> integer(std::string_view key);
+  std::optional<std::string> text(std::string_view key);
+
+  /// Fields that only label a request, and cannot change its result.
+  void skip(std::initializer_list<std::string_view> keys);
+  /// Unsupported fields: an object that lists for each the values that mean "off".
+  void allow_neutral(const Json& neutral_values);
+  void refuse_others() const;
+
+ private:
+  template <typename Convert>
+  auto read(std::string_view key, const Convert& convert) {
+    const Json& value = take(key);
+    using Value = decltype(convert(value));
+    if (value.is_null()) return std::optional<Value>();
+    return std::optional<Value>(under_key(key, [&] { return convert(value); }));
+  }
+
+  const Json& object_;
+  std::set<std::string, std::less<>> taken_;
+};
+
+/// Throws InvalidArgument unless it is an integer that fits.
+int to_int(const Json& value);
+
+}  // namespace lockstep::server

@@ -1,0 +1,120 @@
+#include "server/protocol/job.h"
+
+#include <algorithm>
+#include <random>
+
+#include "base/error.h"
+#include "base/request_fields.h"
+#include "server/protocol/http_error.h"
+
+namespace lockstep::server {
+namespace {
+
+void check_top_logprobs(std::optional<int> count, int limit) {
+  if (!count || limit < 0 || (*count >= 0 && *count <= limit)) return;
+  fail<InvalidArgument>(
+      "the request asks for {} top log-probabilities; the limit is {} (--max-logprobs)", *count,
+      limit);
+}
+
+// At most. -1 for all is left to the engine, which knows the vocabulary and has its own limit.
+double logprobs_in_reply(const Request& request, int max_model_len) {
+  const SamplingParams& params = request.params;
+  const auto per_position = [&](std::optional<int> top) {
+    return top ? 1.0 + std::max(*top, 0) + static_cast<double>(params.logprob_token_ids.size()) : 0;
+  };
+  const auto* tokens = std::get_if<std::vector<TokenId>>(&request.prompt);
+  const bool has_length = tokens != nullptr && request.images.empty();
+  const double prompt = has_length ? static_cast<double>(tokens->size()) : max_model_len;
+  const double output = std::clamp(params.max_tokens, 0, max_model_len);
+  return params.n *
+         (prompt * per_position(params.prompt_logprobs) + output * per_position(params.logprobs));
+}
+
+double expanded_bytes(const Request& request) {
+  constexpr size_t kMapNodeBytes = 48;
+  const SamplingParams& params = request.params;
+  size_t per_sample = params.logit_bias.size() * kMapNodeBytes;
+  per_sample += (params.stop_token_ids.size() + params.logprob_token_ids.size()) * sizeof(TokenId);
+  for (const std::string& stop : params.stop) per_sample += sizeof(std::string) + stop.size();
+  size_t per_prompt = request.cache_salt.size();
+  for (const Image& image : request.images) {
+    per_prompt += sizeof image + std::get<ImageReference>(image).text.size();
+  }
+  return static_cast<double>(per_prompt + per_sample * params.n);
+}
+
+}  // namespace
+
+std::string Catalog::adapter_of(const std::optional<std::string>& model) const {
+  if (!model || model->empty() || *model == model_name) return "";
+  if (std::ranges::find(adapters, *model, &AdapterInfo::name) != adapters.end()) return *model;
+  throw HttpError(Status::kNotFound, "the model {} does not exist; /v1/models lists those that do",
+                  Json(*model).excerpt());
+}
+
+void Job::add(Query query, const Catalog& catalog) {
+  constexpr size_t kMaxIdBytes = 256;
+  if (query.id.size() > kMaxIdBytes)
+    fail<InvalidArgument>("a request's id is longer than the limit of {} bytes", kMaxIdBytes);
+  const SamplingParams& params = query.request.params;
+  if (params.n < 1 || params.n > Limits::kSamplesPerPrompt) {
+    fail<InvalidArgument>("n is {}; it must be from 1 to the limit of {}", params.n,
+                          Limits::kSamplesPerPrompt);
+  }
+  check_top_logprobs(params.logprobs, catalog.limits.max_logprobs);
+  check_top_logprobs(params.prompt_logprobs, catalog.limits.max_logprobs);
+
+  samples_ += params.n;
+  if (samples_ > catalog.limits.max_queued_requests) {
+    fail<InvalidArgument>(
+        "prompts x n is more than the queue's limit of {} (--max-queued-requests)",
+        catalog.limits.max_queued_requests);
+  }
+  logprobs_ += logprobs_in_reply(query.request, catalog.max_model_len);
+  if (logprobs_ > Limits::kLogprobsPerReply) {
+    fail<InvalidArgument>("the reply could hold more than the limit of {} log-probabilities",
+                          Limits::kLogprobsPerReply);
+  }
+  expanded_bytes_ += expanded_bytes(query.request);
+  if (expanded_bytes_ > Limits::kExpandedBytes) {
+    fail<InvalidArgument>(
+        "the images, biases and stop lists of all samples take more than the limit of {} MiB",
+        Limits::kExpandedBytes >> 20);
+  }
+  queries_.push_back(std::move(query));
+}
+
+Prompts::Prompts(const Json& given) {
+  if (!given.is_string() && !given.is_array()) {
+    fail<InvalidArgument>("expected a text, token ids or a list of either, not {}",
+                          given.excerpt());
+  }
+  is_batch = given.is_array() && !given.as_array().empty() && !given.as_array()[0].is_number();
+  if (!is_batch) {
+    items.push_back(&given);
+    return;
+  }
+  if (given.as_array().size() > Limits::kPrompts) {
+    fail<InvalidArgument>("there are {} prompts; the limit is {} prompts per request",
+                          given.as_array().size(), Limits::kPrompts);
+  }
+  for (const Json& item : given.as_array()) items.push_back(&item);
+}
+
+std::vector<TokenId> tokens_of(const Json& prompt, const Catalog& catalog,
+                               bool add_special_tokens) {
+  if (prompt.is_string()) return catalog.tokenize(prompt.as_string(), add_special_tokens);
+  return parse_token_ids(prompt);
+}
+
+std::string random_id() {
+  thread_local std::mt19937_64 bits = [] {
+    std::random_device entropy;
+    std::seed_seq seeds{entropy(), entropy(), entropy(), entropy()};
+    return std::mt19937_64(seeds);
+  }();
+  return fmt::format("{:016x}{:016x}", bits(), bits());
+}
+
+}  // namespace lockstep::server

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json.h"
+#include "lockstep/adapters.h"
+#include "lockstep/request.h"
+#include "server/protocol/limits.h"
+
+namespace lockstep::server {
+
+/// What reading a request needs to know of the server and its engine.
+struct Catalog {
+  std::string model_name;
+  std::vector<AdapterInfo> adapters;
+  int max_model_len = 0;
+  bool takes_images = false;
+  std::optional<LogprobsMode> sglang_logprobs_mode;
+  Limits limits;
+  std::function<std::vector<TokenId>(std::string_view text, bool add_special_tokens)> tokenize;
+
+  /// The adapter that a model's name stands for, or "" for the base model. Throws HttpError.
+  std::string adapter_of(const std::optional<std::string>& model) const;
+};
+
+/// One prompt of a request's body.
+struct Query {
+  std::string id;  ///< What /abort_request knows it by.
+  Request request;
+};
+
+/// The queries of one body, held to the limits as they are added.
+class Job {
+ public:
+  /// Throws InvalidArgument, naming the limit.
+  void add(Query query, const Catalog& catalog);
+
+  std::vector<Query>& queries() { return queries_; }
+  const std::vector<Query>& queries() const { return queries_; }
+  int64_t samples() const { return samples_; }
+
+  bool stream = false;
+
+ private:
+  std::vector<Query> queries_;
+  int64_t samples_ = 0;
+  double logprobs_ = 0;
+  double expanded_bytes_ = 0;
+};
+
+/// A text or a list of ids, or a list of either.
+struct Prompts {
+  /// It must outlive this. Throws InvalidArgument.
+  explicit Prompts(const Json& given);
+
+  std::vector<const Json*> items;
+  bool is_batch = false;
+};
+
+std::vector<TokenId> tokens_of(const Json& prompt, const Catalog& catalog, bool add_special_tokens);
+
+/// 32 hexadecimal digits.
+std::string random_id();
+
+}  // namespace lockstep::server

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "lockstep/request.h"
+
+namespace lockstep::server {
+
+/// Over all the prompts of one request.
+struct Usage {
+  int64_t prompt_tokens = 0;
+  int64_t completion_tokens = 0;
+  int64_t cached_tokens = 0;
+  int64_t weight_version = 0;  ///< The latest.
+};
+
+/// What is new of one query's output.
+struct News {
+  size_t query = 0;
+  RequestOutput output;
+  double seconds = 0;  ///< From the request's arrival to the latest of it.
+};
+
+/// Turns one request's outputs into JSON: all at once, or as the events of a stream.
+class ReplyFormat {
+ public:
+  virtual ~ReplyFormat() = default;
+
+  virtual std::string whole(std::vector<News> all, const Usage& usage) = 0;
+  virtual std::vector<std::string> events(News news) = 0;
+  virtual std::vector<std::string> last_events(const Usage& usage) = 0;
+};
+
+}  // namespace lockstep::server

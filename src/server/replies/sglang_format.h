@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "server/protocol/sglang_requests.h"
+#include "server/replies/reply_format.h"
+
+namespace lockstep::server {
+
+/// The replies of VerlEngine.generate(). As in SGLang, each event of a stream has all of its sample
+/// so far.
+std::unique_ptr<ReplyFormat> sglang_format(std::vector<SglangItem> items, bool is_batch);
+
+}  // namespace lockstep::server

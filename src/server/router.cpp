@@ -1,0 +1,103 @@
+#include "server/router.h"
+
+#include "base/log.h"
+#include "server/protocol/target.h"
+#include "server/replies/errors.h"
+
+namespace lockstep::server {
+namespace {
+
+void reply_to_errors(Exchange& exchange, const Task& handle) {
+  try {
+    handle();
+  } catch (const std::exception&) {
+    exchange.reply(error_reply(std::current_exception()));
+  }
+}
+
+Reply method_not_allowed(const std::string& allowed) {
+  Reply reply = error_reply(std::make_exception_ptr(
+      HttpError(Status::kMethodNotAllowed, "this route takes {}", allowed)));
+  reply.headers.emplace_back("Allow", allowed);
+  return reply;
+}
+
+}  // namespace
+
+void Router::add(const std::string& method, const std::string& path, Access access,
+                 Handler handler) {
+  routes_[path][method] = {access, std::move(handler)};
+}
+
+void Router::add_status(const std::string& path, const std::function<Json()>& describe) {
+  add("GET", path, Access::kClient,
+      [describe](const ExchangePtr& exchange) { exchange->reply({.body = describe().dump()}); });
+}
+
+void Router::add_post(const std::string& path, Access access, const BodyHandler& handler) {
+  add("POST", path, access, with_body(handler));
+}
+
+void Router::add_json(const std::string& method, const std::string& path, Access access,
+                      WorkerPool& pool, const JsonHandler& handler) {
+  const auto on_body = [&pool, handler](const ExchangePtr& exchange, std::string body) {
+    reply_from(pool, exchange, [exchange, handler, text = std::move(body)] {
+      const Json arguments = parse_arguments(exchange->head().target, text);
+      Fields fields(arguments);
+      return handler(fields, *exchange).dump();
+    });
+  };
+  add(method, path, access, with_body(on_body));
+}
+
+Router::Handler Router::with_body(const BodyHandler& handler) const {
+  return [handler, limit = services_.options.limits.max_body_bytes](const ExchangePtr& exchange) {
+    exchange->read_body(limit, [handler, exchange](std::string body, const auto& error) {
+      if (error) return exchange->reply(error_reply(error));
+      reply_to_errors(*exchange, [&] { handler(exchange, std::move(body)); });
+    });
+  };
+}
+
+void Router::dispatch(const ExchangePtr& exchange, const std::exception_ptr& error) {
+  const auto found = routes_.find(path_of(exchange->head().target));
+  const bool is_known = found != routes_.end();
+  // An unknown path is a client's text, and would be a new label of a metric.
+  exchange->on_end([this, &ended = *exchange, path = is_known ? found->first : "unknown"] {
+    record(ended, path);
+  });
+  if (error) return exchange->reply(error_reply(error));
+  reply_to_errors(*exchange, [&] { route(exchange, is_known ? &found->second : nullptr); });
+}
+
+void Router::route(const ExchangePtr& exchange, const Methods* methods) const {
+  const RequestHead& head = exchange->head();
+  const std::string method = head.method == "HEAD" ? "GET" : head.method;
+  const bool exists = methods != nullptr && methods->contains(method);
+  check_access(head, exists ? methods->at(method).access : Access::kClient,
+               services_.options.access);
+  if (methods == nullptr) throw HttpError(Status::kNotFound, "there is no such route");
+  if (refusal_) std::rethrow_exception(refusal_);
+  if (exists) return methods->at(method).handler(exchange);
+  std::string allowed;
+  for (const auto& [name, unused] : *methods) allowed += (allowed.empty() ? "" : ", ") + name;
+  exchange->reply(method_not_allowed(allowed));
+}
+
+void Router::record(const Exchange& exchange, const std::string& path) {
+  const auto status = static_cast<int>(exchange.outcome());
+  ++services_.metrics.requests[{path, status}];
+  const std::string& method = exchange.head().method;
+  log::info("{} {:.8} {} {} {:.3f} s{}", exchange.peer(), method.empty() ? "-" : method, path,
+            status, exchange.seconds(), exchange.log_note);
+}
+
+void reply_from(WorkerPool& pool, const ExchangePtr& exchange, std::function<std::string()> work) {
+  const auto body = std::make_shared<std::string>();
+  pool.run([body, make = std::move(work)] { *body = make(); },
+           [body, exchange](const std::exception_ptr& error) {
+             exchange->reply(error ? error_reply(error) : Reply{.body = std::move(*body)});
+           });
+}
+
+}  // namespace lockstep::server

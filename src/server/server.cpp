@@ -1,0 +1,153 @@
+#include "server/server.h"
+
+#include <malloc.h>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/socket.h"
+#include "server/http/listener.h"
+#include "server/routes.h"
+
+namespace lockstep::server {
+namespace {
+
+using Seconds = std::chrono::duration<double>;
+
+constexpr std::chrono::milliseconds kTick{100};
+// From aborting the last requests to closing on the clients that have not taken their replies.
+constexpr std::chrono::seconds kLastWords{5};
+
+void validate(const ServerOptions& options) {
+  const auto require = [](bool holds, const char* flag, const char* rule) {
+    if (!holds) fail<InvalidArgument>("{} must be {}", flag, rule);
+  };
+  require(options.port >= 0 && options.port <= UINT16_MAX, "--port", "from 0 to 65535");
+  require(options.limits.max_body_bytes > 0, "--max-body-bytes", "above 0");
+  require(options.limits.max_logprobs >= -1, "--max-logprobs", "0 or more, or -1 for no limit");
+  require(options.limits.max_queued_requests > 0, "--max-queued-requests", "above 0");
+  require(options.client_timeout > 0, "--client-timeout", "above 0");
+  require(options.drain_timeout >= 0, "--drain-timeout", "0 or more");
+}
+
+/// The parts of a running server, and its way from serving through draining to its end.
+class Server {
+ public:
+  Server(Engine& engine, Fd socket, const ServerOptions& options)
+      : services_{engine, options, loop_},
+        uploads_(engine, options.client_timeout),
+        listener_(loop_, std::move(socket),
+                  {Seconds(options.client_timeout), std::bind_front(&Router::dispatch, &router_)}) {
+    add_generation_routes(router_, services_, queue_);
+    add_info_routes(router_, services_);
+    add_control_routes(router_, services_, queue_, uploads_);
+  }
+
+  /// The engine's callbacks post to the loop, so it has to end first.
+  ~Server() { services_.engine.shutdown(); }
+
+  void run(const std::function<bool()>& should_drain) {
+    loop_.run(kTick, [&] {
+      notice_failure();
+      if (!drain_deadline_ && should_drain()) begin_drain(stopping());
+      return tick();
+    });
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+ private:
+  static std::exception_ptr stopping() {
+    log::info("draining: new requests are refused, and those under way may finish");
+    return std::make_exception_ptr(HttpError(Status::kUnavailable, "the server is shutting down"));
+  }
+
+  void notice_failure() {
+    if (failure_) return;
+    try {
+      services_.engine.check_health();
+    } catch (const EngineError&) {
+      failure_ = std::current_exception();
+      begin_drain(failure_);
+    }
+  }
+
+  void begin_drain(const std::exception_ptr& refusal) {
+    router_.refuse_all(refusal);
+    if (drain_deadline_) return;
+    listener_.drain();
+    drain_deadline_ = Deadline::after(Seconds(services_.options.drain_timeout));
+  }
+
+  /// Returns false once it has drained.
+  bool tick() {
+    listener_.tick();
+    queue_.check_pause();
+    end_forsaken_update();
+    const bool is_idle =
+        queue_.is_empty() && services_.workers.is_idle() && services_.control.is_idle();
+    if (is_idle && !std::exchange(was_idle_, true)) ::malloc_trim(0);
+    was_idle_ = is_idle;
+    if (!drain_deadline_) return true;
+    end_lingering_requests();
+    return !is_idle || listener_.has_connections();
+  }
+
+  void end_forsaken_update() {
+    if (!services_.control.is_idle() || !uploads_.is_open()) return;
+    if (!drain_deadline_ && !uploads_.has_expired()) return;
+    const char* cause = drain_deadline_ ? "the server is shutting down"
+                                        : "its next part did not come in time (--client-timeout)";
+    services_.control.run([this, cause] { uploads_.abandon(cause); }, [](const auto& /*none*/) {});
+  }
+
+  // Requests that were kept through a pause or a sleep would never finish.
+  void end_lingering_requests() {
+    const Engine& engine = services_.engine;
+    if (failure_ || engine.is_paused() || engine.is_sleeping() || drain_deadline_->passed()) {
+      queue_.abort(std::nullopt);
+      if (!close_deadline_) close_deadline_ = Deadline::after(kLastWords);
+    }
+    if (close_deadline_ && close_deadline_->passed()) listener_.close_all();
+  }
+
+  EventLoop loop_;
+  Services services_;
+  Router router_{services_};
+  GenerationQueue queue_{services_};
+  WeightUploads uploads_;
+  Listener listener_;
+  std::exception_ptr failure_;
+  std::optional<Deadline> drain_deadline_;
+  std::optional<Deadline> close_deadline_;
+  bool was_idle_ = true;
+};
+
+}  // namespace
+
+Fd listen(const ServerOptions& options) {
+  validate(options);
+  Fd socket;
+  try {
+    socket = net::listen_tcp({options.host, options.port});
+  } catch (const CommError& error) {
+    throw InvalidArgument(error.what());
+  }
+  if (is_loopback(net::local_address(socket).host) || !options.access.api_key.empty())
+    return socket;
+  if (options.access.enable_control) {
+    fail<InvalidArgument>(
+        "--enable-control on {} needs --api-key, or anyone who reaches it could change the model",
+        options.host);
+  }
+  log::warning("there is no --api-key, so anyone who reaches {} can use the model", options.host);
+  return socket;
+}
+
+void serve(Engine& engine, Fd socket, const ServerOptions& options,
+           const std::function<bool()>& should_drain) {
+  const std::string address = net::to_string(net::local_address(socket));
+  Server server(engine, std::move(socket), options);
+  log::info("listening on http://{}", address);
+  server.run(should_drain);
+}
+
+}  // namespace lockstep::server

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "base/fd.h"
+#include "lockstep/engine.h"
+#include "server/protocol/access.h"
+#include "server/protocol/limits.h"
+
+namespace lockstep::server {
+
+/// See docs/server.md.
+struct ServerOptions {
+  std::string host = "127.0.0.1";
+  int port = 8000;
+  AccessRules access;
+  std::string model_name;
+  /// For /generate. SGLang's clients expect this one.
+  LogprobsMode sglang_logprobs_mode = LogprobsMode::kTemperature;
+  Limits limits;
+  double client_timeout = 30;
+  double drain_timeout = 60;
+};
+
+/// Checks the options and takes the port, so that neither fails after a model has loaded. Throws
+/// InvalidArgument.
+Fd listen(const ServerOptions& options);
+
+/// Serves until `should_drain` holds and all replies are out. If the engine fails, this tells the
+/// clients and then throws EngineError.
+void serve(Engine& engine, Fd socket, const ServerOptions& options,
+           const std::function<bool()>& should_drain);
+
+}  // namespace lockstep::server

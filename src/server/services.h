@@ -1,0 +1,29 @@
+#pragma once
+
+#include "lockstep/engine.h"
+#include "server/http/event_loop.h"
+#include "server/http/worker_pool.h"
+#include "server/metrics.h"
+#include "server/pause_gate.h"
+#include "server/replies/token_names.h"
+#include "server/server.h"
+
+namespace lockstep::server {
+
+/// What all routes share.
+struct Services {
+  static constexpr int kWorkers = 4;
+
+  Engine& engine;
+  const ServerOptions& options;
+  EventLoop& loop;
+  const TokenNames token_names{engine};
+  PauseGate gate{engine};
+  Metrics metrics;
+  /// They parse, tokenize and print.
+  WorkerPool workers{loop, kWorkers};
+  /// Control calls take turns, and wait for requests. So they must not take the workers.
+  WorkerPool control{loop, 1};
+};
+
+}  // namespace lockstep::server

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+
+#include "base/deadline.h"
+#include "lockstep/engine.h"
+
+namespace lockstep::server {
+
+/// The arguments of one PUT /weights.
+struct UploadPart {
+  bool begins = false;           ///< It never joins an update that is open.
+  bool has_more = false;         ///< The update stays open.
+  std::optional<int> update_id;  ///< It joins this update, or is refused.
+  ControlOptions options;
+};
+
+/// The weight update that one or more uploads make up. It is the control thread's; the event loop
+/// may look at it while that is idle.
+class WeightUploads {
+ public:
+  WeightUploads(Engine& engine, double idle_seconds) : engine_(engine), idle_limit_(idle_seconds) {}
+
+  /// Reads a safetensors stream into the engine; `read` is empty if there is none. Returns the
+  /// update's id. If it throws, the update that it joined is over.
+  int put(const UploadPart& part, const SafetensorsReader::Read& read);
+  void abandon(const std::string& cause);
+
+  bool is_open() const { return update_.has_value(); }
+  int id() const { return id_; }
+  /// Requests wait for an open update, so a trainer that died must not leave one for ever.
+  bool has_expired() const { return is_open() && deadline_.passed(); }
+
+ private:
+  void check_joins(const UploadPart& part) const;
+  bool starts_over(const std::vector<NamedTensor>& outline) const;
+  void write(const UploadPart& part, SafetensorsReader& reader);
+
+  Engine& engine_;
+  const std::chrono::duration<double> idle_limit_;
+  std::optional<WeightUpdate> update_;
+  int id_ = 0;
+  std::set<std::string> names_;
+  Deadline deadline_ = Deadline::never();
+  std::string last_end_;
+};
+
+}  // namespace lockstep::server

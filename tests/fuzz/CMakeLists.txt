@@ -1,0 +1,38 @@
+add_custom_target(fuzzers)
+if(LOCKSTEP_SANITIZE MATCHES fuzzer)
+  set(fuzzing ON)
+  add_compile_options(-O1)
+else()
+  add_library(fuzz_replay STATIC replay.cpp)
+  target_link_libraries(fuzz_replay PRIVATE lockstep_base)
+endif()
+
+# lockstep_fuzz_target(<name> DEPENDS ... [PARTS ...]): bin/fuzz_<name>, from <name>.cpp. It is a
+# fuzzer with the fuzz preset, and otherwise a test that replays inputs/<name>. A fuzzer is built
+# from PARTS, if given: the few files of src/ that it needs of large modules.
+function(lockstep_fuzz_target name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "DEPENDS;PARTS")
+  set(target fuzz_${name})
+  add_executable(${target} ${name}.cpp)
+  add_dependencies(fuzzers ${target})
+  if(NOT fuzzing)
+    target_link_libraries(${target} PRIVATE fuzz_replay ${arg_DEPENDS})
+    add_test(NAME ${target} COMMAND ${target} "${CMAKE_CURRENT_SOURCE_DIR}/inputs/${name}")
+    set_tests_properties(${target} PROPERTIES TIMEOUT 300)
+    return()
+  endif()
+  if(arg_PARTS)
+    list(TRANSFORM arg_PARTS PREPEND "${PROJECT_SOURCE_DIR}/src/")
+    target_sources(${target} PRIVATE ${arg_PARTS})
+    set(arg_DEPENDS lockstep_base)
+  endif()
+  target_link_libraries(${target} PRIVATE ${arg_DEPENDS})
+  target_link_options(${target} PRIVATE -fsanitize=fuzzer)
+endfunction()
+
+lockstep_fuzz_target(requests DEPENDS lockstep_protocol)
+lockstep_fuzz_target(safetensors DEPENDS lockstep_weights lockstep::lockstep
+  PARTS engine/safetensors_reader.cpp tensor/tensor.cpp weights/safetensors.cpp)
+lockstep_fuzz_target(store DEPENDS lockstep_comm PARTS comm/store_table.cpp)
+lockstep_fuzz_target(template DEPENDS lockstep_text)
+lockstep_fuzz_target(tokenizer DEPENDS lockstep_text)

@@ -1,0 +1,249 @@
+"""Pauses, aborts, sleep and weights, over HTTP and through Client."""
+
+import array
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from safetensors.numpy import save
+from support.processes import wait_until
+from support.server import ENDLESS, last, read_reply, serving
+from support.worded_model import tiny_weights
+
+from lockstep import Client, CommError, InvalidArgument, NotServing, digest
+
+OLD, NEW = tiny_weights(0), tiny_weights(1)
+SEEDED = {"sampling_seed": 7, "max_new_tokens": 8, "ignore_eos": True}
+
+
+def rollout(client, prompt=(5, 6), **sampling):
+    return client.generate(input_ids=prompt, sampling_params=SEEDED | sampling, return_logprob=True)
+
+
+def bits(reply):
+    return reply["meta_info"]["output_token_logprobs"]
+
+
+@pytest.fixture(scope="module")
+def old_bits(server):
+    return bits(rollout(server.client))
+
+
+@pytest.fixture(scope="module")
+def new_bits(other_model, old_bits):
+    with serving(other_model) as server:
+        found = bits(rollout(server.client))
+    assert found != old_bits
+    return found
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor() as threads:
+        yield threads
+
+
+def in_flight(server, pool, **arguments):
+    """The future of an endless request that has some tokens."""
+    before = server.metrics()["generation_tokens_total"]
+    sampling = SEEDED | ENDLESS
+    future = pool.submit(
+        server.client.generate, None, sampling, [5, 6], return_logprob=True, **arguments
+    )
+    wait_until(lambda: server.metrics()["generation_tokens_total"] > before)
+    return future
+
+
+def assert_serves(client, weights, expected, version):
+    reply = rollout(client)
+    assert (bits(reply), reply["meta_info"]["weight_version"]) == (expected, version)
+    assert (client.weights_digest(), client.weight_version) == (digest(weights), version)
+
+
+def send_head(connection, length, query=""):
+    connection.sendall(f"PUT /weights{query} HTTP/1.1\r\nContent-Length: {length}\r\n\r\n".encode())
+
+
+def test_an_aborted_request_resumes_as_if_unbroken(controlled, pool):
+    client = controlled.client
+    future = in_flight(controlled, pool, rid="mine")
+    with controlled.endless(request_id="theirs") as other:
+        assert (client.abort("nobody"), client.abort("mine")) == (0, 1)
+        partial = future.result(60)
+        assert client.abort() == 1
+        assert last(other)["choices"][0]["finish_reason"] == "abort"
+    assert partial["meta_info"]["finish_reason"] == {"type": "abort"}
+
+    done = partial["output_ids"]
+    rest = rollout(client, [5, 6, *done], max_new_tokens=20)
+    unbroken = rollout(client, max_new_tokens=len(done) + 20)
+    assert done and bits(partial) + bits(rest) == bits(unbroken)
+
+
+def test_a_pause_aborts_by_default_and_then_says_so(controlled, pool):
+    future = in_flight(controlled, pool)
+    assert controlled.post("/pause")["status"] == "paused"
+    assert future.result(60)["meta_info"]["finish_reason"] == {"type": "abort"}
+    assert controlled.client.is_paused() and controlled.client.status() == "paused"
+    assert "paused" in controlled.post("/generate", {"text": "a"}, status=503)
+
+
+def test_a_pause_can_wait_for_requests_and_hold_new_ones(controlled, pool, old_bits):
+    running = in_flight(controlled, pool, rid="running")
+    pausing = pool.submit(controlled.post, "/pause?mode=wait")
+    with pytest.raises(TimeoutError):
+        pausing.result(0.3)
+    controlled.client.abort("running")
+    assert pausing.result(60)["status"] == "paused" and running.result(60)
+
+    held = pool.submit(rollout, controlled.client)
+    controlled.wait_for(num_requests_queued=1)
+    controlled.client.resume()
+    assert bits(held.result(60)) == old_bits
+
+
+def test_a_pause_whose_client_has_left_is_given_up(controlled):
+    with controlled.endless():
+        with pytest.raises(CommError, match="timed out"):
+            Client(controlled.url, timeout=0.3).pause(running="finish")
+        assert controlled.client.reset_prefix_cache() and not controlled.client.is_paused()
+
+
+def test_kept_requests_go_on_under_the_new_weights(controlled):
+    with controlled.endless(return_token_ids=True) as stream:
+        controlled.post("/pause?mode=keep&clear_cache=false")
+        assert controlled.client.update_weights(NEW) == 1
+        controlled.post("/resume")
+        versions = (event["choices"][0]["token_weight_versions"] for event in stream)
+        assert next(found for found in versions if 1 in found)[-1] == 1
+        assert set(next(versions)) == {1}
+
+
+def test_asleep_it_says_so_and_wakes_with_the_same_bits(controlled, old_bits):
+    assert controlled.post("/sleep?level=1")["status"] == "asleep"
+    assert controlled.client.is_sleeping() and controlled.metrics()["sleeping"] == 1
+    assert "asleep" in controlled.post("/v1/completions", {"prompt": "a"}, status=409)
+    controlled.post("/wake_up?tags=weights&tags=kv_cache")
+    assert_serves(controlled.client, OLD, old_bits, 0)
+
+
+def test_released_memory_needs_weights_again(controlled, other_model, new_bits):
+    controlled.post("/release_memory_occupation", {})
+    assert controlled.post("/resume_memory_occupation", {})["status"] == "missing_weights"
+    with pytest.raises(NotServing, match="weights are missing"):
+        rollout(controlled.client)
+    controlled.post("/update_weights_from_disk", {"model_path": "/absent"}, status=400)
+    reply = controlled.post("/update_weights_from_disk", {"model_path": str(other_model)})
+    assert reply["success"] and reply["status"] == "ok"
+    assert_serves(controlled.client, NEW, new_bits, 1)
+
+
+def test_client_sends_every_kind_of_array(controlled):
+    import ml_dtypes
+    import torch
+
+    def of_every_kind():
+        kinds = [
+            lambda values: torch.tensor(values).bfloat16(),
+            lambda values: torch.tensor(values.T.copy()).half().transpose(0, -1),
+            lambda values: torch.nn.Parameter(torch.tensor(values)),
+            lambda values: values.astype(ml_dtypes.bfloat16),
+            lambda values: np.asfortranarray(values, np.float64),
+        ]
+        weights = {name: kinds[i % 5](values) for i, (name, values) in enumerate(NEW.items())}
+        return weights | {"model.norm.weight": array.array("f", range(16))}
+
+    client, weights = controlled.client, of_every_kind()
+    for version, given in enumerate([weights, OLD, iter(weights.items())], 1):
+        assert client.update_weights(given) == version
+        assert client.weights_digest() == digest(OLD if given is OLD else weights)
+
+
+def test_what_safetensors_saves_can_come_in_parts(controlled, pool, new_bits):
+    first, *others = NEW.items()
+    opened = controlled.call("PUT", "/weights?more=1", save(dict([first])))
+    assert (opened["status"], opened["weight_version"]) == ("updating", 0)
+    held = pool.submit(rollout, controlled.client)
+    controlled.wait_for(num_requests_waiting=1)
+    assert "is open" in controlled.post("/sleep", status=409)
+
+    data = save(dict(others))
+    in_chunks = (data[start : start + 1000] for start in range(0, len(data), 1000))
+    assert controlled.call("PUT", "/weights", in_chunks)["weight_version"] == 1
+    assert bits(held.result(60)) == new_bits
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"", "the body is empty"),
+        (b"not safetensors", "header"),
+        (save(NEW | {"z.weight": np.zeros(1, np.float32)}), "z.weight"),
+        (save(NEW | {"model.norm.weight": np.zeros(3, np.float32)}), "model.norm.weight"),
+        (save(NEW | {"model.norm.weight": np.zeros((), np.float32)}), "model.norm.weight"),
+    ],
+    ids=["empty", "garbage", "name", "shape", "scalar"],
+)
+def test_a_bad_header_leaves_the_old_weights(controlled, old_bits, body, cause):
+    assert cause in controlled.call("PUT", "/weights", body, status=400)
+    assert_serves(controlled.client, OLD, old_bits, 0)
+
+
+@pytest.mark.parametrize("stalls", [False, True])
+@pytest.mark.parametrize("kept", [2000, -10])
+def test_a_cut_upload_never_mixes_weights(model, old_bits, new_bits, kept, stalls):
+    """The first cut is within the first tensor, so nothing has been written."""
+    data = save(NEW)
+    with serving(model, "--enable-control", "--dp", 2, "--client-timeout", 1) as server:
+        with server.connect() as connection:
+            send_head(connection, len(data))
+            connection.sendall(data[:kept])
+            assert not stalls or read_reply(connection)[0] == 408
+        wait_until(lambda: "was abandoned" in server.log() and "PUT /weights" in server.log())
+        if kept > 0:
+            assert_serves(server.client, OLD, old_bits, 0)
+        else:
+            assert "weights are missing" in server.post("/generate", {"text": "a"}, status=409)
+        assert server.client.update_weights(NEW) == 1
+        assert_serves(server.client, NEW, new_bits, 1)
+
+
+def test_a_trainer_that_dies_between_parts_holds_up_nobody(model, new_bits):
+    part = save(dict([next(iter(NEW.items()))]))
+    with serving(model, "--enable-control", "--client-timeout", 1) as server:
+        stale = server.call("PUT", "/weights?more=1", part)["update_id"]
+        assert "weights are missing" in server.post("/generate", {"text": "a"}, status=409)
+        late = server.call("PUT", f"/weights?update_id={stale}", save(NEW), status=409)
+        assert "did not come in time" in late
+
+        server.call("PUT", "/weights?more=1", part)
+        assert server.call("PUT", "/weights", save(NEW))["weight_version"] == 1
+        assert_serves(server.client, NEW, new_bits, 1)
+
+
+def test_an_iterator_that_raises_abandons_its_update(controlled, new_bits):
+    def failing():
+        yield next(iter(NEW.items()))
+        raise MemoryError
+
+    client = controlled.client
+    with pytest.raises(MemoryError):
+        client.update_weights(failing())
+    assert client.status() == "missing_weights"
+    with pytest.raises(InvalidArgument, match="NaN"):
+        client.update_weights(NEW | {"model.norm.weight": np.full(16, np.nan)})
+    assert client.update_weights(iter(NEW.items())) == 1
+    assert_serves(client, NEW, new_bits, 1)
+
+
+def test_client_has_a_key_and_outlives_its_server(model):
+    with serving(model, "--enable-control", "--api-key", "sesame") as server:
+        with pytest.raises(InvalidArgument, match="API key"):
+            server.client.update_weights(NEW)
+        client = Client(f"{server.url}/v1/", api_key="sesame")
+        client.wait_until_ready()
+        client.sleep(2, ["weights"])
+        client.wake_up()
+        assert client.update_weights(NEW) == 1
+    with pytest.raises(CommError, match=f"127.0.0.1:{server.port}.*refused"):
+        client.wait_until_ready(0.2)

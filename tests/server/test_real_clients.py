@@ -1,0 +1,110 @@
+"""lm-eval and TRL, unmodified."""
+
+import json
+import re
+
+import pytest
+from support import cli, llm
+from support.paths import DEFAULT_MODEL, LONG, ROOT
+from support.server import serving
+
+QUESTIONS = [
+    ("The capital of France is", ["Paris", "a small town near Kraków"]),
+    ("One, two, three,", ["four, five", "日本語 🙂"]),
+    ("Water freezes at zero degrees", ["Celsius", "of freedom"]),
+    ("Roses are red, violets are", ["blue", "mostly found in the shade of tall trees"]),
+][: 4 if LONG else 2]
+
+
+def write_tasks(folder):
+    rows = [{"question": question, "choices": choices} for question, choices in QUESTIONS]
+    (folder / "rows.jsonl").write_text(cli.to_jsonl(rows))
+    source = {"data_files": {"test": str(folder / "rows.jsonl")}, "cache_dir": str(folder)}
+    common = {"dataset_path": "json", "dataset_kwargs": source, "test_split": "test"}
+    until = {"until": ["\n", "."], "max_gen_toks": 8, "do_sample": False}
+    tasks = {
+        "multiple_choice": {"doc_to_text": "question", "doc_to_choice": "choices"}
+        | {"doc_to_target": 0},
+        "loglikelihood_rolling": {"doc_to_text": "", "doc_to_target": "question"},
+        "generate_until": {"doc_to_text": "question", "doc_to_target": "question"}
+        | {"generation_kwargs": until},
+    }
+    for name, fields in tasks.items():
+        task = {"task": name, "output_type": name} | common | fields
+        (folder / f"{name}.yaml").write_text(json.dumps(task))
+    return list(tasks)
+
+
+def test_lm_eval_scores_as_its_hf_backend_does(default_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
+
+    tasks = write_tasks(tmp_path)
+
+    def evaluate(backend, **arguments):
+        manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
+        results = simple_evaluate(
+            backend, arguments, tasks, task_manager=manager, batch_size=3, bootstrap_iters=0
+        )
+        choices, rolling, texts = (
+            [answer for sample in results["samples"][task] for answer in sample["filtered_resps"]]
+            for task in tasks
+        )
+        scores, greedy = zip(*choices, strict=True)
+        return [*scores, *rolling], (greedy, texts)
+
+    scores, exact = evaluate("hf", pretrained=str(default_model), dtype="float32", device="cpu")
+    assert set(exact[0]) == {True, False}
+    with serving(default_model, "--dtype", "float32") as server:
+        for tokenizer in ["remote", "huggingface"]:
+            found, found_exact = evaluate(
+                "local-completions",
+                model=str(default_model),
+                base_url=f"{server.url}/v1/completions",
+                tokenizer_backend=tokenizer,
+                num_concurrent=1 if tokenizer == "remote" else 2,
+            )
+            print(f"the largest gap: {max(abs(a - b) for a, b in zip(found, scores, strict=True))}")
+            assert found == pytest.approx(scores, abs=1e-3)  # Even for sums of several tokens.
+            assert found_exact == exact
+
+
+def test_trls_own_client_generates_and_scores(model):
+    from trl.generation.vllm_client import VLLMClient
+
+    with serving(model, "--enable-control", "--tp", 2) as server:
+        client = VLLMClient(base_url=server.url)
+        assert client.get_world_size() == 2
+        ends_soon = {"logit_bias": {2: 100}, "min_tokens": 3}
+        found = client.generate([[5, 6], [7]], n=2, logprobs=0, generation_kwargs=ends_soon)
+        assert found["prompt_ids"] == [[5, 6], [7]]
+        assert [(len(ids), ids[-1]) for ids in found["completion_ids"]] == [(4, 2)] * 4
+
+        sequence = [5, 6, *found["completion_ids"][0]]
+        scored = client.get_sequence_logprobs([sequence], [2], top_logprobs=2)
+        assert scored["actual_logprobs"][0] == found["logprobs"][0]
+        chat = client.chat([[{"role": "user", "content": "Hi"}]], max_tokens=3, logprobs=1)
+        assert len(chat["completion_ids"][0]) == len(chat["logprobs"][0]) == 3
+        client.reset_prefix_cache()
+
+
+def train(model, steps, folder):
+    """Each step's mean reward."""
+    with serving(model, "--enable-control", "--load-format", "dummy", "--seed", 0) as server:
+        options = ["--model", model, "--steps", steps, "--output-dir", folder]
+        command = llm.torchrun_command(1, ROOT / "examples/grpo_trl.py", *options)
+        output = llm.run(*command, "--server", server.url, timeout=1800).stdout
+        assert server.client.weight_version == steps
+    return [float(value) for value in re.findall(r"last_word/mean': '?([\d.]+)", output)]
+
+
+def test_grpo_trainer_runs_against_the_server(model, tmp_path):
+    assert len(train(model, 2, tmp_path)) == 2
+
+
+@pytest.mark.long
+def test_grpo_trainer_learns_against_the_server(tmp_path):
+    rewards = train(DEFAULT_MODEL, 10, tmp_path)
+    print(f"rewards: {rewards}")
+    assert sum(rewards[-3:]) / 3 > rewards[0] + 0.2
