@@ -29,6 +29,26 @@ void validate(const ServerOptions& options) {
   require(options.drain_timeout >= 0, "--drain-timeout", "0 or more");
 }
 
+/// Gives the memory of a burst of requests back, for the trainer that shares the host.
+class HeapTrimmer {
+ public:
+  // Left to itself, glibc raises both with each large block, until a thread's arena keeps 64 MiB.
+  HeapTrimmer() {
+    ::mallopt(M_MMAP_THRESHOLD, 1 << 20);
+    ::mallopt(M_TRIM_THRESHOLD, 1 << 18);
+  }
+
+  void tick(bool is_idle) {
+    if (!is_idle) due_ = Deadline::after(std::chrono::seconds(1));
+    if (!due_.passed()) return;
+    ::malloc_trim(0);
+    due_ = Deadline::never();
+  }
+
+ private:
+  Deadline due_ = Deadline::never();
+};
+
 /// The parts of a running server, and its way from serving through draining to its end.
 class Server {
  public:
@@ -84,8 +104,7 @@ class Server {
     end_forsaken_update();
     const bool is_idle =
         queue_.is_empty() && services_.workers.is_idle() && services_.control.is_idle();
-    if (is_idle && !std::exchange(was_idle_, true)) ::malloc_trim(0);
-    was_idle_ = is_idle;
+    heap_.tick(is_idle);
     if (!drain_deadline_) return true;
     end_lingering_requests();
     return !is_idle || listener_.has_connections();
@@ -118,7 +137,7 @@ class Server {
   std::exception_ptr failure_;
   std::optional<Deadline> drain_deadline_;
   std::optional<Deadline> close_deadline_;
-  bool was_idle_ = true;
+  HeapTrimmer heap_;
 };
 
 }  // namespace

@@ -119,6 +119,12 @@ def test_kept_requests_go_on_under_the_new_weights(controlled):
         assert set(next(versions)) == {1}
 
 
+def test_kept_requests_fail_if_an_update_loses_the_weights(controlled):
+    with controlled.endless() as stream:
+        controlled.call("PUT", "/weights?mode=keep", save(NEW)[:-10], status=400)
+        assert "an update failed" in last(stream)["error"]["message"]
+
+
 def test_asleep_it_says_so_and_wakes_with_the_same_bits(controlled, old_bits):
     assert controlled.post("/sleep?level=1")["status"] == "asleep"
     assert controlled.client.is_sleeping() and controlled.metrics()["sleeping"] == 1

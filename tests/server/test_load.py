@@ -126,5 +126,5 @@ def test_a_thousand_streams_with_drops_updates_and_pauses(model):
         server.client.sleep()
         server.client.wake_up()
         wait_until(lambda: len(list(files.iterdir())) <= start_files)
-        wait_until(lambda: resident_megabytes(server) < start_megabytes + 10, seconds=10)
+        wait_until(lambda: resident_megabytes(server) < start_megabytes + 8, seconds=10)
         print(f"MB at the start: {start_megabytes}; at the end: {resident_megabytes(server)}")

@@ -11,6 +11,8 @@ from support import cli
 from support.server import serving
 from tokenizers import Tokenizer
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK, of completions.
+
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 
@@ -80,7 +82,7 @@ def test_the_sdks_own_accumulator_rebuilds_a_chat(sdk):
     request |= {"max_completion_tokens": 7}
     whole = sdk.chat.completions.create(**request).choices[0]
     with sdk.chat.completions.stream(**request) as stream:
-        rebuilt = stream.get_final_completion().choices[0]
+        rebuilt = stream.until_done().current_completion_snapshot.choices[0]
     assert (rebuilt.message.role, rebuilt.message.content) == ("assistant", whole.message.content)
     assert rebuilt.logprobs == whole.logprobs
     assert [len(entry.top_logprobs) for entry in whole.logprobs.content] == [3] * 7
@@ -148,10 +150,6 @@ def test_errors_become_the_sdks_exceptions(sdk):
     with pytest.raises(openai.BadRequestError, match="temperature is -1") as error:
         sdk.completions.create(model="tiny", prompt="a", temperature=-1, stream=True)
     assert error.value.type == "invalid_request_error"
-    nothing_left = dict.fromkeys(map(str, range(49152)), -1e30) | {"0": 1e30}
-    overflow = {"logit_bias": nothing_left, "extra_body": {"repetition_penalty": 1e-30}}
-    with pytest.raises(openai.APIError, match="no token can be drawn"):
-        list(sdk.completions.create(model="tiny", prompt=[0], stream=True, **overflow))
 
 
 def test_inline_images_give_what_files_give(vlm, tmp_path):

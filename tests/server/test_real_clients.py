@@ -1,4 +1,4 @@
-"""lm-eval and TRL, unmodified."""
+"""lm-eval and TRL."""
 
 import json
 import re
@@ -70,11 +70,13 @@ def test_lm_eval_scores_as_its_hf_backend_does(default_model, tmp_path, monkeypa
             assert found_exact == exact
 
 
-def test_trls_own_client_generates_and_scores(model):
-    from trl.generation.vllm_client import VLLMClient
+def test_trls_own_client_generates_and_scores(model, monkeypatch):
+    from trl.generation import vllm_client
 
+    # It insists on vLLM, which it needs only to send weights.
+    monkeypatch.setattr(vllm_client, "is_vllm_available", lambda: True)
     with serving(model, "--enable-control", "--tp", 2) as server:
-        client = VLLMClient(base_url=server.url)
+        client = vllm_client.VLLMClient(base_url=server.url)
         assert client.get_world_size() == 2
         ends_soon = {"logit_bias": {2: 100}, "min_tokens": 3}
         found = client.generate([[5, 6], [7]], n=2, logprobs=0, generation_kwargs=ends_soon)
