@@ -1,6 +1,7 @@
 // The input has three sections: a request's body, its target, and its headers as NAME:VALUE lines.
 
 #include "fuzz/target.h"
+#include "lockstep/error.h"
 #include "server/protocol/access.h"
 #include "server/protocol/openai_requests.h"
 #include "server/protocol/sglang_requests.h"

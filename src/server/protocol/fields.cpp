@@ -6,11 +6,9 @@
 namespace lockstep::server {
 namespace {
 
-const Json& object_or_empty(const Json& given) {
+const Json& empty_object() {
   static const Json kEmpty = Json::Object{};
-  if (given.is_null()) return kEmpty;
-  given.as_object();
-  return given;
+  return kEmpty;
 }
 
 }  // namespace
@@ -21,7 +19,7 @@ int to_int(const Json& value) {
   return static_cast<int>(value.as_int());
 }
 
-Fields::Fields(const Json& object) : object_(object_or_empty(object)) {}
+Fields::Fields(const Json& object) : object_(object.is_null() ? empty_object() : object) {}
 
 const Json& Fields::take(std::string_view key) {
   taken_.emplace(key);

@@ -16,6 +16,7 @@ struct ScoredToken {
 inline std::vector<ScoredToken> scored_prompt(std::span<const TokenId> tokens,
                                               std::span<const PositionLogprobs> logprobs) {
   std::vector<ScoredToken> scored;
+  scored.reserve(tokens.size());
   for (size_t i = 0; i < tokens.size(); ++i) {
     scored.push_back({tokens[i], i > 0 && i <= logprobs.size() ? &logprobs[i - 1] : nullptr});
   }
