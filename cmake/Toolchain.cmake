@@ -16,8 +16,8 @@ endif()
 # A fused multiply-add rounds differently from a multiply and an add, so the compiler must not
 # choose between them.
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
-if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
-  # g++ 12 reports these inside its own std::string and std::variant.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 14)
+  # g++ 12 and 13 report these inside their own std::string and std::variant.
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized)
 endif()
 if(LOCKSTEP_WERROR)
