@@ -60,6 +60,7 @@ def measure_cycle(llm: LLM, tensors: dict[str, torch.Tensor], repeats: int) -> N
         times = [seconds(lambda: llm.update_weights(given)) for _ in range(repeats)]  # noqa: B023
         print(f"update from the {place}: {statistics.median(times):.3f} s")
     for level in (1, 2):
+        llm.generate([[1]], SamplingParams(max_tokens=1), use_tqdm=False)  # Takes the KV cache.
         asleep = seconds(lambda: llm.sleep(level))  # noqa: B023
         used = used_mebibytes()
         awake = seconds(llm.wake_up)

@@ -85,7 +85,7 @@ at::Tensor wide_product(const at::Tensor& a, const at::Tensor& b) {
 
 at::Tensor multiply_each(const Memory& memory, const at::Tensor& x,
                          const std::vector<Weight>& matrices) {
-  const at::Tensor product = wide_product(x, stack_parts(memory, matrices, elements_of).mT());
+  at::Tensor product = wide_product(x, stack_parts(memory, matrices, elements_of).mT());
   if (matrices.front().dtype != Dtype::kI8) return product;
   return product.mul_(stack_parts(memory, matrices, scales_of).mT());
 }

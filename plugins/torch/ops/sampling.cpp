@@ -101,7 +101,7 @@ class Sampler {
   at::Tensor weigh(const at::Tensor& logits, const at::Tensor& best) const {
     constexpr float kLeastExponent = -80;
     const at::Tensor exponents = (logits - best).mul_(column(inverse_temperature));
-    const at::Tensor weights = exponents.exp().masked_fill_(exponents < kLeastExponent, 0);
+    at::Tensor weights = exponents.exp().masked_fill_(exponents < kLeastExponent, 0);
     if (any(&SampleRow::min_p)) weights.masked_fill_(weights < column(&SampleRow::min_p), 0);
     if (!any(is_truncated)) return weights;
 
