@@ -60,7 +60,6 @@ def measure_cycle(llm: LLM, tensors: dict[str, torch.Tensor], repeats: int) -> N
         times = [seconds(lambda: llm.update_weights(given)) for _ in range(repeats)]  # noqa: B023
         print(f"update from the {place}: {statistics.median(times):.3f} s")
     for level in (1, 2):
-        llm.generate([[1]], SamplingParams(max_tokens=1), use_tqdm=False)  # Takes the KV cache.
         asleep = seconds(lambda: llm.sleep(level))  # noqa: B023
         used = used_mebibytes()
         awake = seconds(llm.wake_up)
@@ -91,8 +90,9 @@ def main() -> None:
     args = parser.parse_args()
 
     config = transformers.AutoConfig.from_pretrained(args.shape)
+    models: Any = transformers.AutoModelForCausalLM  # Its from_config() has no types.
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        model = models.from_config(config, dtype=torch.bfloat16).eval()
     model.generate(torch.ones(1, 1, dtype=torch.long, device="cuda"), max_new_tokens=1)
     torch.cuda.empty_cache()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
