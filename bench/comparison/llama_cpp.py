@@ -70,9 +70,9 @@ def check_features(program: Path, variant: str) -> None:
     library = program.with_name("libllama.so")
     features = output_of([sys.executable, "-c", PRINT_FEATURES, library])
     cpu_flags = Path("/proc/cpuinfo").read_text().split()
-    needed = ["avx2"] if variant == "avx2" else ["avx2", "avx512_bf16", "avx512_vnni"]
+    needed = ["avx2"] if variant == "avx2" else ["avx2", "avx512f", "avx512_bf16", "avx512_vnni"]
     for feature in needed:
-        if feature in cpu_flags and f"{feature.upper()} = 1" not in features:
+        if feature in cpu_flags and f"{feature.upper().removesuffix('F')} = 1" not in features:
             sys.exit(f"{program} does not use this CPU's {feature}; see bench/install_peers")
     if variant == "avx2" and "AVX512" in features:
         sys.exit(f"{program} uses AVX-512, so it is no AVX2 build")

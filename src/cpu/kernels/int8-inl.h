@@ -1,7 +1,7 @@
 // int8 without VNNI. Included once per instruction set, by targets.cpp.
 
 #if HWY_ARCH_X86
-#define LOCKSTEP_IN_VECTOR "+x"
+#define LOCKSTEP_IN_VECTOR "+v"
 #else
 #define LOCKSTEP_IN_VECTOR "+w"
 #endif
@@ -95,7 +95,7 @@ HWY_INLINE void multiply_int8_strip(const Tile& pass, const BlockPairs (&in)[kRo
   const std::byte* prefetch = pass.prefetch + column * kLaneBytes;
 #pragma GCC unroll 1
   for (int line = 0; line < Int8Block::kLines; ++line) {
-    __builtin_prefetch(prefetch, 0, 2);
+    prefetch_strip<kStrip>(prefetch);
 #pragma GCC unroll 2
     for (size_t part = 0; part < 2; ++part) {
       const auto low = load_weight_pairs(lanes, part);

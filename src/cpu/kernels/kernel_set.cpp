@@ -17,11 +17,13 @@ std::vector<KernelSet> supported_kernel_sets() {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
                         __builtin_cpu_supports("bmi2");
   if (has_avx2) sets.push_back(avx2_kernels());
-  const bool has_avx512 = __builtin_cpu_supports("avx512bf16") &&
-                          __builtin_cpu_supports("avx512vnni") &&
-                          __builtin_cpu_supports("avx512vl") &&
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512vl") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
-  if (has_avx2 && has_avx512) sets.push_back(avx512_kernels());
+  const bool has_vnni = __builtin_cpu_supports("avx512vnni");
+  if (has_avx512) sets.push_back(avx512f_kernels(has_vnni));
+  if (has_avx512 && has_vnni && __builtin_cpu_supports("avx512bf16")) {
+    sets.push_back(avx512_kernels());
+  }
 #else
   sets.push_back(portable_kernels());
 #endif
@@ -32,8 +34,8 @@ std::vector<KernelSet> supported_kernel_sets() {
 
 std::vector<KernelSet> available_kernel_sets() {
   const std::string cap = env("LOCKSTEP_CPU_ISA").value_or("avx512");
-  if (cap != "portable" && cap != "avx2" && cap != "avx512") {
-    fail<InvalidArgument>("LOCKSTEP_CPU_ISA is \"{}\"; use portable, avx2 or avx512", cap);
+  if (cap != "portable" && cap != "avx2" && cap != "avx512f" && cap != "avx512") {
+    fail<InvalidArgument>("LOCKSTEP_CPU_ISA is \"{}\"; use portable, avx2, avx512f or avx512", cap);
   }
   std::vector<KernelSet> sets = supported_kernel_sets();
   const auto last = std::ranges::find(sets, cap, &KernelSet::name);

@@ -80,6 +80,12 @@ KernelSet avx2_kernels() {
   return make_kernel_set("avx2", make_tiles<Bfloat16Lines>(), make_int8_tiles());
 }
 
+KernelSet avx512f_kernels(bool has_vnni) {
+  using namespace N_AVX3;
+  const TileKernels int8_tiles = has_vnni ? int8_dot_tiles() : make_int8_tiles();
+  return make_kernel_set("avx512f", make_tiles<Bfloat16Lines>(), int8_tiles);
+}
+
 KernelSet avx512_kernels() {
   return N_AVX3::make_kernel_set("avx512", bfloat16_dot_tiles(), int8_dot_tiles());
 }

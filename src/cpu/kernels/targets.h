@@ -9,6 +9,8 @@ KernelSet portable_kernels();
 
 #if defined(__x86_64__)
 KernelSet avx2_kernels();
+/// For AVX-512 without BF16. VNNI changes its speed, and not its bits.
+KernelSet avx512f_kernels(bool has_vnni);
 KernelSet avx512_kernels();
 TileKernels bfloat16_dot_tiles();
 TileKernels int8_dot_tiles();

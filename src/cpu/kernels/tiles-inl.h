@@ -47,6 +47,12 @@ using WideInputs = float[kRows][kLinesPerPass * Lines::kPerLane];
 template <int kRows>
 constexpr size_t kStripVectors = kRows <= 2 && kStrip < kPanelWidth ? 4 : 2;
 
+template <size_t kOutputs>
+HWY_INLINE void prefetch_strip(const std::byte* lanes) {
+  __builtin_prefetch(lanes, 0, 2);
+  if constexpr (kOutputs == kPanelWidth) __builtin_prefetch(lanes + kLineBytes / 2, 0, 2);
+}
+
 template <typename Lines, int kRows>
 HWY_INLINE void multiply_strip(const Tile& pass, const WideInputs<Lines, kRows>& in,
                                size_t column) {
@@ -62,9 +68,7 @@ HWY_INLINE void multiply_strip(const Tile& pass, const WideInputs<Lines, kRows>&
   const float* lanes = reinterpret_cast<const float*>(pass.panel) + column;
   const std::byte* prefetch = pass.prefetch + column * kLaneBytes;
   for (int64_t line = 0; line < pass.lines; ++line) {
-    __builtin_prefetch(prefetch, 0, 2);
-    if constexpr (kVectors * kLanes == kPanelWidth)
-      __builtin_prefetch(prefetch + kLineBytes / 2, 0, 2);
+    prefetch_strip<kVectors * kLanes>(prefetch);
 #pragma GCC unroll 2
     for (size_t part = 0; part < Lines::kPerLane; ++part) {
       Vector weights[kVectors];
