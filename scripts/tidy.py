@@ -9,6 +9,7 @@ import argparse
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -40,13 +41,22 @@ class Unit:
         return subprocess.run(command, capture_output=True)
 
 
+def unity_members(file: Path) -> list[Path]:
+    """The source files that CMake compiles as this one, if it is of a unity build."""
+    names = re.findall(r'#include "(.*)"', file.read_text()) if file.parent.name == "Unity" else []
+    return [Path(name).resolve() for name in names]
+
+
 def compile_flags(build: Path) -> dict[Path, tuple[str, ...]]:
     """Also of the projects that are built inside that folder, as the torch plugin is."""
     flags = {}
     databases = [build / "compile_commands.json", *build.glob("*/compile_commands.json")]
     for entry in (entry for path in databases for entry in json.loads(path.read_text())):
         words = shlex.split(entry["command"])
-        flags[Path(entry["file"]).resolve()] = tuple(words[1 : words.index("-o")])
+        file, own = Path(entry["file"]).resolve(), tuple(words[1 : words.index("-o")])
+        flags[file] = own
+        for member in unity_members(file):
+            flags.setdefault(member, own)
     return flags
 
 

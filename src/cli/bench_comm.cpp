@@ -92,7 +92,7 @@ double measure(comm::Group& group, Collective collective, int64_t bytes) {
   return microseconds;
 }
 
-std::string report_text(const Json& report) {
+std::string table_text(const Json& report) {
   std::string text = fmt::format(
       "{} ranks on {}, median microseconds a call\n\n{:>10} {:>12} {:>12}\n",
       report["ranks"].as_int(), report["backend"].as_string(), "bytes", "all_reduce", "all_gather");
@@ -117,7 +117,7 @@ int run_rank(const BenchCommOptions& options, comm::WorldOptions world) {
   if (group.rank() != 0) return kExitDone;
   const Json report =
       Json::Object{{"backend", options.backend}, {"ranks", group.size()}, {"results", results}};
-  write_report("-", options.json ? report.dump(2) + '\n' : report_text(report));
+  write_report("-", options.json ? report.dump(2) + '\n' : table_text(report));
   return kExitDone;
 }
 

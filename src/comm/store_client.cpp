@@ -46,46 +46,48 @@ void Backoff::pause(const net::Event* cancel) {
 StoreClient::StoreClient(Options options)
     : options_(std::move(options)), socket_(net::connect_tcp(options_.address, limit())) {
   // The answer proves that a store is listening.
-  ask<int64_t>(Op::kValidate, kMagic, Op::kCount);
+  ask<int64_t>(Verb::kValidate, kMagic, Verb::kCount);
 }
 
 void StoreClient::announce() {
   const std::lock_guard lock(mutex_);
-  ask<int64_t>(Op::kAdd, std::string("init/"), int64_t{1});
+  ask<int64_t>(Verb::kAdd, std::string("init/"), int64_t{1});
 }
 
-void StoreClient::set(std::string_view key, std::string_view value) { write(Op::kSet, key, value); }
+void StoreClient::set(std::string_view key, std::string_view value) {
+  write(Verb::kSet, key, value);
+}
 
 void StoreClient::append(std::string_view key, std::string_view value) {
-  write(Op::kAppend, key, value);
+  write(Verb::kAppend, key, value);
 }
 
 std::string StoreClient::get(std::string_view key) {
   const std::lock_guard lock(mutex_);
   await_key(full_key(key));
-  return ask<std::string>(Op::kGet, full_key(key));
+  return ask<std::string>(Verb::kGet, full_key(key));
 }
 
 int64_t StoreClient::add(std::string_view key, int64_t amount) {
   const std::lock_guard lock(mutex_);
-  return ask<int64_t>(Op::kAdd, full_key(key), amount);
+  return ask<int64_t>(Verb::kAdd, full_key(key), amount);
 }
 
 std::string StoreClient::compare_set(std::string_view key, std::string_view expected,
                                      std::string_view desired) {
   const std::lock_guard lock(mutex_);
-  return ask<std::string>(Op::kCompareSet, full_key(key), checked_blob(expected),
+  return ask<std::string>(Verb::kCompareSet, full_key(key), checked_blob(expected),
                           checked_blob(desired));
 }
 
 bool StoreClient::contains(std::string_view key) {
   const std::lock_guard lock(mutex_);
-  return ask<uint8_t>(Op::kCheck, Keys{full_key(key)}) == kPresent;
+  return ask<uint8_t>(Verb::kCheck, Keys{full_key(key)}) == kPresent;
 }
 
 bool StoreClient::remove(std::string_view key) {
   const std::lock_guard lock(mutex_);
-  return ask<int64_t>(Op::kDelete, full_key(key)) != 0;
+  return ask<int64_t>(Verb::kDelete, full_key(key)) != 0;
 }
 
 template <typename Reply, typename... Fields>
@@ -94,19 +96,19 @@ Reply StoreClient::ask(const Fields&... fields) {
   return receive<Reply>();
 }
 
-void StoreClient::write(Op op, std::string_view key, std::string_view value) {
+void StoreClient::write(Verb op, std::string_view key, std::string_view value) {
   const std::lock_guard lock(mutex_);
   // A write has no answer, so a count follows it to show that it has taken effect.
-  ask<int64_t>(op, full_key(key), checked_blob(value), Op::kCount);
+  ask<int64_t>(op, full_key(key), checked_blob(value), Verb::kCount);
 }
 
 void StoreClient::await_key(const std::string& key) {
-  send(encode_request(Op::kWait, Keys{key}));
+  send(encode_request(Verb::kWait, Keys{key}));
   if (net::wait_for(socket_, POLLIN, limit())) {
     if (receive<uint8_t>() != kPresent) lose_connection("it doesn't speak the protocol");
     return;
   }
-  if (ask<uint8_t>(Op::kCancelWait) == kCancelled) {
+  if (ask<uint8_t>(Verb::kCancelWait) == kCancelled) {
     fail<CommError>("nobody set the key '{}' in the store at {} within {} s", key.substr(1),
                     to_string(options_.address), options_.timeout.count());
   }

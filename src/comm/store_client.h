@@ -53,12 +53,12 @@ class StoreClient final : public Store {
   bool remove(std::string_view key) override;
 
  private:
-  using Op = store_protocol::Op;
+  using Verb = store_protocol::Verb;
 
   /// Sends the fields and reads the reply. The caller holds the mutex.
   template <typename Reply, typename... Fields>
   Reply ask(const Fields&... fields);
-  void write(Op op, std::string_view key, std::string_view value);
+  void write(Verb op, std::string_view key, std::string_view value);
   void await_key(const std::string& key);
   void send(std::string_view bytes);
   template <typename T>

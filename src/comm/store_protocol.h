@@ -7,7 +7,7 @@
 /// base/wire.h: integers are little-endian, and a blob or list is a u64 length and its items.
 namespace lockstep::comm::store_protocol {
 
-enum class Op : uint8_t {
+enum class Verb : uint8_t {
   kValidate,    ///< u32 kMagic. Must come first.
   kSet,         ///< key, value
   kCompareSet,  ///< key, expected, desired -> blob

@@ -90,32 +90,32 @@ void StoreTable::serve_wait(StoreSession& session) const {
 }
 
 void StoreTable::answer(Request& request, StoreSession& session) {
-  const auto op = request.number<Op>();
-  if (!session.validated && op != Op::kValidate) fail("it is no client of a store");
+  const auto op = request.number<Verb>();
+  if (!session.validated && op != Verb::kValidate) fail("it is no client of a store");
   switch (op) {
-    case Op::kValidate:
+    case Verb::kValidate:
       if (request.number<uint32_t>() != kMagic) fail("it is no client of a store");
       session.validated = true;
       return;
-    case Op::kSet: {
+    case Verb::kSet: {
       std::string key = request.blob();
       values_.insert_or_assign(std::move(key), request.blob());
       return;
     }
-    case Op::kCompareSet: return reply(session, compare_set(request));
-    case Op::kGet: return reply(session, std::string(value_of(request.blob())));
-    case Op::kAdd: return reply(session, add(request));
-    case Op::kCheck: return reply(session, contains_all(request.blobs()) ? kPresent : kAbsent);
-    case Op::kWait: session.awaited = request.blobs(); return serve_wait(session);
-    case Op::kCount: return reply(session, static_cast<int64_t>(values_.size()));
-    case Op::kDelete: return reply(session, static_cast<int64_t>(values_.erase(request.blob())));
-    case Op::kAppend: return append(request);
-    case Op::kMultiGet:
+    case Verb::kCompareSet: return reply(session, compare_set(request));
+    case Verb::kGet: return reply(session, std::string(value_of(request.blob())));
+    case Verb::kAdd: return reply(session, add(request));
+    case Verb::kCheck: return reply(session, contains_all(request.blobs()) ? kPresent : kAbsent);
+    case Verb::kWait: session.awaited = request.blobs(); return serve_wait(session);
+    case Verb::kCount: return reply(session, static_cast<int64_t>(values_.size()));
+    case Verb::kDelete: return reply(session, static_cast<int64_t>(values_.erase(request.blob())));
+    case Verb::kAppend: return append(request);
+    case Verb::kMultiGet:
       for (const std::string& key : request.blobs()) reply(session, std::string(value_of(key)));
       return;
-    case Op::kMultiSet: return multi_set(request);
-    case Op::kCancelWait: session.awaited.reset(); return reply(session, kCancelled);
-    case Op::kPing: return reply(session, request.number<uint32_t>());
+    case Verb::kMultiSet: return multi_set(request);
+    case Verb::kCancelWait: session.awaited.reset(); return reply(session, kCancelled);
+    case Verb::kPing: return reply(session, request.number<uint32_t>());
   }
   fail("the operation {} is unknown", static_cast<int>(op));
 }

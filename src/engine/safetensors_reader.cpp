@@ -8,7 +8,7 @@
 namespace lockstep {
 namespace {
 
-constexpr int64_t kPieceBytes = 16 << 20;
+constexpr int64_t kReadBytes = 16 << 20;
 // A piece holds whole entries of the first axis, and the largest of those is one fused expert.
 constexpr int64_t kMaxRowBytes = 512 << 20;
 
@@ -38,7 +38,7 @@ struct SafetensorsReader::State {
   // The buffer grows as bytes come, so that a size that is merely claimed costs nothing.
   std::string_view take(int64_t bytes, std::string_view what) {
     for (int64_t filled = 0; filled < bytes;) {
-      const int64_t end = std::min(bytes, filled + kPieceBytes);
+      const int64_t end = std::min(bytes, filled + kReadBytes);
       if (std::ssize(buffer) < end) buffer.resize(end);
       const size_t got =
           read(std::as_writable_bytes(std::span(buffer).subspan(filled, end - filled)));
@@ -89,7 +89,7 @@ std::optional<NamedTensor> SafetensorsReader::next() {
   const int64_t first = state.row;
   const int64_t left = row_count(entry) - first;
   const int64_t bytes = row_bytes(entry);
-  const int64_t count = bytes > 0 ? std::clamp<int64_t>(kPieceBytes / bytes, 1, left) : left;
+  const int64_t count = bytes > 0 ? std::clamp<int64_t>(kReadBytes / bytes, 1, left) : left;
   const std::string_view values = state.take(count * bytes, entry.name);
   state.row = count < left ? first + count : 0;
   if (state.row == 0) ++state.entry;

@@ -14,6 +14,7 @@ class Config {
  public:
   /// Keeps every product of two sizes and a layer count far from overflow.
   static constexpr int kMaxSize = 1 << 22;
+  static constexpr int kMaxLayers = 4096;
 
   explicit Config(const Json& object) : object_(object) {}
 

@@ -7,8 +7,6 @@ namespace {
 
 using namespace layers;
 
-constexpr int kMaxLayers = 4096;
-
 std::string layer_name(const DecoderConfig& c, int index) {
   return fmt::format("{}.layers.{}", c.prefix, index);
 }
@@ -164,7 +162,7 @@ DecoderConfig read_decoder(const Config& config, int default_max_positions) {
   return {
       .vocab_size = config.size("vocab_size"),
       .hidden = config.size("hidden_size"),
-      .layers = config.size("num_hidden_layers", std::nullopt, kMaxLayers),
+      .layers = config.size("num_hidden_layers", std::nullopt, Config::kMaxLayers),
       .max_positions = config.size("max_position_embeddings", default_max_positions, kMaxPositions),
       .norm_epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-6)),
       .tied = config.flag("tie_word_embeddings", false),

@@ -9,7 +9,6 @@ namespace {
 
 using namespace layers;
 
-constexpr int kMaxLayers = 4096;
 constexpr int kMaxTileSize = 4096;
 constexpr int kMaxPatches = 1 << 16;
 
@@ -96,7 +95,7 @@ EncoderConfig read_encoder(const Config& config, int text_hidden) {
                          .patch_size = vision.size("patch_size", 32),
                          .hidden = vision.size("hidden_size", 1152),
                          .merge = config.size("scale_factor", 2)},
-                        vision.size("num_hidden_layers", 12, kMaxLayers),
+                        vision.size("num_hidden_layers", 12, Config::kMaxLayers),
                         vision.size("num_attention_heads", 16),
                         vision.size("intermediate_size", 3072),
                         static_cast<float>(vision.positive("layer_norm_eps", 1e-6)),

@@ -11,7 +11,7 @@ namespace lockstep::fuzz {
 namespace {
 
 using comm::store_protocol::kMagic;
-using comm::store_protocol::Op;
+using comm::store_protocol::Verb;
 
 template <typename... Fields>
 std::string encoded(const Fields&... fields) {
@@ -41,14 +41,14 @@ Outcome converse(comm::StoreTable& table, std::string_view requests, size_t piec
 }
 
 std::string count_keys(comm::StoreTable& table) {
-  return converse(table, encoded(Op::kValidate, kMagic, Op::kCount), 64).answers;
+  return converse(table, encoded(Verb::kValidate, kMagic, Verb::kCount), 64).answers;
 }
 
 void check_next_client_is_served(comm::StoreTable& table) {
   const std::string key = "k";
   const std::string requests =
-      encoded(Op::kValidate, kMagic, Op::kSet, key, std::string("4"), Op::kAppend, key,
-              std::string("1"), Op::kAdd, key, int64_t{1}, Op::kGet, key);
+      encoded(Verb::kValidate, kMagic, Verb::kSet, key, std::string("4"), Verb::kAppend, key,
+              std::string("1"), Verb::kAdd, key, int64_t{1}, Verb::kGet, key);
   const Outcome expected{encoded(int64_t{42}, std::string("42"))};
   require(converse(table, requests, requests.size()) == expected, "the next client is served");
 }
@@ -56,7 +56,7 @@ void check_next_client_is_served(comm::StoreTable& table) {
 void check_store(std::string_view input) {
   comm::StoreTable table;
   const Outcome whole = converse(table, input, input.size());
-  if (!input.starts_with(encoded(Op::kValidate, kMagic))) {
+  if (!input.starts_with(encoded(Verb::kValidate, kMagic))) {
     require(whole.answers.empty(), "a stranger gets no answer");
     require(count_keys(table) == encoded(int64_t{0}), "a stranger sets nothing");
   }

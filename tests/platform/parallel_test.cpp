@@ -38,7 +38,7 @@ TEST_P(Conformance, CollectivesWithUnevenAndEmptyShares) {
   });
 }
 
-constexpr int kExperts = 7;
+constexpr int kAllExperts = 7;
 constexpr int64_t kHidden = 40;
 constexpr int64_t kInner = 50;
 
@@ -51,14 +51,14 @@ std::vector<int64_t> cut(int64_t total, int parts) {
 // Two of the experts have a second slot.
 op::Experts make_experts(Rig& rig, int run_size, Dtype dtype) {
   const std::vector<int32_t> placement = {3, 0, 1, 2, 6, 4, 5, 3, 0};
-  op::Experts experts{.experts = kExperts,
+  op::Experts experts{.experts = kAllExperts,
                       .slot_counts = cut(std::ssize(placement), rig.size() / run_size),
                       .inner_widths = cut(kInner, run_size),
                       .outer_widths = cut(kHidden, run_size),
                       .rank = rig.rank(),
                       .placement = rig.upload(placement),
                       .load = rig.upload(std::vector<int64_t>(placement.size()))};
-  std::vector<std::vector<float>> values(kExperts);
+  std::vector<std::vector<float>> values(kAllExperts);
   for (std::vector<float>& matrices : values) matrices = rig.random(3 * kHidden * kInner, 0.15F);
   const auto own_rows = [&](int expert, int matrix, int64_t outputs, int64_t inputs) {
     const Range rows = even_share(outputs, run_size, rig.rank() % run_size);
@@ -81,7 +81,7 @@ void run_experts(Rig& rig, int run_size, Dtype dtype) {
   rig.options().expert_run = &rig.run_of(run_size);
   const op::Experts experts = make_experts(rig, run_size, dtype);
   const Value x = r.cast(rig.input(kHidden));
-  const Value routes = r.route(rig.input(kExperts), {.top_k = 2});
+  const Value routes = r.route(rig.input(kAllExperts), {.top_k = 2});
   const double rounding = dtype == Dtype::kF32 ? kFloat32Sums : kBfloat16Step;
   rig.watch_float32(r.join_rows(r.experts(x, routes, experts, dtype)), kHidden,
                     dtype == Dtype::kI8 ? kInt8Step : rounding);

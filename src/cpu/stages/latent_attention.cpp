@@ -6,8 +6,8 @@
 namespace lockstep::cpu {
 namespace {
 
-struct Buffers {
-  Buffers(Workspace& workspace, const Program& program, const op::LatentAttention& attention)
+struct LatentBuffers {
+  LatentBuffers(Workspace& workspace, const Program& program, const op::LatentAttention& attention)
       : plain_dim(attention.heads.front().to_latent.shape[1]) {
     const KvCache& cache = attention.cache;
     const int64_t heads = std::ssize(attention.heads);
@@ -26,7 +26,7 @@ struct Buffers {
 class LatentWriteStage : public Stage {
  public:
   LatentWriteStage(const StageContext& context, const Op& op, const op::LatentAttention& attention,
-                   const Buffers& buffers)
+                   const LatentBuffers& buffers)
       : kernels_(context.kernels),
         kv_(context.memory, attention.cache),
         heads_(std::ssize(attention.heads)),
@@ -97,7 +97,7 @@ class LatentWriteStage : public Stage {
   Matrix queries_;
   Matrix keys_;
   Matrix angles_;
-  Buffers buffers_;
+  LatentBuffers buffers_;
 };
 
 // Multiplies the start of each head's part of `in` into the start of its part of `out`.
@@ -121,7 +121,7 @@ size_t latent_attention_workspace(const Program& program, const Op& op) {
   const auto& attention = std::get<op::LatentAttention>(op.operation);
   if (attention.heads.empty()) return 0;
   Workspace workspace;
-  const Buffers buffers(workspace, program, attention);
+  const LatentBuffers buffers(workspace, program, attention);
   return workspace.bytes();
 }
 
@@ -130,7 +130,7 @@ void add_latent_attention(const StageContext& context, const Op& op, Stages& sta
   const auto& attention = std::get<op::LatentAttention>(op.operation);
   if (attention.heads.empty()) return;
   Workspace workspace(context.workspace);
-  const Buffers buffers(workspace, context.program, attention);
+  const LatentBuffers buffers(workspace, context.program, attention);
   const op::PagedAttention one_group{.cache = attention.cache,
                                      .group_size = static_cast<int>(attention.heads.size()),
                                      .scale = attention.scale};

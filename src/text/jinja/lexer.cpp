@@ -11,8 +11,7 @@
 namespace lockstep::text::jinja {
 namespace {
 
-using Kind = Token::Kind;
-constexpr size_t kNotFound = std::string_view::npos;
+using strings::kNotFound;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; }
@@ -38,7 +37,7 @@ class Lexer {
       if (rest_.empty()) break;
       read_tag();
     }
-    emit(Kind::kEnd, "");
+    emit(Token::Kind::kEnd, "");
     return std::move(tokens_);
   }
 
@@ -56,7 +55,7 @@ class Lexer {
     return rest_.starts_with(text) && !take(text.size()).empty();
   }
   void skip_spaces() { take(rest_.size() - strings::lstrip(rest_).size()); }
-  void emit(Kind kind, std::string_view text) {
+  void emit(Token::Kind kind, std::string_view text) {
     tokens_.push_back({kind, std::string(text), line_});
   }
 
@@ -79,7 +78,7 @@ class Lexer {
       const bool is_indentation = strings::lstrip(text.substr(margin)).empty();
       if (is_indentation && (margin > 0 || starts_line)) text = text.substr(0, margin);
     }
-    if (!text.empty()) emit(Kind::kText, text);
+    if (!text.empty()) emit(Token::Kind::kText, text);
   }
 
   void read_tag() {
@@ -89,13 +88,13 @@ class Lexer {
     if (opening == "{#") return skip_comment();
 
     const std::string_view closing = opening == "{{" ? "}}" : "%}";
-    emit(Kind::kSymbol, opening);
+    emit(Token::Kind::kSymbol, opening);
     open_brackets_ = 0;
     for (skip_spaces(); open_brackets_ > 0 || !accept_closing(closing); skip_spaces()) {
       if (rest_.empty()) fail_at(line_, fmt::format("{} is never closed", opening));
       read_token();
     }
-    emit(Kind::kSymbol, closing);
+    emit(Token::Kind::kSymbol, closing);
   }
 
   /// Takes the end of a tag, and the white space that it trims.
@@ -135,12 +134,12 @@ class Lexer {
     if (!is_letter(peek(0))) return read_symbol();
     size_t size = 1;
     while (is_letter(peek(size)) || is_digit(peek(size))) ++size;
-    emit(Kind::kName, take(size));
+    emit(Token::Kind::kName, take(size));
   }
 
   void read_symbol() {
     for (const std::string_view pair : {"==", "!=", "<=", ">=", "//", "**"}) {
-      if (accept(pair)) return emit(Kind::kSymbol, pair);
+      if (accept(pair)) return emit(Token::Kind::kSymbol, pair);
     }
     const std::string_view symbol = take(utf8::next(rest_, 0));
     if (symbol.find_first_of("([{") == 0) {
@@ -150,7 +149,7 @@ class Lexer {
     } else if (symbol.find_first_of("+-*/%~<>=.,:|") != 0) {
       fail_at(line_, fmt::format("unexpected '{}'", symbol));
     }
-    emit(Kind::kSymbol, symbol);
+    emit(Token::Kind::kSymbol, symbol);
   }
 
   size_t end_of_digits(size_t at) const {
@@ -166,7 +165,7 @@ class Lexer {
       const size_t digits = size + (peek(size + 1) == '-' || peek(size + 1) == '+' ? 2 : 1);
       if (is_digit(peek(digits))) size = end_of_digits(digits);
     }
-    emit(Kind::kNumber, strings::replace(take(size), "_", ""));
+    emit(Token::Kind::kNumber, strings::replace(take(size), "_", ""));
   }
 
   void read_string() {
@@ -180,7 +179,7 @@ class Lexer {
         text += take(1);
       }
     }
-    emit(Kind::kString, text);
+    emit(Token::Kind::kString, text);
   }
 
   /// Python's escapes. One that it doesn't know keeps its backslash.

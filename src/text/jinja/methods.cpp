@@ -13,8 +13,8 @@
 namespace lockstep::text::jinja {
 namespace {
 
+using strings::kNotFound;
 using Methods = std::unordered_map<std::string_view, Builtin>;
-constexpr size_t kNotFound = std::string_view::npos;
 
 strings::Delimiter delimiter_of(const Value& value) {
   return value.is_none() ? strings::Delimiter() : value.as_string();
@@ -76,12 +76,12 @@ Value count_parts(const Value& text, const Arguments& arguments) {
   return std::ssize(strings::split(text.as_string(), part.as_string())) - 1;
 }
 
-Value replace(const Value& text, const Arguments& arguments) {
+Value replace_method(const Value& text, const Arguments& arguments) {
   const auto [old, fresh, count] = arguments.bind({{"old"}, {"new"}, {"count", int64_t{-1}}});
   return strings::replace(text.as_string(), old.as_string(), fresh.as_string(), count.as_int());
 }
 
-Value join(const Value& separator, const Arguments& arguments) {
+Value join_method(const Value& separator, const Arguments& arguments) {
   const List items = arguments.bind({{"iterable"}})[0].items();
   std::string result;
   for (const Value& item : items) {
@@ -103,7 +103,7 @@ const Value& format_field(std::string_view field, const Arguments& arguments, si
   return arguments.positional[index];
 }
 
-Value format(const Value& text, const Arguments& arguments) {
+Value format_method(const Value& text, const Arguments& arguments) {
   std::string result;
   size_t next = 0;
   for (std::string_view rest = text.as_string(); !rest.empty();) {
@@ -170,13 +170,13 @@ const Methods& methods_of(const Value& subject) {
       {"count", count_parts},
       {"endswith", has_affix<false>},
       {"find", find<true>},
-      {"format", format},
-      {"join", join},
+      {"format", format_method},
+      {"join", join_method},
       {"lower", convert<strings::lower>},
       {"lstrip", strip<strings::lstrip>},
       {"removeprefix", remove_affix<true>},
       {"removesuffix", remove_affix<false>},
-      {"replace", replace},
+      {"replace", replace_method},
       {"rfind", find<false>},
       {"rsplit", split<strings::rsplit>},
       {"rstrip", strip<strings::rstrip>},

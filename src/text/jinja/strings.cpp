@@ -12,8 +12,6 @@
 namespace lockstep::text::jinja::strings {
 namespace {
 
-constexpr size_t kNotFound = std::string_view::npos;
-
 // Python also counts the four ASCII separators.
 bool is_space(std::string_view text) {
   const char32_t point = utf8::code_point(text);

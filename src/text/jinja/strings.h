@@ -9,6 +9,8 @@
 /// Python's string operations, on UTF-8.
 namespace lockstep::text::jinja::strings {
 
+inline constexpr size_t kNotFound = std::string_view::npos;
+
 using Parts = std::vector<std::string_view>;
 /// The characters to strip, or the separator to split at. Nothing means white space.
 using Delimiter = std::optional<std::string_view>;
