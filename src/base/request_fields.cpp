@@ -13,11 +13,7 @@ void from_json(const Json& json, bool& value) { value = json.as_bool(); }
 void from_json(const Json& json, double& value) { value = json.as_double(); }
 void from_json(const Json& json, int64_t& value) { value = json.as_int(); }
 void from_json(const Json& json, std::vector<TokenId>& value) { value = parse_token_ids(json); }
-
-void from_json(const Json& json, int& value) {
-  if (!std::in_range<int>(json.as_int())) fail<InvalidArgument>("{} is out of range", json.dump());
-  value = static_cast<int>(json.as_int());
-}
+void from_json(const Json& json, int& value) { value = to_int(json); }
 
 void from_json(const Json& json, std::map<TokenId, double>& value) {
   value = parse_logit_bias(json);
@@ -90,6 +86,12 @@ Json stop_reason_json(const StopReason& reason) {
   if (const auto* token = std::get_if<TokenId>(&reason)) return *token;
   if (const auto* text = std::get_if<std::string>(&reason)) return *text;
   return nullptr;
+}
+
+int to_int(const Json& value) {
+  const int64_t number = value.as_int();
+  if (!std::in_range<int>(number)) fail<InvalidArgument>("{} is out of range", number);
+  return static_cast<int>(number);
 }
 
 std::vector<TokenId> parse_token_ids(const Json& list) {

@@ -53,6 +53,7 @@ Json finish_reason_json(FinishReason reason);
 Json stop_reason_json(const StopReason& reason);
 
 /// These throw InvalidArgument.
+int to_int(const Json& value);
 std::vector<TokenId> parse_token_ids(const Json& list);
 std::map<TokenId, double> parse_logit_bias(const Json& object);
 /// Chat::variables_json, from the `tools` and `chat_template_kwargs` of a request.

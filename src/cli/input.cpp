@@ -5,9 +5,9 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <cctype>
 #include <filesystem>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/hash.h"
 
@@ -23,9 +23,7 @@ std::string_view skip_spaces(std::string_view text) {
 }
 
 std::string lower_case_extension(const std::string& file_name) {
-  std::string extension = std::filesystem::path(file_name).extension();
-  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return extension;
+  return lower_case(std::filesystem::path(file_name).extension().string());
 }
 
 void refuse_other_encodings(const std::string& file_name, std::string_view start) {

@@ -4,10 +4,10 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <climits>
 
+#include "base/ascii.h"
 #include "base/env.h"
 #include "base/error.h"
 #include "base/fd.h"
@@ -25,8 +25,7 @@ constexpr int kDefaultTimeoutSeconds = 30;
 
 // Schemes and media types are not case-sensitive.
 bool starts_with_word(std::string_view text, std::string_view word) {
-  const auto same = [](unsigned char given, char lower) { return std::tolower(given) == lower; };
-  return std::ranges::equal(text.substr(0, word.size()), word, same);
+  return lower_case(text.substr(0, word.size())) == word;
 }
 
 void check_file_size(int64_t bytes) {

@@ -41,6 +41,28 @@ std::string read_name(Fields& fields, std::string_view key) {
   return *fields.text(key);
 }
 
+// Empty if the body is. A chunked one shows that only when it is read.
+SafetensorsReader::Read body_reader(Exchange& exchange, EventLoop& loop) {
+  const auto read = std::bind_front(&Exchange::read_blocking, &exchange, std::ref(loop));
+  std::byte first{};
+  if (read(std::span(&first, 1)) == 0) return {};
+  return [read, first, is_first = true](std::span<std::byte> buffer) mutable -> size_t {
+    if (!std::exchange(is_first, false)) return read(buffer);
+    buffer.front() = first;
+    return 1;
+  };
+}
+
+UploadPart read_upload(Exchange& exchange, EventLoop& loop) {
+  const Json arguments = parse_arguments(exchange.head().target, "");
+  Fields fields(arguments);
+  UploadPart part{fields.flag("begin"), fields.flag("more"), fields.integer("update_id"),
+                  read_mode(fields, exchange, "finish")};
+  fields.refuse_others();
+  part.read = body_reader(exchange, loop);
+  return part;
+}
+
 /// Each method runs on the control thread.
 class Controls {
  public:
@@ -124,16 +146,14 @@ class Controls {
   }
 
   Json upload(Exchange& exchange) {
-    const Json arguments = parse_arguments(exchange.head().target, "");
-    Fields fields(arguments);
-    const UploadPart part{fields.flag("begin"), fields.flag("more"), fields.integer("update_id"),
-                          read_mode(fields, exchange, "finish")};
-    fields.refuse_others();
-    SafetensorsReader::Read read;
-    if (exchange.head().content_length != 0) {
-      read = std::bind_front(&Exchange::read_blocking, &exchange, std::ref(services_.loop));
+    UploadPart part;
+    try {
+      part = read_upload(exchange, services_.loop);
+    } catch (const std::exception&) {
+      uploads_.abandon("one of its uploads failed");
+      throw;
     }
-    return describe_success("update_id", uploads_.put(part, read));
+    return describe_success("update_id", uploads_.put(part));
   }
 
   Json abandon_upload(Fields& fields) {
@@ -211,6 +231,8 @@ void add_control_routes(Router& router, Services& services, GenerationQueue& que
     router.add_json("POST", path, Access::kControl, pool,
                     std::bind_front(&Controls::run, controls, call));
   }
+  router.add_json("GET", "/flush_cache", Access::kControl, pool,  // As SGLang's clients call it.
+                  std::bind_front(&Controls::run, controls, &Controls::reset_prefix_cache));
   router.add_json("POST", "/v1/load_lora_adapter", Access::kControl, pool,
                   std::bind_front(&Controls::load_adapter, controls));
   router.add_json("GET", "/weights/digest", Access::kClient, pool,

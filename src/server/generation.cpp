@@ -19,6 +19,12 @@ std::exception_ptr failure_of(const RequestOutput& output) {
   return nullptr;
 }
 
+std::string event_stream(const std::vector<std::string>& events) {
+  std::string text;
+  for (const std::string& event : events) text += "data: " + event + "\n\n";
+  return text;
+}
+
 }  // namespace
 
 Generation::Generation(Services& services, ExchangePtr exchange, Order order, Task on_finished)
@@ -26,9 +32,7 @@ Generation::Generation(Services& services, ExchangePtr exchange, Order order, Ta
       exchange_(std::move(exchange)),
       order_(std::move(order)),
       on_finished_(std::move(on_finished)),
-      progress_(order_.job.queries().size()) {
-  for (size_t i = 0; i < progress_.size(); ++i) progress_[i].unsent.query = i;
-}
+      progress_(order_.job.queries().size()) {}
 
 void Generation::start() {
   submit();
@@ -77,24 +81,27 @@ void Generation::on_submitted(bool was_let_in, const std::exception_ptr& error) 
   if (order_.job.stream && !error_) {
     is_streaming_ = true;
     exchange_->begin_stream("text/event-stream");
-    for (Progress& progress : progress_) send_news(progress);
   }
   advance();
 }
 
+void Generation::tick() { stage_ == Stage::kPaused ? check_pause() : advance(); }
+
 void Generation::check_pause() {
-  if (stage_ != Stage::kPaused) return;
-  const bool is_wanted = !exchange_->is_over();
-  if (is_wanted && !services_.gate.is_closed()) return submit();
-  if (is_wanted && !pause_deadline_->passed()) return;
-  on_submitted(false, std::make_exception_ptr(HttpError(
-                          Status::kUnavailable, "the engine is paused until POST /resume")));
+  const auto refuse = [this](const HttpError& error) {
+    on_submitted(false, std::make_exception_ptr(error));
+  };
+  if (std::ranges::all_of(progress_, &Progress::is_aborted))
+    return refuse({Status::kGone, "the request was aborted while it waited for a pause to end"});
+  if (!services_.gate.is_closed()) return submit();
+  if (pause_deadline_->passed())
+    refuse({Status::kConflict, "the engine is paused until POST /resume"});
 }
 
 int Generation::abort(const std::optional<std::string>& id) {
   int aborted = 0;
   for (size_t i = 0; i < progress_.size(); ++i) {
-    if (progress_[i].has_ended || (id && *id != order_.job.queries()[i].id)) continue;
+    if (progress_[i].has_ended || (id && !order_.job.queries()[i].is_named(*id))) continue;
     ++aborted;
     const bool is_new = !std::exchange(progress_[i].is_aborted, true);
     if (is_new && stage_ == Stage::kRunning && i < ids_.size()) services_.engine.abort(ids_[i]);
@@ -112,14 +119,16 @@ void Generation::on_output(size_t query, RequestOutput output) {
   measure(progress, output);
   progress.has_ended = output.status != RequestStatus::kRunning;
   if (progress.has_ended) ++ended_;
-  if (const std::exception_ptr failure = failure_of(output); failure && !error_) {
-    error_ = failure;
-    abort(std::nullopt);
-  }
+  note_failure(failure_of(output));
   progress.unsent.output.append(std::move(output));
-  // A slow client gets fewer and larger pieces.
-  if (is_streaming_ && (progress.has_ended || !exchange_->is_backed_up())) send_news(progress);
+  changed_.insert(query);
   advance();
+}
+
+void Generation::note_failure(const std::exception_ptr& failure) {
+  if (!failure || error_) return;
+  error_ = failure;
+  abort(std::nullopt);
 }
 
 void Generation::measure(Progress& progress, const RequestOutput& output) {
@@ -144,21 +153,37 @@ void Generation::measure(Progress& progress, const RequestOutput& output) {
   }
 }
 
-void Generation::send_news(Progress& progress) {
-  if (error_ || exchange_->is_over()) return;
-  News& unsent = progress.unsent;
-  send_events(
-      order_.format->events({unsent.query, std::exchange(unsent.output, {}), unsent.seconds}));
+std::vector<News> Generation::take_news() {
+  std::vector<News> all;
+  for (const size_t query : std::exchange(changed_, {})) {
+    News& unsent = progress_[query].unsent;
+    all.push_back({query, std::exchange(unsent.output, {}), unsent.seconds});
+  }
+  return all;
 }
 
-void Generation::send_events(const std::vector<std::string>& events) {
-  std::string text;
-  for (const std::string& event : events) text += "data: " + event + "\n\n";
-  exchange_->write(text);
+void Generation::send_news() {
+  is_printing_ = true;
+  const auto text = std::make_shared<std::string>();
+  services_.printers.run(
+      [text, format = order_.format, all = take_news()]() mutable {
+        for (News& news : all) *text += event_stream(format->events(std::move(news)));
+      },
+      [text, self = shared_from_this()](const std::exception_ptr& error) {
+        self->is_printing_ = false;
+        self->exchange_->write(*text);
+        self->note_failure(error);
+        self->advance();
+      });
 }
 
 void Generation::advance() {
-  if (stage_ != Stage::kRunning || ended_ < ids_.size()) return;
+  if (stage_ != Stage::kRunning || is_printing_) return;
+  const bool has_ended = ended_ == ids_.size();
+  const bool has_news = is_streaming_ && !changed_.empty() && !error_ && !exchange_->is_over();
+  // A slow client gets fewer and larger pieces.
+  if (has_news && (has_ended || !exchange_->is_backed_up())) return send_news();
+  if (!has_ended) return;
   stage_ = Stage::kFinished;
   note_usage();
   if (!exchange_->is_over()) conclude();
@@ -168,17 +193,14 @@ void Generation::advance() {
 void Generation::conclude() {
   if (!is_streaming_) return error_ ? exchange_->reply(error_reply(error_)) : reply_whole();
   const Reply failure = error_ ? error_reply(error_) : Reply();
-  send_events(error_ ? std::vector{failure.body} : order_.format->last_events(usage_));
-  send_events({"[DONE]"});
+  const auto last = error_ ? std::vector{failure.body} : order_.format->last_events(usage_);
+  exchange_->write(event_stream(last) + event_stream({"[DONE]"}));
   exchange_->end_stream(failure.status);
 }
 
 void Generation::reply_whole() {
-  std::vector<News> all;
-  all.reserve(progress_.size());
-  for (Progress& progress : progress_) all.push_back(std::move(progress.unsent));
-  reply_from(services_.workers, exchange_,
-             [format = order_.format, news = std::move(all), usage = usage_]() mutable {
+  reply_from(services_.printers, exchange_,
+             [format = order_.format, news = take_news(), usage = usage_]() mutable {
                return format->whole(std::move(news), usage);
              });
 }

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -24,8 +25,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
   Generation(Services& services, ExchangePtr exchange, Order order, Task on_finished);
 
   void start();
-  /// If it waits for a pause to end, it tries again or gives up.
-  void check_pause();
+  /// Looks whether a pause has ended, or a slow client has caught up.
+  void tick();
   /// Aborts the prompts with this id, or all, and returns how many had not ended.
   int abort(const std::optional<std::string>& id);
 
@@ -42,12 +43,14 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void submit();
   void submit_on_worker();
   void on_submitted(bool was_let_in, const std::exception_ptr& error);
+  void check_pause();
+  void note_failure(const std::exception_ptr& failure);
   void on_output(size_t query, RequestOutput output);
   void measure(Progress& progress, const RequestOutput& output);
   void on_exchange_end();
   void advance();
-  void send_news(Progress& progress);
-  void send_events(const std::vector<std::string>& events);
+  std::vector<News> take_news();
+  void send_news();
   void conclude();
   void reply_whole();
   void note_usage();
@@ -60,10 +63,12 @@ class Generation : public std::enable_shared_from_this<Generation> {
   std::optional<Deadline> pause_deadline_;
   std::vector<RequestId> ids_;  // The worker's, while it submits.
   std::vector<Progress> progress_;
+  std::set<size_t> changed_;  // The queries with unsent output.
   size_t ended_ = 0;
   Usage usage_;
   std::exception_ptr error_;
   bool is_streaming_ = false;
+  bool is_printing_ = false;  // Then the format is a printer's.
 };
 
 }  // namespace lockstep::server

@@ -6,7 +6,10 @@ namespace lockstep::server {
 
 void GenerationQueue::add(const ExchangePtr& exchange, std::function<Order()> parse) {
   const auto order = std::make_shared<Order>();
-  services_.workers.run([order, make = std::move(parse)] { *order = make(); },
+  auto parse_if_wanted = [order, exchange, make = std::move(parse)] {
+    if (!exchange->is_over()) *order = make();
+  };
+  services_.workers.run(std::move(parse_if_wanted),
                         [this, order, exchange](const std::exception_ptr& error) {
                           if (error) return exchange->reply(error_reply(error));
                           if (!exchange->is_over()) admit(exchange, std::move(*order));
@@ -42,10 +45,10 @@ int GenerationQueue::abort(const std::optional<std::string>& id) {
   return aborted;
 }
 
-void GenerationQueue::check_pause() {
+void GenerationQueue::tick() {
   for (auto next = generations_.begin(); next != generations_.end();) {
     const std::shared_ptr<Generation> generation = (next++)->second;  // It may leave the map.
-    generation->check_pause();
+    generation->tick();
   }
 }
 

@@ -19,8 +19,8 @@ class GenerationQueue {
   void add(const ExchangePtr& exchange, std::function<Order()> parse);
   /// Aborts the prompts with this id, or all, and returns how many that were.
   int abort(const std::optional<std::string>& id);
-  /// Lets in those that wait for a pause to end, or tells them that it hasn't.
-  void check_pause();
+  /// Several times a second.
+  void tick();
   bool is_empty() const { return generations_.empty(); }
 
  private:

@@ -15,6 +15,7 @@ Catalog catalog_of(const Services& services) {
   return {.model_name = services.options.model_name,
           .adapters = engine.adapters(),
           .max_model_len = engine.plan().max_model_len,
+          .kv_cache_tokens = engine.plan().kv_cache_tokens,
           .takes_images = engine.plan().takes_images,
           .sglang_logprobs_mode = services.options.sglang_logprobs_mode,
           .limits = services.options.limits,

@@ -94,10 +94,12 @@ void Router::record(const Exchange& exchange, const std::string& path) {
 
 void reply_from(WorkerPool& pool, const ExchangePtr& exchange, std::function<std::string()> work) {
   const auto body = std::make_shared<std::string>();
-  pool.run([body, make = std::move(work)] { *body = make(); },
-           [body, exchange](const std::exception_ptr& error) {
-             exchange->reply(error ? error_reply(error) : Reply{.body = std::move(*body)});
-           });
+  auto work_if_wanted = [body, exchange, make = std::move(work)] {
+    if (!exchange->is_over()) *body = make();
+  };
+  pool.run(std::move(work_if_wanted), [body, exchange](const std::exception_ptr& error) {
+    exchange->reply(error ? error_reply(error) : Reply{.body = std::move(*body)});
+  });
 }
 
 }  // namespace lockstep::server

@@ -51,7 +51,7 @@ class Router {
   std::exception_ptr refusal_;
 };
 
-/// Runs `work` on the pool, and replies with its result or its error.
+/// Runs `work` on the pool, unless the client leaves first, and replies with its result or error.
 void reply_from(WorkerPool& pool, const ExchangePtr& exchange, std::function<std::string()> work);
 
 }  // namespace lockstep::server

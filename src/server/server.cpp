@@ -65,13 +65,19 @@ class Server {
   /// The engine's callbacks post to the loop, so it has to end first.
   ~Server() { services_.engine.shutdown(); }
 
-  void run(const std::function<bool()>& should_drain) {
+  void run(const std::function<bool()>& should_drain) try {
     loop_.run(kTick, [&] {
       notice_failure();
       if (!drain_deadline_ && should_drain()) begin_drain(stopping());
       return tick();
     });
     if (failure_) std::rethrow_exception(failure_);
+  } catch (const std::exception&) {
+    // An upload's thread waits for the loop, which therefore must not end first.
+    if (!drain_deadline_) listener_.drain();
+    listener_.close_all();
+    loop_.run(kTick, [this] { return !services_.is_idle(); });
+    throw;
   }
 
  private:
@@ -100,10 +106,9 @@ class Server {
   /// Returns false once it has drained.
   bool tick() {
     listener_.tick();
-    queue_.check_pause();
+    queue_.tick();
     end_forsaken_update();
-    const bool is_idle =
-        queue_.is_empty() && services_.workers.is_idle() && services_.control.is_idle();
+    const bool is_idle = queue_.is_empty() && services_.is_idle();
     heap_.tick(is_idle);
     if (!drain_deadline_) return true;
     end_lingering_requests();
@@ -115,7 +120,7 @@ class Server {
     if (!drain_deadline_ && !uploads_.has_expired()) return;
     const char* cause = drain_deadline_ ? "the server is shutting down"
                                         : "its next part did not come in time (--client-timeout)";
-    services_.control.run([this, cause] { uploads_.abandon(cause); }, [](const auto& /*none*/) {});
+    services_.control.run([this, cause] { uploads_.displace(cause); }, [](const auto& /*none*/) {});
   }
 
   // Requests that were kept through a pause or a sleep would never finish.

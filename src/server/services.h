@@ -14,14 +14,18 @@ namespace lockstep::server {
 struct Services {
   static constexpr int kWorkers = 4;
 
+  bool is_idle() const { return workers.is_idle() && printers.is_idle() && control.is_idle(); }
+
   Engine& engine;
   const ServerOptions& options;
   EventLoop& loop;
   const TokenNames token_names{engine};
   PauseGate gate{engine};
   Metrics metrics;
-  /// They parse, tokenize and print.
+  /// They parse, tokenize and submit.
   WorkerPool workers{loop, kWorkers};
+  /// They turn outputs into JSON, which must not wait behind new requests' images.
+  WorkerPool printers{loop, kWorkers};
   /// Control calls take turns, and wait for requests. So they must not take the workers.
   WorkerPool control{loop, 1};
 };

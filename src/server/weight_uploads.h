@@ -15,6 +15,7 @@ struct UploadPart {
   bool has_more = false;         ///< The update stays open.
   std::optional<int> update_id;  ///< It joins this update, or is refused.
   ControlOptions options;
+  SafetensorsReader::Read read;  ///< Empty if there is no body.
 };
 
 /// The weight update that one or more uploads make up. It is the control thread's; the event loop
@@ -23,10 +24,12 @@ class WeightUploads {
  public:
   WeightUploads(Engine& engine, double idle_seconds) : engine_(engine), idle_limit_(idle_seconds) {}
 
-  /// Reads a safetensors stream into the engine; `read` is empty if there is none. Returns the
-  /// update's id. If it throws, the update that it joined is over.
-  int put(const UploadPart& part, const SafetensorsReader::Read& read);
+  /// Returns the update's id. If it throws, the update that it joined is over.
+  int put(const UploadPart& part);
+  /// For a cause that the update's sender knows of.
   void abandon(const std::string& cause);
+  /// For one that it doesn't: its next part must then not pass for a whole update.
+  void displace(const std::string& cause);
 
   bool is_open() const { return update_.has_value(); }
   int id() const { return id_; }
@@ -35,14 +38,16 @@ class WeightUploads {
 
  private:
   void check_joins(const UploadPart& part) const;
-  bool starts_over(const std::vector<NamedTensor>& outline) const;
+  void check_unnamed_part(const std::vector<NamedTensor>& outline);
   void write(const UploadPart& part, SafetensorsReader& reader);
 
   Engine& engine_;
   const std::chrono::duration<double> idle_limit_;
   std::optional<WeightUpdate> update_;
   int id_ = 0;
+  bool is_joined_by_id_ = false;
   std::set<std::string> names_;
+  std::set<std::string> displaced_names_;
   Deadline deadline_ = Deadline::never();
   std::string last_end_;
 };

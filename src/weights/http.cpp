@@ -3,9 +3,9 @@
 #include <curl/curl.h>
 
 #include <algorithm>
-#include <cctype>
 #include <exception>
 
+#include "base/ascii.h"
 #include "base/env.h"
 #include "base/error.h"
 
@@ -74,8 +74,7 @@ struct HttpClient::Transfer {
     const size_t colon = line.find(':');
     const size_t begin = line.find_first_not_of(" \t\r\n", colon + 1);
     if (colon == std::string_view::npos || begin == std::string_view::npos) return size;
-    std::string name(line.substr(0, colon));
-    std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+    const std::string name = lower_case(line.substr(0, colon));
     const std::string_view value = line.substr(begin, line.find_last_not_of(" \t\r\n") + 1 - begin);
     static_cast<Transfer*>(self)->response.headers.insert_or_assign(name, std::string(value));
     return size;

@@ -21,6 +21,7 @@ Catalog make_catalog(bool takes_images) {
   return {.model_name = "base",
           .adapters = {{.name = "sql", .source = "/sql"}},
           .max_model_len = 4096,
+          .kv_cache_tokens = 4096,
           .takes_images = takes_images,
           .tokenize = byte_by_byte};
 }

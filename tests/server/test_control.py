@@ -85,7 +85,28 @@ def test_a_pause_aborts_by_default_and_then_says_so(controlled, pool):
     assert controlled.post("/pause")["status"] == "paused"
     assert future.result(60)["meta_info"]["finish_reason"] == {"type": "abort"}
     assert controlled.client.is_paused() and controlled.client.status() == "paused"
-    assert "paused" in controlled.post("/generate", {"text": "a"}, status=503)
+    assert "paused" in controlled.post("/generate", {"text": "a"}, status=409)
+
+
+def test_a_request_that_waits_for_a_pause_can_be_aborted(controlled, pool):
+    controlled.client.pause()
+    body = {"text": "a", "rid": "held", "sampling_params": {"n": 2}}
+    held = pool.submit(controlled.post, "/generate", body, status=410)
+    controlled.wait_for(num_requests_queued=2)
+    assert (controlled.client.abort("held_2"), controlled.client.abort("held_1")) == (0, 1)
+    assert "was aborted" in held.result(60)
+
+
+def test_a_call_whose_client_leaves_before_its_turn_is_not_made(controlled, pool):
+    with controlled.endless():
+        pausing = pool.submit(controlled.client.pause)
+        with pytest.raises(TimeoutError):
+            pausing.result(0.3)
+        with pytest.raises(CommError, match="timed out"):
+            Client(controlled.url, timeout=0.3).sleep()
+        wait_until(lambda: "POST /sleep 499" in controlled.log())
+    pausing.result(60)
+    assert controlled.get("/flush_cache")["status"] == "paused"
 
 
 def test_a_pause_can_wait_for_requests_and_hold_new_ones(controlled, pool, old_bits):
@@ -117,6 +138,17 @@ def test_kept_requests_go_on_under_the_new_weights(controlled):
         versions = (event["choices"][0]["token_weight_versions"] for event in stream)
         assert next(found for found in versions if 1 in found)[-1] == 1
         assert set(next(versions)) == {1}
+
+
+def test_generate_says_which_tokens_had_which_weights(controlled, pool):
+    future = in_flight(controlled, pool)
+    controlled.client.update_weights(NEW, running="keep")
+    before = controlled.metrics()["generation_tokens_total"]
+    wait_until(lambda: controlled.metrics()["generation_tokens_total"] > before)
+    controlled.client.abort()
+    reply = future.result(60)
+    versions = reply["meta_info"]["token_weight_versions"]
+    assert (versions[0], versions[-1], len(versions)) == (0, 1, len(reply["output_ids"]))
 
 
 def test_kept_requests_fail_if_an_update_loses_the_weights(controlled):
@@ -225,6 +257,25 @@ def test_a_trainer_that_dies_between_parts_holds_up_nobody(model, new_bits):
         server.call("PUT", "/weights?more=1", part)
         assert server.call("PUT", "/weights", save(NEW))["weight_version"] == 1
         assert_serves(server.client, NEW, new_bits, 1)
+
+
+def test_the_rest_of_a_displaced_update_is_not_taken_for_a_whole_one(controlled, new_bits):
+    first, *others = OLD.items()
+    controlled.call("PUT", "/weights?more=1", save(dict([first])))
+    controlled.client.update_weights(NEW)
+    assert "add begin=1" in controlled.call("PUT", "/weights", save(dict(others)), status=409)
+    assert_serves(controlled.client, NEW, new_bits, 1)
+
+
+def test_a_part_with_a_bad_query_ends_its_update(controlled, new_bits):
+    first, *others = NEW.items()
+    controlled.call("PUT", "/weights?more=1", save(dict([first])))
+    controlled.call("PUT", "/weights?mor=1", save(dict(others)), status=400)
+    assert "no update is open" in controlled.call("PUT", "/weights", status=400)
+
+    controlled.call("PUT", "/weights?more=1", save(NEW))
+    controlled.call("PUT", "/weights", iter([]))  # Chunked, and empty.
+    assert_serves(controlled.client, NEW, new_bits, 1)
 
 
 def test_an_iterator_that_raises_abandons_its_update(controlled, new_bits):

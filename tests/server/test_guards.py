@@ -89,15 +89,20 @@ def test_a_web_page_cannot_drive_it(controlled):
         {"Origin": "https://page.example"},
         {"Origin": "null"},
         {"Sec-Fetch-Site": "cross-site"},
+        {"Referer": "http://page.example/"},
         {"Content-Type": "text/plain;charset=UTF-8"},
         {"Host": f"rebound.example:{controlled.port}"},
         {"Host": "127.0.0.1.rebound.example"},
     ]
     for method, path in CONTROL_ROUTES:
-        controlled.get(path, status=405)
+        controlled.call("PATCH", path, status=405)
         for headers in as_browsers_send:
             controlled.call(method, path, status=403, headers=headers)
-    controlled.post("/v1/completions", PROMPT, status=403, headers=as_browsers_send[0])
+    for headers in as_browsers_send[:4]:
+        controlled.post("/v1/completions", PROMPT, status=403, headers=headers)
+        controlled.get("/weights/digest", status=403, headers=headers)
+        controlled.get("/flush_cache", status=403, headers=headers)
+    controlled.get("/v1/models", headers={"Sec-Fetch-Site": "none"})
     with controlled.response("OPTIONS", "/pause", headers=as_browsers_send[0]) as preflight:
         assert preflight.getheader("Access-Control-Allow-Origin") is None
     assert controlled.client.status() == "ok"
@@ -117,6 +122,7 @@ def test_a_web_page_cannot_drive_it(controlled):
         ({"n": 1024, "stop": ["a" * 4096] * 256}, "limit of 1024 MiB"),
         ({"user": json.loads("[" * 65 + "]" * 65)}, "limit of 64 levels"),
         ({"prompt": [1] * 131073}, "max_model_len is 131072"),
+        ({"prompt": [1] * 131072, "echo": True}, "fills max_model_len (131072)"),
     ],
 )
 def test_a_limit_is_named(server, fields, limit):
@@ -215,11 +221,19 @@ def test_silent_clients_cannot_use_up_the_connections(model):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_frees_the_kv(server, stream):
+    before = server.metrics()["generation_tokens_total"]
     with server.connect() as connection:
         body = {"prompt": "a", "max_tokens": 100_000, "ignore_eos": True, "stream": stream}
         connection.sendall(request(body))
         wait_until(lambda: server.metrics()["kv_cache_tokens_in_use"] > 0)
     server.wait_until_idle()
+    assert server.metrics()["generation_tokens_total"] - before < body["max_tokens"]
+
+
+def test_a_chat_without_max_tokens_fits_a_small_cache(model):
+    with serving(model, "--kv-cache-tokens", 256) as server:
+        body = CHAT | {"max_tokens": None, "ignore_eos": True}
+        assert server.post("/v1/chat/completions", body)["usage"]["completion_tokens"] == 128
 
 
 def test_a_full_queue_says_so(model):

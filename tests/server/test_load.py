@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import save
 from support import cli
 from support.paths import LONG
-from support.processes import wait_until
+from support.processes import children, wait_until
 from support.server import serving
 from support.worded_model import tiny_weights
 
@@ -74,8 +74,14 @@ def test_200_clients_get_the_bits_of_a_batch_file(model, layout):
 
 
 def resident_megabytes(server):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(r"RssAnon:\s*(\d+)", status)[1]) / 1000
+    """Of each of its processes."""
+    ranks = [server.process.pid, *children(server.process.pid)]
+    statuses = [Path(f"/proc/{pid}/status").read_text() for pid in ranks]
+    return [int(re.search(r"RssAnon:\s*(\d+)", status)[1]) / 1000 for status in statuses]
+
+
+def most_growth(before, after):
+    return max(end - start for start, end in zip(before, after, strict=True))
 
 
 def disturb(client, rng):
@@ -126,5 +132,5 @@ def test_a_thousand_streams_with_drops_updates_and_pauses(model):
         server.client.sleep()
         server.client.wake_up()
         wait_until(lambda: len(list(files.iterdir())) <= start_files)
-        wait_until(lambda: resident_megabytes(server) < start_megabytes + 8, seconds=10)
+        wait_until(lambda: most_growth(start_megabytes, resident_megabytes(server)) < 8, seconds=10)
         print(f"MB at the start: {start_megabytes}; at the end: {resident_megabytes(server)}")

@@ -172,6 +172,9 @@ def test_inline_images_give_what_files_give(vlm, tmp_path):
 
         reply = server.client.generate("<image>Hm", {"max_new_tokens": 1}, image_data=encoded)
         assert reply["meta_info"]["prompt_tokens"] > 9
+        start = server.get("/v1/models")["data"][0]["max_model_len"] - 1
+        body = {"text": "<image>", "image_data": encoded, "return_logprob": True}
+        server.post("/generate", body | {"logprob_start_len": start}, status=400)
         for place in [f"file://{tmp_path}/image.png", str(tmp_path / "image.png"), server.url]:
             assert "opens no file" in server.post("/v1/chat/completions", chat(place), status=400)
             body = {"text": "<image>", "image_data": [{"url": place}]}

@@ -56,6 +56,8 @@ def _reply(
     }
     if sample.adapter_version:
         meta_info["adapter_version"] = sample.adapter_version
+    if len(set(sample.token_weight_versions)) > 1:
+        meta_info["token_weight_versions"] = sample.token_weight_versions
     if params.logprobs is not None or params.prompt_logprobs is not None:
         positions = [None, *output.prompt_logprobs]
         meta_info |= _logprob_fields("input", params, prompt[query.logprob_start :], positions)

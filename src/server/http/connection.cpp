@@ -11,9 +11,9 @@
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <cctype>
 #include <limits>
 
+#include "base/ascii.h"
 #include "server/protocol/limits.h"
 
 namespace lockstep::server {
@@ -33,9 +33,7 @@ RequestHead head_of(const Parser& parser) {
   const auto& message = parser.get();
   RequestHead head{std::string(message.method_string()), std::string(message.target())};
   for (const auto& field : message) {
-    std::string name(field.name_string());
-    std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
-    head.headers[name] = std::string(field.value());
+    head.headers[lower_case(std::string(field.name_string()))] = std::string(field.value());
   }
   if (const auto length = parser.content_length()) head.content_length = *length;
   if (parser.is_done()) head.content_length = 0;

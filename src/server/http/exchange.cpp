@@ -54,6 +54,7 @@ void Exchange::read_more(const std::shared_ptr<Body>& body) {
 }
 
 size_t Exchange::read_blocking(EventLoop& loop, std::span<std::byte> buffer) {
+  if (head_.content_length == blocking_bytes_) return 0;  // Even if the client has left since.
   const auto result = std::make_shared<std::promise<size_t>>();
   std::future<size_t> future = result->get_future();
   const auto on_read = [result](size_t count, const std::exception_ptr& error) {
@@ -63,7 +64,9 @@ size_t Exchange::read_blocking(EventLoop& loop, std::span<std::byte> buffer) {
   loop.post([this, on_read, piece = buffer.first(std::min(buffer.size(), kBlockingPieceBytes))] {
     read(piece, on_read);
   });
-  return future.get();
+  const size_t count = future.get();
+  blocking_bytes_ += count;
+  return count;
 }
 
 void Exchange::reply(Reply reply) {

@@ -80,6 +80,7 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   const RequestHead head_;
   const std::string peer_;
   const Clock::time_point started_ = Clock::now();
+  uint64_t blocking_bytes_ = 0;  // The reading thread's.
   std::vector<Task> on_end_;
   Status outcome_ = Status::kOk;
   std::atomic<bool> is_over_ = false;

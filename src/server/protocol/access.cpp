@@ -2,19 +2,11 @@
 
 #include <arpa/inet.h>
 
-#include <algorithm>
-#include <cctype>
-
+#include "base/ascii.h"
 #include "server/protocol/http_error.h"
 
 namespace lockstep::server {
 namespace {
-
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  std::ranges::transform(lower, lower.begin(), [](unsigned char c) { return std::tolower(c); });
-  return lower;
-}
 
 // Its time depends on the key's length alone, and so tells nothing of how close a guess was.
 bool is_key(std::string_view guess, std::string_view key) {
@@ -36,13 +28,13 @@ void check_key(const RequestHead& head, std::string_view key) {
   }
 }
 
-// Browsers put Origin on every POST and PUT. The rest is for old ones, whose forms had none.
+// Browsers put Origin on every POST and PUT. The rest is for GET, and for old browsers' forms.
 bool may_be_from_a_page(const RequestHead& head, Access needed) {
-  if (head.headers.contains("origin")) return true;
-  if (needed != Access::kControl) return false;
+  if (head.headers.contains("origin") || head.headers.contains("referer")) return true;
+  const std::string site = head.header("sec-fetch-site");
+  if (needed != Access::kControl) return !site.empty() && site != "none";  // The address bar.
   const std::string type = lower_case(head.header("content-type"));
-  return head.headers.contains("sec-fetch-site") || head.headers.contains("referer") ||
-         type.starts_with("text/plain") || type.starts_with("multipart/form-data");
+  return !site.empty() || type.starts_with("text/plain") || type.starts_with("multipart/form-data");
 }
 
 // A page can have its own name resolve to loopback, but cannot hide that name.

@@ -1,7 +1,6 @@
 #include "server/protocol/fields.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace lockstep::server {
 namespace {
@@ -12,12 +11,6 @@ const Json& empty_object() {
 }
 
 }  // namespace
-
-int to_int(const Json& value) {
-  if (!std::in_range<int>(value.as_int()))
-    fail<InvalidArgument>("{} is out of range", value.dump());
-  return static_cast<int>(value.as_int());
-}
 
 Fields::Fields(const Json& object) : object_(object.is_null() ? empty_object() : object) {}
 

@@ -47,7 +47,4 @@ class Fields {
   std::set<std::string, std::less<>> taken_;
 };
 
-/// Throws InvalidArgument unless it is an integer that fits.
-int to_int(const Json& value);
-
 }  // namespace lockstep::server

@@ -17,6 +17,7 @@ enum class Status : int {
   kMethodNotAllowed = 405,
   kRequestTimeout = 408,
   kConflict = 409,
+  kGone = 410,
   kContentTooLarge = 413,
   kTooManyRequests = 429,
   kHeadTooLarge = 431,

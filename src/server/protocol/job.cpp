@@ -53,6 +53,18 @@ std::string Catalog::adapter_of(const std::optional<std::string>& model) const {
                   Json(*model).excerpt());
 }
 
+bool Query::is_named(std::string_view name) const {
+  if (!name.starts_with(id)) return false;
+  for (int sample = 0; sample < request.params.n; ++sample) {
+    if (name == sample_id(id, request.params.n, sample)) return true;
+  }
+  return name == id;
+}
+
+std::string sample_id(const std::string& query_id, int n, int sample) {
+  return n == 1 ? query_id : fmt::format("{}_{}", query_id, sample);
+}
+
 void Job::add(Query query, const Catalog& catalog) {
   constexpr size_t kMaxIdBytes = 256;
   if (query.id.size() > kMaxIdBytes)
@@ -73,8 +85,9 @@ void Job::add(Query query, const Catalog& catalog) {
   }
   logprobs_ += logprobs_in_reply(query.request, catalog.max_model_len);
   if (logprobs_ > Limits::kLogprobsPerReply) {
-    fail<InvalidArgument>("the reply could hold more than the limit of {} log-probabilities",
-                          Limits::kLogprobsPerReply);
+    fail<InvalidArgument>(
+        "the reply could hold more than the limit of {} log-probabilities; lower max_tokens or n",
+        Limits::kLogprobsPerReply);
   }
   expanded_bytes_ += expanded_bytes(query.request);
   if (expanded_bytes_ > Limits::kExpandedBytes) {

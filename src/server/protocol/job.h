@@ -18,6 +18,7 @@ struct Catalog {
   std::string model_name;
   std::vector<AdapterInfo> adapters;
   int max_model_len = 0;
+  int64_t kv_cache_tokens = 0;
   bool takes_images = false;
   std::optional<LogprobsMode> sglang_logprobs_mode;
   Limits limits;
@@ -29,9 +30,14 @@ struct Catalog {
 
 /// One prompt of a request's body.
 struct Query {
+  /// By its own id, or by that of one of its samples.
+  bool is_named(std::string_view name) const;
+
   std::string id;  ///< What /abort_request knows it by.
   Request request;
 };
+
+std::string sample_id(const std::string& query_id, int n, int sample);
 
 /// The queries of one body, held to the limits as they are added.
 class Job {

@@ -74,6 +74,20 @@ void score_echoed_prompt(SamplingParams& params) {
   params.logprobs_mode = LogprobsMode::kRaw;
 }
 
+// lm-eval drops an echo's last token as the generated one, and would get a wrong score.
+void check_room_after_echo(const Request& request, const Catalog& catalog) {
+  const auto length = std::ssize(std::get<std::vector<TokenId>>(request.prompt));
+  if (length != catalog.max_model_len || request.params.max_tokens == 0) return;
+  fail<InvalidArgument>("the prompt fills max_model_len ({}), so with echo max_tokens must be 0",
+                        length);
+}
+
+// The engine refuses a request that could outgrow the KV cache.
+int default_chat_tokens(const Catalog& catalog) {
+  if (catalog.kv_cache_tokens >= catalog.max_model_len) return catalog.max_model_len;
+  return static_cast<int>(catalog.kv_cache_tokens / 2);
+}
+
 std::optional<int> read_chat_logprobs(Fields& fields) {
   const int top = fields.integer("top_logprobs").value_or(0);
   if (fields.flag("logprobs")) return top;
@@ -102,6 +116,7 @@ OpenAiRequest parse_completion(const Json& body, const Catalog& catalog) {
   for (const Json* prompt : prompts.items) {
     request.prompt =
         under_key("prompt", [&] { return tokens_of(*prompt, catalog, add_special_tokens); });
+    if (style.echo) check_room_after_echo(request, catalog);
     parsed.job.add({style.id, request}, catalog);
     auto& echoed = style.echoed_texts.emplace_back();
     if (style.echo && prompt->is_string()) echoed = prompt->as_string();
@@ -112,7 +127,7 @@ OpenAiRequest parse_completion(const Json& body, const Catalog& catalog) {
 OpenAiRequest parse_chat_completion(const Json& body, const Catalog& catalog) {
   Fields fields(body);
   OpenAiRequest parsed{.style = {.is_chat = true}};
-  Request request{.params = {.max_tokens = catalog.max_model_len}};
+  Request request{.params = {.max_tokens = default_chat_tokens(catalog)}};
   read_common(fields, catalog, parsed, request);
   const Json& max_tokens = fields.take_either("max_completion_tokens", "max_tokens");
   if (!max_tokens.is_null()) {

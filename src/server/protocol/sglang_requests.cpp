@@ -1,6 +1,7 @@
 #include "server/protocol/sglang_requests.h"
 
 #include <algorithm>
+#include <deque>
 
 #include "server/protocol/fields.h"
 #include "server/protocol/messages.h"
@@ -22,7 +23,7 @@ std::string_view sglang_name(std::string_view name) {
   return name == "include_stop_str_in_output" ? "no_stop_trim" : name;
 }
 
-SamplingParams read_sampling(const Json& given) {
+SamplingParams read_sampling_params(const Json& given) {
   Fields fields(given);
   SamplingParams params{.max_tokens = kDefaultMaxNewTokens};
   for_each_sampling_field(params, [&](std::string_view name, auto& /*member*/, const char*) {
@@ -56,10 +57,10 @@ class Column {
     });
   }
 
-  T operator[](size_t prompt) const { return values_[values_.size() == 1 ? 0 : prompt]; }
+  const T& operator[](size_t prompt) const { return values_[values_.size() == 1 ? 0 : prompt]; }
 
  private:
-  std::vector<T> values_;
+  std::deque<T> values_;  // A vector has no references to its bools.
 };
 
 std::vector<Image> read_images(const Json& given) {
@@ -86,7 +87,7 @@ class Columns {
   Columns(Fields& fields, const Prompts& prompts, const Catalog& catalog)
       : fields_(fields),
         count_(prompts.items.size()),
-        params(plain<SamplingParams>("sampling_params", read_sampling)),
+        params(plain<SamplingParams>("sampling_params", read_sampling_params)),
         logprobs(
             plain<bool>("return_logprob",
                         [](const Json& value) { return !value.is_null() && value.as_bool(); })),
@@ -154,7 +155,8 @@ void ask_for_logprobs(const Columns& columns, size_t i, const Catalog& catalog, 
   params.logprobs = columns.top[i];
   params.logprob_token_ids = columns.listed[i];
   params.logprobs_mode = catalog.sglang_logprobs_mode;
-  if (start < 0 || start == length - 1) return;
+  const bool is_last = request.images.empty() && start == length - 1;
+  if (start < 0 || is_last) return;
   params.prompt_logprobs = params.logprobs;
   params.prompt_logprobs_start = start;
 }

@@ -38,8 +38,6 @@ Reply reply_for(Status status, const char* message) {
   if (status == Status::kTooManyRequests || status == Status::kUnavailable) {
     reply.headers.emplace_back("Retry-After", "1");
   }
-  // OpenAI's SDK would otherwise try a 409 again.
-  if (status == Status::kConflict) reply.headers.emplace_back("X-Should-Retry", "false");
   return reply;
 }
 

@@ -49,17 +49,20 @@ void add_logprobs(std::string_view side, const SglangItem& item,
 
 Json reply(const SglangItem& item, const News& all, const CompletionOutput& sample) {
   const std::span<const TokenId> prompt = all.output.prompt_token_ids;
-  Json meta_info =
-      Json::Object{{"id", item.n == 1 ? item.id : fmt::format("{}_{}", item.id, sample.index)},
-                   {"finish_reason", finish_reason(sample)},
-                   {"prompt_tokens", prompt.size()},
-                   {"completion_tokens", sample.token_ids.size()},
-                   {"cached_tokens", all.output.num_cached_tokens},
-                   {"e2e_latency", all.seconds},
-                   {"weight_version", sample.weight_version}};
+  Json meta_info = Json::Object{{"id", sample_id(item.id, item.n, sample.index)},
+                                {"finish_reason", finish_reason(sample)},
+                                {"prompt_tokens", prompt.size()},
+                                {"completion_tokens", sample.token_ids.size()},
+                                {"cached_tokens", all.output.num_cached_tokens},
+                                {"e2e_latency", all.seconds},
+                                {"weight_version", sample.weight_version}};
   if (sample.adapter_version != 0) meta_info.set("adapter_version", sample.adapter_version);
+  const std::vector<int64_t>& versions = sample.token_weight_versions;
+  if (!versions.empty() && versions.front() != versions.back())
+    meta_info.set("token_weight_versions", versions);
   if (item.logprobs) {
-    const size_t start = item.logprob_start < 0 ? prompt.size() - 1 : item.logprob_start;
+    const size_t last = std::max<size_t>(prompt.size(), 1) - 1;
+    const size_t start = item.logprob_start < 0 ? last : std::min<size_t>(item.logprob_start, last);
     add_logprobs("input", item, scored_prompt(prompt.subspan(start), all.output.prompt_logprobs),
                  meta_info);
     std::vector<ScoredToken> output;
