@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from lockstep import _core, _images
 
+__all__ = ["PromptType", "TextPrompt", "TokensPrompt"]
+
 
 class TextPrompt(TypedDict):
     prompt: str

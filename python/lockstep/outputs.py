@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from lockstep import _core
 from lockstep.sampling_params import SamplingParams
 
+__all__ = ["CompletionOutput", "Logprob", "RequestOutput"]
+
 _TokenText = Callable[[int], str | None]
 
 

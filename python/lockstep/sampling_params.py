@@ -7,6 +7,8 @@ from typing import Any
 
 from lockstep import _core, _options
 
+__all__ = ["SamplingParams"]
+
 _LONGEST = 2**30
 
 

@@ -9,6 +9,8 @@ from lockstep import _arrays, _core, _launch, _options
 from lockstep._arrays import Array
 from lockstep.distributed.group import ProcessGroup, core_group
 
+__all__ = ["WeightUpdate", "digest", "send_weights"]
+
 NamedTensors = Mapping[str, Array] | Iterable[tuple[str, Array]]
 AnyHost = _launch.Host | _launch.LaunchedHost
 

@@ -13,6 +13,7 @@ from support.llm import finish, ranks, run
 from support.paths import BIN
 from support.platforms import assert_close, rollouts, rollouts_of, start
 from support.ranks import free_port
+from support.threads import on_two_threads
 
 from lockstep import CommError, InvalidArgument
 from lockstep.distributed import stateless_init_process_group
@@ -45,17 +46,6 @@ def test_a_step_reads_back_the_same_for_one_row_as_for_many(tiny, tmp_path):
     # The samples and their lists, the counts of two layers of experts, and the statistics.
     assert 1 <= reads_per_step(1) <= 6
     assert 1 <= reads_per_step(12) <= 6
-
-
-def on_two_threads(body, **options):
-    port = free_port()
-
-    def member(rank):
-        with stateless_init_process_group("127.0.0.1", port, rank, 2, **options) as group:
-            return body(group)
-
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(member, range(2)))
 
 
 def test_a_stateless_group_gets_the_platforms_backend():

@@ -1,7 +1,6 @@
 """lockstep.distributed."""
 
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,21 +9,10 @@ from support.llm import finish, press_ctrl_c_when_blocked, ranks, script, torchr
 from support.paths import BUILD
 from support.processes import running
 from support.ranks import free_port
+from support.threads import on_two_threads
 
 from lockstep import CommError, InvalidArgument, distributed
 from lockstep.distributed import parallel_state, stateless_init_process_group
-
-
-def on_two_threads(body, **options):
-    """They would never meet if a wait held the GIL."""
-    port = free_port()
-
-    def member(rank):
-        with stateless_init_process_group("127.0.0.1", port, rank, 2, **options) as group:
-            return body(group)
-
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(member, range(2)))
 
 
 def test_against_torch_under_torchrun():

@@ -18,8 +18,6 @@ class LOCKSTEP_API Mesh {
   int size() const { return dp_ * tp_; }
   int dp_rank(int rank) const { return rank / tp_; }
   int tp_rank(int rank) const { return rank % tp_; }
-  int ep_rank(int rank) const { return rank / etp_; }
-  int etp_rank(int rank) const { return rank % etp_; }
 
   RankLists tp_groups() const;
   RankLists dp_groups() const;
@@ -29,6 +27,9 @@ class LOCKSTEP_API Mesh {
   RankLists ep_groups() const;
 
  private:
+  int ep_rank(int rank) const { return rank / etp_; }
+  int etp_rank(int rank) const { return rank % etp_; }
+
   int dp_;
   int tp_;
   int etp_;

@@ -8,6 +8,8 @@ from typing import Any, Self
 from lockstep import _arrays, _core, _launch, _options
 from lockstep._arrays import Array
 
+__all__ = ["ProcessGroup", "stateless_init_process_group"]
+
 Sizes = Sequence[int] | None
 TensorDict = dict[Any, Any]
 
