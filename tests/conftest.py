@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -8,6 +9,9 @@ from support.paths import DEFAULT_MODEL, LONG, PACKAGES
 # The tests, and the programs that they start, import the package from the build folder.
 sys.path.insert(0, str(PACKAGES))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PACKAGES), os.getenv("PYTHONPATH")]))
+
+# A shell's background job ignores SIGINT, and so would the programs on which tests press Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -49,7 +49,8 @@ def assert_runs_the_main_job(environment, model):
 def wheel(tmp_path_factory):
     """With the build folder's compiler and flags, so that ccache has every object already."""
     folder, scratch = tmp_path_factory.mktemp("wheel"), f"{BUILD}-wheel"
-    settings = [f"-Cbuild-dir={scratch}", "-Ccmake.define.LOCKSTEP_WERROR=ON"]
+    values = [f"build-dir={scratch}", "cmake.define.LOCKSTEP_WERROR=ON"]
+    settings = [f"--config-settings={value}" for value in values]
     (compiler,) = re.findall("CMAKE_CXX_COMPILER:.*=(.*)", (BUILD / "CMakeCache.txt").read_text())
     try:
         options = ["--no-build-isolation", "--no-deps", "-w", folder, *settings]
@@ -113,7 +114,7 @@ def test_the_stub_declares_what_the_binding_has():
         declared,
     )
     ours = {name for name, value in declared.items() if getattr(value, "__module__", "") == "stub"}
-    assert ours == public(vars(lockstep._core))
+    assert ours | public(declared["__annotations__"]) == public(vars(lockstep._core))
     for name in ours:
         stub, real = declared[name], getattr(lockstep._core, name)
         if isinstance(stub, type):
