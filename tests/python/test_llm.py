@@ -104,7 +104,7 @@ def test_every_form_of_prompt(llm):
         (b"bytes", None, "must be a str"),
         ("\ud800", None, "not valid Unicode"),
         ("text", None, "no tokenizer.json"),
-        ({"prompt_token_ids": [1], "multi_modal_data": {}}, None, "multi_modal_data"),
+        ({"prompt_token_ids": [1], "multi_modal_data": {"video": []}}, None, "multi_modal_data"),
         ([[1], [2]], [GREEDY], "2 prompts, but 1 SamplingParams"),
         ([[1]], {"temperature": 0}, "must be a SamplingParams"),
     ],

@@ -247,7 +247,9 @@ def test_fifty_engines_leak_nothing(a):
     """
     # Or the C library's own caches of arenas and stacks would hide a leaked mapping.
     tunables = "glibc.malloc.arena_max=1:glibc.pthread.stack_cache_size=0"
-    result = run(*script(source, a.folder), env={"GLIBC_TUNABLES": tunables})
+    # And Python's own allocator maps a MiB whenever it likes.
+    env = {"GLIBC_TUNABLES": tunables, "PYTHONMALLOC": "malloc"}
+    result = run(*script(source, a.folder), env=env)
     before, after = from_jsonl(result.stdout)
     assert before == after and after["child"] is None
 
