@@ -1,4 +1,4 @@
-# cmake -S examples/cpp -B build-example -DCMAKE_PREFIX_PATH=<where Lockstep is installed>
+# cmake -GNinja -S examples/cpp -B build-example -DCMAKE_PREFIX_PATH=<where Lockstep is installed>
 cmake_minimum_required(VERSION 3.25)
 project(lockstep_example LANGUAGES CXX)
 

@@ -1,5 +1,5 @@
 # Builds against an installed Lockstep:
-#   cmake -S . -B build -DCMAKE_PREFIX_PATH=PREFIX && cmake --build build
+#   cmake -GNinja -S . -B build -DCMAKE_PREFIX_PATH=PREFIX && cmake --build build
 cmake_minimum_required(VERSION 3.25)
 project(store_backend LANGUAGES CXX)
 
