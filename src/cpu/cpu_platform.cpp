@@ -70,7 +70,7 @@ class CpuPlatform : public Platform {
     check_invariant(weight.dtype != Dtype::kI8 || box.extent[1] == weight.shape[1],
                     "an int8 matrix is written in whole rows");
     std::byte* storage = memory_.address(weight.location);
-    if (weight.shape.ndim() == 1) return pack(storage, weight, box, values);
+    if (is_team_loading_ || weight.shape.ndim() == 1) return pack(storage, weight, box, values);
     // A task is the box's part of one panel.
     const Range rows{box.offset[0], box.offset[0] + box.extent[0]};
     const int64_t first_panel = rows.begin / kPanelWidth;
@@ -87,6 +87,12 @@ class CpuPlatform : public Platform {
   void read_weight(const Weight& weight, const Box& box, const TensorView& values) override {
     check_box(weight, box, values);
     unpack(memory_.address(weight.location), weight, box, values);
+  }
+
+  void run_loaders(const std::function<void()>& loader) override {
+    is_team_loading_ = true;
+    team_.run([&](ThreadTeam::Member& /*member*/) { loader(); });
+    is_team_loading_ = false;
   }
 
   size_t scratch_bytes(const Program& program, bool eager) const override {
@@ -115,6 +121,7 @@ class CpuPlatform : public Platform {
   const KernelSet* kernels_ = &kernel_sets_.back();
   Memory memory_;
   ThreadTeam team_;
+  bool is_team_loading_ = false;
 };
 
 }  // namespace

@@ -35,8 +35,9 @@ class CheckpointSource : public WeightSource {
 
   const std::vector<TensorPart>& offers() const override { return offers_; }
 
-  TensorView read_rows(size_t index, int64_t first, int64_t count) override {
-    return read(stored_[index], first, count, staging_);
+  TensorView read_rows(size_t index, int64_t first, int64_t count,
+                       Staging& staging) const override {
+    return read(stored_[index], first, count, staging);
   }
 
  private:
@@ -54,22 +55,23 @@ class CheckpointSource : public WeightSource {
   }
 
   TensorView read(const StoredTensor& tensor, int64_t first, int64_t count,
-                  std::vector<std::byte>& bytes) const {
+                  Staging& staging) const {
     Shape shape = tensor.shape;
     shape[0] = count;
-    bytes.resize(shape.numel() * size_of(tensor.dtype));
+    const std::span<std::byte> bytes = staging.take(shape.numel() * size_of(tensor.dtype));
     checkpoint_.read(tensor, first * (shape.numel() / count), bytes);
     return TensorView::contiguous(bytes.data(), tensor.dtype, shape);
   }
 
-  bool are_equal(const StoredTensor& a, const StoredTensor& b) {
+  bool are_equal(const StoredTensor& a, const StoredTensor& b) const {
     if (a.dtype != b.dtype || a.shape != b.shape) return false;
     if (a.shape.ndim() == 0) return true;  // The planner refuses it.
-    std::vector<std::byte> other;
+    Staging staging_a;
+    Staging staging_b;
     for (const Box& slab : cut_into_slabs(Box::whole(a.shape))) {
-      read(a, slab.offset[0], slab.extent[0], staging_);
-      read(b, slab.offset[0], slab.extent[0], other);
-      if (std::memcmp(staging_.data(), other.data(), other.size()) != 0) return false;
+      const TensorView rows_a = read(a, slab.offset[0], slab.extent[0], staging_a);
+      const TensorView rows_b = read(b, slab.offset[0], slab.extent[0], staging_b);
+      if (std::memcmp(rows_a.data, rows_b.data, slab.numel() * size_of(a.dtype)) != 0) return false;
     }
     return true;
   }
@@ -77,7 +79,6 @@ class CheckpointSource : public WeightSource {
   Checkpoint checkpoint_;
   std::vector<TensorPart> offers_;
   std::vector<StoredTensor> stored_;
-  std::vector<std::byte> staging_;
 };
 
 }  // namespace

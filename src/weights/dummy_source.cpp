@@ -27,29 +27,30 @@ class DummySource : public WeightSource {
 
   const std::vector<TensorPart>& offers() const override { return offers_; }
 
-  TensorView read_rows(size_t offer, int64_t first, int64_t count) override {
+  TensorView read_rows(size_t offer, int64_t first, int64_t count,
+                       Staging& staging) const override {
     const TensorPart& part = offers_[offer];
     const auto levels = levels_for(part);
     const uint64_t key = hash_bytes(part.name).low;
     Shape shape = part.shape;
     shape[0] = count;
     const size_t width = shape.numel() / count;
-    values_.resize(shape.numel() + sizeof(uint64_t));
+    const size_t room = (shape.numel() + sizeof(uint64_t)) * sizeof(BFloat16);
+    auto* const values = reinterpret_cast<BFloat16*>(staging.take(room).data());
     for (int64_t row = 0; row < count; ++row) {
       const uint64_t row_key = hash_combine(key, first + row);
       // The last eight may spill into the next row, which then overwrites them.
       for (size_t column = 0; column < width; column += sizeof(uint64_t)) {
         const auto bytes = std::bit_cast<std::array<uint8_t, 8>>(mix_bits(row_key + column));
-        BFloat16* out = &values_[row * width + column];
+        BFloat16* out = values + row * width + column;
         for (const uint8_t byte : bytes) *out++ = levels[byte];
       }
     }
-    return TensorView::contiguous(values_.data(), Dtype::kBF16, shape);
+    return TensorView::contiguous(values, Dtype::kBF16, shape);
   }
 
  private:
   std::vector<TensorPart> offers_;
-  std::vector<BFloat16> values_;
 };
 
 }  // namespace

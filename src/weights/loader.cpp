@@ -1,11 +1,57 @@
 #include "weights/loader.h"
 
+#include <atomic>
+#include <exception>
+
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/range.h"
 #include "weights/inspection.h"
 
 namespace lockstep::weights {
+namespace {
+
+// Consecutive slabs for one loader.
+using Run = std::vector<Copy>;
+
+// Several huge pages: two threads that fault on the same one would both clear it.
+constexpr int64_t kRunElements = 1 << 22;
+
+std::vector<Run> plan_runs(const WeightTable& table, const WeightSource& source) {
+  const CopyPlan plan = plan_copies(table.parts(), source.offers());
+  if (!plan.incomplete.empty()) {
+    const size_t others = plan.incomplete.size() - 1;
+    fail<ModelError>("the checkpoint lacks {}{}", table.parts()[plan.incomplete.front()].name,
+                     others > 0 ? fmt::format(" and {} more of the model's tensors", others) : "");
+  }
+  std::vector<Run> runs;
+  int64_t room = 0;
+  for (const Copy& copy : plan.copies) {
+    for (const Box& box : cut_into_slabs(copy.box)) {
+      if (room <= 0) {
+        runs.emplace_back();
+        room = kRunElements;
+      }
+      runs.back().push_back({.need = copy.need, .offer = copy.offer, .box = box});
+      room -= box.numel();
+    }
+  }
+  return runs;
+}
+
+TensorView read_slab(const WeightTable& table, const WeightSource& source, const Copy& slab,
+                     Staging& staging) {
+  const TensorPart& need = table.parts()[slab.need];
+  const Box& box = slab.box;
+  const TensorView rows = source.read_rows(slab.offer, box.offset[0], box.extent[0], staging);
+  const Box rows_box = Box::whole(need.shape).narrow(0, box.offset[0], box.extent[0]);
+  const TensorView values = slice(rows, box.relative_to(rows_box));
+  if (!inspect(values, box.offset, table.weight(slab.need).dtype, false).is_finite)
+    fail<ModelError>("{} holds NaN or infinity", need.name);
+  return values;
+}
+
+}  // namespace
 
 std::vector<Box> cut_into_slabs(const Box& box) {
   constexpr int64_t kElements = 1 << 18;
@@ -19,15 +65,16 @@ std::vector<Box> cut_into_slabs(const Box& box) {
   return slabs;
 }
 
-uint64_t sample_fingerprint(const WeightTable& table, WeightSource& source) {
+uint64_t sample_fingerprint(const WeightTable& table, const WeightSource& source) {
   const std::vector<TensorPart> tensors = table.tensors();
+  Staging staging;
   uint64_t sum = 0;
   for (const Copy& copy : plan_copies(tensors, source.offers()).copies) {
     const auto& [name, shape, box] = tensors[copy.need];
     const Dtype dtype = table.precision().stored(name, shape);
     const int64_t rows = shape.ndim() == 1 ? shape[0] : 1;  // A vector is read whole.
     for (const int64_t first : {int64_t{0}, shape[0] - rows}) {
-      const TensorView values = source.read_rows(copy.offer, first, rows);
+      const TensorView values = source.read_rows(copy.offer, first, rows, staging);
       const Shape offset = box.narrow(0, first, rows).offset;
       sum += hash_combine(copy.need, inspect(values, offset, dtype, true).fingerprint);
     }
@@ -35,26 +82,26 @@ uint64_t sample_fingerprint(const WeightTable& table, WeightSource& source) {
   return sum;
 }
 
-void read_weights(const WeightTable& table, WeightSource& source, const SlabConsumer& consume) {
-  const CopyPlan plan = plan_copies(table.parts(), source.offers());
-  if (!plan.incomplete.empty()) {
-    const size_t others = plan.incomplete.size() - 1;
-    fail<ModelError>("the checkpoint lacks {}{}", table.parts()[plan.incomplete.front()].name,
-                     others > 0 ? fmt::format(" and {} more of the model's tensors", others) : "");
-  }
-
-  for (const Copy& copy : plan.copies) {
-    const TensorPart& need = table.parts()[copy.need];
-    const Weight& weight = table.weight(copy.need);
-    for (const Box& box : cut_into_slabs(copy.box)) {
-      const TensorView rows = source.read_rows(copy.offer, box.offset[0], box.extent[0]);
-      const Box rows_box = Box::whole(need.shape).narrow(0, box.offset[0], box.extent[0]);
-      const TensorView values = slice(rows, box.relative_to(rows_box));
-      if (!inspect(values, box.offset, weight.dtype, false).is_finite) {
-        fail<ModelError>("{} holds NaN or infinity", need.name);
+void read_weights(const WeightTable& table, const WeightSource& source, Platform& platform,
+                  const SlabConsumer& consume) {
+  const std::vector<Run> runs = plan_runs(table, source);
+  std::vector<std::exception_ptr> errors(runs.size());
+  std::atomic<size_t> next = 0;
+  platform.run_loaders([&] {
+    Staging staging;
+    for (size_t i = next++; i < runs.size(); i = next++) {
+      try {
+        for (const Copy& slab : runs[i])
+          consume(slab.need, slab.box, read_slab(table, source, slab, staging));
+      } catch (...) {
+        errors[i] = std::current_exception();
+        next = runs.size();
       }
-      consume(copy.need, box, values);
     }
+  });
+  // All earlier runs have ended, so which error is reported doesn't depend on the threads.
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
   }
 }
 

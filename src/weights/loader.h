@@ -3,19 +3,35 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "weights/weight_table.h"
 
 namespace lockstep::weights {
 
-/// Whole tensors that can be read a few rows at a time.
+/// One thread's room for the rows that it reads.
+class Staging {
+ public:
+  /// Valid until the next call. It never shrinks, since growing again would clear the bytes.
+  std::span<std::byte> take(size_t bytes) {
+    if (bytes > bytes_.size()) bytes_.resize(bytes);
+    return {bytes_.data(), bytes};
+  }
+
+ private:
+  std::vector<std::byte> bytes_;
+};
+
+/// Whole tensors that can be read a few rows at a time, by several threads at once.
 class WeightSource {
  public:
   virtual ~WeightSource() = default;
 
   virtual const std::vector<TensorPart>& offers() const = 0;
-  /// `count` entries of an offer's first axis, valid until the next call.
-  virtual TensorView read_rows(size_t offer, int64_t first, int64_t count) = 0;
+  /// Puts `count` entries of an offer's first axis into `staging`.
+  virtual TensorView read_rows(size_t offer, int64_t first, int64_t count,
+                               Staging& staging) const = 0;
 };
 
 /// Throws ModelError if the checkpoint is damaged, or holds differing copies of a tied tensor.
@@ -27,14 +43,15 @@ std::unique_ptr<WeightSource> make_dummy_source(const WeightTable& table);
 
 using SlabConsumer = std::function<void(size_t part, const Box&, const TensorView&)>;
 
-/// Reads this rank's share, and hands it over a slab at a time, with its box in the tensor. Throws
-/// ModelError at the first NaN or infinity, and before the first slab unless the source has exactly
-/// the model's tensors.
-void read_weights(const WeightTable& table, WeightSource& source, const SlabConsumer& consume);
+/// Reads this rank's share on the platform's loaders. Each hands over a slab at a time, with its
+/// box in the tensor. Throws ModelError for the first NaN or infinity, and before the first slab
+/// unless the source has exactly the model's tensors.
+void read_weights(const WeightTable& table, const WeightSource& source, Platform& platform,
+                  const SlabConsumer& consume);
 
 /// Tells checkpoints apart by the first and the last row of every tensor, as they would be stored.
 /// Ranks that read shares from different checkpoints would serve a mixture.
-uint64_t sample_fingerprint(const WeightTable& table, WeightSource& source);
+uint64_t sample_fingerprint(const WeightTable& table, const WeightSource& source);
 
 /// Runs of rows that are small enough to be packed from the cache.
 std::vector<Box> cut_into_slabs(const Box& box);

@@ -59,6 +59,7 @@ std::vector<WeightIo::Placed> WeightIo::flatten(const Placed& kernel, const Shap
 void WeightIo::add_piece(size_t part, int64_t row, int64_t column, const TensorView& piece) {
   const Weight& weight = table_.weight(part);
   const Shape extent{1, weight.shape[1]};
+  const std::scoped_lock lock(pieces_mutex_);
   PartialRow& partial = pieces_[{part, row}];
   partial.values.resize(extent[1]);
   with_float_type(piece.dtype, [&]<typename Given>(Given) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 #include <vector>
 
 #include "tensor/half.h"
@@ -13,7 +14,8 @@ class WeightIo {
  public:
   WeightIo(Platform& platform, const WeightTable& table) : platform_(platform), table_(table) {}
 
-  /// A row of an int8 matrix has one scale, so its pieces wait here until all have come.
+  /// A row of an int8 matrix has one scale, so its pieces wait here until all have come. The
+  /// platform's loaders may call this at once.
   void write(size_t part, const Box& box, const TensorView& values);
   void read(size_t part, const Box& box, const TensorView& values);
   void drop_pieces() { pieces_.clear(); }
@@ -35,6 +37,7 @@ class WeightIo {
 
   Platform& platform_;
   const WeightTable& table_;
+  std::mutex pieces_mutex_;
   std::map<std::pair<size_t, int64_t>, PartialRow> pieces_;  // By part and row.
 };
 

@@ -101,12 +101,13 @@ std::unique_ptr<weights::WeightSource> WeightStore::open(const EngineOptions& op
   return source;
 }
 
-void WeightStore::write_all(weights::WeightSource& source) {
+void WeightStore::write_all(const weights::WeightSource& source) {
   wake();
-  weights::read_weights(table_, source, [&](size_t part, const Box& box, const TensorView& values) {
+  const auto write = [&](size_t part, const Box& box, const TensorView& values) {
     poll_();
     io_.write(part, box, values);
-  });
+  };
+  weights::read_weights(table_, source, platform_, write);
   platform_.synchronize();
 }
 
@@ -115,8 +116,9 @@ void WeightStore::load(const EngineOptions& options) { write_all(*open(options))
 void WeightStore::update_from_disk(const std::string& folder) {
   const std::unique_ptr<weights::WeightSource> source = open({.model = folder});
   // Reading it all once more costs far less than losing the old version to a bad file.
-  run_together(peers_,
-               [&] { weights::read_weights(table_, *source, [&](auto&&...) { poll_(); }); });
+  run_together(peers_, [&] {
+    weights::read_weights(table_, *source, platform_, [&](auto&&...) { poll_(); });
+  });
   ledger_.begin_writing();
   run_together(peers_, [&] { write_all(*source); });
   ledger_.commit_all();

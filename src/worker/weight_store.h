@@ -21,7 +21,7 @@ class WeightStore {
     comm::GroupOptions device;  ///< For the group over which device tensors travel.
   };
 
-  /// `poll` is called often while loading, and may throw.
+  /// `poll` is called often while loading, on several threads at once, and may throw.
   WeightStore(Platform& platform, Region& memory, const weights::WeightTable& table,
               const Groups& groups, std::function<void()> poll);
 
@@ -43,7 +43,7 @@ class WeightStore {
 
  private:
   std::unique_ptr<weights::WeightSource> open(const EngineOptions& options);
-  void write_all(weights::WeightSource& source);
+  void write_all(const weights::WeightSource& source);
   std::vector<HeldOffer> collect_offers(comm::Group& group, const LocalCall& call, bool commits);
   void check_device(const NamedTensor& tensor) const;
   Inspection inspect(const HeldOffer& held, bool wants_fingerprint) const;

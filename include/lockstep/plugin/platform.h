@@ -124,6 +124,9 @@ class LOCKSTEP_API Platform {
   virtual void write_weight(const Weight& weight, const Box& box, const TensorView& values) = 0;
   /// The reverse, into host memory; it waits, as download() does.
   virtual void read_weight(const Weight& weight, const Box& box, const TensorView& values) = 0;
+  /// Runs a function that doesn't throw, once on each host thread that the platform lends for
+  /// loading. Those may all be in write_weight() at once, for boxes that don't overlap.
+  virtual void run_loaders(const std::function<void()>& loader) { loader(); }
   /// Reads an update's values on a device, as rounded to float32 or bfloat16. It waits.
   virtual Inspection inspect(const TensorView& /*values*/, Dtype /*dtype*/,
                              const FingerprintKeys& /*keys*/) {

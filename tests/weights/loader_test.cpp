@@ -1,0 +1,90 @@
+// Loading on several threads.
+
+#include "weights/loader.h"
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <set>
+
+#include "cpu/cpu_platform.h"
+#include "platform/region.h"
+#include "support/expect_error.h"
+#include "tensor/half.h"
+#include "weights/weight_io.h"
+
+namespace lockstep::weights {
+namespace {
+
+// Random tensors, some of which end in a NaN.
+class SpoiltSource : public WeightSource {
+ public:
+  SpoiltSource(const WeightTable& table, std::set<std::string> spoilt)
+      : sound_(make_dummy_source(table)), spoilt_(std::move(spoilt)) {}
+
+  const std::vector<TensorPart>& offers() const override { return sound_->offers(); }
+
+  TensorView read_rows(size_t offer, int64_t first, int64_t count,
+                       Staging& staging) const override {
+    const TensorView rows = sound_->read_rows(offer, first, count, staging);
+    const TensorPart& tensor = offers()[offer];
+    if (spoilt_.contains(tensor.name) && first + count == tensor.shape[0])
+      static_cast<BFloat16*>(rows.data)[rows.numel() - 1] = BFloat16(NAN);
+    return rows;
+  }
+
+ private:
+  std::unique_ptr<WeightSource> sound_;
+  std::set<std::string> spoilt_;
+};
+
+// Matrices that are large enough to keep several loaders busy, and whose shares begin inside a
+// panel.
+class LoadingRank {
+ public:
+  LoadingRank(int threads, Quantization quantization)
+      : platform_(cpu::make_platform({.threads = threads})),
+        memory_(*platform_, MemoryTag::kWeights, 64 << 20),
+        table_(*platform_, Precision("bfloat16", quantization), memory_.start()) {
+    for (int layer = 0; layer < 3; ++layer)
+      table_.declare({name(layer), {4000, 1030}, {{7, 0}, {3993, 1030}}});
+    memory_.grow_to(table_.bytes());
+  }
+
+  static std::string name(int layer) {
+    return "model.layers." + std::to_string(layer) + ".mlp.up_proj.weight";
+  }
+
+  /// Returns the weights' memory.
+  std::vector<std::byte> load(std::set<std::string> spoilt = {}) {
+    WeightIo io(*platform_, table_);
+    read_weights(table_, SpoiltSource(table_, std::move(spoilt)), *platform_,
+                 std::bind_front(&WeightIo::write, &io));
+    std::vector<std::byte> bytes(table_.bytes());
+    platform_->download(bytes, memory_.start());
+    return bytes;
+  }
+
+ private:
+  std::unique_ptr<Platform> platform_;
+  Region memory_;
+  WeightTable table_;
+};
+
+TEST(Loader, ThreeThreadsWriteTheBytesThatOneDoes) {
+  for (const Quantization quantization : {Quantization::kNone, Quantization::kInt8}) {
+    const std::vector<std::byte> alone = LoadingRank(1, quantization).load();
+    EXPECT_LT(std::ranges::count(alone, std::byte{0}), alone.size() / 10);
+    EXPECT_TRUE(LoadingRank(3, quantization).load() == alone);
+  }
+}
+
+TEST(Loader, NamesTheFirstBadTensorAndCanLoadAgain) {
+  LoadingRank rank(3, Quantization::kNone);
+  EXPECT_ERROR(rank.load({LoadingRank::name(0), LoadingRank::name(1), LoadingRank::name(2)}),
+               ModelError, LoadingRank::name(0) + " holds NaN");
+  EXPECT_TRUE(rank.load() == LoadingRank(1, Quantization::kNone).load());
+}
+
+}  // namespace
+}  // namespace lockstep::weights
