@@ -51,23 +51,40 @@ void transfer_box(std::byte* storage, const Weight& weight, const Box& box,
 
 constexpr int64_t kSquare = 4;
 
-// A few long rows at a time are streams that the hardware prefetches; all 32 of a panel are not.
-void transpose_four_rows(std::byte* to, const std::byte* from, int64_t stride, int64_t lines) {
+void transpose_square(std::byte* to, const std::byte* from, int64_t stride) {
   using Lanes = uint32_t __attribute__((vector_size(kSquare * kLaneBytes)));
-  for (int64_t line = 0; line < lines; line += kSquare, from += sizeof(Lanes)) {
-    Lanes rows[kSquare];
-    for (int64_t i = 0; i < kSquare; ++i) std::memcpy(&rows[i], from + i * stride, sizeof(Lanes));
-    __builtin_prefetch(from + (kSquare + line / kSquare % kSquare) * stride);
-    const Lanes low01 = __builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5);
-    const Lanes low23 = __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5);
-    const Lanes high01 = __builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7);
-    const Lanes high23 = __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7);
-    const Lanes columns[] = {__builtin_shufflevector(low01, low23, 0, 1, 4, 5),
-                             __builtin_shufflevector(low01, low23, 2, 3, 6, 7),
-                             __builtin_shufflevector(high01, high23, 0, 1, 4, 5),
-                             __builtin_shufflevector(high01, high23, 2, 3, 6, 7)};
-    for (int64_t i = 0; i < kSquare; ++i)
-      std::memcpy(to + (line + i) * kLineBytes, &columns[i], sizeof(Lanes));
+  Lanes rows[kSquare];
+  for (int64_t i = 0; i < kSquare; ++i) std::memcpy(&rows[i], from + i * stride, sizeof(Lanes));
+  const Lanes low01 = __builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5);
+  const Lanes low23 = __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5);
+  const Lanes high01 = __builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7);
+  const Lanes high23 = __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7);
+  const Lanes columns[] = {__builtin_shufflevector(low01, low23, 0, 1, 4, 5),
+                           __builtin_shufflevector(low01, low23, 2, 3, 6, 7),
+                           __builtin_shufflevector(high01, high23, 0, 1, 4, 5),
+                           __builtin_shufflevector(high01, high23, 2, 3, 6, 7)};
+  for (int64_t i = 0; i < kSquare; ++i)
+    std::memcpy(to + i * kLineBytes, &columns[i], sizeof(Lanes));
+}
+
+// Fills a block of lines at a time, which stays in the L1 cache. The hardware prefetches neither 32
+// rows nor such stores, so each square fetches a cache line of the next block on both sides.
+void transpose_squares(std::byte* to, const std::byte* from, int64_t stride, int64_t rows,
+                       int64_t lines) {
+  constexpr int64_t kBlockLines = 32;
+  constexpr size_t kSquareBytes = kSquare * kSquare * kLaneBytes;
+  for (int64_t first = 0; first < lines; first += kBlockLines) {
+    const int64_t end = std::min(first + kBlockLines, lines);
+    const std::byte* ahead = to + end * kLineBytes;
+    for (int64_t row = 0; row < rows; row += kSquare) {
+      for (int64_t line = first; line < end; line += kSquare, ahead += kSquareBytes) {
+        const std::byte* square = from + row * stride + line * kLaneBytes;
+        __builtin_prefetch(ahead, 1);
+        __builtin_prefetch(square + line / kSquare % kSquare * stride + kBlockLines * kLaneBytes, 0,
+                           2);
+        transpose_square(to + line * kLineBytes + row * kLaneBytes, square, stride);
+      }
+    }
   }
 }
 
@@ -89,8 +106,7 @@ bool transpose_lanes(std::byte* storage, const Weight& weight, const Box& box,
         storage + row / kPanelWidth * lines * kLineBytes + row % kPanelWidth * kLaneBytes;
     const std::byte* from = static_cast<const std::byte*>(values.data) + done * stride;
     const int64_t square_rows = lines % kSquare == 0 ? rows - rows % kSquare : 0;
-    for (int64_t i = 0; i < square_rows; i += kSquare)
-      transpose_four_rows(to + i * kLaneBytes, from + i * stride, stride, lines);
+    transpose_squares(to, from, stride, square_rows, lines);
     for (int64_t i = square_rows; i < rows; ++i) {
       for (int64_t line = 0; line < lines; ++line) {
         std::memcpy(to + line * kLineBytes + i * kLaneBytes, from + i * stride + line * kLaneBytes,

@@ -63,6 +63,7 @@ class Inspector {
 
   void add_row(const Stored* row, uint64_t row_key) {
     Bits largest = largest_;
+#pragma GCC unroll 8
     for (size_t i = 0; i < width_; ++i)
       largest = std::max<Bits>(largest, bits_of(row[i]) & kMagnitude);
     largest_ = largest;

@@ -58,7 +58,7 @@ class Device {
 RC_GTEST_PROP(CpuPlatform, AWeightWrittenInBoxesReadsBackWhole, (uint32_t seed)) {
   std::mt19937 random(seed);
   const auto up_to = [&](int64_t limit) { return 1 + static_cast<int64_t>(random() % limit); };
-  const Matrix matrix(random, {up_to(100), up_to(20)});
+  const Matrix matrix(random, {up_to(100), up_to(100)});
   Device device(2);
   const Weight weight = device.allocate(up_to(2) == 1 ? Dtype::kF32 : Dtype::kBF16, matrix.shape);
   const int axis = static_cast<int>(up_to(2) - 1);
