@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/futex.h"
+#include "base/yielding.h"
 #include "comm/channel.h"
 #include "comm/shared_memory.h"
 #include "lockstep/plugin/transport.h"
@@ -85,10 +86,7 @@ class Fabric {
     std::atomic<int> cpu;
   };
 
-  // A futex wake takes some 30 us, more than most waits. Yielding in between bridges those, and
-  // lets the awaited rank run if there are more ranks than cores.
   static constexpr int kSpins = 128;
-  static constexpr std::chrono::microseconds kYieldTime{300};
 
   Doorbell& doorbell(int member) const {
     return reinterpret_cast<Doorbell*>(shared_.get())[near_index_[member]];
@@ -134,10 +132,7 @@ bool Fabric::await(Channel::Wait& wait, int member, const Ready& ready) {
       if (ready()) return true;
     }
   }
-  for (const Deadline deadline = Deadline::after(kYieldTime); !deadline.passed();) {
-    ::sched_yield();
-    if (ready()) return true;
-  }
+  if (yield_until(ready)) return true;
   wait.on(member);
   const bool arrived = sleep(member, ready);
   if (!arrived) channel_.throw_if_stopped();

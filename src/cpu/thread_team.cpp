@@ -1,19 +1,14 @@
 #include "cpu/thread_team.h"
 
-#include <chrono>
-
 #include "base/float_mode.h"
 #include "base/futex.h"
+#include "base/yielding.h"
 
 namespace lockstep::cpu {
 namespace {
 
-using namespace std::chrono_literals;
-
-// Most waits are for the rest of one task, and a futex wake costs about 30 us. Yielding in between
-// lets the awaited thread run when there are more threads than cores.
+// Most waits are for the rest of one task.
 constexpr int kSpins = 200;
-constexpr auto kYieldTime = 300us;
 
 }  // namespace
 
@@ -27,11 +22,7 @@ void ThreadTeam::Signal::wait_past(uint32_t seen) {
     if (count.load() != seen) return;
     cpu_relax();
   }
-  const auto sleep_at = std::chrono::steady_clock::now() + kYieldTime;
-  while (std::chrono::steady_clock::now() < sleep_at) {
-    if (count.load() != seen) return;
-    std::this_thread::yield();
-  }
+  if (yield_until([&] { return count.load() != seen; })) return;
   sleepers.fetch_add(1);
   while (count.load() == seen) futex_wait(count, seen);
   sleepers.fetch_sub(1);
