@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "cpu/prefetch.h"
+
 namespace lockstep::cpu {
 namespace {
 
@@ -45,6 +47,13 @@ void transpose_bfloat16(const std::byte* keys, size_t lines, std::byte* out) {
 
 void KvLayout::clear_values(std::byte* head) const {
   std::memset(head + value_offset(), 0, head_bytes() - value_offset());
+}
+
+void KvLayout::claim_slot(const std::byte* head, size_t slot) const {
+  prefetch_for_writing(head + slot * kLaneBytes, key_bytes, kLineBytes);
+  const size_t line = slot * size_of(dtype) / kLaneBytes;
+  for (size_t panel = key_bytes; panel < head_bytes(); panel += value_panel_bytes)
+    prefetch_for_writing(head + panel + line * kLineBytes, kLineBytes);
 }
 
 void KvLayout::write_key(std::byte* head, size_t slot, const std::byte* key) const {

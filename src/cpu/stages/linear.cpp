@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu/prefetch.h"
 #include "cpu/stages/adapters.h"
 
 namespace lockstep::cpu {
@@ -67,8 +68,12 @@ class LinearStage : public Stage {
       const Column& column = columns_[task % columns];
       const int64_t next = task + 1 < blocks * columns ? (task + 1) % columns : columns;
       const Terms terms = expand_adapters(step, column, block, scratch);
+      claim_outputs(column, block);
       column.joined->product.run(block, panels_of(task % columns), panels_of(next), scratch,
-                                 [&](Range done) { write_out(column, done, terms, scratch); });
+                                 [&](Range done) {
+                                   write_out(column, done, terms, scratch);
+                                   claim_outputs(column, {done.end, block.end});
+                                 });
     });
   }
 
@@ -101,6 +106,15 @@ class LinearStage : public Stage {
       terms[i] = room;
     }
     return terms;
+  }
+
+  // Those of the next tile, which another core is likely to have read last.
+  static void claim_outputs(const Column& column, Range rows_left) {
+    const Matrix& out = column.joined->out;
+    const int64_t end = std::min(rows_left.end, rows_left.begin + kMaxTileRows);
+    const size_t bytes = row_bytes(out.type.dtype, kPanelWidth);
+    for (int64_t row = rows_left.begin; row < end; ++row)
+      prefetch_for_writing(out.at(row, column.panel * kPanelWidth), bytes);
   }
 
   void write_out(const Column& column, Range rows, const Terms& terms, float* sums) const {

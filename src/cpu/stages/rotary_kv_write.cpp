@@ -28,8 +28,9 @@ class RotaryKvWriteStage : public Stage {
     member.for_each(step.index.segments().size() * heads, [&](int64_t task) {
       const Chunk& segment = step.index.segments()[task / heads];
       const int64_t head = task % heads;
-      rotate_queries(segment, even_share(out_.type.width / head_dim_, heads, head), scratch);
       std::byte* panels = kv_.keys(step.batch, segment, segment.position / kBlockTokens, head);
+      kv_.layout.claim_slot(panels, segment.position % kBlockTokens);
+      rotate_queries(segment, even_share(out_.type.width / head_dim_, heads, head), scratch);
       write_cache(segment, head, panels, scratch);
     });
   }
