@@ -19,7 +19,7 @@ from pathlib import Path
 
 from comparison import chart, results, tables
 from comparison.contender import VARIANTS, Contender, Match, Measurement
-from comparison.llama_cpp import LlamaCpp
+from comparison.llama_cpp import FEATURES, LlamaCpp
 from comparison.models import CACHE
 from comparison.ours import LAYOUTS, Lockstep
 from comparison.programs import BENCH
@@ -40,8 +40,11 @@ Schedule = dict[str, list[Contender]]
 
 
 def describe_machine(threads: int) -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{model[1] if model else platform.machine()}, {threads} threads"
+    """A virtual machine often hides the CPU's generation, so the instructions are named too."""
+    cpu = Path("/proc/cpuinfo").read_text()
+    model = re.search(r"model name\s*: (.*)", cpu)
+    features = ", ".join(name.upper() for name in FEATURES if name in cpu.split()) or "no AVX2"
+    return f"{model[1] if model else platform.machine()} ({features}), {threads} threads"
 
 
 def make_schedule(args: argparse.Namespace, match: Match, workers: ExitStack) -> Schedule:

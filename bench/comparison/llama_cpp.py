@@ -12,6 +12,7 @@ from comparison.models import gguf_model
 from comparison.programs import installed, output_of, seconds_until
 from comparison.workloads import JOBS, START, START_PROMPT_TOKENS, Job
 
+FEATURES = ["avx2", "avx512f", "avx512_bf16", "avx512_vnni"]
 SETTINGS = ["-fa on", "-fa off"]
 UNIFIED_CACHE = "-fa on -kvu"  # Samples read one copy of their prompt's KV.
 PILOT_STEPS = 4
@@ -70,7 +71,7 @@ def check_features(program: Path, variant: str) -> None:
     library = program.with_name("libllama.so")
     features = output_of([sys.executable, "-c", PRINT_FEATURES, library])
     cpu_flags = Path("/proc/cpuinfo").read_text().split()
-    needed = ["avx2"] if variant == "avx2" else ["avx2", "avx512f", "avx512_bf16", "avx512_vnni"]
+    needed = ["avx2"] if variant == "avx2" else FEATURES
     for feature in needed:
         if feature in cpu_flags and f"{feature.upper().removesuffix('F')} = 1" not in features:
             sys.exit(f"{program} does not use this CPU's {feature}; see bench/install_peers")

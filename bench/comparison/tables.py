@@ -5,6 +5,7 @@ from collections.abc import Callable
 from comparison.contender import VARIANTS
 from comparison.ours import LOCKSTEP
 from comparison.results import Result
+from comparison.targets import verdict
 from comparison.workloads import START, WORKLOADS
 
 Columns = dict[str, Callable[[Result], object]]
@@ -33,6 +34,7 @@ def peer_table(peer: str, results: list[Result]) -> str:
         LOCKSTEP: lambda result: f"{result.ours.median:.1f}",
         peer: lambda result: f"{result.baseline.median:.1f}",
         **RATIO,
+        "Target": verdict,
         "Its setting": lambda result: f"`{result.baseline.setting}`",
         "Memory": lambda result: f"{result.ours.memory:.2f}",
     }
