@@ -9,7 +9,7 @@ def for_each_job(*ratios: float) -> dict[str, float]:
 
 
 INT8 = for_each_job(4, 1.2, 3, 4, 4, 4)
-TARGETS = {
+TARGETS: dict[tuple[str, str, str], dict[str, float]] = {
     ("smollm2-135m", "bf16", "llama.cpp"): for_each_job(2.1, 1.1, 2.2, 2.8, 2.7, 4),
     ("qwen2.5-0.5b", "bf16", "llama.cpp"): for_each_job(2, 1, 1.8, 2, 2, 2.5),
     ("smollm2-135m", "int8", "llama.cpp"): INT8,
