@@ -89,9 +89,9 @@ class LOCKSTEP_API Executable {
 
 /// One rank's device: its memory, its weight layout and its kernels.
 ///
-/// Calls come one at a time. They take effect in order, but perhaps late: only download() and
-/// synchronize() wait, and they throw what went wrong before them. Executables are destroyed before
-/// their platform.
+/// Calls come one at a time, except from within run_loaders(). They take effect in order, but
+/// perhaps late: only download() and synchronize() wait, and they throw what went wrong before
+/// them. Executables are destroyed before their platform.
 class LOCKSTEP_API Platform {
  public:
   virtual ~Platform() = default;
