@@ -108,11 +108,17 @@ class LinearStage : public Stage {
     return terms;
   }
 
+  // An output's last panel may be narrower than the rest.
+  static size_t width_of(const Column& column) {
+    const int64_t left = column.joined->out.type.width - column.panel * kPanelWidth;
+    return std::min<size_t>(kPanelWidth, left);
+  }
+
   // Those of the next tile, which another core is likely to have read last.
   static void claim_outputs(const Column& column, Range rows_left) {
     const Matrix& out = column.joined->out;
     const int64_t end = std::min(rows_left.end, rows_left.begin + kMaxTileRows);
-    const size_t bytes = row_bytes(out.type.dtype, kPanelWidth);
+    const size_t bytes = row_bytes(out.type.dtype, width_of(column));
     for (int64_t row = rows_left.begin; row < end; ++row)
       prefetch_for_writing(out.at(row, column.panel * kPanelWidth), bytes);
   }
@@ -120,7 +126,7 @@ class LinearStage : public Stage {
   void write_out(const Column& column, Range rows, const Terms& terms, float* sums) const {
     const Matrix& out = column.joined->out;
     const int64_t first = column.panel * kPanelWidth;
-    const size_t width = std::min<size_t>(kPanelWidth, out.type.width - first);
+    const size_t width = width_of(column);
     const size_t floats = rows.size() * kPanelWidth;
     for (size_t i = 0; i < kJoined; ++i) {
       float* const tile = sums + i * kTileFloats;
