@@ -16,9 +16,10 @@ inline long times_displaced() {
 
 /// The part of a wait between spinning and sleeping. Returns whether `ready` became true.
 ///
-/// A futex wake takes some 30 us, more than most waits, so one turn of yielding always pays. More
-/// turns follow while nobody else wants the CPU: a virtual CPU that goes idle can take a busy host
-/// milliseconds to resume, by when the thread that woke it has gone to sleep in its turn.
+/// A futex wake takes some 30 us, more than most waits, so one turn of yielding always pays. The
+/// second shows whether anybody else wants the CPU, and more follow while nobody does: a virtual
+/// CPU that goes idle can take a busy host milliseconds to resume, by when the thread that woke it
+/// has gone to sleep in its turn.
 template <typename Ready>
 bool yield_until(const Ready& ready) {
   using std::chrono::steady_clock;
