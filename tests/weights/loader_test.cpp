@@ -4,8 +4,11 @@
 
 #include <gmock/gmock.h>
 
+#include <atomic>
 #include <cmath>
+#include <mutex>
 #include <set>
+#include <thread>
 
 #include "cpu/cpu_platform.h"
 #include "platform/region.h"
@@ -60,16 +63,53 @@ class LoadingRank {
     WeightIo io(*platform_, table_);
     read_weights(table_, SpoiltSource(table_, std::move(spoilt)), *platform_,
                  std::bind_front(&WeightIo::write, &io));
+    return contents();
+  }
+
+  /// Each loader writes its own columns of the first matrix's first rows.
+  std::vector<std::byte> write_columns(int loaders) {
+    constexpr int64_t kRows = 200;
+    const Box rows = table_.parts()[0].box.narrow(0, 0, kRows);
+    Staging staging;
+    const auto source = make_dummy_source(table_);
+    const TensorView values = source->read_rows(0, rows.offset[0], kRows, staging);
+    const int64_t width = rows.extent[1] / loaders;
+    WeightIo io(*platform_, table_);
+    std::atomic<int64_t> next = 0;
+    platform_->run_loaders([&] {
+      const int64_t first = next.fetch_add(width);
+      io.write(0, rows.narrow(1, first, width), values.narrow(1, first, width));
+    });
+    return contents();
+  }
+
+ private:
+  std::vector<std::byte> contents() {
     std::vector<std::byte> bytes(table_.bytes());
     platform_->download(bytes, memory_.start());
     return bytes;
   }
 
- private:
   std::unique_ptr<Platform> platform_;
   Region memory_;
   WeightTable table_;
 };
+
+TEST(Loader, EachThreadOfTheCpuPlatformIsOne) {
+  std::mutex mutex;
+  std::set<std::thread::id> threads;
+  cpu::make_platform({.threads = 3})->run_loaders([&] {
+    const std::scoped_lock lock(mutex);
+    threads.insert(std::this_thread::get_id());
+  });
+  EXPECT_EQ(threads.size(), 3);
+}
+
+TEST(Loader, TwoThreadsCanShareTheRowsOfAnInt8Matrix) {
+  const std::vector<std::byte> alone = LoadingRank(1, Quantization::kInt8).write_columns(1);
+  EXPECT_LT(std::ranges::count(alone, std::byte{0}), alone.size() - 100'000);
+  EXPECT_TRUE(LoadingRank(2, Quantization::kInt8).write_columns(2) == alone);
+}
 
 TEST(Loader, ThreeThreadsWriteTheBytesThatOneDoes) {
   for (const Quantization quantization : {Quantization::kNone, Quantization::kInt8}) {
