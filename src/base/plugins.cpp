@@ -109,6 +109,11 @@ const TransportEntry* find_transport(std::string_view name) {
   return find(&Plugin::transports, name);
 }
 
+bool has_file(std::string_view name) {
+  return std::ranges::any_of(plugin_files(),
+                             [&](const fs::path& file) { return file.stem() == name; });
+}
+
 std::vector<std::string> platform_names() { return list_names(&Plugin::platforms); }
 std::vector<std::string> backend_names() {
   return list_names(&Plugin::transports, &Plugin::backends);

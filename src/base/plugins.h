@@ -16,6 +16,9 @@ const PlatformEntry* find_platform(std::string_view name);
 const BackendEntry* find_backend(std::string_view name);
 const TransportEntry* find_transport(std::string_view name);
 
+/// Whether there is a file of that name and ".so". It loads nothing.
+bool has_file(std::string_view name);
+
 /// These load every plugin. The backends include the transports.
 std::vector<std::string> platform_names();
 std::vector<std::string> backend_names();

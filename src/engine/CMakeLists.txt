@@ -1,5 +1,6 @@
 lockstep_module(engine
   SOURCES
+    digest.cpp
     dispatcher.cpp
     driver.cpp
     engine.cpp
@@ -10,6 +11,7 @@ lockstep_module(engine
     logits_processors.cpp
     options.cpp
     output_stream.cpp
+    platform_choice.cpp
     platforms.cpp
     rank_life.cpp
     request.cpp

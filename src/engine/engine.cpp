@@ -7,6 +7,7 @@
 #include "engine/engine_impl.h"
 #include "engine/options.h"
 #include "engine/output_stream.h"
+#include "engine/platform_choice.h"
 
 namespace lockstep {
 namespace {
@@ -66,6 +67,7 @@ Engine::Impl::Impl(const EngineOptions& options, const worker::TokenizerSource& 
 
 Engine::Engine(const EngineOptions& options)
     : impl_(std::make_shared<Impl>(resolve_for_job(options))) {
+  engine::point_out_gpu(options);
   for (const auto& [name, source] : options.lora_modules) load_adapter(name, source);
 }
 

@@ -1,15 +1,9 @@
 // The calls that change an engine's weights, adapters or memory.
 
-#include <set>
-
-#include "base/float_mode.h"
 #include "base/log.h"
 #include "engine/engine_impl.h"
 #include "weights/adapter_folder.h"
-#include "weights/fused_experts.h"
 #include "weights/hub.h"
-#include "weights/inspection.h"
-#include "weights/names.h"
 
 namespace lockstep {
 namespace {
@@ -189,26 +183,6 @@ bool Engine::is_paused() const { return impl_->dispatcher().status().is_paused; 
 
 void Engine::reset_prefix_cache() {
   Turn(impl_->dispatcher(), kBetweenSteps).call({{Kind::kResetCache}});
-}
-
-std::string digest(std::span<const NamedTensor> tensors, std::string_view dtype,
-                   Quantization quantization) {
-  const DefaultFloatMode float_mode;
-  const weights::Precision precision(dtype, quantization);
-  weights::Digest sum;
-  std::set<std::string> names;
-  for (const NamedTensor& given : tensors) {
-    if (weights::is_derived(given.name)) continue;
-    for (const NamedTensor& tensor : weights::unfuse(given)) {
-      const auto [name, shape, box] = weights::describe(tensor);
-      if (box.extent != shape)
-        fail<InvalidArgument>("a digest is of whole tensors, but {} is a shard", name);
-      if (!names.insert(name).second) fail<InvalidArgument>("{} is listed twice", name);
-      const Dtype stored = precision.stored(name, shape);
-      sum.add(name, shape, weights::stored_fingerprint(tensor.values, box.offset, stored));
-    }
-  }
-  return std::move(sum).finish(precision);
 }
 
 }  // namespace lockstep

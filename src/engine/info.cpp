@@ -1,5 +1,6 @@
 #include "lockstep/info.h"
 
+#include "base/error.h"
 #include "base/host.h"
 #include "engine/options.h"
 #include "engine/platforms.h"
@@ -23,6 +24,13 @@ SystemInfo system_info() {
 Roofline measure_roofline(const EngineOptions& options) {
   engine::validate_layout(options);
   const int ranks = options.data_parallel_size * options.tensor_parallel_size;
+  if (options.platform != "cpu") {
+    const PlatformOptions first{.name = options.platform,
+                                .device = options.first_device.value_or(0)};
+    if (const std::optional<Roofline> one = engine::make_platform(first)->measure_roofline())
+      return {.bytes_per_second = ranks * one->bytes_per_second, .flops = ranks * one->flops};
+    fail<InvalidArgument>("the platform {} cannot measure its roofline", options.platform);
+  }
   const weights::Precision precision(options);
   return engine::measure_cpu(std::max(ranks * worker::threads_per_rank(options, ranks), 1),
                              precision.is_int8 ? Dtype::kI8 : precision.compute);
@@ -32,7 +40,7 @@ EnginePlan plan_engine(const EngineOptions& options) {
   const EngineOptions resolved = engine::resolve_options(options, weights::ModelFiles::kConfig);
   const int ranks = options.data_parallel_size * options.tensor_parallel_size;
   const auto platform = engine::make_platform(
-      {.name = options.platform, .local_size = ranks, .device = options.first_device.value_or(0)});
+      {.name = resolved.platform, .local_size = ranks, .device = options.first_device.value_or(0)});
   EnginePlan plan = worker::plan_memory(models::read_model_spec(resolved.model), resolved,
                                         *platform, platform->available_memory());
   plan.kernel_set = platform->kernel_sets().back();

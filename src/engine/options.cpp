@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "engine/platform_choice.h"
 #include "lockstep/comm/mesh.h"
 #include "weights/precision.h"
 
@@ -102,6 +103,7 @@ EngineOptions resolve_options(EngineOptions options, weights::ModelFiles most) {
   const ModelFiles files =
       std::min(most, is_dummy ? ModelFiles::kConfigAndTokenizer : ModelFiles::kAll);
   options.model = std::filesystem::absolute(weights::resolve_model(options.model, files));
+  if (options.platform == "auto") options.platform = choose_platform(options);
   return options;
 }
 

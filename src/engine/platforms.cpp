@@ -14,6 +14,7 @@ std::unique_ptr<Platform> make_platform(const PlatformOptions& options) {
   if (options.name == "cpu") return cpu::make_platform(options);
   if (const PlatformEntry* entry = plugins::find_platform(options.name))
     return entry->create(options);
+  if (options.name == kCudaPlatform) fail<InvalidArgument>("{}", kNoCudaPlugin);
   fail<InvalidArgument>(
       "the platform \"{}\" is unknown; these are known: {}. LOCKSTEP_PLUGIN_PATH adds folders of "
       "plugins",

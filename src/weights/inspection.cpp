@@ -134,10 +134,6 @@ Inspection inspect_on(Platform& platform, const TensorView& values, const Shape&
 }
 
 uint64_t stored_fingerprint(const TensorView& values, const Shape& offset, Dtype dtype) {
-  if (!values.device.is_host()) {
-    fail<InvalidArgument>("a digest reads host memory, but a tensor is on {}",
-                          to_string(values.device));
-  }
   if (dtype != Dtype::kI8) return inspect(values, offset, dtype, true).fingerprint;
   const int64_t width = values.shape[1];
   RowQuantizer quantizer;

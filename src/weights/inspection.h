@@ -23,7 +23,7 @@ Inspection inspect(const TensorView& values, const Shape& offset, Dtype dtype,
 Inspection inspect_on(Platform& platform, const TensorView& values, const Shape& offset,
                       Dtype dtype, bool wants_fingerprint);
 
-/// Of whole rows, as an engine that stores them in that dtype reads them back.
+/// Of whole rows on the host, as an engine that stores them in that dtype reads them back.
 uint64_t stored_fingerprint(const TensorView& values, const Shape& offset, Dtype dtype);
 
 /// Adds fingerprints up to the digest of a model.

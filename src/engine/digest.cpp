@@ -1,0 +1,72 @@
+// The digest of a trainer's tensors, which needs no engine.
+
+#include <future>
+#include <map>
+#include <set>
+
+#include "base/error.h"
+#include "base/float_mode.h"
+#include "base/plugins.h"
+#include "engine/platforms.h"
+#include "weights/fused_experts.h"
+#include "weights/inspection.h"
+#include "weights/names.h"
+
+namespace lockstep {
+namespace {
+
+// Reads each tensor where it lies.
+class Fingerprinter {
+ public:
+  uint64_t read(const std::string& name, const TensorView& values, Dtype stored) {
+    const Shape origin = Shape::filled(values.ndim(), 0);
+    if (values.device.is_host()) return weights::stored_fingerprint(values, origin, stored);
+    const std::string place = fmt::format("{} is on {}", name, to_string(values.device));
+    if (values.device.type != Device::kCuda)
+      fail<InvalidArgument>("a digest reads host memory and CUDA devices, but {}", place);
+    if (stored == Dtype::kI8)
+      fail<InvalidArgument>("a digest with int8 reads host memory, but {}", place);
+    Platform& gpu = platform_of(values.device.index, place);
+    return weights::inspect_on(gpu, values, origin, stored, true).fingerprint;
+  }
+
+ private:
+  Platform& platform_of(int device, const std::string& place) {
+    if (const auto known = gpus_.find(device); known != gpus_.end()) return *known->second;
+    if (!plugins::has_file(engine::kCudaPlatform))
+      fail<InvalidArgument>("{}, but {}", place, engine::kNoCudaPlugin);
+    gpus_[device] = engine::make_platform({.name = engine::kCudaPlatform, .device = device});
+    return *gpus_[device];
+  }
+
+  std::map<int, std::unique_ptr<Platform>> gpus_;
+};
+
+std::string digest_of(std::span<const NamedTensor> tensors, const weights::Precision& precision) {
+  const DefaultFloatMode float_mode;
+  Fingerprinter fingerprinter;
+  weights::Digest sum;
+  std::set<std::string> names;
+  for (const NamedTensor& given : tensors) {
+    if (weights::is_derived(given.name)) continue;
+    for (const NamedTensor& tensor : weights::unfuse(given)) {
+      const auto [name, shape, box] = weights::describe(tensor);
+      if (box.extent != shape)
+        fail<InvalidArgument>("a digest is of whole tensors, but {} is a shard", name);
+      if (!names.insert(name).second) fail<InvalidArgument>("{} is listed twice", name);
+      sum.add(name, shape, fingerprinter.read(name, tensor.values, precision.stored(name, shape)));
+    }
+  }
+  return std::move(sum).finish(precision);
+}
+
+}  // namespace
+
+std::string digest(std::span<const NamedTensor> tensors, std::string_view dtype,
+                   Quantization quantization) {
+  const weights::Precision precision(dtype, quantization);
+  // A platform may change its thread's current device, and this thread is a trainer's.
+  return std::async(std::launch::async, digest_of, tensors, precision).get();
+}
+
+}  // namespace lockstep
