@@ -8,6 +8,7 @@ lockstep_module(cli
     info.cpp
     input.cpp
     manifest.cpp
+    model_cost.cpp
     op_table.cpp
     output.cpp
     output_file.cpp

@@ -191,7 +191,7 @@ void add_engine_flags(CLI::App& command, EngineOptions& o) {
       ->allow_extra_args()
       ->option_text("NAME=PATH...");
   flags.add("--trace", o.trace, "Write each rank's ops here, for Perfetto")->option_text("FILE");
-  flags.add("--platform", o.platform, "Where the model runs")->option_text("NAME");
+  flags.add("--platform", o.platform, "cpu, cuda, auto or a plugin's")->option_text("NAME");
   flags.add("--first-device", o.first_device, "This process's device; workers take the next");
   flags.add("--backend", o.backend, "What carries the collectives")->option_text("NAME");
   flags.add("--external-launcher", o.external_launcher, "Run under torchrun, mpirun or srun");
@@ -254,7 +254,8 @@ void add_generate(CLI::App& app, Arguments& arguments) {
   add_sampling_flags(command, o.defaults.params);
   add_engine_flags(command, arguments.engine);
 
-  command.callback([&arguments] {
+  command.callback([&arguments, &command] {
+    arguments.generate.names_platform = command.count("--platform") > 0;
     if (arguments.generate.prompts.empty() && !arguments.generate.input) {
       fail<InvalidArgument>("give a prompt, or -i FILE; `-i -` reads standard input");
     }

@@ -7,7 +7,9 @@
 #include "base/log.h"
 #include "base/mailbox.h"
 #include "base/progress.h"
+#include "cli/chosen_platform.h"
 #include "cli/commands.h"
+#include "cli/model_cost.h"
 #include "cli/op_table.h"
 #include "cli/option_names.h"
 #include "cli/output.h"
@@ -19,31 +21,8 @@
 namespace lockstep::cli {
 namespace {
 
-enum class Measure {
-  kPromptTokens,  ///< Per second of the whole job.
-  kNewTokens,     ///< Likewise.
-  kDecoding,      ///< New tokens per second, while all streams decode.
-};
-
-struct Workload {
-  const char* name;
-  int prompts;
-  int prompt_tokens;
-  int samples;
-  int new_tokens;
-  Measure measure;
-};
-
-// A stream's first token comes from its prefill, so 128 decode steps make 129.
-constexpr Workload kWorkloads[] = {
-    {"prefill", 1, 512, 1, 1, Measure::kPromptTokens},
-    {"decode1", 1, 128, 1, 129, Measure::kDecoding},
-    {"decode8", 8, 128, 1, 129, Measure::kDecoding},
-    {"decode64", 64, 128, 1, 129, Measure::kDecoding},
-    {"rollout", 64, 128, 1, 128, Measure::kNewTokens},
-    {"group", 8, 512, 8, 128, Measure::kNewTokens},
-};
 constexpr Workload kWarmUp = {"warm-up", 1, 16, 1, 2, Measure::kNewTokens};
+constexpr std::string_view kGpuPlatforms[] = {"cuda", "torch:cuda", "torch:npu"};
 
 struct Run {
   double seconds = 0;
@@ -156,6 +135,7 @@ Json report_json(const Engine& engine, const EngineOptions& options, double load
   kv_bytes_per_token /= options.data_parallel_size;
   return Json::Object{
       {"model", options.model},
+      {"platform", options.platform},
       {"dtype", plan.dtype},
       {"quantization", name_of(options.quantization, kQuantizations)},
       {"kernel_set", plan.kernel_set},
@@ -172,24 +152,82 @@ Json report_json(const Engine& engine, const EngineOptions& options, double load
   };
 }
 
+// Of a platform that times no ops, this is all that shows how near the limits it comes.
+void add_workload_rooflines(const ModelCost& cost, const Roofline& limits, Json& report) {
+  Json results = report["workloads"];
+  for (const Workload& work : kWorkloads) {
+    Json result = results[work.name];
+    if (result.is_null()) continue;
+    result.set("roofline_tokens_per_second", cost.best_rate(work, limits));
+    const Json rate = result["tokens_per_second"];
+    if (work.measure == Measure::kDecoding && work.prompts == 1 && !rate.is_null()) {
+      const double one_replica = limits.bytes_per_second / report["data_parallel_size"].as_double();
+      result.set("bandwidth_share", rate.as_double() * cost.step_bytes() / one_replica);
+    }
+    results.set(work.name, std::move(result));
+  }
+  report.set("workloads", std::move(results));
+}
+
+void add_rooflines(const EnginePlan& plan, const EngineOptions& options, Json& report) {
+  Roofline limits;
+  try {
+    limits = measure_roofline(options);
+  } catch (const InvalidArgument& error) {
+    log::info("{}", error.what());
+    return;
+  }
+  report.set("roofline",
+             Json::Object{{"bytes_per_second", limits.bytes_per_second}, {"flops", limits.flops}});
+  if (options.platform == "cpu") return;
+  if (const auto cost = ModelCost::of(plan, options)) add_workload_rooflines(*cost, limits, report);
+}
+
+std::string rates_text(const Json& report) {
+  const auto shown = [](const Json& rate) {
+    return rate.is_null() ? "-" : fmt::format("{:.1f}", rate.as_double());
+  };
+  std::string rows;
+  bool has_rooflines = false;
+  for (const auto& [name, result] : report["workloads"].as_object()) {
+    rows += fmt::format("{:<11} {:>10} {:>9.3f}", name, shown(result["tokens_per_second"]),
+                        result["seconds"].as_double());
+    if (const Json& best = result["roofline_tokens_per_second"]; !best.is_null()) {
+      has_rooflines = true;
+      rows += fmt::format(" {:>12}", shown(best));
+    }
+    if (const Json& share = result["bandwidth_share"]; !share.is_null())
+      rows +=
+          fmt::format("  reads the weights at {:.0f}% of the bandwidth", 100 * share.as_double());
+    rows += '\n';
+  }
+  return fmt::format("{:<11} {:>10} {:>9}{}\n{}", "workload", "tokens/s", "seconds",
+                     has_rooflines ? fmt::format(" {:>12}", "roofline") : "", rows);
+}
+
 std::string report_text(const Json& report) {
   const auto bytes = [&](const char* key) { return format_bytes(report[key].as_double()); };
   const std::string& quantization = report["quantization"].as_string();
   std::string text = fmt::format(
-      "{}, {}{}, {} kernels, DP {} x TP {}, threads per rank: {}\n\n{:<10} {:>10} {:>9}\n",
-      report["model"].as_string(), report["dtype"].as_string(),
-      quantization == "none" ? "" : " with " + quantization, report["kernel_set"].as_string(),
-      report["data_parallel_size"].as_int(), report["tensor_parallel_size"].as_int(),
-      report["threads"].as_int(), "workload", "tokens/s", "seconds");
-  for (const auto& [name, result] : report["workloads"].as_object()) {
-    const Json& rate = result["tokens_per_second"];
-    const std::string shown = rate.is_null() ? "-" : fmt::format("{:.1f}", rate.as_double());
-    text += fmt::format("{:<10} {:>10} {:>9.3f}\n", name, shown, result["seconds"].as_double());
+      "{}, {}{}, {} kernels, DP {} x TP {}, threads per rank: {}\n\n", report["model"].as_string(),
+      report["dtype"].as_string(), quantization == "none" ? "" : " with " + quantization,
+      report["kernel_set"].as_string(), report["data_parallel_size"].as_int(),
+      report["tensor_parallel_size"].as_int(), report["threads"].as_int());
+  text += rates_text(report) + op_tables(report);
+  if (const Json& roofline = report["roofline"]; !roofline.is_null()) {
+    text += fmt::format("\nroofline of {}: {:.0f} GFLOP/s, {:.1f} GB/s\n",
+                        report["platform"].as_string() == "cpu" ? "all threads" : "a device a rank",
+                        roofline["flops"].as_double() / 1e9,
+                        roofline["bytes_per_second"].as_double() / 1e9);
   }
-  text += op_tables(report);
   return text + fmt::format("\nloaded in {:.2f} s; weights {}, peak KV {}, peak resident {}\n",
                             report["load_seconds"].as_double(), bytes("weight_bytes"),
                             bytes("peak_kv_bytes"), bytes("peak_resident_bytes"));
+}
+
+bool is_wanted(const Workload& work, const BenchOptions& options, bool on_gpu) {
+  if (!options.workloads.empty()) return std::ranges::count(options.workloads, work.name) > 0;
+  return work.default_on != (on_gpu ? DefaultOn::kCpu : DefaultOn::kGpu);
 }
 
 }  // namespace
@@ -200,25 +238,27 @@ std::vector<std::string> bench_workload_names() {
   return names;
 }
 
-int bench_engine(const BenchOptions& options, const EngineOptions& engine_options) {
+int bench_engine(const BenchOptions& options, EngineOptions engine_options) {
   if (options.repeats < 1) fail<InvalidArgument>("--repeats must be at least 1");
   const Stopwatch loading;
   Engine engine(engine_options);
   const double load_seconds = loading.seconds();
+  const EnginePlan plan = engine.plan();
+  engine_options.platform = chosen_platform(engine_options, plan);
+  const bool on_gpu = std::ranges::count(kGpuPlatforms, engine_options.platform) > 0;
 
   Bench bench(engine);
   bench.run(kWarmUp);
   Json::Object results;
   for (const Workload& work : kWorkloads) {
-    if (options.workloads.empty() || std::ranges::count(options.workloads, work.name) > 0) {
-      results.emplace_back(work.name, measure(engine, bench, work, options.repeats));
-    }
+    if (!is_wanted(work, options, on_gpu)) continue;
+    if (on_gpu) bench.run(work);  // Graphs are captured, and products chosen, at their first use.
+    results.emplace_back(work.name, measure(engine, bench, work, options.repeats));
   }
   Json report = report_json(engine, engine_options, load_seconds, std::move(results));
-  if (options.roofline && engine_options.platform == "cpu" && !engine_options.external_launcher) {
-    const Roofline roofline = measure_roofline(engine_options);
-    report.set("roofline", Json::Object{{"bytes_per_second", roofline.bytes_per_second},
-                                        {"flops", roofline.flops}});
+  if (options.roofline && !engine_options.external_launcher) {
+    engine.shutdown();  // It may hold nearly all of a device's memory.
+    add_rooflines(plan, engine_options, report);
   }
   write_report("-", options.json ? report.dump(2) + '\n' : report_text(report));
   return kExitDone;

@@ -33,6 +33,7 @@ struct GenerateOptions {
   std::optional<std::string> output;
   bool resume = false;
   bool overwrite = false;
+  bool names_platform = false;  ///< If not, a resumed job keeps its own.
   std::optional<std::string> stats;
   RowDefaults defaults;
 };
@@ -42,13 +43,13 @@ int generate(const GenerateOptions& options, EngineOptions engine_options);
 int serve(server::ServerOptions options, const EngineOptions& engine_options);
 
 struct BenchOptions {
-  std::vector<std::string> workloads;  ///< Empty for all.
+  std::vector<std::string> workloads;  ///< Empty for the platform's usual ones.
   bool roofline = true;
   int repeats = 3;
   bool json = false;
 };
 
-int bench_engine(const BenchOptions& options, const EngineOptions& engine_options);
+int bench_engine(const BenchOptions& options, EngineOptions engine_options);
 std::vector<std::string> bench_workload_names();
 
 /// Describes the system, and the plan of an engine if there are options for one.

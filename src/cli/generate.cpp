@@ -37,6 +37,27 @@ void check_lora_flag(const std::string& name, const EngineOptions& options) {
   fail<InvalidArgument>("--lora: there is no adapter {0}; add --lora-modules {0}=PATH", name);
 }
 
+// Returns whether that changed the options.
+bool keep_platform(const Json& resumed, const GenerateOptions& options, std::string& platform) {
+  const Json& recorded = resumed["platform"];
+  const bool is_open = !options.names_platform || platform == "auto";
+  if (!is_open || !recorded.is_string() || recorded.as_string() == platform) return false;
+  platform = recorded.as_string();
+  log::info("the platform is {}, on which {} was begun", platform, *options.output);
+  return true;
+}
+
+// The user has not named a kept platform, so a refusal must say where it comes from.
+Engine start_engine(const EngineOptions& options, bool has_kept_platform) {
+  try {
+    return Engine(options);
+  } catch (const InvalidArgument& error) {
+    if (!has_kept_platform) throw;
+    fail<InvalidArgument>("cannot resume on the job's platform, {}: {}", options.platform,
+                          error.what());
+  }
+}
+
 struct JobReport {
   RowCounts resumed;
   RowCounts written;
@@ -126,8 +147,10 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
   Input input =
       options.input ? Input(*options.input, options.input_format) : Input(options.prompts);
   const std::unique_ptr<Output> output = open_output(options);
-  Json manifest = describe_job(input, options.defaults, engine_options);
   const Json* resumed = output->resumed_manifest();
+  const bool has_kept_platform =
+      resumed != nullptr && keep_platform(*resumed, options, engine_options.platform);
+  Json manifest = describe_job(input, options.defaults, engine_options);
   if (resumed != nullptr) {
     check_same_job(*resumed, manifest, *options.output);
     engine_options.seed = resumed->at("seed").as_int();
@@ -135,7 +158,7 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
   JobReport report{.resumed = output->skip_done_rows(input)};
 
   const Stopwatch loading;
-  Engine engine(engine_options);
+  Engine engine = start_engine(engine_options, has_kept_platform);
   check_token_flags(options.defaults.params, engine.plan().vocab_size);
   if (output->is_resumable()) {
     describe_engine(engine, engine_options, manifest);

@@ -9,6 +9,7 @@
 #include "base/hash.h"
 #include "base/io.h"
 #include "base/request_fields.h"
+#include "cli/chosen_platform.h"
 #include "cli/option_names.h"
 
 namespace lockstep::cli {
@@ -119,6 +120,7 @@ Json describe_job(const Input& input, const RowDefaults& defaults, const EngineO
 void describe_engine(const Engine& engine, const EngineOptions& options, Json& manifest) {
   const EnginePlan& plan = engine.plan();
   manifest.set("seed", engine.seed());
+  manifest.set("platform", chosen_platform(options, plan));
   manifest.set("dtype", plan.dtype);
   manifest.set("kernel_set", plan.kernel_set);
   manifest.set("max_model_len", plan.max_model_len);

@@ -71,12 +71,8 @@ Json ops_between(const EngineStats& before, const EngineStats& after, int runs) 
 std::string op_tables(const Json& report) {
   std::string text;
   for (const auto& [name, workload] : report["workloads"].as_object()) {
+    if (workload["ops"].as_array().empty()) continue;
     text += fmt::format("\n{}, on rank 0\n{}", name, op_table(workload, report));
-  }
-  if (const Json& roofline = report["roofline"]; !roofline.is_null()) {
-    text += fmt::format("\nroofline of all threads: {:.0f} GFLOP/s, {:.1f} GB/s\n",
-                        roofline["flops"].as_double() / 1e9,
-                        roofline["bytes_per_second"].as_double() / 1e9);
   }
   return text;
 }
