@@ -59,10 +59,13 @@ struct EngineOptions {
   int expert_tensor_parallel_size = 1;  ///< Ranks that share each expert.
   std::optional<int> threads;  ///< Per rank. By default the allowed CPUs, shared among ranks.
 
-  std::optional<int> max_model_len;        ///< By default the model's own limit.
-  int max_num_seqs = 256;                  ///< Samples that run at once in a replica.
-  int max_num_batched_tokens = 512;        ///< Tokens in one step; longer prompts go in chunks.
+  std::optional<int> max_model_len;  ///< By default the model's own limit.
+  int max_num_seqs = 256;            ///< Samples that run at once in a replica.
+  /// Tokens in one step; longer prompts go in chunks. By default what suits the platform.
+  std::optional<int> max_num_batched_tokens;
   std::optional<int64_t> kv_cache_tokens;  ///< Per replica. By default what memory allows.
+  /// The share of the available memory that the engine may take, KV cache included.
+  std::optional<double> gpu_memory_utilization;
   bool enable_prefix_caching = true;
   bool enforce_eager = false;
 

@@ -161,6 +161,7 @@ void bind_options(nb::module_& module) {
       .def_rw("max_num_seqs", &O::max_num_seqs)
       .def_rw("max_num_batched_tokens", &O::max_num_batched_tokens)
       .def_rw("kv_cache_tokens", &O::kv_cache_tokens)
+      .def_rw("gpu_memory_utilization", &O::gpu_memory_utilization)
       .def_rw("enable_prefix_caching", &O::enable_prefix_caching)
       .def_rw("enforce_eager", &O::enforce_eager)
       .def_rw("enable_eplb", &O::enable_eplb)

@@ -423,8 +423,9 @@ class EngineOptions:
     threads: int | None
     max_model_len: int | None
     max_num_seqs: int
-    max_num_batched_tokens: int
+    max_num_batched_tokens: int | None
     kv_cache_tokens: int | None
+    gpu_memory_utilization: float | None
     enable_prefix_caching: bool
     enforce_eager: bool
     enable_eplb: bool

@@ -6,7 +6,6 @@ lockstep_module(cpu
     executable.cpp
     fusion.cpp
     kernels/kernel_set.cpp
-    kernels/scalar_math.cpp
     kernels/targets.cpp
     kv_layout.cpp
     mapping.cpp

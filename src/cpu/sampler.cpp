@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "base/range.h"
-#include "cpu/kernels/scalar_math.h"
+#include "lockstep/plugin/scalar_math.h"
 
 namespace lockstep::cpu {
 namespace {

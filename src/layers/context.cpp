@@ -82,6 +82,11 @@ ExpertSlots& Context::add_expert_slots(std::string block, int experts) {
   return expert_slots_.back();
 }
 
+std::optional<Location> Context::token_slots() const {
+  if (!platform_.traits().runs_ahead) return std::nullopt;
+  return memory_.token_slots;
+}
+
 Recorder Context::recorder(int max_rows) const {
   const int ranks = options_.tensor_parallel_size;
   return {table_.precision().compute, max_rows, rank_ % ranks, ranks};

@@ -48,6 +48,7 @@ class Context {
     Location placements;
     Location loads;
     Location tiles;  ///< The tokens of encoded tiles.
+    Location token_slots;
   };
 
   Context(const Platform& platform, const EngineOptions& options, int rank, const Memory& memory);
@@ -72,6 +73,8 @@ class Context {
 
   int rank() const { return rank_; }
   Location tiles() const { return memory_.tiles; }
+  /// Only a platform that runs ahead has them.
+  std::optional<Location> token_slots() const;
   bool wants_drafts() const { return options_.speculative_method == SpeculativeMethod::kMtp; }
   Recorder recorder(int max_rows) const;
   weights::WeightTable& table() { return table_; }

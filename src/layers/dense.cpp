@@ -42,6 +42,7 @@ Vocabulary::Vocabulary(Context& context, const Config& config)
       embedding_(context.matrix(config.embedding_name + ".weight", config.size, config.hidden,
                                 tokens_.own)),
       head_(embedding_),
+      token_slots_(context.token_slots()),
       lora_(context.add_lora_site(config.head_name, config.hidden, tokens_)) {
   if (config.tied) {
     context.table().tie(config.head_name + ".weight", config.embedding_name + ".weight");
@@ -51,7 +52,7 @@ Vocabulary::Vocabulary(Context& context, const Config& config)
 }
 
 Value Vocabulary::record_embedding(Recorder& r) const {
-  return r.all_reduce(r.embed({embedding_, tokens_.own.begin}));
+  return r.all_reduce(r.embed({embedding_, tokens_.own.begin, token_slots_}));
 }
 
 Value Vocabulary::record_logits(Recorder& r, Value x) const {

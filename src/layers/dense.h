@@ -68,6 +68,7 @@ class Vocabulary {
   Split tokens_;
   Weight embedding_;
   Weight head_;
+  std::optional<Location> token_slots_;
   const LoraSite* lora_;
 };
 

@@ -116,7 +116,19 @@ Value Recorder::replace_rows(Value x, Location source) {
 }
 
 void Recorder::sample(std::vector<Value> logits, const op::Sample& sample) {
+  check_invariant(!sample.slots, "a Sample with slots has an output");
   program_.ops.push_back({sample, std::move(logits)});
+}
+
+Value Recorder::sample_tokens(std::vector<Value> logits, const op::Sample& sample) {
+  check_invariant(sample.slots.has_value(), "only a Sample with slots has an output");
+  const ValueType type = float_type(logits.front(), 1);
+  return record(sample, std::move(logits), type);
+}
+
+void Recorder::keep_tokens(Value tokens, Location slots) {
+  check_invariant(!program_.type(tokens).own_rows, "every rank keeps every token");
+  program_.ops.push_back({op::KeepTokens{slots}, {tokens}});
 }
 
 Value Recorder::all_reduce(Value x) {

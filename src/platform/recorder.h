@@ -38,6 +38,9 @@ class Recorder {
   Value gather_rows(Location source, int64_t width);
   Value replace_rows(Value x, Location source);
   void sample(std::vector<Value> logits, const op::Sample& sample);
+  /// The same for a Sample with slots, which has an output.
+  Value sample_tokens(std::vector<Value> logits, const op::Sample& sample);
+  void keep_tokens(Value tokens, Location slots);
 
   Value all_reduce(Value x);
   Value all_gather(Value x, const std::vector<int64_t>& widths);

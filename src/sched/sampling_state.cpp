@@ -46,13 +46,12 @@ SampleRow SamplingState::plan_draw(int source_row, StepPlan& plan) const {
 }
 
 SampleRow SamplingState::plan_draft(int source_row, StepPlan& plan) const {
-  const uint64_t random_bits = hash_combine(history_, mix_bits(seed_));
   SampleRow row{.source_row = source_row,
                 .temperature = to_float(params_->temperature),
                 .min_p = to_float(params_->min_p),
                 .top_p = to_float(params_->top_p),
                 .top_k = params_->top_k,
-                .uniform = static_cast<double>(random_bits >> 11) * 0x1p-53,
+                .uniform = uniform_after(history_, seed_),
                 .first_adjustment = static_cast<int32_t>(plan.adjustments.size()),
                 .logprobs_mode = params_->logprobs_mode.value_or(rules_->logprobs_mode)};
   plan_adjustments(plan.adjustments);

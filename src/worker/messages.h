@@ -133,7 +133,7 @@ void wire_fields(auto& a, PositionLogprobs& m) { a(m.logprob, m.rank, m.top, m.l
 void wire_fields(auto& a, SampleRow& m) {
   a(m.source_row, m.scored, m.temperature, m.min_p, m.top_p, m.top_k, m.uniform, m.first_adjustment,
     m.adjustments, m.wants_logprobs, m.logprobs_mode, m.top_logprobs, m.first_listed_token,
-    m.listed_tokens, m.adapter);
+    m.listed_tokens, m.adapter, m.slot, m.follows_slot, m.history, m.seed);
 }
 
 void wire_fields(auto& a, SamplingParams& m) {
@@ -167,9 +167,9 @@ void wire_fields(auto& a, EngineOptions& m) {
   a(m.model, m.dtype, m.quantization, m.load_format, m.seed, m.logprobs_mode,
     m.tensor_parallel_size, m.data_parallel_size, m.expert_tensor_parallel_size, m.threads,
     m.max_model_len, m.max_num_seqs, m.max_num_batched_tokens, m.kv_cache_tokens,
-    m.enable_prefix_caching, m.enforce_eager, m.enable_eplb, m.num_redundant_experts,
-    m.eplb_interval, m.speculative_method, m.num_speculative_tokens, m.trace, m.platform,
-    m.first_device, m.backend, m.external_launcher, m.rendezvous, m.timeout);
+    m.gpu_memory_utilization, m.enable_prefix_caching, m.enforce_eager, m.enable_eplb,
+    m.num_redundant_experts, m.eplb_interval, m.speculative_method, m.num_speculative_tokens,
+    m.trace, m.platform, m.first_device, m.backend, m.external_launcher, m.rendezvous, m.timeout);
 }
 
 }  // namespace lockstep

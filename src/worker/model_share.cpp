@@ -7,7 +7,7 @@ namespace lockstep::worker {
 ModelShare::ModelShare(const models::ModelSpec& spec, const EngineOptions& options, int rank,
                        const Platform& platform, const Memory& memory)
     : spec_(spec),
-      max_tokens_(options.max_num_batched_tokens),
+      max_tokens_(options.max_num_batched_tokens.value_or(platform.traits().step_tokens)),
       tile_slots_(
           sched::TilePool::slots_for(spec.tile_tokens(), max_tokens_, options.max_num_seqs)),
       hidden_(memory.hidden),

@@ -53,7 +53,7 @@ std::map<std::string, std::string> shared_settings(const EngineOptions& options,
           {"having a trace", fmt::to_string(!options.trace.empty())},
           {"max_model_len", std::to_string(options.max_model_len.value_or(spec.max_positions))},
           {"max_num_seqs", std::to_string(options.max_num_seqs)},
-          {"max_num_batched_tokens", std::to_string(options.max_num_batched_tokens)},
+          {"max_num_batched_tokens", describe(options.max_num_batched_tokens)},
           {"kv_cache_tokens", describe(options.kv_cache_tokens)},
           {"platform", options.platform},
           {"backend", options.backend}};
@@ -191,7 +191,7 @@ sched::Scheduler::Limits Rank::scheduler_limits() const {
   const int64_t spare =
       (kSpareBytes + rank.weight_bytes / 20) / (rank.kv_bytes_per_token * kBlockTokens);
   return {.max_sequences = options_.max_num_seqs,
-          .max_tokens = options_.max_num_batched_tokens,
+          .max_tokens = options_.max_num_batched_tokens.value_or(platform_->traits().step_tokens),
           .blocks = blocks,
           .spare_blocks = options_.kv_cache_tokens
                               ? blocks

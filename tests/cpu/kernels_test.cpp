@@ -5,8 +5,8 @@
 #include <random>
 
 #include "cpu/kernels/kernel_set.h"
-#include "cpu/kernels/scalar_math.h"
 #include "cpu/thread_team.h"
+#include "lockstep/plugin/scalar_math.h"
 #include "tensor/half.h"
 
 namespace lockstep::cpu {

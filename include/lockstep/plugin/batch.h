@@ -6,7 +6,9 @@
 #include <cstdint>
 #include <span>
 
+#include "lockstep/export.h"
 #include "lockstep/options.h"
+#include "lockstep/plugin/random.h"
 #include "lockstep/request.h"
 
 namespace lockstep {
@@ -32,7 +34,7 @@ struct LogitAdjustment {
   float repetition = 1;
   float penalty = 0;
 
-  void apply(float* logits) const {
+  LOCKSTEP_PORTABLE void apply(float* logits) const {
     float& x = logits[token];
     x += bias;
     // An extreme penalty saturates; only a mask makes a logit infinite.
@@ -43,6 +45,21 @@ struct LogitAdjustment {
 };
 
 inline constexpr TokenId kNoToken = -1;
+inline constexpr int32_t kNoSlot = -1;
+
+/// What a platform's memory keeps of a running sequence, so that its next step can be queued before
+/// the host has seen its token.
+struct TokenSlot {
+  uint64_t history = 0;  ///< The hash_combine() of all its tokens, this one included.
+  TokenId token = kNoToken;
+};
+
+/// Stands in Batch::tokens for the token that is in that slot when the batch runs.
+constexpr TokenId token_in_slot(int32_t slot) { return kNoToken - 1 - slot; }
+
+constexpr TokenId resolve_token(TokenId token, const TokenSlot* slots) {
+  return token < kNoToken ? slots[kNoToken - 1 - token].token : token;
+}
 
 /// How to draw, or score, one token.
 struct SampleRow {
@@ -62,7 +79,23 @@ struct SampleRow {
   int32_t listed_tokens = 0;
   int32_t adapter = kNoAdapter;
 
-  int32_t logprobs_room() const { return listed_tokens + top_logprobs; }
+  int32_t slot = kNoSlot;  ///< For op::KeepTokens. No two rows of a batch have the same.
+  /// The host has not seen the token before this one. The slot's history then counts, and neither
+  /// `history` nor `uniform`.
+  bool follows_slot = false;
+  uint64_t history = 0;
+  int64_t seed = 0;
+
+  constexpr int32_t logprobs_room() const { return listed_tokens + top_logprobs; }
+
+  constexpr double place(const TokenSlot* slots) const {
+    return follows_slot ? uniform_after(slots[slot].history, seed) : uniform;
+  }
+
+  constexpr void keep(TokenId token, TokenSlot* slots) const {
+    if (slot == kNoSlot) return;
+    slots[slot] = {hash_combine(follows_slot ? slots[slot].history : history, token), token};
+  }
 };
 
 struct SampleResult {
@@ -83,6 +116,10 @@ struct Batch {
   std::span<const SampleRow> samples;
   std::span<const LogitAdjustment> adjustments;
   std::span<const TokenId> listed_tokens;
+
+  /// Where replicas share experts: the most rows that any of them has in this launch. It is given
+  /// only to a platform that runs ahead, which cannot wait to count them.
+  int64_t most_rows = 0;
 
   int64_t rows() const { return static_cast<int64_t>(tokens.size() + samples.size()); }
 };

@@ -3,12 +3,14 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "lockstep/export.h"
+#include "lockstep/info.h"
 #include "lockstep/plugin/backend.h"
 #include "lockstep/plugin/batch.h"
 #include "lockstep/plugin/box.h"
@@ -32,6 +34,21 @@ struct PlatformTraits {
   Device device;
   /// What the backend "auto" stands for in device groups.
   std::string backend = "auto";
+  /// The dtypes that its matrices may have. An engine refuses the others by name.
+  std::vector<Dtype> dtypes = {Dtype::kF32, Dtype::kBF16, Dtype::kI8};
+  /// Equal on the ranks that share one device, and with it its memory. Empty if none do.
+  std::string device_id;
+
+  /// Whether the next step is planned and queued while one runs. Programs then use token slots, and
+  /// the engine never waits for more than one Download between steps.
+  bool runs_ahead = false;
+  /// Whether an engine commits all its memory at the start, and not as it needs it. By default it
+  /// then takes most of what is available.
+  bool commits_at_start = false;
+  int step_tokens = 512;  ///< The default of max_num_batched_tokens.
+  /// Samples in one launch of the head. It bounds the logits' memory, and should be enough rows to
+  /// hide the reading of the head's weights behind arithmetic.
+  int head_rows = 64;
 };
 
 /// What the checks of an update need to know about some values.
@@ -85,13 +102,27 @@ class LOCKSTEP_API Executable {
 
   /// Queues a run. The batch may be changed as soon as this returns.
   virtual void launch(const Batch& batch) = 0;
+
+  /// Gives its scratch memory back until resume(), while its groups are suspended. One that returns
+  /// false is destroyed instead, and compiled again.
+  virtual bool suspend() { return false; }
+  virtual void resume() {}
+};
+
+/// Bytes on their way to the host. It is destroyed before its platform.
+class LOCKSTEP_API Download {
+ public:
+  virtual ~Download() = default;
+
+  /// Waits for them, but not for what was queued later. They last as long as this object.
+  virtual std::span<const std::byte> wait() = 0;
 };
 
 /// One rank's device: its memory, its weight layout and its kernels.
 ///
 /// Calls come one at a time, except from within run_loaders(). They take effect in order, but
-/// perhaps late: only download() and synchronize() wait, and they throw what went wrong before
-/// them. Executables are destroyed before their platform.
+/// perhaps late: only downloads and synchronize() wait, and they throw what went wrong before them.
+/// Executables are destroyed before their platform.
 class LOCKSTEP_API Platform {
  public:
   virtual ~Platform() = default;
@@ -99,7 +130,8 @@ class LOCKSTEP_API Platform {
   virtual PlatformTraits traits() const = 0;
 
   /// The kernel sets that this device runs, slowest first. Each has its own bits, so the ranks pick
-  /// the last one that they all have, before they write a weight.
+  /// the last one that they all have, before they write a weight. A platform may test the chosen
+  /// set, and throw ModelError if it must not serve.
   virtual std::vector<std::string> kernel_sets() const = 0;
   virtual void use_kernel_set(const std::string& name) = 0;
 
@@ -115,6 +147,17 @@ class LOCKSTEP_API Platform {
   /// The source may be changed as soon as this returns.
   virtual void upload(Location destination, std::span<const std::byte> source) = 0;
   virtual void download(std::span<std::byte> destination, Location source) = 0;
+  /// Of the bytes as they are at this point of the queue. By default it waits here and now.
+  virtual std::unique_ptr<Download> start_download(Location source, size_t bytes) {
+    struct Finished : Download {
+      std::span<const std::byte> wait() override { return content; }
+      std::vector<std::byte> content;
+    };
+    auto finished = std::make_unique<Finished>();
+    finished->content.resize(bytes);
+    download(finished->content, source);
+    return finished;
+  }
 
   /// These two sizes are multiples of the alignment that the platform needs.
   virtual size_t weight_bytes(Dtype dtype, const Shape& shape) const = 0;
@@ -138,6 +181,8 @@ class LOCKSTEP_API Platform {
   virtual std::unique_ptr<Executable> compile(const Program& program,
                                               const CompileOptions& options) = 0;
   virtual void synchronize() = 0;
+  /// The limits of this one device, if the platform can measure them.
+  virtual std::optional<Roofline> measure_roofline() { return std::nullopt; }
 
   /// The platform's own collectives on its own memory, or null for a name that it doesn't know.
   virtual std::unique_ptr<Backend> create_backend(const BackendRequest& /*request*/) {

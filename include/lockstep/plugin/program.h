@@ -67,6 +67,7 @@ namespace op {
 struct Embed {
   Weight table;
   int64_t first_token = 0;
+  std::optional<Location> slots;  ///< TokenSlot entries, if a batch may have token_in_slot().
 };
 
 /// (a, b) -> a + b
@@ -231,9 +232,18 @@ struct ReplaceRows {
 
 /// (logits) or (logits, logits after a host's processor) -> nothing. Writes a SampleResult per row.
 /// Each row also has logprobs_room() TokenLogprob: its listed tokens, then its best.
+///
+/// With `slots` a row is drawn at SampleRow::place(), and the op has an output: each row's token,
+/// as one float32.
 struct Sample {
   Location results;
   Location logprobs;
+  std::optional<Location> slots;
+};
+
+/// (every sample's token) -> nothing. Does SampleRow::keep() for each.
+struct KeepTokens {
+  Location slots;
 };
 
 /// (x) -> the sum over the ranks. Recorded only where all terms but one are -0.0, so it is exact.
@@ -259,8 +269,8 @@ using Operation =
                  op::LayerNorm, op::Linear, op::Gelu, op::GatedSilu, op::RotaryAngles,
                  op::RotaryKvWrite, op::PagedAttention, op::FullAttention, op::LatentAttention,
                  op::Route, op::Experts, op::SelectRows, op::StoreRows, op::GatherRows,
-                 op::ReplaceRows, op::Sample, op::AllReduce, op::AllGather, op::AllToAll,
-                 op::JoinRows>;
+                 op::ReplaceRows, op::Sample, op::KeepTokens, op::AllReduce, op::AllGather,
+                 op::AllToAll, op::JoinRows>;
 
 struct Op {
   Operation operation;

@@ -45,6 +45,7 @@ at::Tensor evaluate(const op::LatentAttention& attention, const Call& call);
 at::Tensor evaluate(const op::Route& route, const Call& call);
 at::Tensor evaluate(const op::Experts& experts, const Call& call);
 at::Tensor evaluate(const op::Sample& sample, const Call& call);
+at::Tensor evaluate(const op::KeepTokens& keep, const Call& call);
 
 // collectives.cpp
 at::Tensor evaluate(const op::AllReduce& reduce, const Call& call);

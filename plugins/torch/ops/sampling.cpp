@@ -186,4 +186,8 @@ at::Tensor evaluate(const op::Sample& sample, const Call& call) {
   return {};
 }
 
+at::Tensor evaluate(const op::KeepTokens& /*keep*/, const Call& /*call*/) {
+  throw InvalidArgument("the torch platforms do not run ahead, and have no op KeepTokens");
+}
+
 }  // namespace lockstep::aten

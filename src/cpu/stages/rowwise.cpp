@@ -3,10 +3,10 @@
 #include <vector>
 
 #include "base/error.h"
-#include "cpu/kernels/scalar_math.h"
 #include "cpu/packing.h"
 #include "cpu/router.h"
 #include "cpu/stages/stage.h"
+#include "lockstep/plugin/scalar_math.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -20,8 +20,9 @@ struct RowCompiler {
 
   RowFunction operator()(const op::Embed& embed) const {
     const std::byte* table = context.memory.address(embed.table.location);
-    return [embed, table, out = context.output(op)](const Step& step, int64_t row, float*) {
-      const int64_t index = step.batch.tokens[row] - embed.first_token;
+    const auto* slots = embed.slots ? context.memory.address<TokenSlot>(*embed.slots) : nullptr;
+    return [embed, table, slots, out = context.output(op)](const Step& step, int64_t row, float*) {
+      const int64_t index = resolve_token(step.batch.tokens[row], slots) - embed.first_token;
       if (index < 0 || index >= embed.table.shape[0]) {
         std::fill_n(out.row(row), out.type.width, -0.0F);
         return;
@@ -159,6 +160,13 @@ struct RowCompiler {
       const bool is_kept = stored.empty() || stored[row] == kNoRow;
       const float* from = is_kept ? in.row(row) : source + stored[row] * out.type.width;
       std::copy_n(from, out.type.width, out.row(row));
+    };
+  }
+
+  RowFunction operator()(const op::KeepTokens& keep) const {
+    auto* slots = context.memory.address<TokenSlot>(keep.slots);
+    return [slots, tokens = context.input(op)](const Step& step, int64_t row, float*) {
+      step.batch.samples[row].keep(static_cast<TokenId>(*tokens.row(row)), slots);
     };
   }
 

@@ -13,6 +13,8 @@ class SampleStage : public Stage {
         processed_(context.matrix(op.inputs.back())),
         results_(context.memory.address<SampleResult>(sample.results)),
         logprobs_(context.memory.address<TokenLogprob>(sample.logprobs)),
+        slots_(sample.slots ? context.memory.address<TokenSlot>(*sample.slots) : nullptr),
+        tokens_(op.output ? context.output(op) : Matrix()),
         samplers_(context.threads, Sampler(context.kernels, logits_.type.width)) {}
 
   std::string_view name() const override { return "sample"; }
@@ -24,7 +26,10 @@ class SampleStage : public Stage {
       TokenLogprob* logprobs = logprobs_;
       for (const SampleRow& earlier : rows.first(index)) logprobs += earlier.logprobs_room();
       const Sampler::Logits logits{logits_.row(index), processed_.row(index)};
-      results_[index] = samplers_[member.index()].sample(logits, rows[index], step.batch, logprobs);
+      SampleRow row = rows[index];
+      row.uniform = row.place(slots_);
+      results_[index] = samplers_[member.index()].sample(logits, row, step.batch, logprobs);
+      if (slots_ != nullptr) *tokens_.row(index) = static_cast<float>(results_[index].token);
     });
   }
 
@@ -33,6 +38,8 @@ class SampleStage : public Stage {
   Matrix processed_;
   SampleResult* results_;
   TokenLogprob* logprobs_;
+  const TokenSlot* slots_;
+  Matrix tokens_;
   std::vector<Sampler> samplers_;
 };
 

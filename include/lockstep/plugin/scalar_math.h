@@ -1,12 +1,17 @@
-#include "cpu/kernels/scalar_math.h"
+#pragma once
 
 #include <cmath>
 #include <cstdint>
 #include <numbers>
 
-namespace lockstep::cpu {
+#include "lockstep/export.h"
 
-double natural_log(double x) {
+/// Made of IEEE's basic operations only, since libm's last bit differs between hosts. Compile them
+/// without contraction.
+namespace lockstep {
+
+/// For a finite x > 0.
+LOCKSTEP_PORTABLE inline double natural_log(double x) {
   int exponent = 0;
   double mantissa = std::frexp(x, &exponent);
   if (mantissa < std::numbers::sqrt2 / 2) {
@@ -20,7 +25,13 @@ double natural_log(double x) {
   return 2 * s * series + exponent * std::numbers::ln2;
 }
 
-CosineSine cosine_sine(double x) {
+struct CosineSine {
+  double cosine = 1;
+  double sine = 0;
+};
+
+/// Within 1e-12 for 0 <= x < 2^24.
+LOCKSTEP_PORTABLE inline CosineSine cosine_sine(double x) {
   // x = quarters * pi / 2 + r. The first part of pi / 2 has 24 bits, so its product is exact.
   constexpr double kHalfPiHigh = 0x1.921fb6p0;
   constexpr double kHalfPiLow = -4.371139000186243e-8;
@@ -29,7 +40,9 @@ CosineSine cosine_sine(double x) {
 
   double cosine = 1;
   double sine = 1;
+#ifndef __CUDACC__
 #pragma GCC unroll 7
+#endif
   for (int n = 14; n >= 2; n -= 2) {
     cosine = 1 - cosine * (r * r * (1.0 / (n * (n - 1))));
     sine = 1 - sine * (r * r * (1.0 / (n * (n + 1))));
@@ -44,4 +57,4 @@ CosineSine cosine_sine(double x) {
   }
 }
 
-}  // namespace lockstep::cpu
+}  // namespace lockstep
