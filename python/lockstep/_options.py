@@ -118,22 +118,6 @@ def memory_tags(tags: str | Iterable[str] | None) -> tuple[bool, bool]:
     return 0 in named, 1 in named
 
 
-def kv_cache_tokens_within(options: _core.EngineOptions, fraction: float, engines: int = 1) -> int:
-    """The KV cache with which such engines take at most that share of the available memory."""
-    if not isinstance(fraction, int | float) or not 0 < fraction <= 1:
-        raise _core.InvalidArgument(f"the share of memory is {fraction!r}; it must be in (0, 1]")
-    plan = _core.plan_engine(options)
-    budget = int(fraction * plan["available_bytes"] * len(plan["ranks"])) // engines
-    fixed = sum(rank["weight_bytes"] + rank["scratch_bytes"] for rank in plan["ranks"])
-    tokens = (budget - fixed) // sum(rank["kv_bytes_per_token"] for rank in plan["ranks"])
-    if tokens <= 0:
-        raise _core.InvalidArgument(
-            f"{fraction} of the available memory is {budget >> 20} MiB an engine, and weights and "
-            f"scratch memory alone need {fixed >> 20} MiB"
-        )
-    return int(min(tokens, plan["kv_cache_tokens"]))
-
-
 def _is_eager(compilation_config: object) -> bool:
     level = compilation_config
     if isinstance(level, Mapping) and list(level) in (["level"], ["mode"]):
@@ -150,8 +134,15 @@ def set_once(given: dict[str, Any], name: str, value: object, source: str) -> No
         raise _core.InvalidArgument(f"{source} contradicts {name}={given[name]!r}")
 
 
+def platform_for(device: object) -> object:
+    """The platform that runs on a device of this name, as vLLM and SGLang call it."""
+    return "torch:npu" if device == "npu" else device
+
+
 def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in keywords.items() if value is not None}
+    if "device" in given:
+        set_once(given, "platform", platform_for(given.pop("device")), "device")
     for alias, name in _ALIASES.items():
         if alias in given:
             set_once(given, name, given.pop(alias), alias)
@@ -178,7 +169,6 @@ def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def engine_options(**keywords: Any) -> _core.EngineOptions:
     """From the long flags with underscores, and vLLM's names. None stands for the default."""
     given = _with_our_names(keywords)
-    fraction = given.pop("gpu_memory_utilization", None)
     options = _core.EngineOptions()
     for name, value in given.items():
         if name in _ENUMS:
@@ -190,6 +180,4 @@ def engine_options(**keywords: Any) -> _core.EngineOptions:
         elif isinstance(value, os.PathLike):
             value = os.fspath(value)
         assign(options, name, value)
-    if fraction is not None:
-        options.kv_cache_tokens = kv_cache_tokens_within(options, fraction)
     return options

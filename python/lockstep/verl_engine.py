@@ -31,14 +31,14 @@ def _ranks_of(mesh: DeviceMesh) -> list[int]:
 def _start_engine(peers: Peers, nnodes: int, keywords: Mapping[str, Any]) -> _core.Engine:
     options = _core.EngineOptions()
 
-    def prepare() -> int | None:
+    def prepare() -> float | None:
         nonlocal options
         options = verl_options(keywords, peers.ranks, nnodes)
-        return options.kv_cache_tokens
+        return options.gpu_memory_utilization
 
-    # From mem_fraction_static each rank gets another size, since free memory varies.
-    sizes = peers.agree("VerlEngine", prepare)
-    options.kv_cache_tokens = min((size for size in sizes if size is not None), default=None)
+    # A rank's share of its host's memory depends on how many engines that host has.
+    shares = [share for share in peers.agree("VerlEngine", prepare) if share is not None]
+    options.gpu_memory_utilization = min(shares, default=None)
     if len(peers.ranks) > 1:
         host, port = peers.meeting.host, peers.meeting.port
         options.rendezvous = _core.Rendezvous(host, port, peers.index, len(peers.ranks), "engine")

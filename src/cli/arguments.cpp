@@ -174,8 +174,11 @@ void add_engine_flags(CLI::App& command, EngineOptions& o) {
   flags.add("--seed", o.seed, "Rows without a seed derive theirs from this one (random)");
   flags.add("--max-model-len", o.max_model_len, "Prompt and output tokens (the model's limit)");
   flags.add("--max-num-seqs", o.max_num_seqs, "Samples that run at once in a replica");
-  flags.add("--max-num-batched-tokens", o.max_num_batched_tokens, "Tokens in one step");
-  flags.add("--kv-cache-tokens", o.kv_cache_tokens, "Per replica (up to half of the free memory)");
+  flags.add("--max-num-batched-tokens", o.max_num_batched_tokens,
+            "Tokens in one step (512 on a CPU)");
+  flags.add("--kv-cache-tokens", o.kv_cache_tokens, "Per replica (what memory allows)");
+  flags.add("--gpu-memory-utilization", o.gpu_memory_utilization,
+            "The most to take of the free memory (0.9 on a GPU)");
   flags.add("--enable-prefix-caching", o.enable_prefix_caching, "Reuse the KV of shared prefixes");
   flags.add("--enforce-eager", o.enforce_eager, "Launch op by op, not as a graph");
   flags.add("--load-format", o.load_format, kLoadFormats, "dummy makes up random weights");

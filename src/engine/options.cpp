@@ -46,6 +46,8 @@ void validate_limits(const EngineOptions& options) {
   require_count("max_num_seqs", options.max_num_seqs, kMaxBatch);
   require_count("max_num_batched_tokens", options.max_num_batched_tokens, kMaxBatch);
   require_count("kv_cache_tokens", options.kv_cache_tokens, kMaxTokens);
+  if (const auto share = options.gpu_memory_utilization; share && !(*share > 0 && *share <= 1))
+    fail<InvalidArgument>("gpu_memory_utilization is {}; it must be above 0 and at most 1", *share);
   const weights::Precision precision(options);
   if (!options.trace.empty() && options.rendezvous &&
       options.rendezvous->processes != options.data_parallel_size) {

@@ -8,7 +8,7 @@ namespace lockstep {
 class Region {
  public:
   Region(Platform& platform, MemoryTag tag, size_t capacity)
-      : platform_(platform), buffer_(platform.reserve(tag, capacity)) {}
+      : platform_(platform), buffer_(platform.reserve(tag, capacity)), capacity_(capacity) {}
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
   ~Region() { platform_.release(buffer_); }
@@ -22,6 +22,8 @@ class Region {
     committed_ = bytes;
   }
 
+  void grow_to_capacity() { grow_to(capacity_); }
+
   void decommit() {
     platform_.decommit(buffer_);
     committed_ = 0;
@@ -30,6 +32,7 @@ class Region {
  private:
   Platform& platform_;
   Buffer buffer_;
+  size_t capacity_;
   size_t committed_ = 0;
 };
 

@@ -39,13 +39,15 @@ std::optional<int> SamplingState::first_scored() const {
   return params_->prompt_logprobs_start;
 }
 
-SampleRow SamplingState::plan_draw(int source_row, StepPlan& plan) const {
-  SampleRow row = plan_draft(source_row, plan);
+bool SamplingState::needs_every_token() const { return has_penalties(*params_); }
+
+SampleRow SamplingState::plan_draw(int source_row, StepPlan& plan, bool follows_slot) const {
+  SampleRow row = plan_draft(source_row, plan, follows_slot);
   if (params_->logprobs) ask_for_logprobs(*params_->logprobs, row, plan);
   return row;
 }
 
-SampleRow SamplingState::plan_draft(int source_row, StepPlan& plan) const {
+SampleRow SamplingState::plan_draft(int source_row, StepPlan& plan, bool follows_slot) const {
   SampleRow row{.source_row = source_row,
                 .temperature = to_float(params_->temperature),
                 .min_p = to_float(params_->min_p),
@@ -53,8 +55,11 @@ SampleRow SamplingState::plan_draft(int source_row, StepPlan& plan) const {
                 .top_k = params_->top_k,
                 .uniform = uniform_after(history_, seed_),
                 .first_adjustment = static_cast<int32_t>(plan.adjustments.size()),
-                .logprobs_mode = params_->logprobs_mode.value_or(rules_->logprobs_mode)};
-  plan_adjustments(plan.adjustments);
+                .logprobs_mode = params_->logprobs_mode.value_or(rules_->logprobs_mode),
+                .follows_slot = follows_slot,
+                .history = history_,
+                .seed = seed_};
+  plan_adjustments(generated_ + (follows_slot ? 1 : 0), plan.adjustments);
   row.adjustments = static_cast<int32_t>(plan.adjustments.size()) - row.first_adjustment;
   return row;
 }
@@ -73,9 +78,9 @@ void SamplingState::ask_for_logprobs(int top, SampleRow& row, StepPlan& plan) co
   std::ranges::copy(params_->logprob_token_ids, std::back_inserter(plan.listed_tokens));
 }
 
-void SamplingState::plan_adjustments(std::vector<LogitAdjustment>& out) const {
+void SamplingState::plan_adjustments(int generated, std::vector<LogitAdjustment>& out) const {
   std::map<TokenId, double> biases = params_->logit_bias;
-  if (generated_ < params_->min_tokens) {
+  if (generated < params_->min_tokens) {
     for (const TokenId token : rules_->eos_token_ids) biases[token] = -HUGE_VAL;
     for (const TokenId token : params_->stop_token_ids) biases[token] = -HUGE_VAL;
   }

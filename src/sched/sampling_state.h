@@ -27,16 +27,19 @@ class SamplingState {
 
   /// The position from which the prompt is scored, if it is.
   std::optional<int> first_scored() const;
-  /// The row that draws the next token. Adds what it refers to to the plan.
-  SampleRow plan_draw(int source_row, StepPlan& plan) const;
+  /// Whether a draw can be planned only once all earlier tokens have been appended.
+  bool needs_every_token() const;
+  /// The row that draws the next token. Adds what it refers to to the plan. With `follows_slot` it
+  /// is the token after one that has been drawn but not yet appended.
+  SampleRow plan_draw(int source_row, StepPlan& plan, bool follows_slot = false) const;
   /// The same draw, with the same random number, but no log-probabilities.
-  SampleRow plan_draft(int source_row, StepPlan& plan) const;
+  SampleRow plan_draft(int source_row, StepPlan& plan, bool follows_slot = false) const;
   /// The same for scoring a token of the prompt.
   SampleRow plan_score(int source_row, TokenId token, StepPlan& plan) const;
 
  private:
   void ask_for_logprobs(int top, SampleRow& row, StepPlan& plan) const;
-  void plan_adjustments(std::vector<LogitAdjustment>& out) const;
+  void plan_adjustments(int generated, std::vector<LogitAdjustment>& out) const;
 
   const SamplingRules* rules_;
   const SamplingParams* params_;

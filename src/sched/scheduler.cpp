@@ -13,6 +13,10 @@ namespace {
 
 int seats_of(const Sequence& sequence) { return 1 + static_cast<int>(sequence.followers.size()); }
 
+size_t newest_block(const Sequence& sequence) {
+  return (sequence.planned_length() - 1) / kBlockTokens;
+}
+
 void start(Sequence& sequence, std::span<const TokenId> prompt) {
   sequence.tokens.assign(prompt.begin(), prompt.end());
   sequence.prompt_length = sequence.length();
@@ -60,8 +64,12 @@ Step Scheduler::schedule() {
   const auto has_budget = [&] { return std::ssize(step.plan.tokens) < limits_.max_tokens; };
   const int64_t earlier_preemptions = counters_.preemptions;
   size_t place = 0;
-  while (place < running_.size() && has_budget() && make_room(*running_[place], step.plan)) {
-    place = advance(place, step);
+  while (place < running_.size() && has_budget()) {
+    if (running_[place]->is_ending()) {
+      ++place;
+    } else if (make_room(*running_[place], step.plan)) {
+      place = advance(place, step);
+    }
   }
   const bool is_short_of_blocks = counters_.preemptions > earlier_preemptions;
   while (!is_short_of_blocks && has_budget() && !waiting_.empty() && admit(*waiting_.front())) {
@@ -81,10 +89,37 @@ Step Scheduler::schedule() {
   return step;
 }
 
+bool Scheduler::can_plan_ahead() {
+  if (!limits_.runs_ahead) return false;
+  int going_on = 0;
+  int new_blocks = 0;
+  for (const Sequence* sequence : running_) {
+    if (sequence->is_ending()) continue;
+    const bool needs_token = sequence->has_processor || sequence->sampling.needs_every_token();
+    if (needs_token && sequence->awaited > 0) return false;
+    ++going_on;
+    new_blocks += needs_block(*sequence) ? 1 : 0;
+  }
+  if (going_on > 0) return new_blocks <= pool_.available();
+  if (waiting_.empty()) return false;
+  Sequence& next = *waiting_.front();
+  return has_seats(next) && fits(next, find_cached(next));
+}
+
+void Scheduler::note_token(Sequence& sequence) {
+  // A step in flight that computes this token may have filled a block.
+  if (sequence.awaited > 0 && --sequence.awaited > 0) publish_blocks(sequence);
+}
+
+bool Scheduler::needs_block(const Sequence& sequence) const {
+  const size_t index = newest_block(sequence);
+  return index == sequence.blocks.size() || pool_.users(sequence.blocks[index]) > 1;
+}
+
 // Gives a running sequence a block of its own for its newest token. False if it was preempted.
 bool Scheduler::make_room(Sequence& sequence, StepPlan& plan) {
-  const size_t index = (sequence.length() - 1) / kBlockTokens;
-  while (index == sequence.blocks.size() || pool_.users(sequence.blocks[index]) > 1) {
+  const size_t index = newest_block(sequence);
+  while (needs_block(sequence)) {
     if (pool_.available() == 0) {
       const bool is_youngest = running_.back() == &sequence;
       requeue(*running_.back());
@@ -103,21 +138,30 @@ bool Scheduler::make_room(Sequence& sequence, StepPlan& plan) {
 }
 
 void Scheduler::requeue(Sequence& sequence) {
+  check_invariant(sequence.awaited == 0, "no token is on its way to a sequence that waits");
   finish(sequence);
   waiting_.push_front(&sequence);
 }
 
-// Takes the blocks for all of the sequence's tokens at once, so that no prefill is left half done.
-bool Scheduler::admit(Sequence& sequence) {
-  if (seats_ + seats_of(sequence) > limits_.max_sequences) return false;
-  std::vector<BlockId> blocks = find_cached(sequence);
-  const int64_t total = ceil_div(sequence.length(), kBlockTokens);
+bool Scheduler::has_seats(const Sequence& sequence) const {
+  return seats_ + seats_of(sequence) <= limits_.max_sequences;
+}
+
+bool Scheduler::fits(const Sequence& sequence, std::span<const BlockId> cached) const {
   const auto in_use =
-      std::ranges::count_if(blocks, [&](BlockId id) { return pool_.users(id) > 0; });
+      std::ranges::count_if(cached, [&](BlockId id) { return pool_.users(id) > 0; });
   // Without some headroom the newcomer would be preempted on the next step.
   const int headroom = running_.empty() ? 0 : pool_.capacity() / 100;
-  if (total - in_use + headroom > pool_.available()) return false;
+  return ceil_div(sequence.length(), kBlockTokens) - in_use + headroom <= pool_.available();
+}
 
+// Takes the blocks for all of the sequence's tokens at once, so that no prefill is left half done.
+bool Scheduler::admit(Sequence& sequence) {
+  if (!has_seats(sequence)) return false;
+  std::vector<BlockId> blocks = find_cached(sequence);
+  if (!fits(sequence, blocks)) return false;
+
+  const int64_t total = ceil_div(sequence.length(), kBlockTokens);
   sequence.computed = static_cast<int>(blocks.size()) * kBlockTokens;
   for (const BlockId id : blocks) pool_.retain(id);
   while (std::ssize(blocks) < total) blocks.push_back(pool_.allocate());
@@ -159,6 +203,15 @@ Hash128 Scheduler::block_hash(Sequence& sequence, size_t block) const {
   return hashes[block];
 }
 
+// A block is found by its tokens, so it waits until the host has seen them all.
+void Scheduler::publish_blocks(Sequence& sequence) {
+  if (!limits_.prefix_caching) return;
+  const int full_blocks = std::min(sequence.computed, sequence.length()) / kBlockTokens;
+  for (int& block = sequence.published_blocks; block < full_blocks; ++block) {
+    pool_.publish(sequence.blocks[block], block_hash(sequence, block));
+  }
+}
+
 // Plans the next chunk of running_[place]. Returns the place after it and after its new forks.
 size_t Scheduler::advance(size_t place, Step& step) {
   Sequence& sequence = *running_[place];
@@ -167,10 +220,7 @@ size_t Scheduler::advance(size_t place, Step& step) {
   plan_tiles(sequence, chunk, step);
 
   // Later sequences of this very step may use these: each layer writes all KV before it reads any.
-  const int full_blocks = limits_.prefix_caching ? sequence.computed / kBlockTokens : 0;
-  for (int& block = sequence.published_blocks; block < full_blocks; ++block) {
-    pool_.publish(sequence.blocks[block], block_hash(sequence, block));
-  }
+  publish_blocks(sequence);
 
   plan_scores(sequence, chunk, step);
   if (sequence.computed < sequence.length()) {
@@ -190,15 +240,18 @@ size_t Scheduler::advance(size_t place, Step& step) {
 Chunk Scheduler::plan_chunk(size_t place, StepPlan& plan) {
   Sequence& sequence = *running_[place];
   const int budget = limits_.max_tokens - static_cast<int>(plan.tokens.size());
-  const int rows = std::min(sequence.length() - sequence.computed, budget);
+  const int rows = std::min(sequence.planned_length() - sequence.computed, budget);
   if (!sequence.drafts.empty()) {
     const int spare_rows = std::max(budget - static_cast<int>(running_.size() - place), 0);
     const int wanted = std::min(static_cast<int>(sequence.drafts.size()), spare_rows);
     const int room = reserve(sequence, sequence.length() + wanted) - sequence.length();
     sequence.drafts.resize(std::min(wanted, room));
   }
-  plan.add_chunk(std::span(sequence.tokens).subspan(sequence.computed, rows), sequence.computed,
-                 sequence.blocks);
+  const TokenId unseen = token_in_slot(sequence.slot);
+  const std::span<const TokenId> tokens = sequence.tokens;
+  plan.add_chunk(
+      sequence.awaited > 0 ? std::span(&unseen, 1) : tokens.subspan(sequence.computed, rows),
+      sequence.computed, sequence.blocks);
   plan.tokens.insert(plan.tokens.end(), sequence.drafts.begin(), sequence.drafts.end());
   plan.chunks.back().rows += static_cast<int32_t>(sequence.drafts.size());
   plan.chunks.back().adapter = sequence.adapter;
@@ -218,19 +271,30 @@ void Scheduler::plan_tiles(const Sequence& sequence, const Chunk& chunk, Step& s
 }
 
 void Scheduler::plan_draws(Sequence& sequence, int row, Step& step) {
+  if (limits_.runs_ahead && sequence.slot == kNoSlot) sequence.slot = take_slot();
   const auto add = [&](const SamplingState& sampling) {
-    SampleRow sample = sampling.plan_draw(row++, step.plan);
+    SampleRow sample = sampling.plan_draw(row++, step.plan, sequence.awaited > 0);
+    sample.slot = sequence.slot;
     sample.adapter = sequence.adapter;
     (sequence.has_processor ? step.plan.hosted_samples : step.plan.samples).push_back(sample);
     (sequence.has_processor ? step.hosted_owners : step.owners).push_back(&sequence);
   };
   add(sequence.sampling);
+  if (limits_.runs_ahead) ++sequence.awaited;
   if (sequence.drafts.empty()) return;
   SamplingState supposed = sequence.sampling;
   for (const TokenId draft : sequence.drafts) {
     supposed.append(draft);
     add(supposed);
   }
+}
+
+// Only a running sequence has one, so all are below max_sequences.
+int32_t Scheduler::take_slot() {
+  if (free_slots_.empty()) return slot_extent_++;
+  const int32_t slot = free_slots_.back();
+  free_slots_.pop_back();
+  return slot;
 }
 
 bool Scheduler::check_draft(Sequence& sequence) {
@@ -312,7 +376,8 @@ void Scheduler::release_blocks(Sequence& sequence) {
   for (const BlockId id : std::views::reverse(sequence.blocks)) pool_.release(id);
   sequence.blocks.clear();
   sequence.drafts.clear();
-  sequence.computed = sequence.published_blocks = 0;
+  sequence.computed = sequence.published_blocks = sequence.awaited = 0;
+  if (sequence.slot != kNoSlot) free_slots_.push_back(std::exchange(sequence.slot, kNoSlot));
   seats_ -= seats_of(sequence);
 }
 

@@ -35,8 +35,15 @@ struct Sequence {
   std::vector<TokenId> drafts;  ///< Guesses of its next tokens, which its next step checks.
   /// Samples that fork from this one at the end of the prompt, and have no tokens until then.
   std::vector<Sequence*> followers;
+  /// These two are for running ahead: its tokens that are planned but not yet appended, and where
+  /// the platform keeps the newest.
+  int awaited = 0;
+  int32_t slot = kNoSlot;
 
   int length() const { return static_cast<int>(tokens.size()); }
+  int planned_length() const { return length() + awaited; }
+  /// The token that it awaits is its last, so it needs no further step.
+  bool is_ending() const { return awaited > 0 && planned_length() >= max_length; }
 
   /// How many drafts it has a use for. Only one that is decoding has any.
   int draft_room() const {
@@ -75,6 +82,7 @@ class Scheduler {
     int spare_blocks = 0;  ///< See BlockPool.
     bool prefix_caching = true;
     int tile_tokens = 0;
+    bool runs_ahead = false;  ///< Gives draws their token slots. No sequence may then have drafts.
   };
 
   struct Counters {
@@ -94,15 +102,23 @@ class Scheduler {
   void add(std::span<Sequence> samples, std::span<const TokenId> prompt);
   bool has_work() const { return !running_.empty() || !waiting_.empty(); }
 
-  /// Plans the next step, which must then be run. Before the one after it, each sequence that drew
-  /// a token must have it appended or be finished.
+  /// Plans the next step, which must then be run. Each sequence that drew a token in an earlier
+  /// step must have had it appended or be finished; after can_plan_ahead(), the last step's need
+  /// not.
   Step schedule();
+  /// Whether the next step can be planned without the last one's tokens: it has work, none of its
+  /// rows needs its token on the host, and it preempts nobody.
+  bool can_plan_ahead();
+  /// Call this once a token is appended to a sequence that goes on.
+  void note_token(Sequence& sequence);
   /// A sequence with drafts has a sample for each, after its first. Call this once a token is
   /// appended: it says whether that was the next draft, so that the next sample holds too.
   bool check_draft(Sequence& sequence);
   /// Tries to give a running sequence blocks for that many tokens, but never at the price of a
   /// preemption. Returns how many it has room for.
   int reserve(Sequence& sequence, int tokens);
+  /// A step in flight may still use the blocks and the slot that this frees. That is safe, since
+  /// their next user comes later in the platform's queue.
   void finish(Sequence& sequence);
   /// Drops all samples of a request, running or waiting.
   void remove(RequestId request);
@@ -118,15 +134,20 @@ class Scheduler {
   const BlockPool& pool() const { return pool_; }
 
  private:
+  bool needs_block(const Sequence& sequence) const;
   bool make_room(Sequence& sequence, StepPlan& plan);
   void requeue(Sequence& sequence);
+  bool has_seats(const Sequence& sequence) const;
+  bool fits(const Sequence& sequence, std::span<const BlockId> cached) const;
   bool admit(Sequence& sequence);
   std::vector<BlockId> find_cached(Sequence& sequence) const;
   Hash128 block_hash(Sequence& sequence, size_t block) const;
+  void publish_blocks(Sequence& sequence);
   size_t advance(size_t place, Step& step);
   Chunk plan_chunk(size_t place, StepPlan& plan);
   void plan_tiles(const Sequence& sequence, const Chunk& chunk, Step& step);
-  static void plan_draws(Sequence& sequence, int row, Step& step);
+  void plan_draws(Sequence& sequence, int row, Step& step);
+  int32_t take_slot();
   void plan_scores(Sequence& sequence, const Chunk& chunk, Step& step);
   void fork(const Sequence& leader, Sequence& follower);
   void release_blocks(Sequence& sequence);
@@ -137,6 +158,8 @@ class Scheduler {
   std::vector<Sequence*> running_;  // Oldest first.
   std::deque<Sequence*> waiting_;
   int seats_ = 0;  // The running sequences and their followers.
+  int32_t slot_extent_ = 0;
+  std::vector<int32_t> free_slots_;
   Counters counters_;
 };
 

@@ -21,7 +21,7 @@ struct TileInput {
 };
 
 /// All that a rank needs for one step. Ranks keep nothing between steps but the KV cache, the
-/// encoded tiles, and the last rows' states for the drafts that follow.
+/// encoded tiles, the token slots, and the last rows' states for the drafts that follow.
 struct StepPlan {
   bool is_draft = false;           ///< A pass of the prediction layer, not a step of the model.
   bool is_mostly_prefill = false;  ///< Only for the profile.

@@ -74,7 +74,7 @@ bool ActiveRequest::add_token(sched::Sequence& sequence, TokenId token, Position
   if (!lora().empty()) sample.undelivered.token_adapter_versions.push_back(adapter_version_);
   if (submit_.params.logprobs) sample.undelivered.logprobs.push_back(std::move(logprobs));
   check_stop(sample, token, static_cast<int>(sequence.tokens.size()) - sequence.prompt_length);
-  return sample.undelivered.finish_reason != FinishReason::kUnfinished;
+  return has_ended(sequence);
 }
 
 // A token that stops the sample never reaches its text.

@@ -25,6 +25,9 @@ class ActiveRequest {
   std::span<const image::PlacedImage> images() const { return submit_.images; }
   int samples() const { return submit_.params.n; }
   int unfinished() const { return unfinished_; }
+  bool has_ended(const sched::Sequence& sequence) const {
+    return samples_[sequence.index].undelivered.finish_reason != FinishReason::kUnfinished;
+  }
   bool may_generate() const { return token_limit_ > 0; }
   const LogitsProcessor* processor() const { return submit_.processor.get(); }
   LogitsRow logits_row(const sched::Sequence& sequence) const;

@@ -1,5 +1,7 @@
 #include "worker/expert_balancer.h"
 
+#include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "weights/fused_experts.h"
@@ -54,6 +56,7 @@ ExpertBalancer::ExpertBalancer(ModelShare& share, const EngineOptions& options, 
       groups_(groups),
       placement_memory_(placements),
       load_memory_(loads),
+      runs_ahead_(platform.traits().runs_ahead),
       slot_loads_(share.slot_count()) {
   if (options.enable_eplb) interval_ = options.eplb_interval.value_or(kDefaultInterval);
   for (const layers::ExpertSlots& layer : layers_) {
@@ -83,27 +86,37 @@ void ExpertBalancer::sleep() {
 }
 
 const ExpertStats& ExpertBalancer::stats() {
-  collect_loads();
+  if (!runs_ahead_) collect_loads();
   return stats_;
 }
 
-// Leaves the counters at zero, here and on the platform.
+std::unique_ptr<Download> ExpertBalancer::start_reading_loads() {
+  if (!is_awake_) return nullptr;
+  return platform_.start_download(load_memory_.start(), slot_loads_.size() * sizeof(int64_t));
+}
+
 void ExpertBalancer::collect_loads() {
-  if (!is_awake_) return;
-  platform_.download(std::as_writable_bytes(std::span(slot_loads_)), load_memory_.start());
+  if (const std::unique_ptr<Download> loads = start_reading_loads()) count_loads(loads->wait());
+}
+
+// The counters only grow, so a download that a later one has overtaken adds nothing.
+void ExpertBalancer::count_loads(std::span<const std::byte> counters) {
+  std::vector<int64_t> totals(slot_loads_.size());
+  std::memcpy(totals.data(), counters.data(), totals.size() * sizeof(int64_t));
+  auto total = totals.begin();
   auto counter = slot_loads_.begin();
   for (size_t layer = 0; layer < layers_.size(); ++layer) {
     auto expert = placements_[layer].begin();
     for (size_t rank = 0; rank < stats_.load_per_rank.size(); ++rank) {
       for (int64_t slot = 0; slot < layers_[layer].slots.widths[rank]; ++slot, ++expert) {
-        const int64_t rows = std::exchange(*counter++, 0);
+        const int64_t rows = std::max<int64_t>(*total++ - *counter, 0);
+        *counter++ += rows;
         stats_.load_per_rank[rank] += rows;
         stats_.load_per_expert[layer][*expert] += rows;
         window_[layer][*expert] += rows;
       }
     }
   }
-  platform_.upload(load_memory_.start(), std::as_bytes(std::span(slot_loads_)));
 }
 
 void ExpertBalancer::after_step() {

@@ -23,6 +23,12 @@ class ExpertBalancer {
   void after_step();
   void finish_moves();
 
+  /// Where the platform runs ahead, stats() waits for nothing, and has only the loads that came
+  /// this way: a download at the end of a step, which is counted when the step is collected.
+  /// There is none for a model without experts.
+  std::unique_ptr<Download> start_reading_loads();
+  void count_loads(std::span<const std::byte> counters);
+
   const ExpertStats& stats();
   void sleep();
   void wake();
@@ -48,9 +54,10 @@ class ExpertBalancer {
   Region& load_memory_;
   std::optional<int> interval_;
   int steps_ = 0;  // Since the last plan.
+  bool runs_ahead_;
   bool is_awake_ = false;
   std::vector<sched::Placement> placements_;
-  std::vector<int64_t> slot_loads_;
+  std::vector<int64_t> slot_loads_;  // The platform's counters, as far as they have been counted.
   std::vector<std::vector<int64_t>> window_;  // [layer, expert], since the last plan.
   std::deque<Move> moves_;
   ExpertStats stats_;

@@ -1,10 +1,9 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 
-#include "lockstep/comm/coordinator.h"
 #include "worker/model_share.h"
+#include "worker/rank_groups.h"
 #include "worker/sample_reader.h"
 
 namespace lockstep::worker {
@@ -16,27 +15,31 @@ using ProcessLogits = std::function<void(size_t first, const TensorView& logits)
 /// go to the leader, whose process holds the processor, and are sampled there.
 class HostDetour {
  public:
+  /// The ranks of a replica make theirs together, and wake them together. It starts awake.
   HostDetour(const ModelShare& share, const CompileOptions& options, Platform& platform,
-             comm::Coordinator& tp);
+             RankGroups& groups);
 
-  /// All ranks call it. The leader gets the results.
+  /// The most memory that one takes.
+  static size_t bytes(const ModelShare& share, const Platform& platform, bool eager);
+
+  /// All ranks call it, and it waits for the platform. The leader gets the results.
   Samples run(const sched::StepPlan& plan, const ProcessLogits& process);
+  void sleep();
+  void wake();
 
  private:
-  static constexpr int kRows = 16;
-
   std::vector<float> gather_logits(std::span<const SampleRow> rows);
   Samples sample(const sched::StepPlan& plan, size_t first, std::vector<float> logits,
                  const ProcessLogits& process);
 
   Platform& platform_;
-  comm::Coordinator& tp_;
+  RankGroups& groups_;
   int64_t vocab_size_;
   Region raw_;
   Region processed_;
   SampleReader reader_;
-  std::unique_ptr<Executable> logits_;
-  std::unique_ptr<Executable> sampling_;
+  CompiledProgram logits_;
+  CompiledProgram sampling_;
 };
 
 }  // namespace lockstep::worker

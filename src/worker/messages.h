@@ -39,8 +39,11 @@ struct Nudge {};
 /// To a replica's leader. The end of the commands aborts all requests and ends the replica.
 using Command = std::variant<Submit, Abort, Control, Nudge>;
 
+/// Asks for the results of the oldest step in flight, on a platform that runs ahead.
+struct Collect {};
+
 /// From a leader to the other ranks of its replica.
-using Order = std::variant<sched::StepPlan, Control>;
+using Order = std::variant<sched::StepPlan, Collect, Control>;
 
 /// From a replica's leader.
 struct Report {
@@ -73,6 +76,7 @@ void wire_fields(auto& a, Submit& m) {
   a(m.id, m.prompt, m.params, m.stream, m.lora, m.images, m.cache_salt);
 }
 void wire_fields(auto& a, Abort& m) { a(m.id, m.error); }
+void wire_fields(auto& /*a*/, Collect& /*m*/) {}
 void wire_fields(auto& a, Control& m) {
   a(m.kind, m.level, m.tags.weights, m.tags.kv_cache, m.folder, m.adapter, m.source, m.config_json);
 }

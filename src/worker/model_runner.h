@@ -25,12 +25,26 @@ class ModelRunner {
   ExpertBalancer& balancer() { return balancer_; }
   OpProfile& profile() { return profile_; }
 
-  /// All ranks of the replica call it with one plan, and where replicas share experts, all of those
-  /// with their own. The first gets the results of its samples and then of its hosted samples, and
-  /// is the only one to call `process`.
-  Samples run(sched::StepPlan plan, const ProcessLogits& process = {});
+  /// A step that has been queued. It is destroyed before its runner.
+  struct Ticket {
+    bool is_mostly_prefill = false;
+    std::vector<SampleReader::Pending> launches;
+    Samples hosted;
+    std::unique_ptr<Download> loads;
+    std::unique_ptr<Download> end;  ///< For a step that has nothing else to wait for.
+  };
 
-  /// Gives back all but the weights: KV cache, scratch memory, programs and the device groups.
+  /// Queues a step. All ranks of the replica call it with one plan, and where replicas share
+  /// experts, all of those with their own. Only the first calls `process`. If the platform runs
+  /// ahead, it waits for the platform only to process logits or to move experts.
+  Ticket submit(sched::StepPlan plan, const ProcessLogits& process = {});
+  /// Waits for a step, but for no later one. The ranks of the replica collect their steps in
+  /// order, and the first gets the results of the samples and then of the hosted samples. No other
+  /// replica takes part, so each may collect when it likes.
+  Samples collect(Ticket ticket);
+
+  /// Gives back all but the weights: KV cache, scratch memory and the device groups. This and the
+  /// two below are for when no step is in flight.
   void sleep();
   /// Collective.
   void wake();
@@ -39,21 +53,26 @@ class ModelRunner {
 
  private:
   struct Programs {
-    std::unique_ptr<Executable> body;
-    std::unique_ptr<Executable> head;
+    CompiledProgram body;
+    CompiledProgram head;
   };
 
   ModelRunner(const models::ModelSpec& spec, const EngineOptions& options, const EnginePlan& plan,
               Platform& platform, RankGroups& groups, const image::Processor* images,
               const ModelShare& sizes);
 
-  void compile();
-  void drop_programs();
+  void wake_programs();
+  HostDetour& detour();
+  TileEncoder& encoder();
+  Ticket launch(sched::StepPlan& plan);
   void prepare_cache(const sched::StepPlan& plan);
   void encode_tiles(const sched::StepPlan& plan);
-  Samples sample(Executable& head, const sched::StepPlan& plan);
+  std::vector<SampleReader::Pending> launch_head(CompiledProgram& head,
+                                                 const sched::StepPlan& plan);
+  void mark_end(Ticket& ticket);
 
   Platform& platform_;
+  PlatformTraits traits_;
   RankGroups& groups_;
   const image::Processor* images_;
   OpProfile profile_;
@@ -65,11 +84,14 @@ class ModelRunner {
   Region tiles_;
   Region placements_;
   Region loads_;
+  Region token_slots_;
   SampleReader reader_;
   ModelShare share_;
   ExpertBalancer balancer_;
+  bool is_awake_ = false;
   std::map<Role, Programs> programs_;
-  std::optional<HostDetour> detour_;  // These two are made when first needed.
+  // These two are made when first needed, unless the platform commits at the start.
+  std::optional<HostDetour> detour_;
   std::optional<TileEncoder> encoder_;
 };
 

@@ -1,5 +1,7 @@
 #include "worker/model_share.h"
 
+#include <algorithm>
+
 #include "sched/tile_pool.h"
 
 namespace lockstep::worker {
@@ -7,7 +9,10 @@ namespace lockstep::worker {
 ModelShare::ModelShare(const models::ModelSpec& spec, const EngineOptions& options, int rank,
                        const Platform& platform, const Memory& memory)
     : spec_(spec),
-      max_tokens_(options.max_num_batched_tokens.value_or(platform.traits().step_tokens)),
+      max_tokens_(step_tokens(options, platform.traits())),
+      // A step has a sample for each row at most, and one for each sequence that forks.
+      head_rows_(std::min(platform.traits().head_rows, max_tokens_ + options.max_num_seqs)),
+      token_slots_(platform.traits().runs_ahead ? options.max_num_seqs : 0),
       tile_slots_(
           sched::TilePool::slots_for(spec.tile_tokens(), max_tokens_, options.max_num_seqs)),
       hidden_(memory.hidden),
@@ -30,8 +35,13 @@ Program ModelShare::record_body(Role role) const {
 }
 
 Program ModelShare::record_head(Role role, const op::Sample& destination) const {
-  return record_head(role, kHeadRows,
-                     [&](Recorder& r, Value logits) { r.sample({logits}, destination); });
+  return record_head(role, head_rows_, [&](Recorder& r, Value logits) {
+    const std::optional<Location> slots = context_.token_slots();
+    if (!slots) return r.sample({logits}, destination);
+    // The ranks share the draws, but each needs every token for the next step.
+    const Value own = r.sample_tokens({logits}, {destination.results, destination.logprobs, slots});
+    r.keep_tokens(r.join_rows(own), *slots);
+  });
 }
 
 Program ModelShare::record_head(Role role, int max_rows,

@@ -7,9 +7,10 @@
 
 namespace lockstep::worker {
 
-/// Samples in one launch of the head. It bounds the logits' memory, and is enough rows to hide the
-/// reading of the head's weights behind arithmetic.
-inline constexpr int kHeadRows = 64;
+/// max_num_batched_tokens, or the platform's default for it.
+inline int step_tokens(const EngineOptions& options, const PlatformTraits& traits) {
+  return options.max_num_batched_tokens.value_or(traits.step_tokens);
+}
 
 /// The model itself, or the layer that makes its drafts.
 enum class Role : uint8_t { kTarget, kDrafter };
@@ -43,7 +44,10 @@ class ModelShare {
   int64_t slot_count() const { return context_.slot_count(); }
   size_t kv_block_bytes() const { return context_.kv_block_bytes(); }
   size_t hidden_bytes() const { return rows_bytes() * roles().size(); }
+  size_t token_slots_bytes() const { return sizeof(TokenSlot) * token_slots_; }
   int vocab_size() const { return spec_.vocab_size; }
+  /// The most samples in one launch of the head.
+  int head_rows() const { return head_rows_; }
 
   std::vector<Role> roles() const;
   /// A drafter needs the hidden state of every row.
@@ -74,6 +78,8 @@ class ModelShare {
 
   const models::ModelSpec& spec_;
   int max_tokens_;
+  int head_rows_;
+  int token_slots_;
   int tile_slots_;
   Location hidden_;
   layers::Context context_;

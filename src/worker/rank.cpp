@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <deque>
 #include <numeric>
 
 #include "base/host.h"
@@ -19,13 +20,13 @@ namespace {
 struct Introduction {
   std::map<std::string, std::string> settings;  // Must be equal: launched ranks have their own.
   std::vector<std::string> kernel_sets;
-  int64_t available_memory = 0;
 };
 
-void wire_fields(auto& a, Introduction& m) { a(m.settings, m.kernel_sets, m.available_memory); }
+void wire_fields(auto& a, Introduction& m) { a(m.settings, m.kernel_sets); }
 
-std::string describe(std::optional<int64_t> setting) {
-  return setting ? std::to_string(*setting) : "unset";
+template <typename Number>
+std::string describe(std::optional<Number> setting) {
+  return setting ? fmt::to_string(*setting) : "unset";
 }
 
 int drafts_per_step(const EngineOptions& options) {
@@ -55,6 +56,7 @@ std::map<std::string, std::string> shared_settings(const EngineOptions& options,
           {"max_num_seqs", std::to_string(options.max_num_seqs)},
           {"max_num_batched_tokens", describe(options.max_num_batched_tokens)},
           {"kv_cache_tokens", describe(options.kv_cache_tokens)},
+          {"gpu_memory_utilization", describe(options.gpu_memory_utilization)},
           {"platform", options.platform},
           {"backend", options.backend}};
 }
@@ -78,6 +80,20 @@ std::string best_common_kernel_set(const std::vector<Introduction>& ranks) {
   }
   if (common.empty()) fail<InvalidArgument>("the ranks have no kernel set in common");
   return common.back();
+}
+
+// What each rank may count on. Ranks that share a device divide its memory.
+int64_t least_available_memory(comm::Group& everyone, const Platform& platform) {
+  const auto devices = all_gather_value(everyone, platform.traits().device_id);
+  const std::string& own = devices[everyone.rank()];
+  std::vector<int> sharers;
+  for (int rank = 0; rank < everyone.size(); ++rank) {
+    if (rank == everyone.rank() || (!own.empty() && devices[rank] == own)) sharers.push_back(rank);
+  }
+  if (sharers.size() > 1 && sharers.front() == everyone.rank())
+    log::info("ranks {} share the device {}, and divide its memory", fmt::join(sharers, ", "), own);
+  const auto memory = static_cast<int64_t>(platform.available_memory() / sharers.size());
+  return std::ranges::min(all_gather_value(everyone, memory));
 }
 
 comm::Group group_of_everyone(comm::World& world) {
@@ -118,7 +134,9 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
   const auto poll = [&world] {
     if (const auto cause = world.failure()) throw CommError(*cause);
   };
-  runner_.emplace(spec_, options_, plan_, *platform_, *groups_, image_processor());
+  run_together(everyone_, [&] {
+    runner_.emplace(spec_, options_, plan_, *platform_, *groups_, image_processor());
+  });
   weights_.emplace(*platform_, runner_->weight_memory(), runner_->weight_table(), groups, poll);
   adapters_.emplace(*platform_, *runner_, *weights_, groups);
   controller_.emplace(*runner_, *weights_, *adapters_, driven(), groups.peers, caller);
@@ -153,7 +171,9 @@ void Rank::start_trace() {
 }
 
 void Rank::finish_trace() {
-  if (!options_.trace.empty()) runner_->profile().write_trace(driven(), options_.trace);
+  if (options_.trace.empty()) return;
+  platform_->synchronize();  // It may not have reported its last ops yet.
+  runner_->profile().write_trace(driven(), options_.trace);
 }
 
 // A launcher may have bound each rank to CPUs of its own; only those bound alike share theirs.
@@ -171,33 +191,34 @@ PlatformOptions Rank::share_host() {
 
 void Rank::agree_on_plan() {
   const Introduction own{shared_settings(options_, spec_, image_processor_),
-                         platform_->kernel_sets(),
-                         static_cast<int64_t>(platform_->available_memory())};
+                         platform_->kernel_sets()};
   const std::vector<Introduction> ranks = all_gather_value(everyone_, own);
   check_settings(ranks);
   const std::string kernel_set = best_common_kernel_set(ranks);
-  platform_->use_kernel_set(kernel_set);
-  const int64_t memory =
-      std::ranges::min(ranks, {}, &Introduction::available_memory).available_memory;
-  plan_ = plan_memory(spec_, options_, *platform_, memory);
+  run_together(everyone_, [&] { platform_->use_kernel_set(kernel_set); });
+  plan_ = plan_memory(spec_, options_, *platform_, least_available_memory(everyone_, *platform_));
   plan_.kernel_set = kernel_set;
 }
 
 sched::Scheduler::Limits Rank::scheduler_limits() const {
   const auto blocks = static_cast<int>(plan_.kv_cache_tokens / kBlockTokens);
-  // Unless the user has sized the cache, prefixes that nobody uses add little to the memory.
+  const PlatformTraits traits = platform_->traits();
+  // Unless the cache's size is settled, prefixes that nobody uses add little to the memory.
+  const bool is_sized =
+      options_.kv_cache_tokens || options_.gpu_memory_utilization || traits.commits_at_start;
   constexpr int64_t kSpareBytes = 16 << 20;
   const RankPlan& rank = plan_.ranks.front();
   const int64_t spare =
       (kSpareBytes + rank.weight_bytes / 20) / (rank.kv_bytes_per_token * kBlockTokens);
-  return {.max_sequences = options_.max_num_seqs,
-          .max_tokens = options_.max_num_batched_tokens.value_or(platform_->traits().step_tokens),
-          .blocks = blocks,
-          .spare_blocks = options_.kv_cache_tokens
-                              ? blocks
-                              : static_cast<int>(std::min<int64_t>(spare, blocks)),
-          .prefix_caching = options_.enable_prefix_caching,
-          .tile_tokens = spec_.tile_tokens()};
+  return {
+      .max_sequences = options_.max_num_seqs,
+      .max_tokens = step_tokens(options_, traits),
+      .blocks = blocks,
+      .spare_blocks = is_sized ? blocks : static_cast<int>(std::min<int64_t>(spare, blocks)),
+      .prefix_caching = options_.enable_prefix_caching,
+      .tile_tokens = spec_.tile_tokens(),
+      // Drafts are made from the last step's tokens.
+      .runs_ahead = traits.runs_ahead && options_.speculative_method == SpeculativeMethod::kNone};
 }
 
 void Rank::add_stats(EngineStats& stats) {
@@ -207,16 +228,22 @@ void Rank::add_stats(EngineStats& stats) {
 
 Replica::Config Rank::replica_config(std::function<void(Report)> report) {
   comm::Coordinator& tp = groups_->tp();
-  const auto run_step = [this, &tp](const sched::StepPlan& plan, const ProcessLogits& process) {
+  const auto submit_step = [this, &tp](const sched::StepPlan& plan, const ProcessLogits& process) {
     if (tp.size() > 1) tp.queue().write(wire::encode(Order(plan)));
-    return runner_->run(plan, process);
+    return runner_->submit(plan, process);
+  };
+  const sched::Scheduler::Limits limits = scheduler_limits();
+  const auto collect_step = [this, &tp,
+                             runs_ahead = limits.runs_ahead](ModelRunner::Ticket ticket) {
+    if (tp.size() > 1 && runs_ahead) tp.queue().write(wire::encode(Order(Collect())));
+    return runner_->collect(std::move(ticket));
   };
   const auto run_control = [this, &tp](const Control& control) {
     if (tp.size() > 1) tp.queue().write(wire::encode(Order(control)));
     return controller_->execute(control);
   };
   return {.index = options_.rendezvous ? 0 : mesh_.dp_rank(world_.rank()),
-          .limits = scheduler_limits(),
+          .limits = limits,
           .rules = {spec_.vocab_size, spec_.eos_token_ids, options_.logprobs_mode},
           .max_model_len = plan_.max_model_len,
           .speculative_method = options_.speculative_method,
@@ -224,7 +251,8 @@ Replica::Config Rank::replica_config(std::function<void(Report)> report) {
           .resets_alone = options_.rendezvous.has_value(),
           .tokenizer = tokenizer_,
           .image_processor = image_processor(),
-          .run_step = run_step,
+          .submit_step = submit_step,
+          .collect_step = collect_step,
           .run_control = run_control,
           .add_rank_stats = [this](EngineStats& stats) { add_stats(stats); },
           .report = std::move(report)};
@@ -242,13 +270,20 @@ void Rank::lead(Mailbox<Command>& commands, std::function<void(Report)> report) 
 }
 
 void Rank::follow() {
+  const bool runs_ahead = scheduler_limits().runs_ahead;
+  std::deque<ModelRunner::Ticket> in_flight;
   while (const std::optional<std::string> message = groups_->tp().queue().read()) {
     auto order = wire::decode<Order>(*message);
-    if (auto* plan = std::get_if<sched::StepPlan>(&order)) {
-      runner_->run(std::move(*plan));
-    } else {
-      controller_->execute(std::get<Control>(order));
+    if (const auto* control = std::get_if<Control>(&order)) {
+      controller_->execute(*control);
+      continue;
     }
+    if (auto* plan = std::get_if<sched::StepPlan>(&order)) {
+      in_flight.push_back(runner_->submit(std::move(*plan)));
+      if (runs_ahead) continue;  // The leader says when to collect it.
+    }
+    runner_->collect(std::move(in_flight.front()));
+    in_flight.pop_front();
   }
   finish_trace();
 }

@@ -1,5 +1,7 @@
 #include "worker/rank_groups.h"
 
+#include <algorithm>
+
 #include "worker/agreement.h"
 
 namespace lockstep::worker {
@@ -17,7 +19,7 @@ comm::GroupOptions device_options_of(const EngineOptions& options, Platform& pla
 
 RankGroups::RankGroups(comm::World& world, comm::Group& everyone, const EngineOptions& options,
                        bool has_experts, Platform& platform, int local_rank)
-    : device_(device_options_of(options, platform)) {
+    : runs_ahead_(platform.traits().runs_ahead), device_(device_options_of(options, platform)) {
   const comm::Mesh mesh(options.data_parallel_size, options.tensor_parallel_size,
                         options.expert_tensor_parallel_size);
   const auto make = [&](std::optional<comm::Coordinator>& group, const std::string& name,
@@ -52,13 +54,36 @@ void RankGroups::resume() {
   for (comm::Coordinator* group : with_devices_) group->resume();
 }
 
-void RankGroups::check_device_calls() {
-  // The host backends check every call themselves.
-  if (device_.backend == "auto" || device_.backend == "shm" || device_.backend == "gloo") return;
+int64_t RankGroups::most_rows(int64_t rows) {
+  if (!runs_ahead_ || !mc2_ || mc2_->size() == tp_->size()) return 0;
+  return std::ranges::max(all_gather_value(mc2_->host_group(), rows));
+}
+
+bool RankGroups::has_host_backend() const {
+  return device_.backend == "auto" || device_.backend == "shm" || device_.backend == "gloo";
+}
+
+void RankGroups::check_step() {
   for (comm::Coordinator* group : with_devices_) {
-    if (group->size() == 1) continue;
-    group->device_group().backend().synchronize();
-    group->check_device_calls();
+    if (runs_ahead_) {
+      check_queued(*group);
+    } else if (group->size() > 1 && !has_host_backend()) {  // Those check every call themselves.
+      group->device_group().backend().synchronize();
+      group->check_device_calls();
+    }
+  }
+}
+
+void RankGroups::check_queued(comm::Coordinator& group) {
+  if (!runs_ahead_ || group.size() == 1) return;
+  // A backend for host memory is called only as the queue runs, so there are no calls to compare.
+  if (group.device_group().backend().device().is_host()) return group.host_group().barrier();
+  group.check_device_calls();
+}
+
+void RankGroups::throw_if_failed() {
+  for (comm::Coordinator* group : with_devices_) {
+    if (group->size() > 1) group->device_group().backend().synchronize();
   }
 }
 

@@ -23,11 +23,25 @@ class RankGroups {
   /// With the groups filled in.
   CompileOptions compile_options();
   void suspend();
-  /// These two are collective.
+  /// Collective.
   void resume();
-  void check_device_calls();
+
+  /// Collective. Batch::most_rows, for a launch of the body in which this replica has `rows`.
+  int64_t most_rows(int64_t rows);
+  /// Collective, after a step's launches. Fails the job unless all ranks have made the same calls.
+  /// A platform that does not run ahead must have been synchronized.
+  void check_step();
+  /// Where the platform runs ahead, a wait for it cannot tell which peer it lacks. So the members
+  /// first meet on the host, which names a rank that has not queued the same work.
+  void check_queued(comm::Coordinator& group);
+  /// For when a wait for the platform has thrown CommError. A device group that has failed throws
+  /// the job's cause, for which it gives the watcher time.
+  void throw_if_failed();
 
  private:
+  bool has_host_backend() const;
+
+  bool runs_ahead_;
   comm::GroupOptions device_;
   std::optional<comm::Coordinator> tp_;
   std::optional<comm::Coordinator> mc2_;

@@ -33,8 +33,11 @@ std::optional<std::string> try_processor(const LogitsProcessor& processor, const
 void Replica::serve(Mailbox<Command>& commands, Pacer& pacer) {
   while (true) {
     take_commands(commands);
+    if (must_drain()) collect_until(0);
     report(kStepsPerReport);
-    switch (pacer.decide({can_step(), call_.has_value(), is_closed_ && !call_})) {
+    const Pacer::Next next = pacer.decide({can_step(), call_.has_value(), is_closed_ && !call_});
+    if (next != Pacer::Next::kStep) collect_until(0);
+    switch (next) {
       case Pacer::Next::kWait: wait(commands, pacer); break;
       case Pacer::Next::kStep: step(); break;
       case Pacer::Next::kCall:
@@ -48,6 +51,12 @@ void Replica::serve(Mailbox<Command>& commands, Pacer& pacer) {
 // The promise of no mixed weights comes down to this test.
 bool Replica::can_step() const {
   return status_.can_serve() && !status_.is_updating && scheduler_.has_work();
+}
+
+// A replica that only serves the others' tokens leaves its step in flight, or they would all wait.
+bool Replica::must_drain() {
+  if (in_flight_.empty() || in_flight_.back().step.plan.tokens.empty()) return false;
+  return call_ || !can_step() || !scheduler_.can_plan_ahead();
 }
 
 void Replica::take_commands(Mailbox<Command>& commands) {
@@ -102,6 +111,7 @@ void Replica::execute(const Control& control) {
 }
 
 void Replica::make_call(const Control& control) {
+  collect_until(0);
   const int64_t version = status_.weight_version;
   status_ = config_.run_control(control);
   const bool has_new_weights = status_.weight_version != version;
@@ -134,11 +144,21 @@ void Replica::follow_adapters() {
 void Replica::step() {
   sched::Step step = can_step() ? scheduler_.schedule() : sched::Step();
   cut_tiles(step);
-  commit_all(step, config_.run_step(step.plan, [&](size_t first, const TensorView& logits) {
+  auto ticket = config_.submit_step(step.plan, [&](size_t first, const TensorView& logits) {
     process_logits(std::span(step.hosted_owners).subspan(first, logits.shape[0]), logits);
-  }));
-  draft(step);
-  ++unreported_steps_;
+  });
+  in_flight_.push_back({std::move(step), std::move(ticket)});
+  collect_until(config_.limits.runs_ahead ? 1 : 0);
+}
+
+void Replica::collect_until(size_t steps_in_flight) {
+  for (; in_flight_.size() > steps_in_flight; in_flight_.pop_front()) {
+    auto& [step, ticket] = in_flight_.front();
+    commit_all(step, config_.collect_step(std::move(ticket)));
+    draft(step);
+    ++unreported_steps_;
+    drop_delivered();
+  }
 }
 
 void Replica::cut_tiles(sched::Step& step) {
@@ -171,7 +191,7 @@ void Replica::draft(const sched::Step& step) {
   // Even an empty pass runs, since the layer has experts that other replicas need.
   sched::DraftPasses passes(scheduler_, step);
   for (int pass = 0; pass < config_.drafts; ++pass)
-    passes.take(config_.run_step(passes.plan_next(), {}).results);
+    passes.take(config_.collect_step(config_.submit_step(passes.plan_next(), {})).results);
 }
 
 // Each run of rows with one processor is one call.
@@ -196,8 +216,9 @@ void Replica::process_logits(std::span<sched::Sequence* const> owners, const Ten
 bool Replica::commit(sched::Sequence& sequence, const SampleRow& row, const SampleResult& result,
                      std::span<const TokenLogprob> logprobs) {
   ActiveRequest& request = requests_.at(sequence.request);
+  // It has failed earlier in this step, or the step was queued before it was known to have ended.
+  if (request.has_ended(sequence)) return false;
   const int unfinished = request.unfinished();
-  if (unfinished == 0) return false;  // It has failed earlier in this step.
   if (result.token == kNoToken) {
     execute(Abort{sequence.request,
                   "no token can be drawn: the logits hold NaN or infinity, or all are masked"});
@@ -215,11 +236,17 @@ bool Replica::commit(sched::Sequence& sequence, const SampleRow& row, const Samp
   if (request.may_generate()) ++generated_tokens_;
   const bool has_ended =
       request.add_token(sequence, result.token, std::move(position), status_.weight_version);
+  if (!has_ended) scheduler_.note_token(sequence);
   const bool was_drafted = scheduler_.check_draft(sequence);
   if (has_ended) scheduler_.finish(sequence);
   ended_samples_ += unfinished - request.unfinished();
   if (changed_.empty() || changed_.back() != sequence.request) changed_.push_back(sequence.request);
   return was_drafted && !has_ended;
+}
+
+void Replica::drop_delivered() {
+  for (const RequestId id : delivered_) requests_.erase(id);
+  delivered_.clear();
 }
 
 void Replica::report(int most_unreported_steps) {
@@ -229,8 +256,9 @@ void Replica::report(int most_unreported_steps) {
     if (found == requests_.end()) continue;
     if (auto output = found->second.take_output(status_.weight_version))
       report.outputs.push_back(std::move(*output));
-    if (found->second.unfinished() == 0) requests_.erase(found);
+    if (found->second.unfinished() == 0) delivered_.push_back(id);
   }
+  if (in_flight_.empty()) drop_delivered();
 
   const sched::Scheduler::Counters& counters = scheduler_.counters();
   const bool has_more_room =

@@ -1,18 +1,20 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
 
 #include "base/mailbox.h"
 #include "worker/active_request.h"
-#include "worker/host_detour.h"
+#include "worker/model_runner.h"
 #include "worker/pacer.h"
 #include "worker/tile_cutter.h"
 
 namespace lockstep::worker {
 
-/// The loop of a replica's leader: take commands, schedule, run, commit, report.
+/// The loop of a replica's leader: take commands, schedule, run, commit, report. Where it runs
+/// ahead, it queues each step before it commits the last one's results.
 class Replica {
  public:
   struct Config {
@@ -25,7 +27,8 @@ class Replica {
     bool resets_alone = false;  ///< No other replica hears of its reset_prefix_cache.
     std::shared_ptr<const text::Tokenizer> tokenizer;
     const image::Processor* image_processor = nullptr;
-    std::function<Samples(const sched::StepPlan&, const ProcessLogits&)> run_step;
+    std::function<ModelRunner::Ticket(const sched::StepPlan&, const ProcessLogits&)> submit_step;
+    std::function<Samples(ModelRunner::Ticket)> collect_step;
     std::function<Status(const Control&)> run_control;
     std::function<void(EngineStats&)> add_rank_stats;
     std::function<void(Report)> report;
@@ -38,7 +41,13 @@ class Replica {
   void serve(Mailbox<Command>& commands, Pacer& pacer);
 
  private:
+  struct StepInFlight {
+    sched::Step step;
+    ModelRunner::Ticket ticket;
+  };
+
   bool can_step() const;
+  bool must_drain();
   void take_commands(Mailbox<Command>& commands);
   void wait(Mailbox<Command>& commands, Pacer& pacer);
   void dispatch(Command command);
@@ -50,12 +59,14 @@ class Replica {
   const LoadedAdapter* find_adapter(const std::string& name) const;
   void follow_adapters();
   void step();
+  void collect_until(size_t steps_in_flight);
   void cut_tiles(sched::Step& step);
   void commit_all(const sched::Step& step, const Samples& samples);
   void draft(const sched::Step& step);
   void process_logits(std::span<sched::Sequence* const> owners, const TensorView& logits);
   bool commit(sched::Sequence& sequence, const SampleRow& row, const SampleResult& result,
               std::span<const TokenLogprob> logprobs);
+  void drop_delivered();
   void report(int most_unreported_steps);
 
   Config config_;
@@ -66,6 +77,9 @@ class Replica {
   bool is_closed_ = false;
   std::map<RequestId, ActiveRequest> requests_;
   std::vector<RequestId> changed_;  // Since the last report.
+  std::deque<StepInFlight> in_flight_;
+  std::vector<RequestId>
+      delivered_;  // Ended and reported, but the step in flight may refer to them.
   int64_t prompt_tokens_ = 0;
   int64_t generated_tokens_ = 0;
   int64_t ended_samples_ = 0;

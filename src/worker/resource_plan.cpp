@@ -1,17 +1,21 @@
 #include "worker/resource_plan.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <limits>
 
 #include "base/error.h"
 #include "base/host.h"
-#include "worker/model_share.h"
+#include "worker/host_detour.h"
 
 namespace lockstep::worker {
 namespace {
 
 // By default the cache leaves half of the free memory to others, such as a trainer.
 constexpr int64_t kDefaultKvDivisor = 2;
+// On a platform that commits at the start. The rest is for adapters, collectives and the driver.
+constexpr double kDefaultUtilization = 0.9;
 
 std::string gibibytes(double bytes) { return fmt::format("{:.2f} GiB", bytes / (1 << 30)); }
 
@@ -35,12 +39,23 @@ size_t scratch_for_images(const ModelShare& share, const Platform& platform, boo
          platform.scratch_bytes(share.record_tile_tokens(memory), eager);
 }
 
+// What other platforms take only if a request needs it, and then in part.
+size_t scratch_for_samples(const ModelShare& share, const Platform& platform, bool eager) {
+  const PlatformTraits traits = platform.traits();
+  if (!traits.commits_at_start) return 0;
+  return SampleReader::Layout(traits, share.head_rows(), share.vocab_size()).bytes() +
+         HostDetour::bytes(share, platform, eager);
+}
+
 RankPlan plan_rank(const ModelShare& share, const Platform& platform, bool eager) {
   RankPlan plan{.weight_bytes = static_cast<int64_t>(share.weights().bytes()),
                 .kv_bytes_per_token = static_cast<int64_t>(share.kv_block_bytes() / kBlockTokens)};
   for (const layers::ExpertSlots& layer : share.expert_slots())
     plan.expert_bytes += layer.slots.own.size() * static_cast<int64_t>(layer.slot_bytes);
-  plan.scratch_bytes = share.hidden_bytes() + scratch_for_images(share, platform, eager);
+  plan.scratch_bytes = share.hidden_bytes() + share.token_slots_bytes() +
+                       share.slot_count() * (sizeof(int32_t) + sizeof(int64_t)) +
+                       scratch_for_images(share, platform, eager) +
+                       scratch_for_samples(share, platform, eager);
   for (const Role role : share.roles()) {
     const Program body = share.record_body(role);
     plan.scratch_bytes += platform.scratch_bytes(body, eager) +
@@ -48,6 +63,19 @@ RankPlan plan_rank(const ModelShare& share, const Platform& platform, bool eager
     count_heads(body, plan);
   }
   return plan;
+}
+
+void check_dtypes(const EngineOptions& options, const PlatformTraits& traits) {
+  const auto require = [&](Dtype dtype, std::string_view option) {
+    if (std::ranges::count(traits.dtypes, dtype) > 0) return;
+    std::vector<std::string_view> known(traits.dtypes.size());
+    std::ranges::transform(traits.dtypes, known.begin(), [](Dtype one) { return to_string(one); });
+    fail<InvalidArgument>("the platform {} has no {}; it has {}, so change {} or the platform",
+                          options.platform, to_string(dtype), fmt::join(known, " and "), option);
+  };
+  const weights::Precision precision(options);
+  require(precision.compute, "dtype");
+  if (precision.is_int8) require(Dtype::kI8, "quantization");
 }
 
 void check_options_apply(const models::ModelSpec& spec, const EngineOptions& options) {
@@ -72,52 +100,75 @@ int resolve_max_model_len(const models::ModelSpec& spec, const EngineOptions& op
   return length;
 }
 
-// How many KV blocks fit beside the weights and the scratch memory, on every rank.
-int64_t blocks_that_fit(const EnginePlan& plan, int64_t available_bytes) {
+// How many KV blocks fit beside the weights and the scratch memory on every rank, in a share of
+// the available memory. Throws a `Failure` if not one does.
+template <typename Failure>
+int64_t blocks_that_fit(const EnginePlan& plan, double share) {
+  const auto budget = static_cast<int64_t>(share * static_cast<double>(plan.available_bytes));
   int64_t blocks = std::numeric_limits<int32_t>::max();
   for (const RankPlan& rank : plan.ranks) {
     const int64_t block_bytes = rank.kv_bytes_per_token * kBlockTokens;
-    const int64_t rest = available_bytes - rank.weight_bytes - rank.scratch_bytes;
+    const int64_t rest = budget - rank.weight_bytes - rank.scratch_bytes;
+    if (rest < block_bytes && share < 1) {
+      fail<Failure>(
+          "the model does not fit in memory: gpu_memory_utilization gives a rank {} of the "
+          "available "
+          "memory, which is {} MiB, and weights and scratch memory alone need {} MiB",
+          share, budget >> 20, (rank.weight_bytes + rank.scratch_bytes) >> 20);
+    }
     if (rest < block_bytes) {
-      fail<ModelError>(
+      fail<Failure>(
           "the model does not fit in memory: in {} a rank needs {} for weights, {} for activations "
           "(see max_num_batched_tokens) and a KV cache, but has {} available",
           plan.dtype, gibibytes(rank.weight_bytes), gibibytes(rank.scratch_bytes),
-          gibibytes(available_bytes));
+          gibibytes(budget));
     }
     if (block_bytes > 0) blocks = std::min(blocks, rest / block_bytes);
   }
   return blocks;
 }
 
-int64_t resolve_kv_blocks(const EnginePlan& plan, const EngineOptions& options, int64_t fitting) {
-  if (!options.kv_cache_tokens) {
-    // With less, the free memory would decide which requests are refused.
-    const int64_t longest = ceil_div(plan.max_model_len, kBlockTokens);
-    if (longest > fitting) {
-      fail<ModelError>(
-          "the KV of {} tokens does not fit in memory; set max_model_len to {} at most",
-          plan.max_model_len, fitting * kBlockTokens);
-    }
-    return std::clamp(fitting / kDefaultKvDivisor, longest, options.max_num_seqs * longest);
-  }
-  if (*options.kv_cache_tokens > fitting * kBlockTokens) {
+// What the cache has if gpu_memory_utilization leaves room for it.
+int64_t wanted_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
+                         const PlatformTraits& traits) {
+  int64_t fitting = blocks_that_fit<ModelError>(plan, 1);
+  if (options.kv_cache_tokens) {
+    if (*options.kv_cache_tokens <= fitting * kBlockTokens)
+      return ceil_div(*options.kv_cache_tokens, kBlockTokens);
     fail<ModelError>(
         "a KV cache of {} tokens does not fit in memory; kv_cache_tokens can be {} at most",
         *options.kv_cache_tokens, fitting * kBlockTokens);
   }
-  return ceil_div(*options.kv_cache_tokens, kBlockTokens);
+  if (traits.commits_at_start && !options.gpu_memory_utilization)
+    fitting = blocks_that_fit<ModelError>(plan, kDefaultUtilization);
+  // With less, the free memory would decide which requests are refused.
+  const int64_t longest = ceil_div(plan.max_model_len, kBlockTokens);
+  if (longest > fitting) {
+    fail<ModelError>("the KV of {} tokens does not fit in memory; set max_model_len to {} at most",
+                     plan.max_model_len, fitting * kBlockTokens);
+  }
+  const int64_t usual = traits.commits_at_start ? fitting : fitting / kDefaultKvDivisor;
+  return std::clamp(usual, longest, options.max_num_seqs * longest);
+}
+
+int64_t resolve_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
+                          const PlatformTraits& traits) {
+  const int64_t wanted = wanted_kv_blocks(plan, options, traits);
+  if (!options.gpu_memory_utilization) return wanted;
+  return std::min(wanted, blocks_that_fit<InvalidArgument>(plan, *options.gpu_memory_utilization));
 }
 
 }  // namespace
 
 EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& options,
                        const Platform& platform, int64_t available_bytes) {
+  const PlatformTraits traits = platform.traits();
+  check_dtypes(options, traits);
   check_options_apply(spec, options);
   EnginePlan plan{.model_path = options.model,
                   .architecture = spec.architecture,
                   .dtype = std::string(to_string(weights::Precision(options).compute)),
-                  .keeps_same_bits = platform.traits().keeps_same_bits,
+                  .keeps_same_bits = traits.keeps_same_bits,
                   .available_bytes = available_bytes,
                   .vocab_size = spec.vocab_size,
                   .max_model_len = resolve_max_model_len(spec, options),
@@ -132,8 +183,7 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
     plan.parameters = share.weights().parameters();
     plan.ranks.push_back(plan_rank(share, platform, options.enforce_eager));
   }
-  plan.kv_cache_tokens =
-      resolve_kv_blocks(plan, options, blocks_that_fit(plan, available_bytes)) * kBlockTokens;
+  plan.kv_cache_tokens = resolve_kv_blocks(plan, options, traits) * kBlockTokens;
   return plan;
 }
 

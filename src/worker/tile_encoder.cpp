@@ -32,18 +32,30 @@ TileEncoder::TileEncoder(const ModelShare& share, const CompileOptions& options,
       places_(order_patches(vision_)),
       rows_(places_.size()),
       memory_(platform, MemoryTag::kScratch, share.encoder_memory().bytes),
-      parts_(share.encoder_memory(memory_.start())) {
+      parts_(share.encoder_memory(memory_.start())),
+      patches_(platform, share.record_patches(parts_), options),
+      tokens_(platform, share.record_tile_tokens(parts_), options) {
   std::iota(rows_.begin(), rows_.end(), 0);
-  memory_.grow_to(parts_.bytes);
-  patches_ = platform.compile(share.record_patches(parts_), options);
-  tokens_ = platform.compile(share.record_tile_tokens(parts_), options);
+  wake();
+}
+
+void TileEncoder::sleep() {
+  patches_.sleep();
+  tokens_.sleep();
+  memory_.decommit();
+}
+
+void TileEncoder::wake() {
+  memory_.grow_to_capacity();
+  patches_.wake();
+  tokens_.wake();
 }
 
 void TileEncoder::encode(const sched::TileInput& tile, Location destination) {
   const std::vector<float> patches = cut_into_patches(tile.pixels);
   platform_.upload(parts_.pixels, std::as_bytes(std::span(patches)));
-  launch(*patches_, vision_.patches(), tile.adapter);
-  launch(*tokens_, vision_.tokens(), tile.adapter);
+  launch(patches_, vision_.patches(), tile.adapter);
+  launch(tokens_, vision_.tokens(), tile.adapter);
   platform_.copy(destination, parts_.tokens, tile_bytes_);
 }
 
@@ -66,7 +78,7 @@ std::vector<float> TileEncoder::cut_into_patches(std::span<const uint8_t> pixels
   return patches;
 }
 
-void TileEncoder::launch(Executable& program, int rows, int32_t adapter) const {
+void TileEncoder::launch(CompiledProgram& program, int rows, int32_t adapter) const {
   const Chunk chunk{.rows = rows, .adapter = adapter};
   program.launch({.tokens = std::span(places_).first(rows),
                   .chunks = {&chunk, 1},

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <memory>
 #include <vector>
 
 #include "image/processor.h"
 #include "platform/region.h"
 #include "sched/step_plan.h"
+#include "worker/compiled_program.h"
 #include "worker/model_share.h"
 
 namespace lockstep::worker {
@@ -13,16 +13,18 @@ namespace lockstep::worker {
 /// Takes tiles through the vision encoder, one to a launch, so no tile's bits depend on another.
 class TileEncoder {
  public:
-  /// The ranks of a replica make theirs together, and encode the same tiles.
+  /// The ranks of a replica make theirs together, and encode the same tiles. It starts awake.
   TileEncoder(const ModelShare& share, const CompileOptions& options, Platform& platform,
               const image::Normalization& normalization);
 
   /// Leaves the tile's tokens at `destination`.
   void encode(const sched::TileInput& tile, Location destination);
+  void sleep();
+  void wake();
 
  private:
   std::vector<float> cut_into_patches(std::span<const uint8_t> pixels) const;
-  void launch(Executable& program, int rows, int32_t adapter) const;
+  void launch(CompiledProgram& program, int rows, int32_t adapter) const;
 
   Platform& platform_;
   models::VisionSpec vision_;
@@ -32,8 +34,8 @@ class TileEncoder {
   std::vector<int32_t> rows_;
   Region memory_;
   ModelShare::EncoderMemory parts_;
-  std::unique_ptr<Executable> patches_;
-  std::unique_ptr<Executable> tokens_;
+  CompiledProgram patches_;
+  CompiledProgram tokens_;
 };
 
 }  // namespace lockstep::worker

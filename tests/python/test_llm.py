@@ -206,7 +206,9 @@ def test_threads_share_an_engine(llm, a):
         ({"compilation_config": 3}, re.escape("0 (eager) or 1 (graph)")),
         ({"compilation_config": 1, "enforce_eager": True}, "contradicts"),
         ({"gpu_memory_utilization": 1e-9}, "weights and scratch memory alone"),
+        ({"gpu_memory_utilization": 2}, "gpu_memory_utilization is 2"),
         ({"platform": "abacus"}, "these are known: cpu"),
+        ({"device": "cuda", "platform": "cpu"}, "device contradicts"),
     ],
 )
 def test_a_bad_option_is_refused(a, options, message):
@@ -217,6 +219,8 @@ def test_a_bad_option_is_refused(a, options, message):
 def test_options_reach_the_engine(a, tmp_path):
     assert _options.engine_options(compilation_config=0, enforce_eager=False).enforce_eager
     assert not _options.engine_options(compilation_config={"level": 1}).enforce_eager
+    platforms = [_options.engine_options(device=name).platform for name in ("cuda", "npu")]
+    assert platforms == ["cuda", "torch:npu"]
     with LLM(a.folder, dp=2, threads=1, enable_prefix_caching=False, kv_cache_tokens=512) as llm:
         assert bits(llm) == bits(llm) == a.bits
         stats, plan = llm.stats(), llm.plan()

@@ -3,9 +3,11 @@
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
+#include <deque>
 #include <map>
 #include <numeric>
 #include <random>
+#include <set>
 
 #include "sched/drafting.h"
 
@@ -42,6 +44,13 @@ class HashingModel {
  public:
   void forget_tiles() { tile_rows_.clear(); }
 
+  /// Draws the token of a row, keeps it in the row's slot, and returns the random number.
+  double draw(const SampleRow& row, TokenId token) {
+    const double place = row.place(slots_.data());
+    row.keep(token, slots_.data());
+    return place;
+  }
+
   std::vector<uint64_t> run(const StepPlan& plan) {
     cache_.resize(plan.block_extent);
     for (const auto [destination, source] : plan.copies) cache_.at(destination) = cache_.at(source);
@@ -73,11 +82,13 @@ class HashingModel {
   uint64_t input(const StepPlan& plan, int row) const {
     const bool is_token =
         plan.is_draft || plan.source_rows.empty() || plan.source_rows.at(row) == kNoRow;
-    return is_token ? plan.tokens[row] : tile_rows_.at(plan.source_rows[row]);
+    return is_token ? resolve_token(plan.tokens[row], slots_.data())
+                    : tile_rows_.at(plan.source_rows[row]);
   }
 
   std::vector<std::array<uint64_t, kBlockTokens>> cache_;
   std::map<int32_t, uint64_t> tile_rows_;
+  std::array<TokenSlot, 8> slots_;
 };
 
 struct TestRequest {
@@ -86,8 +97,8 @@ struct TestRequest {
   std::vector<Tile> tiles;
   std::vector<Sequence> samples;
   size_t scored = 0;
-  int finished = 0;
   bool is_aborted = false;
+  std::set<int> ended;
 };
 
 // Drives a scheduler as a replica does, and checks every row that it asks for.
@@ -108,6 +119,9 @@ class Harness {
   }
 
   void step() {
+    if (!scheduler.can_plan_ahead()) drain();
+    if (!scheduler.has_work()) return;
+    steps_ahead += std::ssize(in_flight_);
     Step step = scheduler.schedule();
     for (size_t i = 0; i < step.tile_owners.size(); ++i) {
       const auto [request, tile] = step.tile_owners[i];
@@ -117,34 +131,76 @@ class Harness {
     ASSERT_LE(std::ssize(step.plan.tokens), limits_.max_tokens);
     ASSERT_LE(std::ssize(step.plan.chunks), limits_.max_sequences);
     const std::vector<uint64_t> hidden = model_.run(step.plan);
-    const Sequence* done = nullptr;
+    std::vector<Draw> draws;
+    std::set<int32_t> slots;
     for (size_t i = 0; i < step.owners.size(); ++i) {
       const SampleRow& row = step.plan.samples[i];
-      Sequence* owner = step.owners[i];
-      if (owner != done && !commit(*owner, row, hidden.at(row.source_row))) done = owner;
+      ASSERT_LT(row.slot, limits_.max_sequences);
+      ASSERT_TRUE(row.slot == kNoSlot || slots.insert(row.slot).second);
+      const uint64_t state = hidden.at(row.source_row);
+      draws.push_back({state, model_.draw(row, next_token(state, step.owners[i]->index))});
     }
-    draft(step);
+    in_flight_.push_back({std::move(step), std::move(draws)});
+    if (in_flight_.size() > (limits_.runs_ahead ? 1 : 0)) collect();
+  }
+
+  void drain() {
+    if (!in_flight_.empty()) collect();
+  }
+
+  void abort(RequestId id) {
+    scheduler.remove(id);
+    requests.at(id).is_aborted = true;
   }
 
   void forget() {
+    drain();
     scheduler.forget_kv();
     model_.forget_tiles();
   }
 
   void run_to_end() {
     while (scheduler.has_work()) step();
+    drain();
     EXPECT_EQ(scheduler.pool().in_use(), 0);
     for (const auto& [id, request] : requests) {
       if (request.is_aborted) continue;
-      EXPECT_EQ(request.finished, request.params.n);
+      EXPECT_EQ(std::ssize(request.ended), request.params.n);
       EXPECT_EQ(request.scored, request.params.prompt_logprobs ? request.prompt.size() - 1 : 0);
     }
   }
 
   Scheduler scheduler;
   std::map<RequestId, TestRequest> requests;
+  int64_t steps_ahead = 0;
 
  private:
+  struct Draw {
+    uint64_t state;
+    double place;
+  };
+
+  void collect() {
+    const auto [step, draws] = std::move(in_flight_.front());
+    in_flight_.pop_front();
+    const Sequence* done = nullptr;
+    for (size_t i = 0; i < step.owners.size(); ++i) {
+      Sequence* owner = step.owners[i];
+      if (owner != done && !commit(*owner, step.plan, step.plan.samples[i], draws[i])) done = owner;
+    }
+    draft(step);
+  }
+
+  // The row must be the one that the host would plan now, with all earlier tokens known.
+  static void expect_timely(const Sequence& sequence, const StepPlan& plan, const SampleRow& row,
+                            double place) {
+    StepPlan timely;
+    EXPECT_EQ(place, sequence.sampling.plan_draw(0, timely).uniform);
+    ASSERT_EQ(row.adjustments, std::ssize(timely.adjustments));
+    for (int i = 0; i < row.adjustments; ++i)
+      EXPECT_EQ(plan.adjustments[row.first_adjustment + i].penalty, timely.adjustments[i].penalty);
+  }
+
   // The drafter has a cache of its own, in the same blocks. One guess in three is right.
   void draft(const Step& step) {
     DraftPasses passes(scheduler, step);
@@ -163,9 +219,14 @@ class Harness {
   }
 
   // Returns whether the sequence's next row holds.
-  bool commit(Sequence& sequence, const SampleRow& row, uint64_t state) {
+  bool commit(Sequence& sequence, const StepPlan& plan, const SampleRow& row, Draw draw) {
     TestRequest& request = requests.at(sequence.request);
-    EXPECT_FALSE(request.is_aborted);
+    if (request.is_aborted || request.ended.contains(sequence.index)) {
+      EXPECT_TRUE(limits_.runs_ahead);
+      EXPECT_TRUE(request.is_aborted || sequence.length() < sequence.max_length);
+      return false;
+    }
+    const uint64_t state = draw.state;
     EXPECT_EQ(row.adapter, sequence.adapter);
     if (row.scored != kNoToken) {
       ++request.scored;
@@ -174,20 +235,25 @@ class Harness {
       return true;
     }
     EXPECT_EQ(state, state_after(sequence, sequence.tokens.size()));
+    expect_timely(sequence, plan, row, draw.place);
     sequence.append(next_token(state, sequence.index));
+    const bool is_full = sequence.length() == sequence.max_length;
+    const bool has_ended = is_full || (!request.params.stop_token_ids.empty() && state % 11 == 0);
+    if (!has_ended) scheduler.note_token(sequence);
     const bool was_drafted = scheduler.check_draft(sequence);
-    if (sequence.length() == sequence.max_length) {
-      EXPECT_FALSE(was_drafted);
+    EXPECT_FALSE(is_full && was_drafted);
+    if (has_ended) {
       scheduler.finish(sequence);
-      ++request.finished;
+      request.ended.insert(sequence.index);
     }
-    return was_drafted;
+    return was_drafted && !has_ended;
   }
 
   Scheduler::Limits limits_;
   int drafts_;
   HashingModel model_;
   HashingModel drafter_;
+  std::deque<std::pair<Step, std::vector<Draw>>> in_flight_;
 };
 
 std::vector<TokenId> counting(int length, TokenId first = 0) {
@@ -205,7 +271,14 @@ std::vector<Tile> tiles_from(int position, int count, uint64_t first_pixel) {
   return tiles;
 }
 
-RC_GTEST_PROP(Scheduler, EveryRowSeesExactlyItsOwnPast, (uint32_t seed)) {
+// A prompt that goes on from an earlier sample's tokens, and so may find their blocks in the cache.
+std::vector<TokenId> next_turn(const TestRequest& earlier) {
+  std::vector<TokenId> prompt = earlier.samples.front().tokens;
+  prompt.resize(std::clamp<size_t>(prompt.size(), 1, 100));
+  return prompt;
+}
+
+void run_random_job(uint32_t seed, bool runs_ahead) {
   std::mt19937 random(seed);
   const auto up_to = [&](int limit) { return 1 + static_cast<int>(random() % limit); };
   Harness harness({.max_sequences = up_to(8),
@@ -213,31 +286,60 @@ RC_GTEST_PROP(Scheduler, EveryRowSeesExactlyItsOwnPast, (uint32_t seed)) {
                    .blocks = 4 + up_to(12),
                    .spare_blocks = up_to(4) - 1,
                    .prefix_caching = up_to(4) > 1,
-                   .tile_tokens = kTileTokens},
-                  up_to(5) - 1);
+                   .tile_tokens = kTileTokens,
+                   .runs_ahead = runs_ahead},
+                  runs_ahead ? 0 : up_to(5) - 1);
   for (int round = 0; round < 12; ++round) {
     // Few distinct prompts, so that many share a prefix.
     SamplingParams params{.n = up_to(5), .max_tokens = up_to(60)};
     if (up_to(4) == 1) params.prompt_logprobs = 0;
-    const int length = up_to(100);
+    if (up_to(2) == 1) params.stop_token_ids = {7};
+    if (up_to(8) == 1) params.frequency_penalty = 1;
+    params.min_tokens = up_to(5) - 1;
+    const std::vector<TokenId> prompt = round > 0 && up_to(3) == 1
+                                            ? next_turn(harness.requests.at(round - 1))
+                                            : counting(up_to(100), up_to(2));
+    const int length = static_cast<int>(prompt.size());
     const int first_tile = up_to(2) * 5;
     const int tiles = up_to(2) == 1 ? 0 : (length - first_tile) / (kTileTokens + 1);
-    harness.submit(counting(length, up_to(2)), params, tiles_from(first_tile, tiles, up_to(2)),
+    harness.submit(prompt, params, tiles_from(first_tile, tiles, up_to(2)),
                    up_to(2) == 1 ? kNoAdapter : 0);
     for (int steps = up_to(20); steps > 0 && harness.scheduler.has_work(); --steps) harness.step();
     if (up_to(8) == 1) harness.forget();
     if (up_to(4) == 1) {
       TestRequest& request = harness.requests.at(random() % harness.requests.size());
+      harness.drain();
       harness.scheduler.change_adapter(request.samples, up_to(2) - 1);
     }
-    if (up_to(5) == 1) {
-      const RequestId id = random() % harness.requests.size();
-      harness.scheduler.remove(id);
-      harness.requests.at(id).is_aborted = true;
-    }
+    if (up_to(5) == 1) harness.abort(random() % harness.requests.size());
   }
   harness.run_to_end();
+}
+
+RC_GTEST_PROP(Scheduler, EveryRowSeesExactlyItsOwnPast, (uint32_t seed)) {
+  run_random_job(seed, false);
   RC_ASSERT_FALSE(testing::Test::HasFailure());
+}
+
+RC_GTEST_PROP(Scheduler, EveryRowSeesExactlyItsOwnPastWithAStepInFlight, (uint32_t seed)) {
+  run_random_job(seed, true);
+  RC_ASSERT_FALSE(testing::Test::HasFailure());
+}
+
+TEST(Scheduler, RunningAheadAddsNoStepForASampleThatEndsByLength) {
+  Harness harness({.max_sequences = 8, .max_tokens = 64, .blocks = 64, .runs_ahead = true});
+  harness.submit(counting(100), {.n = 4, .max_tokens = 50});
+  harness.run_to_end();
+  EXPECT_EQ(harness.scheduler.counters().computed_tokens, 100 + 4 * 49);
+  EXPECT_EQ(harness.scheduler.counters().steps, 51);
+  EXPECT_EQ(harness.steps_ahead, 50);
+}
+
+TEST(Scheduler, APromptIsPlannedAheadOfAStepInWhichAllSamplesEnd) {
+  Harness harness({.max_sequences = 8, .max_tokens = 64, .blocks = 64, .runs_ahead = true});
+  for (int i = 0; i < 5; ++i) harness.submit(counting(64, i), {.max_tokens = 1});
+  harness.run_to_end();
+  EXPECT_EQ(harness.steps_ahead, 4);
 }
 
 TEST(Scheduler, SamplesShareTheirPromptEvenWithoutThePrefixCache) {
@@ -327,7 +429,7 @@ TEST(Scheduler, TheYoungestIsPreempted) {
   harness.submit(counting(30), {.max_tokens = 20});
   harness.submit(counting(30, 1), {.max_tokens = 20});
   for (int i = 0; i < 20; ++i) harness.step();
-  EXPECT_EQ(harness.requests.at(0).finished, 1);
+  EXPECT_EQ(harness.requests.at(0).ended.size(), 1);
   EXPECT_EQ(harness.scheduler.counters().preemptions, 1);
   harness.run_to_end();
 }

@@ -22,7 +22,7 @@ sched::StepPlan plan_one_chunk(std::span<const TokenId> tokens) {
 }
 
 Json predict(ModelRunner& runner, std::span<const TokenId> tokens, int vocab_size) {
-  runner.run(plan_one_chunk(tokens));
+  runner.collect(runner.submit(plan_one_chunk(tokens)));
   sched::StepPlan plan = plan_one_chunk(tokens.subspan(1));
   plan.is_draft = true;
   plan.listed_tokens.resize(vocab_size);
@@ -34,7 +34,7 @@ Json predict(ModelRunner& runner, std::span<const TokenId> tokens, int vocab_siz
   }
 
   std::vector<std::vector<double>> rows;
-  for (const auto [token, logprob] : runner.run(plan).logprobs) {
+  for (const auto [token, logprob] : runner.collect(runner.submit(plan)).logprobs) {
     if (token == 0) rows.emplace_back();
     rows.back().push_back(logprob);
   }

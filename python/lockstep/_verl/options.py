@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from lockstep import _core
-from lockstep._options import engine_options, kv_cache_tokens_within, set_once
+from lockstep._options import engine_options, platform_for, set_once
 
 _RENAMED = {
     "model_path": "model",
@@ -23,7 +23,7 @@ _RENAMED = {
     "dist_timeout": "timeout",
     "device": "platform",
     "lora_paths": "lora_modules",
-    "gpu_memory_utilization": "mem_fraction_static",
+    "mem_fraction_static": "gpu_memory_utilization",
 }
 
 # With these, SGLang reserves memory for adapters. Here each adapter brings its own.
@@ -59,8 +59,8 @@ def _trainer_ranks_on_host(nnodes: int) -> int:
 def _choose_device(given: dict[str, Any], place_on_host: int) -> None:
     """The trainer's own device, unless the options name one."""
     base, step = given.pop("base_gpu_id", None), given.pop("gpu_id_step", None)
-    if given.get("platform") in ("cuda", "npu"):  # SGLang's `device`.
-        given["platform"] = f"torch:{given['platform']}"
+    if "platform" in given:  # It may have come as SGLang's `device`.
+        given["platform"] = platform_for(given["platform"])
     if given.get("platform", "cpu") in ("cpu", "torch:cpu"):
         return  # These have one device.
     if base is not None or step is not None:
@@ -75,7 +75,6 @@ def verl_options(keywords: Mapping[str, Any], ranks: list[int], nnodes: int) -> 
         raise _core.InvalidArgument(f"nnodes is {nnodes!r}, for a mesh of {len(ranks)} ranks")
     given = _with_our_names(keywords)
     _choose_device(given, ranks.index(dist.get_rank()) % (len(ranks) // nnodes))
-    fraction = given.pop("mem_fraction_static", None)
     defaults = {"logprobs_mode": "temperature_logprobs", "seed_stream": ranks[0]}
     options = engine_options(**{**defaults, "tensor_parallel_size": len(ranks), **given})
     if (options.tensor_parallel_size, options.data_parallel_size) != (len(ranks), 1):
@@ -89,9 +88,8 @@ def verl_options(keywords: Mapping[str, Any], ranks: list[int], nnodes: int) -> 
     neighbours = _trainer_ranks_on_host(nnodes)
     if options.threads is None:
         options.threads = max(1, _core.allowed_cpus() // neighbours)
-    if fraction is not None:
-        shares_memory = options.first_device is None
-        engines = max(1, neighbours // len(ranks)) if shares_memory else 1
-        tokens = kv_cache_tokens_within(options, fraction, engines)
-        options.kv_cache_tokens = min(tokens, options.kv_cache_tokens or tokens)
+    share = options.gpu_memory_utilization
+    # The engines of a host share its memory. One that is out of range is left to be refused.
+    if share is not None and 0 < share <= 1 and options.first_device is None:
+        options.gpu_memory_utilization = share / max(1, neighbours // len(ranks))
     return options
