@@ -1,7 +1,6 @@
 #include "cli/model_cost.h"
 
 #include <algorithm>
-#include <span>
 
 #include "base/json.h"
 
@@ -14,17 +13,22 @@ std::optional<ModelCost> ModelCost::of(const EnginePlan& plan, const EngineOptio
     return std::nullopt;
   }
   const Json config = read_model_json(plan.model_path + "/config.json").value();
+  if (config.find("kv_lora_rank") != nullptr) return std::nullopt;
+  // From the config, since the plan's sizes hold a platform's padding and heads that ranks repeat.
+  const auto number_or = [&](const char* key, double fallback) {
+    return config[key].is_null() ? fallback : config[key].as_double();
+  };
+  const double hidden = config.at("hidden_size").as_double();
+  const double heads = config.at("num_attention_heads").as_double();
+  const double head_dims =
+      config.at("num_hidden_layers").as_double() * number_or("head_dim", hidden / heads);
   const bool is_tied = config["tie_word_embeddings"] == Json(true);
   ModelCost cost;
   cost.element_bytes_ = plan.dtype == "float32" ? 4 : 2;
-  cost.head_ = plan.vocab_size * config.at("hidden_size").as_double();
+  cost.head_ = plan.vocab_size * hidden;
   cost.body_ = static_cast<double>(plan.parameters) - (is_tied ? 1 : 2) * cost.head_;
-  for (const RankPlan& rank : std::span(plan.ranks).first(options.tensor_parallel_size)) {
-    if (rank.kv_heads == 0) continue;
-    const auto bytes = static_cast<double>(rank.kv_bytes_per_token);
-    cost.kv_bytes_ += bytes;
-    cost.query_width_ += bytes / (2 * cost.element_bytes_) / rank.kv_heads * rank.query_heads;
-  }
+  cost.kv_bytes_ = 2 * cost.element_bytes_ * number_or("num_key_value_heads", heads) * head_dims;
+  cost.query_width_ = heads * head_dims;
   return cost;
 }
 

@@ -10,7 +10,7 @@ namespace lockstep::cli {
 /// The least that a dense model must compute and read, whatever the kernels.
 class ModelCost {
  public:
-  /// Nothing for a model with experts or images, whose cost depends on its input, or with int8.
+  /// Nothing for a model with experts, latent attention, images or int8.
   static std::optional<ModelCost> of(const EnginePlan& plan, const EngineOptions& options);
 
   /// Of the weights that a step reads, which are all but an untied embedding.
