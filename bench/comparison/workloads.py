@@ -27,6 +27,14 @@ JOBS = {
     "rollout": Job(64, 128, 1, 128),
     "group": Job(8, 512, 8, 128),
 }
+GPU_JOBS = {
+    "rollout": JOBS["rollout"],
+    "group": JOBS["group"],
+    "decode1": JOBS["decode1"],
+    "decode64": JOBS["decode64"],
+    "decode256": Job(256, 128, 1, 129),
+    "prefill8192": Job(1, 8192, 1, 1),
+}
 
 # Measured in seconds from the start of the process to the first token; the jobs are in tokens/s.
 START = "start"
