@@ -1,0 +1,1 @@
+"""What scripts/gpu-check runs. It imports only the standard library, to start anywhere."""

@@ -1,0 +1,106 @@
+"""The pack: a build, and what it needs that a machine without our system packages may lack."""
+
+import hashlib
+import importlib.util
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from gpu_check.runner import ROOT
+
+DEFAULT_FOLDER = ROOT / "build-pack"
+ARCHIVE = "lockstep.tar.xz"
+SOURCES_HASH = "sources.sha256"
+
+BINARIES = [
+    "bin/lockstep",
+    "bin/platform_test",
+    "bin/cuda_kernels_test",
+    "lib/liblockstep.so.0",
+    "lib/liblockstep_comm.so.0",
+    "lib/lockstep/lockstep-worker",
+    "lib/lockstep/plugins/cuda.so",
+]
+# For a rehearsal.
+TEST_PLATFORMS = "tests/platforms"
+# These belong with the machine's loader and compiler.
+RUNTIME = re.compile(r"lib(c|m|dl|rt|pthread|resolv|stdc\+\+|gcc_s|lockstep\w*)\.so")
+COMPILED_FOLDERS = ["include", "src", "plugins/cuda", "tests/cuda", "tests/platform"]
+
+
+def sources_hash() -> str:
+    """Of what the binaries were compiled from."""
+    digest = hashlib.sha256()
+    for folder in COMPILED_FOLDERS:
+        for path in sorted((ROOT / folder).rglob("*")):
+            if path.suffix in (".h", ".cpp", ".cu", ".cuh"):
+                digest.update(f"{path.relative_to(ROOT)}\0".encode() + path.read_bytes())
+    return digest.hexdigest()
+
+
+def output_of(*command: object) -> str:
+    words = [str(word) for word in command]
+    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def libraries_of(binaries: list[Path]) -> dict[str, Path]:
+    found = re.findall(r"^\s*(\S+) => (/\S+)", output_of("ldd", *binaries), re.MULTILINE)
+    return {name: Path(path) for name, path in found if not RUNTIME.match(name)}
+
+
+def add_binding_inputs(build: Path, tree: Path) -> None:
+    """The binding is compiled on the other machine, for its Python."""
+    nanobind = importlib.util.find_spec("nanobind")
+    if nanobind is None or nanobind.origin is None:
+        sys.exit(f"{sys.executable} has no nanobind")
+    caches = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(nanobind.origin).parent, tree / "binding/nanobind", ignore=caches)
+    fmt = Path(output_of("pkg-config", "--variable=includedir", "fmt").strip()) / "fmt"
+    shutil.copytree(fmt, tree / "binding/include/fmt")
+    shutil.copy(build / "src/base/liblockstep_base.a", tree / "binding")
+
+
+def make_pack(build: Path, folder: Path) -> None:
+    binaries = [build / name for name in BINARIES]
+    if missing := [str(path) for path in binaries if not path.exists()]:
+        sys.exit(f"the build lacks {', '.join(missing)}; it needs nvcc, and the tests")
+    binaries += (build / TEST_PLATFORMS).glob("*.so")
+    with tempfile.TemporaryDirectory() as scratch:
+        tree = Path(scratch)
+        for binary in binaries:
+            copy = tree / binary.relative_to(build)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            output_of("strip", "--strip-debug", "-o", copy, binary)  # Names stay, for backtraces.
+        (tree / "spare").mkdir()
+        for name, path in libraries_of(binaries).items():
+            shutil.copy(path, tree / "spare" / name)
+        add_binding_inputs(build, tree)
+        (tree / SOURCES_HASH).write_text(sources_hash())
+        folder.mkdir(parents=True, exist_ok=True)
+        with tarfile.open(folder / ARCHIVE, "w:xz", preset=1) as archive:
+            archive.add(tree, ".")
+    print(f"{folder / ARCHIVE}: {(folder / ARCHIVE).stat().st_size / 2**20:.1f} MiB")
+
+
+def unpack(folder: Path, build: Path) -> None:
+    """Of the spare libraries it takes only those that this machine lacks, so as to hide none."""
+    build.mkdir(parents=True, exist_ok=True)
+    output_of("tar", "--no-same-owner", "-xf", folder / ARCHIVE, "-C", build)
+    ldconfig = shutil.which("ldconfig") or "/sbin/ldconfig"
+    installed = {line.split()[0] for line in output_of(ldconfig, "-p").splitlines()}
+    for library in (build / "spare").iterdir():
+        if library.name not in installed:
+            shutil.copy(library, build / "lib")
+
+
+def check_sources(build: Path) -> None:
+    if (build / SOURCES_HASH).read_text() != sources_hash():
+        sys.exit("the pack was built from other sources than these; make it again with --pack")
+
+
+if __name__ == "__main__":
+    check_sources(Path(sys.argv[1]))

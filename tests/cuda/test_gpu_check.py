@@ -1,0 +1,88 @@
+"""scripts/gpu-check, rehearsed without a GPU, and the baseline that it compares with."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from support.paths import BUILD, ROOT
+from support.processes import is_alive, wait_until
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def gpu_check(*args, status=0, env=None):
+    result = subprocess.run(
+        [ROOT / "scripts/gpu-check", *map(str, args)],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PYTHON": sys.executable} | NO_GPU | (env or {}),
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def verdicts(logs):
+    """For each row of the table, its stage and its verdict."""
+    rows = (logs / "summary.txt").read_text().splitlines()[1:]
+    return [(row[:12].strip(), row[48:58].strip()) for row in rows]
+
+
+def program(path, script):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+
+
+def test_with_no_gpu_it_says_so_and_fails():
+    assert "no GPU here, so nothing was checked" in gpu_check(status=2).stderr
+
+
+def test_a_rehearsal(tmp_path):
+    stages = ["build", "conformance", "same-bits", "sanitizer"]
+    gpu_check("--platform", "strict", "--build", BUILD, "--logs", tmp_path, *stages)
+    assert set(verdicts(tmp_path)) == {(stage, "holds") for stage in stages}
+    assert "OK ]" in (tmp_path / "conformance.log").read_text()
+    assert "tiny-tp3] PASSED" in (tmp_path / "same-bits.log").read_text()
+
+
+def test_a_failure_a_hang_and_a_missing_program_stop_no_later_stage(tmp_path):
+    program(tmp_path / "path/nvidia-smi", "echo 'Mock GPU, 1.0'")
+    # It refuses the kernels' tests, and hangs in the first engine.
+    hang = f"sleep 600 & echo $! > {tmp_path}/pid; wait"
+    program(
+        tmp_path / "path/compute-sanitizer",
+        f'case "$*" in *_test) echo a race; exit 1;; *memcheck*qwen3*) {hang};; esac',
+    )
+    program(tmp_path / "build/bin/lockstep", "exit 1")
+    env = {"PATH": f"{tmp_path / 'path'}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0"}
+    flags = ["--build", tmp_path / "build", "--logs", tmp_path, "--seconds", 5]
+    printed = gpu_check(*flags, "sanitizer", "build", status=1, env=env).stdout
+    found = [verdict for _, verdict in verdicts(tmp_path)]
+    assert found == ["FAILED", "FAILED", "TIMED OUT", "holds", "FAILED", "holds", "holds"]
+    assert "1 x Mock GPU" in printed and "a race" in printed
+    wait_until(lambda: not is_alive(int((tmp_path / "pid").read_text())))
+
+    gpu_check("--build", tmp_path / "none", "--logs", tmp_path, "build", status=1, env=env)
+    assert verdicts(tmp_path) == [("build", "NOT RUN")]
+
+
+@pytest.mark.long
+def test_every_stage_from_a_pack_on_the_emulator(tmp_path):
+    pack = ["--pack-folder", tmp_path / "pack"]
+    gpu_check("--pack", "--build", BUILD, *pack)
+    assert sum(file.stat().st_size for file in (tmp_path / "pack").iterdir()) < 45 << 20
+    flags = ["--work", tmp_path / "work", "--logs", tmp_path, "--seconds", 3600]
+    gpu_check("--platform", "cuda-emulator", *pack, *flags)
+    assert len({stage for stage, _ in verdicts(tmp_path)}) == 5
+    assert "rollout over the baseline" in (tmp_path / "benchmark.log").read_text()
+
+
+@pytest.mark.long
+def test_the_baseline_matches_transformers_in_tritons_interpreter():
+    pytest.importorskip("triton", reason="only torch's builds for CUDA bring Triton")
+    command = [sys.executable, ROOT / "bench/gpu_baseline.py", "--check"]
+    env = os.environ | NO_GPU | {"TRITON_INTERPRET": "1"}
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("last logits off by") == 2
