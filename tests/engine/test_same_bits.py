@@ -7,7 +7,9 @@ import pytest
 from support.cli import generate
 from support.kernel_sets import KERNEL_SETS, using
 from support.layouts import Layout, check_layouts, varied_rows
+from support.paths import BUILD
 from support.tiny_models import random_tokens, save_model
+from support.worded_model import save_worded_model
 
 LAYOUTS = [
     Layout(threads=2, batch=1, prefix_cache=False),
@@ -34,6 +36,16 @@ def every_layout():
 def test_tiny_models(name, dtype, kernel_set, tmp_path):
     save_model(name, tmp_path / "model")
     check_layouts(tmp_path / "model", dtype, kernel_set, LAYOUTS, tmp_path)
+
+
+def test_stop_strings_end_samples_that_have_a_step_in_flight(default_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_PLUGIN_PATH", str(BUILD / "tests/platforms"))
+    model = save_worded_model(tmp_path, default_model)
+    row = {"prompt": "Hello", "n": 12, "seed": 1, "max_tokens": 40, "stop": ["ing", "s t"]}
+    (plain,) = generate([row], "-m", model)
+    assert generate([row], "-m", model, "--platform", "strict", "--tp", 2) == [plain]
+    stopped = [output for output in plain["outputs"] if output["finish_reason"] == "stop"]
+    assert len({len(output["token_ids"]) for output in stopped}) > 3
 
 
 def test_the_default_model(default_model, tmp_path):
