@@ -47,8 +47,9 @@ def check_refusals(llm, tensors):
         llm.update_weights(tensors | {name: tensors[name] / 0})
     with pytest.raises(lockstep.InvalidArgument, match="in the update they differ"):
         llm.update_weights(tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]})
-    with pytest.raises(lockstep.InvalidArgument, match="a digest reads host memory"):
-        lockstep.digest(tensors)
+    if KIND != "cuda":  # The platform cuda reads those.
+        with pytest.raises(lockstep.InvalidArgument, match="a digest reads host memory"):
+            lockstep.digest(tensors)
 
 
 def check_updates(on_host, wanted, tp):
