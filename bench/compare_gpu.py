@@ -9,7 +9,7 @@ import json
 import sys
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -151,7 +151,7 @@ def main() -> int:
     comparison = Comparison(args.program, "cuda" if ON_GPU else "cpu", args.rounds, bandwidth)
     figures = []
     for figure in comparison.figures(args.shapes or SHAPES):
-        print(figure, flush=True)
+        print(figure if ON_GPU else replace(figure, target=None), flush=True)
         figures.append(figure)
     failed = sum(figure.has_failed for figure in figures)
     short = sum(figure.falls_short for figure in figures) if ON_GPU else 0

@@ -1,5 +1,6 @@
 """Measures an update from a trainer's tensors on the GPU, and the memory that sleep frees there."""
 
+import gc
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
@@ -17,6 +18,7 @@ GIB = 2**30
 
 def free_bytes() -> int:
     """As the driver counts them, so that nothing that the engine took is overlooked."""
+    gc.collect()  # Or the baseline's garbage could pass for memory that sleep has freed.
     torch.cuda.empty_cache()
     return int(torch.cuda.mem_get_info()[0])
 
