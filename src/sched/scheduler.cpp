@@ -107,8 +107,10 @@ bool Scheduler::can_plan_ahead() {
 }
 
 void Scheduler::note_token(Sequence& sequence) {
+  if (!limits_.runs_ahead) return;
+  --sequence.awaited;
   // A step in flight that computes this token may have filled a block.
-  if (sequence.awaited > 0 && --sequence.awaited > 0) publish_blocks(sequence);
+  if (sequence.awaited > 0) publish_blocks(sequence);
 }
 
 bool Scheduler::needs_block(const Sequence& sequence) const {
