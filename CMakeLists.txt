@@ -20,6 +20,7 @@ foreach(folder base tensor comm platform cpu weights layers models text image sc
   endif()
 endforeach()
 
+add_subdirectory(plugins/cuda)
 add_subdirectory(plugins/gloo)
 
 if(SKBUILD OR LOCKSTEP_PYTHON)

@@ -61,7 +61,7 @@ def main() -> int:
         violation
         for folder in ("include", "src", "plugins", "python", "examples")
         for path in sorted((root / folder).rglob("*"))
-        if path.suffix in (".h", ".cpp")
+        if path.suffix in (".h", ".cpp", ".cu")
         for violation in violations(root, path.relative_to(root))
     ]
     for violation in found:

@@ -121,7 +121,7 @@ def main() -> int:
     args = parser.parse_args()
 
     flags = compile_flags(args.build)
-    files = [file.resolve() for file in args.files if file.suffix == ".cpp"]
+    files = [file.resolve() for file in args.files if file.suffix != ".h"]
     if unbuilt := [str(file) for file in files if file not in flags]:
         print(f"no target builds {', '.join(unbuilt)}, so it cannot be checked")
         return 1

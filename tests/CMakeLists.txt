@@ -26,4 +26,5 @@ foreach(folder base tensor comm platform cpu weights layers models text image sc
   endif()
 endforeach()
 
+add_subdirectory(cuda)
 add_subdirectory(fuzz)

@@ -14,12 +14,6 @@ namespace {
 // Weights are summed in runs: a draw then scans one run only, and the total keeps its precision.
 constexpr size_t kRun = 512;
 
-// Never 0 or infinite, so that no product with a logit is NaN.
-float inverse_temperature(float temperature) {
-  if (temperature == 0) return 1;
-  return std::clamp(1 / temperature, FLT_MIN, FLT_MAX);
-}
-
 float pick_pivot(const float* values, size_t n) {
   std::array<float, 9> samples{};
   for (size_t i = 0; i < samples.size(); ++i) samples[i] = values[i * n / samples.size()];

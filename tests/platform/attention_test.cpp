@@ -97,22 +97,24 @@ struct Heads {
   int first = 0;
   int group_size = 1;
   bool has_norms = false;
+  int dim = kHeadDim;
 };
 
 KvCache record_attention(Rig& rig, const Heads& heads) {
-  const int64_t width = int64_t{heads.queries} * kHeadDim;
-  op::RotaryKvWrite write{make_cache(rig, heads.keys, kHeadDim)};
+  const int64_t width = int64_t{heads.queries} * heads.dim;
+  op::RotaryKvWrite write{make_cache(rig, heads.keys, heads.dim)};
   if (heads.has_norms) {
-    write.query_norm = {rig.vector(kHeadDim), 1e-6F};
-    write.key_norm = {rig.vector(kHeadDim), 1e-6F};
+    write.query_norm = {rig.vector(heads.dim), 1e-6F};
+    write.key_norm = {rig.vector(heads.dim), 1e-6F};
   }
   const Value q = rig.input(width);
-  const Value k = rig.input(int64_t{heads.keys} * kHeadDim);
-  const Value v = rig.input(int64_t{heads.keys} * kHeadDim);
+  const Value k = rig.input(int64_t{heads.keys} * heads.dim);
+  const Value v = rig.input(int64_t{heads.keys} * heads.dim);
   Recorder& r = rig.recorder();
-  const Value rotated = r.rotary_kv_write(q, k, v, make_angles(rig, kHeadDim), write);
+  const Value rotated = r.rotary_kv_write(q, k, v, make_angles(rig, heads.dim), write);
   rig.watch(rotated, width);
-  rig.watch(r.paged_attention(rotated, {write.cache, heads.first, heads.group_size, 0.3F}), width,
+  const float scale = 1 / std::sqrt(static_cast<float>(heads.dim));
+  rig.watch(r.paged_attention(rotated, {write.cache, heads.first, heads.group_size, scale}), width,
             attention_tolerance(rig));
   return write.cache;
 }
@@ -133,30 +135,53 @@ TEST_P(Conformance, PagedAttention) {
   }
 }
 
-TEST_P(Conformance, LatentAttention) {
+struct LatentHeads {
+  int latent = 0;
+  int rotary = 0;
+  int plain = 0;
+  int value = 0;
+  bool rotates_neighbours = true;
+};
+
+KvCache record_latent_attention(Rig& rig, const LatentHeads& heads) {
   constexpr int64_t kHeads = 3;
-  constexpr int kLatent = 22;
-  constexpr int kRotary = 6;
-  constexpr int kPlain = 10;
-  constexpr int kValue = 14;
+  const auto [latent, rotary, plain, value, rotates_neighbours] = heads;
+  op::LatentAttention attention{make_cache(rig, 1, latent + rotary, latent),
+                                {rig.vector(latent), 1e-6F},
+                                {},
+                                rotates_neighbours,
+                                1 / std::sqrt(static_cast<float>(plain + rotary))};
+  for (int head = 0; head < kHeads; ++head) {
+    attention.heads.push_back(
+        {rig.matrix(rig.compute(), latent, plain), rig.matrix(rig.compute(), value, latent)});
+  }
+  const Value q = rig.input(kHeads * (plain + rotary));
+  const Value kv = rig.input(latent + rotary);
+  rig.watch(rig.recorder().latent_attention(q, kv, make_angles(rig, rotary), attention),
+            kHeads * value, attention_tolerance(rig));
+  return attention.cache;
+}
+
+TEST_P(Conformance, LatentAttention) {
   for (const bool rotates_neighbours : {true, false}) {
     compare([&](Rig& rig) {
-      op::LatentAttention attention{make_cache(rig, 1, kLatent + kRotary, kLatent),
-                                    {rig.vector(kLatent), 1e-6F},
-                                    {},
-                                    rotates_neighbours,
-                                    0.25F};
-      for (int head = 0; head < kHeads; ++head) {
-        attention.heads.push_back({rig.matrix(rig.compute(), kLatent, kPlain),
-                                   rig.matrix(rig.compute(), kValue, kLatent)});
-      }
-      const Value q = rig.input(kHeads * (kPlain + kRotary));
-      const Value kv = rig.input(kLatent + kRotary);
-      rig.watch(rig.recorder().latent_attention(q, kv, make_angles(rig, kRotary), attention),
-                kHeads * kValue, attention_tolerance(rig));
-      Sequences(rig, attention.cache).run_a_job();
+      Sequences(rig, record_latent_attention(rig, {22, 6, 10, 14, rotates_neighbours})).run_a_job();
     });
   }
+}
+
+// The sizes of real models, for which a platform may have kernels of their own.
+TEST_P(Conformance, AttentionWithLargeHeads) {
+  const auto run_briefly = [](Rig& rig, const KvCache& cache) {
+    Sequences sequences(rig, cache);
+    sequences.step({{0, 40}, {1, 1}});
+    sequences.step({{0, 1}, {1, 2}});
+  };
+  for (const int dim : {64, 128, 256}) {
+    SCOPED_TRACE(dim);
+    compare([&](Rig& rig) { run_briefly(rig, record_attention(rig, {2, 1, 0, 2, true, dim})); });
+  }
+  compare([&](Rig& rig) { run_briefly(rig, record_latent_attention(rig, {512, 64, 128, 128})); });
 }
 
 TEST_P(Conformance, FullAttention) {

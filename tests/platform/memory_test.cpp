@@ -27,6 +27,26 @@ TEST_P(Conformance, ABufferKeepsItsContentAsItGrows) {
   });
 }
 
+TEST_P(Conformance, ADownloadHasTheBytesOfItsPlaceInTheQueue) {
+  compare([](Rig& rig) {
+    const std::vector<float> first = rig.random(100);
+    const Location place = rig.upload(first);
+    const std::unique_ptr<Download> download = rig.platform().start_download(place, 400);
+    const std::vector<float> second = rig.random(100);
+    rig.platform().upload(place, std::as_bytes(std::span(second)));
+    rig.add_result({rig.download<float>(place, 100), kExact});
+    EXPECT_TRUE(std::ranges::equal(download->wait(), std::as_bytes(std::span(first))));
+  });
+}
+
+// More than a platform is likely to stage at once.
+TEST_P(Conformance, ALargeWeightCrossesWhole) {
+  compare([](Rig& rig) {
+    const Weight weight = rig.matrix(rig.compute(), 1201, 2003);
+    rig.add_result(read_back(rig, weight, Box::whole(weight.shape)));
+  });
+}
+
 TEST_P(Conformance, AProgramSurvivesTheDecommitOfItsWeights) {
   compare([](Rig& rig) {
     const Shape shape{5, 9};
@@ -41,6 +61,7 @@ TEST_P(Conformance, AProgramSurvivesTheDecommitOfItsWeights) {
                                   TensorView::contiguous(values.data(), Dtype::kF32, shape));
       rig.launch(3);
       region.decommit();
+      rig.suspend_and_resume();
     }
   });
 }
@@ -48,8 +69,10 @@ TEST_P(Conformance, AProgramSurvivesTheDecommitOfItsWeights) {
 // The digest depends on it.
 TEST_P(Conformance, WeightsReadBackWithTheSameRounding) {
   compare([](Rig& rig) {
-    for (const Weight& weight :
-         {rig.matrix(rig.compute(), 45, 70), rig.matrix(Dtype::kI8, 45, 70), rig.vector(70)}) {
+    std::vector<Weight> weights = {rig.vector(70)};
+    for (const Dtype dtype : tested_dtypes({rig.compute(), Dtype::kI8}))
+      weights.push_back(rig.matrix(dtype, 45, 70));
+    for (const Weight& weight : weights) {
       rig.add_result(read_back(rig, weight, Box::whole(weight.shape)));
       rig.add_result(read_back(rig, weight, Box::whole(weight.shape).narrow(0, 31, 9)));
     }
@@ -77,7 +100,8 @@ TEST_P(Conformance, BoxesAreWrittenFromAnyDtypeAndStrides) {
 // Sleep and the balancing of experts move weights as their bytes.
 TEST_P(Conformance, AWeightsBytesCanMove) {
   compare([](Rig& rig) {
-    for (Weight weight : {rig.matrix(rig.compute(), 45, 70), rig.matrix(Dtype::kI8, 45, 70)}) {
+    for (const Dtype dtype : tested_dtypes({rig.compute(), Dtype::kI8})) {
+      Weight weight = rig.matrix(dtype, 45, 70);
       const size_t bytes = rig.platform().weight_bytes(weight.dtype, weight.shape);
       weight.location = rig.upload(rig.download<std::byte>(weight.location, bytes));
       rig.add_result(read_back(rig, weight, Box::whole(weight.shape)));

@@ -104,7 +104,7 @@ TEST_P(Conformance, Experts) {
 }
 
 TEST_P(Conformance, ExpertsInInt8) {
-  compare_on(2, [](Rig& rig) { run_experts(rig, 2, Dtype::kI8); });
+  compare_in_int8(2, [](Rig& rig) { run_experts(rig, 2, Dtype::kI8); });
 }
 
 void on_tested_backend(int ranks,

@@ -11,7 +11,7 @@
 namespace lockstep::conformance {
 namespace {
 
-constexpr size_t kWeightCapacity = 4 << 20;
+constexpr size_t kWeightCapacity = 16 << 20;
 
 void expect_close(const std::vector<Rig::Result>& found, const std::vector<Rig::Result>& wanted) {
   ASSERT_EQ(found.size(), wanted.size());
@@ -52,6 +52,16 @@ std::unique_ptr<Platform> make_tested_platform(int rank) {
   if (entry == nullptr) fail<InvalidArgument>("no plugin has the platform {}", kName);
   const std::optional<std::string> devices = env("LOCKSTEP_TEST_DEVICES");
   return entry->create({.name = kName, .device = devices ? rank % std::stoi(*devices) : rank});
+}
+
+bool tested_platform_has(Dtype dtype) {
+  static const std::vector<Dtype> kDtypes = make_tested_platform()->traits().dtypes;
+  return std::ranges::count(kDtypes, dtype) > 0;
+}
+
+std::vector<Dtype> tested_dtypes(std::vector<Dtype> dtypes) {
+  std::erase_if(dtypes, std::not_fn(tested_platform_has));
+  return dtypes;
 }
 
 comm::GroupOptions tested_backend(Platform& platform) {
@@ -151,6 +161,16 @@ void Rig::launch(int rows) {
   launch({.tokens = tokens, .chunks = {&chunk, rows > 0 ? 1U : 0U}});
 }
 
+void Rig::suspend_and_resume() {
+  if (executable_->suspend()) executable_->resume();
+}
+
+void Conformance::compare_in_int8(int ranks, const std::function<void(Rig&)>& run) {
+  if (tested_platform_has(Dtype::kI8)) return compare_on(ranks, run);
+  EXPECT_THAT([] { make_tested_platform()->weight_bytes(Dtype::kI8, {1, 1}); },
+              testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr("int8")));
+}
+
 void Conformance::compare(const std::function<void(Rig&)>& run) {
   compare_rank(GetParam(), nullptr, run);
 }
@@ -159,7 +179,8 @@ void Conformance::compare_on(int ranks, const std::function<void(Rig&)>& run) {
   on_ranks(ranks, [&](comm::World& world) { compare_rank(GetParam(), &world, run); });
 }
 
-INSTANTIATE_TEST_SUITE_P(Platform, Conformance, testing::Values(Dtype::kF32, Dtype::kBF16),
+INSTANTIATE_TEST_SUITE_P(Platform, Conformance,
+                         testing::ValuesIn(tested_dtypes({Dtype::kF32, Dtype::kBF16})),
                          [](const auto& test) { return std::string(to_string(test.param)); });
 
 }  // namespace lockstep::conformance

@@ -24,6 +24,10 @@ inline constexpr int kMaxRows = 160;
 
 /// On the rank's own device, unless LOCKSTEP_TEST_DEVICES says that there are fewer.
 std::unique_ptr<Platform> make_tested_platform(int rank = 0);
+/// Whether its matrices may have that dtype.
+bool tested_platform_has(Dtype dtype);
+/// Those of the list that it has.
+std::vector<Dtype> tested_dtypes(std::vector<Dtype> dtypes);
 /// On its preferred backend, or on LOCKSTEP_TEST_BACKEND.
 comm::GroupOptions tested_backend(Platform& platform);
 
@@ -82,6 +86,8 @@ class Rig {
   void launch(const Batch& batch, std::optional<int64_t> rows = {});
   /// A batch of that many tokens, from one sequence.
   void launch(int rows);
+  /// What sleep does to the program, if the platform keeps it.
+  void suspend_and_resume();
 
   void add_result(Result result) { results_.push_back(std::move(result)); }
   const std::vector<Result>& results() const { return results_; }
@@ -110,9 +116,11 @@ class Rig {
 
 std::vector<int32_t> count_from(int32_t first, int64_t count);
 
-/// The parameter is the compute dtype.
+/// The parameter is the compute dtype: each that the platform has.
 class Conformance : public testing::TestWithParam<Dtype> {
  protected:
+  /// On a platform without int8, the case must be refused by name instead.
+  static void compare_in_int8(int ranks, const std::function<void(Rig&)>& run);
   static void compare(const std::function<void(Rig&)>& run);
   static void compare_on(int ranks, const std::function<void(Rig&)>& run);
 };

@@ -13,7 +13,7 @@ void launch_several(Rig& rig) {
 
 TEST_P(Conformance, EmbedGivesNegativeZeroForAnotherRanksToken) {
   compare([](Rig& rig) {
-    for (const Dtype dtype : {rig.compute(), Dtype::kI8}) {
+    for (const Dtype dtype : tested_dtypes({rig.compute(), Dtype::kI8})) {
       const Weight table = rig.matrix(dtype, 20, kWidth);
       rig.watch_float32(rig.recorder().embed({table, /*first_token=*/5}), kWidth, kExact);
     }
@@ -70,8 +70,26 @@ TEST_P(Conformance, LinearSumsInFloat32) {
   });
 }
 
-TEST_P(Conformance, LinearInInt8) {
+// In the order in which a platform may fuse them, and wider than it may work on at once.
+TEST_P(Conformance, AResidualItsNormAndAGatedMlp) {
   compare([](Rig& rig) {
+    constexpr int64_t kWide = 1100;
+    Recorder& r = rig.recorder();
+    const op::RmsNorm norm{rig.vector(kWide), 1e-6F};
+    const op::Linear gate{rig.matrix(rig.compute(), 21, kWide), rig.vector(21)};
+    const op::Linear up{rig.matrix(rig.compute(), 21, kWide), rig.vector(21)};
+    const Value a = rig.input(kWide);
+    const Value sum = r.add(a, rig.input(kWide));
+    const Value x = r.rms_norm(sum, norm);
+    const Value gated = r.linear(x, gate);
+    rig.watch(r.gated_silu(gated, r.linear(x, up)), 21);
+    rig.watch_float32(sum, kWide, kExact);
+    launch_several(rig);
+  });
+}
+
+TEST_P(Conformance, LinearInInt8) {
+  compare_in_int8(1, [](Rig& rig) {
     Recorder& r = rig.recorder();
     const Value x = r.cast(rig.input(kWidth));
     rig.watch_float32(r.linear(x, {rig.matrix(Dtype::kI8, 45, kWidth), rig.vector(45)}), 45,
@@ -109,6 +127,10 @@ TEST_P(Conformance, AdaptersApplyToTheirChunksAndToRowsSelectedFromThem) {
                                        {.first_row = 6, .rows = 1, .adapter = 108}};
     const std::vector<int32_t> outputs = {6, 5, 4, 2, 1, 1, 0};
     rig.launch({.tokens = count_from(0, 7), .chunks = chunks, .output_rows = outputs});
+    const std::vector<Chunk> long_chunks = {{.first_row = 0, .rows = 90, .adapter = 103},
+                                            {.first_row = 90, .rows = 10, .adapter = 108}};
+    const std::vector<int32_t> all = count_from(0, 100);
+    rig.launch({.tokens = all, .chunks = long_chunks, .output_rows = all});
   });
 }
 

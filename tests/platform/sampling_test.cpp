@@ -113,6 +113,55 @@ TEST_P(Conformance, Sample) {
   compare([](Rig& rig) { run_samples(rig, 1); });
 }
 
+// A platform may give a real model's rows more threads.
+TEST_P(Conformance, SampleFromALargeVocabulary) {
+  compare([](Rig& rig) {
+    constexpr int kLarge = 20'011;
+    const Value logits = rig.recorder().gather_rows(rig.upload(rig.random(kLarge, 3)), kLarge);
+    const op::Sample sample{rig.memory(3 * sizeof(SampleResult)), rig.memory(1 << 16)};
+    rig.recorder().sample({logits}, sample);
+    const std::vector<SampleRow> rows = {
+        {.temperature = 0.8F, .top_p = 0.95F, .uniform = 0.7, .wants_logprobs = true},
+        {.temperature = 1,
+         .top_k = 50,
+         .uniform = 0.2,
+         .wants_logprobs = true,
+         .top_logprobs = 1500},
+        {.temperature = 0}};
+    rig.launch({.samples = rows});
+    read_samples(rig, sample, rows);
+  });
+}
+
+// What lets a step be queued before the host has seen the last one's tokens.
+TEST_P(Conformance, TokensAndTheirHistoryPassThroughSlots) {
+  if (!make_tested_platform()->traits().runs_ahead) GTEST_SKIP() << "it does not run ahead";
+  compare_on(2, [](Rig& rig) {
+    Recorder& r = rig.recorder();
+    const Location slots = rig.upload(std::vector<TokenSlot>(4));
+    const Value logits = r.gather_rows(rig.upload(rig.random(kVocabulary)), kVocabulary);
+    const Value own = r.all_to_all(logits, {kVocabulary, kVocabulary});
+    const op::Sample sample{rig.memory(4 * sizeof(SampleResult)), rig.memory(8), slots};
+    r.keep_tokens(r.join_rows(r.sample_tokens({own}, sample)), slots);
+    std::vector<SampleRow> rows(3, {.temperature = 1, .uniform = 0.3, .history = 5, .seed = 9});
+    rows[0].slot = 3;
+    rows[2].slot = 1;
+    rows[2].history = 6;
+    for (int step = 0; step < 3; ++step) {
+      rig.launch({.samples = rows});
+      rows[0].follows_slot = rows[2].follows_slot = true;
+    }
+    for (const auto [history, token] : rig.download<TokenSlot>(slots, 4))
+      rig.add_result({{static_cast<float>(history >> 40), static_cast<float>(token)}, kExact});
+  });
+  compare([](Rig& rig) {
+    const Location slots = rig.upload(std::vector<TokenSlot>{{.token = 7}, {.token = 2}, {}});
+    rig.watch_float32(rig.recorder().embed({rig.matrix(rig.compute(), 9, 5), 0, slots}), 5, kExact);
+    const std::vector<TokenId> tokens = {token_in_slot(1), 4, token_in_slot(0), token_in_slot(2)};
+    rig.launch({.tokens = tokens});
+  });
+}
+
 TEST_P(Conformance, SampleAfterAProcessor) {
   compare([](Rig& rig) { run_samples(rig, 2); });
 }

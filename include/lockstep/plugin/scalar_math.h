@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 #include <numbers>
@@ -9,6 +11,12 @@
 /// Made of IEEE's basic operations only, since libm's last bit differs between hosts. Compile them
 /// without contraction.
 namespace lockstep {
+
+/// Never 0 or infinite, so that no product with a logit is NaN.
+constexpr float inverse_temperature(float temperature) {
+  if (temperature == 0) return 1;
+  return std::clamp(1 / temperature, FLT_MIN, FLT_MAX);
+}
 
 /// For a finite x > 0.
 LOCKSTEP_PORTABLE inline double natural_log(double x) {

@@ -1,0 +1,382 @@
+#include "kernels/arithmetic.h"
+#include "kernels/attention.h"
+
+namespace lockstep::gpu {
+namespace {
+
+// The state of a softmax. Its weights are 2^(score - shift), and the shift is a whole number, so
+// that every rescaling is exact.
+struct Softmax {
+  float shift = -1e30F;  // Finite, so that a masked score less the shift is no NaN.
+  float total = 0;
+};
+
+// Adds a span to those before it: first their softmax, and then each sum with operator().
+struct Merge {
+  float earlier_factor;
+  float span_factor;
+
+  LOCKSTEP_DEVICE Merge(Softmax& earlier, Softmax span) {
+    const float shift = maximum(earlier.shift, span.shift);
+    earlier_factor = two_to_the(earlier.shift - shift);
+    span_factor = two_to_the(span.shift - shift);
+    earlier = {shift, (*this)(earlier.total, span.total)};
+  }
+
+  LOCKSTEP_DEVICE float operator()(float earlier, float span) const {
+    return fmaf(span, span_factor, earlier * earlier_factor);
+  }
+};
+
+struct Query {
+  int row = 0;
+  int head = 0;
+  int last_key = -1;  // Below 0 where the tile has no query.
+  bool is_complete = false;
+};
+
+LOCKSTEP_DEVICE Query find_query(const Attention& a, const AttentionItem& item, int kv_head,
+                                 int i) {
+  if (i >= item.queries.count) return {};
+  const int index = item.queries.first + i;
+  const int group_start = kv_head * a.group_size - a.first_head;
+  const int head = greater(group_start, 0) + index % a.queries_per_row();
+  if (head >= lesser(group_start + a.group_size, a.heads)) return {};
+  const int row = a.work->members[item.first_member + index / a.queries_per_row()];
+  return {row, head, a.is_causal ? a.step->positions[row] : item.end_key - 1};
+}
+
+LOCKSTEP_DEVICE void fetch_query(Vector<Bf16>* to, const Attention& a, const Query& query, int at) {
+  const Bf16* head = a.queries.row<Bf16>(query.row) + query.head * a.query_stride;
+  const int width = query.last_key >= 0 ? a.cache.shape.head_dim : 0;
+  if (a.query_stride % 8 == 0) return fetch_vector(to, head, at, width);
+  for (int i = 0; i < 8; ++i) to->at[i] = at + i < width ? head[at + i] : Bf16{0};
+}
+
+LOCKSTEP_DEVICE void store_output(const Attention& a, const Query& query, int column, float sum,
+                                  float inverse_total) {
+  if (column >= a.cache.value_dim()) return;
+  a.out.row<Bf16>(query.row)[query.head * a.out_stride + column] = to_bf16(sum * inverse_total);
+}
+
+// Four warps share the loads of a KV block. Each takes 16 queries and kWarpValues of the columns.
+template <int kKeyDim, int kWarpValues, int kWarpsAcross, bool kIsLatent, int kStages, int kBlocks>
+struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
+  using AttentionKernel::Kernel::kThreads;
+  static constexpr int kQueries = 16 * 4 / kWarpsAcross;
+  static constexpr int kValueDim = kWarpValues * kWarpsAcross;
+  static constexpr int kVectors = kKeyDim / 8;
+  static constexpr int kGroups = kWarpValues / 8;
+  static constexpr int kPartialFloats = kValueDim + 4;  // The sums, and then their Softmax.
+  static constexpr bool kHoldsQueries = kKeyDim <= 128;
+  static constexpr int kStageLines = kIsLatent ? kBlockTokens : 2 * kBlockTokens;
+
+  struct Shared {
+    Line<kKeyDim> queries[kQueries];
+    Line<kKeyDim> blocks[kStages][kStageLines];
+    Query tile[kQueries];
+  };
+  static_assert(sizeof(Shared) <= kMaxSharedBytes);
+
+  // A lane's part of one item. It has two queries, eight apart: the "halves".
+  struct Walk {
+    const Attention& a;
+    Shared& shared;
+    int first_query;
+    int first_column;
+    int last_keys[2];
+    uint32_t queries[kHoldsQueries ? kKeyDim / 16 : 1][4];
+    float sums[kGroups][4] = {};
+    Softmax span[2];
+    Softmax merged[2];
+
+    // Blocks start at different warps, so that those of one multiprocessor use all its cores.
+    LOCKSTEP_DEVICE Walk(const Attention& attention, Shared& memory)
+        : a(attention),
+          shared(memory),
+          first_query((warp_index() + block_index()) % 4 / kWarpsAcross * 16),
+          first_column((warp_index() + block_index()) % kWarpsAcross * kWarpValues),
+          last_keys{query(0).last_key, query(1).last_key} {}
+
+    LOCKSTEP_DEVICE const Query& query(int half) const {
+      return shared.tile[first_query + lane_index() / 4 + 8 * half];
+    }
+
+    LOCKSTEP_DEVICE int column(int group) const {
+      return first_column + 8 * group + lane_index() % 4 * 2;
+    }
+
+    LOCKSTEP_DEVICE void load_queries(uint32_t (&out)[4], int step) const {
+      const int lane = lane_index();
+      load_matrices(out, &shared.queries[first_query + lane % 16][2 * step + lane / 16]);
+    }
+
+    LOCKSTEP_DEVICE void hold_queries() {
+      if constexpr (kHoldsQueries) {
+        LOCKSTEP_UNROLL
+        for (int step = 0; step < kKeyDim / 16; ++step) load_queries(queries[step], step);
+      }
+    }
+
+    LOCKSTEP_DEVICE void score(float (&scores)[4][4], const Line<kKeyDim>* keys) {
+      const int lane = lane_index();
+      LOCKSTEP_UNROLL
+      for (int step = 0; step < kKeyDim / 16; ++step) {
+        uint32_t(&q)[4] = queries[kHoldsQueries ? step : 0];
+        if constexpr (!kHoldsQueries) load_queries(q, step);
+        LOCKSTEP_UNROLL
+        for (int j = 0; j < 2; ++j) {
+          uint32_t k[4];
+          load_matrices(k, &keys[16 * j + lane / 16 * 8 + lane % 8][2 * step + lane / 8 % 2]);
+          mma(scores[2 * j], q, k[0], k[1]);
+          mma(scores[2 * j + 1], q, k[2], k[3]);
+        }
+      }
+    }
+
+    // Masked keys get the weight 0, and a block of them leaves every bit of the state as it is.
+    LOCKSTEP_DEVICE void weigh(uint32_t (&weights)[2][4], float (&scores)[4][4], int first_key,
+                               int half) {
+      float best = -INFINITY;
+      LOCKSTEP_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        float& x = scores[i / 2][2 * half + i % 2];
+        const int key = first_key + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+        x = key <= last_keys[half] ? x * (a.scale * kLog2E) : -INFINITY;
+        best = maximum(best, x);
+      }
+      best = maximum(best, shuffle_xor(best, 1));
+      best = maximum(best, shuffle_xor(best, 2));
+      const float shift = maximum(span[half].shift, ceilf(best));
+      const float factor = two_to_the(span[half].shift - shift);
+      float total = span[half].total * factor;
+      LOCKSTEP_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        const uint32_t pair = pack_bf16(two_to_the(scores[j][2 * half] - shift),
+                                        two_to_the(scores[j][2 * half + 1] - shift));
+        weights[j / 2][j % 2 * 2 + half] = pair;
+        total += float_of(pair << 16) + float_of(pair & 0xffff0000);
+      }
+      span[half] = {shift, total};
+      LOCKSTEP_UNROLL
+      for (int i = 0; i < 2 * kGroups; ++i) sums[i / 2][2 * half + i % 2] *= factor;
+    }
+
+    LOCKSTEP_DEVICE void take_block(const Line<kKeyDim>* keys, int first_key) {
+      if (ballot(first_key <= greater(last_keys[0], last_keys[1])) == 0) return;
+      float scores[4][4] = {};
+      score(scores, keys);
+      uint32_t weights[2][4];
+      weigh(weights, scores, first_key, 0);
+      weigh(weights, scores, first_key, 1);
+
+      const Line<kKeyDim>* values = keys + (kStageLines - kBlockTokens) + lane_index() % 16;
+      LOCKSTEP_UNROLL
+      for (int i = 0; i < kGroups; ++i) {
+        const int step = i / (kGroups / 2);
+        const int group = i % (kGroups / 2) * 2;
+        uint32_t v[4];
+        load_matrices_transposed(v,
+                                 &values[16 * step][first_column / 8 + group + lane_index() / 16]);
+        mma(sums[group], weights[step], v[0], v[1]);
+        mma(sums[group + 1], weights[step], v[2], v[3]);
+      }
+    }
+
+    // Four lanes each have a part of a query's total.
+    LOCKSTEP_DEVICE Softmax end_span(int half) {
+      Softmax whole = span[half];
+      span[half] = {};
+      whole.total += shuffle_xor(whole.total, 1);
+      whole.total += shuffle_xor(whole.total, 2);
+      return whole;
+    }
+
+    LOCKSTEP_DEVICE void store_partials(int span_index) {
+      LOCKSTEP_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const Softmax softmax = end_span(half);
+        if (last_keys[half] < 0) continue;
+        float* partial = partial_of(a, query(half), span_index);
+        LOCKSTEP_UNROLL
+        for (int i = 0; i < 2 * kGroups; ++i)
+          partial[column(i / 2) + i % 2] = sums[i / 2][2 * half + i % 2];
+        if (column(0) != 0) continue;
+        partial[kValueDim] = softmax.shift;
+        partial[kValueDim + 1] = softmax.total;
+      }
+    }
+
+    // Between spans the merged sums wait in the L2 cache, which costs no registers.
+    LOCKSTEP_DEVICE void merge_span(bool is_first, bool is_last) {
+      const Merge merges[2] = {{merged[0], end_span(0)}, {merged[1], end_span(1)}};
+      const float inverses[2] = {1 / merged[0].total, 1 / merged[1].total};
+      Vector<float>* totals = reinterpret_cast<Vector<float>*>(a.totals) +
+                              block_index() * kGroups * kThreads + thread_index();
+      if (greater(last_keys[0], last_keys[1]) < 0) return;
+      LOCKSTEP_UNROLL
+      for (int group = 0; group < kGroups; ++group) {
+        Vector<float> total = is_first ? Vector<float>{} : totals[group * kThreads];
+        LOCKSTEP_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          total.at[i] = merges[i / 2](total.at[i], sums[group][i]);
+          sums[group][i] = 0;
+          if (is_last && last_keys[i / 2] >= 0)
+            store_output(a, query(i / 2), column(group) + i % 2, total.at[i], inverses[i / 2]);
+        }
+        if (!is_last) totals[group * kThreads] = total;
+      }
+    }
+  };
+
+  // Loads an item's KV blocks in order, with zeros for the slots that may be unwritten.
+  struct Loader {
+    const Attention& a;
+    const AttentionItem& item;
+    int kv_head;
+    int key = item.first_key;
+    int block = find_block();  // Looked up one turn early, so that no copy waits for the table.
+
+    LOCKSTEP_DEVICE int find_block() const {
+      if (!a.is_causal || key >= item.end_key) return key / kBlockTokens;
+      return a.step->block_table[item.table_offset + key / kBlockTokens];
+    }
+
+    LOCKSTEP_DEVICE void start_next(Line<kKeyDim>* lines) {
+      if (key < item.end_key) {
+        const Bf16* rows = a.cache.key(block, kv_head, 0);
+        LOCKSTEP_UNROLL
+        for (int turn = 0; turn < kStageLines * kVectors / kThreads; ++turn) {
+          const int i = turn * kThreads + thread_index();
+          const int line = i / kVectors;
+          const int width = key + line % kBlockTokens < item.end_key ? a.cache.shape.head_dim : 0;
+          fetch_vector(&lines[line][i % kVectors], rows + line * a.cache.stride(), i % kVectors * 8,
+                       width);
+        }
+      }
+      commit_copies();
+      key += kBlockTokens;
+      block = find_block();
+    }
+  };
+
+  static LOCKSTEP_DEVICE float* partial_of(const Attention& a, const Query& query, int span) {
+    const int64_t partial = a.work->first_partials[query.row] + span;
+    return a.partials + (partial * a.heads + query.head) * kPartialFloats;
+  }
+
+  static LOCKSTEP_DEVICE void merge_partials(const Attention& a, const Query& query, int vector) {
+    const auto* partial = reinterpret_cast<const Vector<float>*>(partial_of(a, query, 0));
+    const int64_t stride = a.heads * (kPartialFloats / 4);
+    Softmax merged;
+    Vector<float> total = {};
+    LOCKSTEP_UNROLL_8
+    for (int span = 0; span <= query.last_key / kSpanKeys; ++span) {
+      const Vector<float> softmax = load_fresh(partial + span * stride + kValueDim / 4);
+      const Vector<float> sums = load_fresh(partial + span * stride + vector);
+      const Merge merge(merged, {softmax.at[0], softmax.at[1]});
+      LOCKSTEP_UNROLL
+      for (int i = 0; i < 4; ++i) total.at[i] = merge(total.at[i], sums.at[i]);
+    }
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < 4; ++i)
+      store_output(a, query, 4 * vector + i, total.at[i], 1 / merged.total);
+  }
+
+  // The block that brings a query's last missing span merges them all, which saves a launch.
+  static LOCKSTEP_DEVICE void merge_if_complete(const Attention& a, Shared& shared, int queries) {
+    fence();
+    sync_block();
+    if (thread_index() < queries && shared.tile[thread_index()].last_key >= 0) {
+      Query& query = shared.tile[thread_index()];
+      uint32_t* arrivals = a.arrivals + query.row * a.heads + query.head;
+      query.is_complete = static_cast<int>(atomic_add(arrivals, 1)) == query.last_key / kSpanKeys;
+      if (query.is_complete) *arrivals = 0;
+      fence();
+    }
+    sync_block();
+    constexpr int kEach = kValueDim / 4;
+    for (int i = thread_index(); i < queries * kEach; i += kThreads) {
+      const Query query = shared.tile[i / kEach];
+      if (query.is_complete) merge_partials(a, query, i % kEach);
+    }
+  }
+
+  static LOCKSTEP_DEVICE void run_item(const Attention& a, const AttentionItem& item, int kv_head) {
+    Shared& shared = shared_memory<Shared>();
+    Loader loader{a, item, kv_head};
+    if (thread_index() < kQueries)
+      shared.tile[thread_index()] = find_query(a, item, kv_head, thread_index());
+    sync_block();
+    for (int i = thread_index(); i < kQueries * kVectors; i += kThreads) {
+      fetch_query(&shared.queries[i / kVectors][i % kVectors], a, shared.tile[i / kVectors],
+                  i % kVectors * 8);
+    }
+    for (int stage = 0; stage < kStages - 1; ++stage) loader.start_next(shared.blocks[stage]);
+
+    Walk walk(a, shared);
+    for (int turn = 0, key = item.first_key; key < item.end_key; ++turn, key += kBlockTokens) {
+      wait_copies<kStages - 2>();
+      sync_block();
+      loader.start_next(shared.blocks[(turn + kStages - 1) % kStages]);
+      if (turn == 0) walk.hold_queries();
+      walk.take_block(shared.blocks[turn % kStages], key);
+      const bool is_last = key + kBlockTokens >= item.end_key;
+      if (!item.is_split && (is_last || (key + kBlockTokens) % kSpanKeys == 0))
+        walk.merge_span(key < kSpanKeys, is_last);
+    }
+    if (item.is_split) {
+      walk.store_partials(item.first_key / kSpanKeys);
+      merge_if_complete(a, shared, item.queries.count);
+    }
+    sync_block();
+  }
+
+  static LOCKSTEP_DEVICE void run(const Attention& a) {
+    const int kv_heads = a.cache.shape.heads;
+    for (int task = block_index(); task < a.work->count * kv_heads; task += block_count()) {
+      const AttentionItem item = a.work->items[task / kv_heads];
+      run_item(a, item, task % kv_heads);
+    }
+  }
+};
+
+template <typename Visit>
+void with_kernel(const KvShape& shape, const Visit& visit) {
+  const int keys = shape.head_dim;
+  if (shape.latent_dim > 0) {
+    if (keys <= 64) return visit(AttentionKernel<64, 16, 4, true, 3, 4>());
+    if (keys <= 576 && shape.latent_dim <= 512)
+      return visit(AttentionKernel<576, 128, 4, true, 2, 2>());
+    throw InvalidArgument(
+        "the platform cuda takes latents up to 512 wide, and 576 with their keys");
+  }
+  if (keys <= 32) return visit(AttentionKernel<32, 32, 1, false, 4, 4>());
+  if (keys <= 64) return visit(AttentionKernel<64, 64, 1, false, 4, 3>());
+  if (keys <= 128) return visit(AttentionKernel<128, 128, 1, false, 3, 2>());
+  if (keys <= 256) return visit(AttentionKernel<256, 128, 2, false, 2, 2>());
+  throw InvalidArgument("the platform cuda takes a head_dim up to 256, not " +
+                        std::to_string(keys));
+}
+
+}  // namespace
+
+AttentionShape shape_of(const Driver& driver, const Attention& attention) {
+  AttentionShape shape;
+  with_kernel(attention.cache.shape, [&]<typename K>(K) {
+    const int blocks = K::kResidentBlocks * driver.properties().multiprocessors;
+    shape = {.tile_queries = K::kQueries,
+             .blocks = blocks,
+             .totals_bytes = sizeof(Vector<float>) * blocks * K::kGroups * K::kThreads,
+             .partial_bytes = sizeof(float) * attention.heads * K::kPartialFloats};
+  });
+  return shape;
+}
+
+void attend(Driver& driver, const Attention& attention) {
+  with_kernel(attention.cache.shape, [&]<typename K>(K) {
+    launch<K>(driver, shape_of(driver, attention).blocks, attention, sizeof(typename K::Shared));
+  });
+}
+
+}  // namespace lockstep::gpu

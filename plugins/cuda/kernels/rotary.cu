@@ -1,0 +1,130 @@
+#include <lockstep/plugin/scalar_math.h>
+
+#include "kernels/arithmetic.h"
+#include "kernels/rotary.h"
+
+namespace lockstep::gpu {
+namespace {
+
+struct AnglesKernel : Kernel<128> {
+  static LOCKSTEP_DEVICE void run(const Angles& a) {
+    const int half = a.out.width / 2;
+    const int index = block_index() * kThreads + thread_index();
+    const int row = index / half;
+    const int i = index % half;
+    if (row >= a.step->inputs.all.count) return;
+    const auto position = static_cast<float>(a.step->positions[row]);
+    const CosineSine angle = cosine_sine(position * a.frequencies[i]);
+    a.out.row<float>(row)[i] = static_cast<float>(angle.cosine) * a.scale;
+    a.out.row<float>(row)[half + i] = static_cast<float>(angle.sine) * a.scale;
+  }
+};
+
+// One head of a row, after its norm. A warp works on it.
+struct NormedHead {
+  const float* x;
+  int width;
+  const float* scale;
+  float inverse = 1;
+
+  LOCKSTEP_DEVICE NormedHead(const float* values, int count, HeadNorm norm = {})
+      : x(values), width(count), scale(norm.scale) {
+    if (scale == nullptr) return;
+    float squares = 0;
+    for (int i = lane_index(); i < width; i += kLanes) squares = fmaf(x[i], x[i], squares);
+    inverse = inverse_root(warp_reduce(squares, Sum()), width, norm.epsilon);
+  }
+
+  LOCKSTEP_DEVICE float at(int i) const {
+    return scale != nullptr ? x[i] * inverse * scale[i] : x[i];
+  }
+
+  LOCKSTEP_DEVICE void store(Bf16* out) const {
+    for (int i = lane_index(); i < width; i += kLanes) out[i] = to_bf16(at(i));
+  }
+
+  // Neighbours end up half a head apart, in queries and keys alike, which no score notices.
+  LOCKSTEP_DEVICE void rotate(Bf16* out, const float* angles, bool pairs_neighbours = false) const {
+    if (angles == nullptr) return store(out);
+    const int half = width / 2;
+    for (int i = lane_index(); i < half; i += kLanes) {
+      const float a = at(pairs_neighbours ? 2 * i : i);
+      const float b = at(pairs_neighbours ? 2 * i + 1 : half + i);
+      out[i] = to_bf16(fmaf(a, angles[i], -b * angles[half + i]));
+      out[half + i] = to_bf16(fmaf(b, angles[i], a * angles[half + i]));
+    }
+  }
+};
+
+constexpr int kHeadsInBlock = 4;
+
+LOCKSTEP_DEVICE int head_task() { return block_index() * kHeadsInBlock + warp_index(); }
+
+LOCKSTEP_DEVICE Bf16* key_of_row(const KvView& cache, const Step& step, int row, int head) {
+  return cache.key(step.kv_blocks[row], head, step.positions[row] % kBlockTokens);
+}
+
+struct KvWriteKernel : Kernel<kHeadsInBlock * kLanes> {
+  static constexpr int tasks_in_row(const KvWrite& w) {
+    return w.queries.width / w.cache.shape.head_dim + w.cache.shape.heads;
+  }
+
+  static LOCKSTEP_DEVICE void run(const KvWrite& w) {
+    const int row = head_task() / tasks_in_row(w);
+    if (row >= w.step->inputs.all.count) return;
+    const int dim = w.cache.shape.head_dim;
+    const int head = head_task() % tasks_in_row(w);
+    const float* angles = w.angles.data != nullptr ? w.angles.row<float>(row) : nullptr;
+    if (head >= w.cache.shape.heads) {
+      const int column = (head - w.cache.shape.heads) * dim;
+      NormedHead(w.queries.row<float>(row) + column, dim, w.query_norm)
+          .rotate(w.out.row<Bf16>(row) + column, angles);
+      return;
+    }
+    Bf16* key = angles != nullptr ? key_of_row(w.cache, *w.step, row, head)
+                                  : w.cache.key(row / kBlockTokens, head, row % kBlockTokens);
+    NormedHead(w.keys.row<float>(row) + head * dim, dim, w.key_norm).rotate(key, angles);
+    NormedHead(w.values.row<float>(row) + head * dim, dim).store(key + w.cache.value_offset());
+  }
+};
+
+struct LatentWriteKernel : Kernel<kHeadsInBlock * kLanes> {
+  static LOCKSTEP_DEVICE void run(const LatentWrite& w) {
+    const int row = head_task() / (w.heads + 1);
+    if (row >= w.step->inputs.all.count) return;
+    const int head = head_task() % (w.heads + 1);
+    const int latent_dim = w.cache.shape.latent_dim;
+    const int rotary_dim = w.cache.shape.head_dim - latent_dim;
+    const float* angles = w.angles.row<float>(row);
+    if (head == w.heads) {
+      const float* x = w.keys.row<float>(row);
+      Bf16* key = key_of_row(w.cache, *w.step, row, 0);
+      NormedHead(x, latent_dim, w.latent_norm).store(key);
+      NormedHead(x + latent_dim, rotary_dim).rotate(key + latent_dim, angles, w.rotates_neighbours);
+      return;
+    }
+    const float* x = w.queries.row<float>(row) + head * (w.plain_dim + rotary_dim);
+    NormedHead(x, w.plain_dim).store(w.plain.row<Bf16>(row) + head * padded(w.plain_dim));
+    Bf16* rotated = w.absorbed.row<Bf16>(row) + head * w.cache.stride() + latent_dim;
+    NormedHead(x + w.plain_dim, rotary_dim).rotate(rotated, angles, w.rotates_neighbours);
+  }
+};
+
+}  // namespace
+
+void compute_angles(Driver& driver, const Angles& angles, int rows) {
+  const int64_t threads = int64_t{rows} * (angles.out.width / 2);
+  launch<AnglesKernel>(driver, ceil_div(threads, AnglesKernel::kThreads), angles);
+}
+
+void write_kv(Driver& driver, const KvWrite& write, int rows) {
+  const int64_t tasks = int64_t{rows} * KvWriteKernel::tasks_in_row(write);
+  launch<KvWriteKernel>(driver, ceil_div(tasks, kHeadsInBlock), write);
+}
+
+void write_latent(Driver& driver, const LatentWrite& write, int rows) {
+  launch<LatentWriteKernel>(driver, ceil_div(int64_t{rows} * (write.heads + 1), kHeadsInBlock),
+                            write);
+}
+
+}  // namespace lockstep::gpu

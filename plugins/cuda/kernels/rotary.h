@@ -1,0 +1,55 @@
+#pragma once
+
+#include "kernels/kv_cache.h"
+
+/// The kernels that prepare queries and fill the KV cache. `rows` bounds the batch's.
+namespace lockstep::gpu {
+
+struct Angles {
+  const Step* step = nullptr;
+  const float* frequencies = nullptr;
+  float scale = 1;
+  Matrix out;
+};
+
+void compute_angles(Driver& driver, const Angles& angles, int rows);
+
+/// No norm if it has no scale.
+struct HeadNorm {
+  const float* scale = nullptr;
+  float epsilon = 0;
+};
+
+/// op::RotaryKvWrite. Without angles nothing turns, and the rows fill the cache's blocks in order.
+struct KvWrite {
+  const Step* step = nullptr;
+  KvView cache;
+  Matrix queries;
+  Matrix keys;
+  Matrix values;
+  Matrix angles;
+  HeadNorm query_norm;
+  HeadNorm key_norm;
+  Matrix out;
+};
+
+void write_kv(Driver& driver, const KvWrite& write, int rows);
+
+/// The first part of op::LatentAttention: it writes the cache, and takes each query apart.
+struct LatentWrite {
+  const Step* step = nullptr;
+  KvView cache;
+  Matrix queries;
+  Matrix keys;
+  Matrix angles;
+  HeadNorm latent_norm;
+  int heads = 0;
+  int plain_dim = 0;
+  bool rotates_neighbours = true;
+  Matrix plain;     ///< The plain parts, each head's padded.
+  Matrix absorbed;  ///< Heads like the cache's rows, of which it fills the rotated ends.
+};
+
+void write_latent(Driver& driver, const LatentWrite& write, int rows);
+
+}  // namespace lockstep::gpu

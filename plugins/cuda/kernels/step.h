@@ -1,0 +1,71 @@
+#pragma once
+
+#include <lockstep/plugin/batch.h>
+
+#include "runtime/driver.h"
+
+namespace lockstep::gpu {
+
+/// A value of a program, in the device's memory. Whoever uses it knows the element's type.
+struct Matrix {
+  std::byte* data = nullptr;
+  int stride = 0;  ///< In elements.
+  int width = 0;
+
+  template <typename T>
+  constexpr T* row(int64_t index) const {
+    return static_cast<T*>(static_cast<void*>(data)) + index * stride;
+  }
+};
+
+struct RowRange {
+  int32_t first = 0;
+  int32_t count = 0;
+};
+
+/// A rank's share of some rows, as ValueType::own_rows has it.
+constexpr RowRange own_share(int rows, int ranks, int rank) {
+  return {rank * (rows / ranks) + lesser(rank, rows % ranks),
+          rows / ranks + (rank < rows % ranks ? 1 : 0)};
+}
+
+/// Rows that are multiplied by one matrix of a table: at most a tile of them.
+struct RowJob {
+  int32_t factor = 0;
+  RowRange entries;  ///< Of RowJobs::rows.
+};
+
+struct RowJobs {
+  uint32_t count = 0;
+  const RowJob* jobs = nullptr;
+  const int32_t* rows = nullptr;
+};
+
+/// Of either all tokens or samples, or those that Batch::output_rows names.
+struct RowSet {
+  RowRange all;
+  RowRange own;
+  RowJobs adapted;
+};
+
+/// A Batch as kernels see it. It lies at a fixed address, so that a graph serves any batch that
+/// fits its grids: those are for a padded number of rows, and blocks past the real number leave.
+struct Step {
+  RowSet inputs;
+  RowSet outputs;
+  uint32_t number = 0;  ///< Counts a program's launches.
+
+  const TokenId* tokens = nullptr;
+  const int32_t* positions = nullptr;
+  const int32_t* kv_blocks = nullptr;  ///< For each token, the block that it is written to.
+  const int32_t* block_table = nullptr;
+  const int32_t* source_rows = nullptr;  ///< Null if the batch has none.
+  const int32_t* output_rows = nullptr;
+
+  const SampleRow* samples = nullptr;
+  const int64_t* rooms = nullptr;  ///< For each own sample, where its log-probabilities start.
+  const LogitAdjustment* adjustments = nullptr;
+  const TokenId* listed_tokens = nullptr;
+};
+
+}  // namespace lockstep::gpu

@@ -1,0 +1,148 @@
+#include "platform.h"
+
+#include "peers/backend.h"
+#include "program/executable.h"
+#include "program/ops.h"
+#include "runtime/tensor_io.h"
+#include "self_check.h"
+
+namespace lockstep::gpu {
+namespace {
+
+class CudaPlatform final : public Platform {
+ public:
+  explicit CudaPlatform(std::unique_ptr<Driver> driver)
+      : resources_(std::move(driver)), stream_(*resources_.stream), io_(resources_.stream) {}
+
+  PlatformTraits traits() const override {
+    return {.keeps_same_bits = true,
+            .device = io_.device(),
+            .backend = kBackendName,
+            .dtypes = {Dtype::kBF16},
+            .device_id = driver().properties().uuid,
+            .runs_ahead = true,
+            .commits_at_start = true,
+            .step_tokens = 8192,
+            .head_rows = 256};
+  }
+
+  std::vector<std::string> kernel_sets() const override {
+    return {driver().properties().kernel_set};
+  }
+
+  void use_kernel_set(const std::string& /*name*/) override {
+    if (const std::optional<std::string> fault = find_fault(*this)) {
+      throw ModelError("the platform cuda failed its own check on the " +
+                       driver().properties().name + ", and will not serve: " + *fault);
+    }
+  }
+
+  size_t available_memory() const override { return driver().free_memory(); }
+
+  Buffer reserve(MemoryTag /*tag*/, size_t bytes) override {
+    return buffers().add(std::make_unique<Mapping>(resources_.stream, bytes));
+  }
+
+  void commit(Location start, size_t bytes) override {
+    buffers().at(start.buffer).grow_to(start.offset + bytes);
+  }
+
+  void decommit(Buffer buffer) override {
+    buffers().at(buffer).decommit();
+    io_.free_staging();
+  }
+
+  void release(Buffer buffer) noexcept override { buffers().remove(buffer); }
+
+  void copy(Location destination, Location source, size_t bytes) override {
+    const Stream::Blocking blocking(stream_);
+    if (bytes > 0) driver().copy(buffers().address(destination), buffers().address(source), bytes);
+  }
+
+  void upload(Location destination, std::span<const std::byte> source) override {
+    stream_.upload(buffers().address(destination), source);
+  }
+
+  void download(std::span<std::byte> destination, Location source) override {
+    stream_.download(destination, buffers().address(source));
+  }
+
+  std::unique_ptr<Download> start_download(Location source, size_t bytes) override {
+    return stream_.start_download(buffers().address(source), bytes);
+  }
+
+  size_t weight_bytes(Dtype dtype, const Shape& shape) const override {
+    if (dtype == Dtype::kI8) refuse(dtype);
+    const int64_t rows = shape.ndim() == 1 ? 1 : shape[0];
+    const size_t row_bytes =
+        padded(shape[shape.ndim() - 1]) * size_of(stored_dtype(dtype, shape.ndim()));
+    return round_up(rows * row_bytes, kAlignment);
+  }
+
+  size_t kv_block_bytes(const KvShape& shape) const override {
+    if (shape.dtype != Dtype::kBF16) refuse(shape.dtype);
+    return KvView::block_bytes(shape);
+  }
+
+  void write_weight(const Weight& weight, const Box& box, const TensorView& values) override {
+    io_.copy(values, slice(view_of(weight), box), weight.dtype == Dtype::kBF16);
+  }
+
+  void read_weight(const Weight& weight, const Box& box, const TensorView& values) override {
+    io_.copy(slice(view_of(weight), box), values);
+  }
+
+  Inspection inspect(const TensorView& values, Dtype dtype, const FingerprintKeys& keys) override {
+    return io_.inspect(values, dtype, keys);
+  }
+
+  size_t scratch_bytes(const Program& program, bool eager) const override {
+    return executable_bytes(resources_, program, eager);
+  }
+
+  std::unique_ptr<Executable> compile(const Program& program,
+                                      const CompileOptions& options) override {
+    return make_executable(resources_, program, options);
+  }
+
+  void synchronize() override { stream_.synchronize(); }
+  std::optional<Roofline> measure_roofline() override { return measure_device(resources_.stream); }
+
+  std::unique_ptr<Backend> create_backend(const BackendRequest& request) override {
+    return request.name == kBackendName ? make_backend(resources_.stream, request) : nullptr;
+  }
+
+ private:
+  Driver& driver() const { return stream_.driver(); }
+  Buffers& buffers() { return resources_.buffers; }
+
+  TensorView view_of(const Weight& weight) {
+    const Shape& shape = weight.shape;
+    TensorView view = io_.view_of(buffers().address(weight.location),
+                                  stored_dtype(weight.dtype, shape.ndim()), shape);
+    if (shape.ndim() == 2) view.strides[0] = padded(shape[1]);
+    return view;
+  }
+
+  Resources resources_;
+  Stream& stream_;
+  TensorIo io_;
+};
+
+}  // namespace
+
+int choose_device(const PlatformOptions& options, int count) {
+  // By default no rank's device is above its place on the host, so a higher one was asked for.
+  if (options.device < 0 || (options.device >= count && options.device > options.local_rank)) {
+    throw InvalidArgument("this rank needs device " + std::to_string(options.device) +
+                          " of the platform " + options.name + ", but its process sees only " +
+                          std::to_string(count));
+  }
+  return options.device % count;
+}
+
+std::unique_ptr<Platform> make_platform(std::unique_ptr<Driver> driver) {
+  return std::make_unique<CudaPlatform>(std::move(driver));
+}
+
+}  // namespace lockstep::gpu

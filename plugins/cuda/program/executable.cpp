@@ -1,0 +1,112 @@
+#include "program/executable.h"
+
+namespace lockstep::gpu {
+namespace {
+
+// A Step has room for its rows from the start. Only very long lists of penalties or blocks take
+// more, out of what the engine leaves free.
+constexpr size_t kStepAddresses = size_t{16} << 30;
+
+size_t usual_step_bytes(const Program& program) { return (1 << 20) + 256 * program.max_rows; }
+
+class GraphExecutable final : public Executable {
+ public:
+  // `sizes` is the program as lowered without memory.
+  GraphExecutable(Resources& resources, const Program& program, const CompileOptions& options,
+                  const Lowered& sizes)
+      : stream_(*resources.stream),
+        max_rows_(program.max_rows),
+        is_eager_(options.eager),
+        step_bytes_(usual_step_bytes(program)),
+        arena_(resources.stream, sizes.arena_bytes),
+        tables_(resources.stream, sizes.tables.size()),
+        step_(resources.stream, kStepAddresses),
+        lowered_(
+            Lowering::lower(program, options,
+                            {stream_.driver(), resources.tuner, &resources.buffers, arena_.data(),
+                             tables_.data(), reinterpret_cast<const Step*>(step_.data())})) {
+    for (const DenseProduct::Shape& shape : lowered_.products)
+      resources.tuner.prepare(shape, max_rows_);
+    take_memory();
+  }
+
+  ~GraphExecutable() override { stream_.settle(); }
+
+  void launch(const Batch& batch) override {
+    const int64_t outputs = std::ssize(batch.output_rows);
+    const int64_t rows = greater(greater(batch.rows(), outputs), batch.most_rows);
+    if (rows == 0) return;
+    if (rows > max_rows_) throw EngineError("a batch has more rows than its program");
+    // Ranks that communicate must agree on the extent, and on whether a graph is captured. So both
+    // follow from the number that all of them know.
+    const int inputs = pad_rows(static_cast<int>(rows), max_rows_);
+    const bool is_graph = !is_eager_ && inputs <= kMaxGraphRows &&
+                          (!lowered_.communicates || stream_.allows_graphs());
+    const bool counts_outputs = !is_graph && batch.most_rows == 0;
+    const Extent extent{inputs,
+                        counts_outputs ? pad_rows(greater<int>(outputs, 1), max_rows_) : inputs};
+
+    const Stream::Blocking blocking(stream_);
+    const std::vector<std::byte> step =
+        write_step(lowered_.needs, batch, extent, launches_++, step_.data());
+    step_.grow_to(step.size());
+    stream_.upload(step_.data(), step);
+    if (!is_graph) return queue_stages(extent);
+    std::unique_ptr<Graph>& graph = graphs_[inputs];
+    if (!graph) graph = stream_.driver().capture([&] { queue_stages(extent); });
+    graph->launch();
+  }
+
+  bool suspend() override {
+    for (Mapping* mapping : {&arena_, &tables_, &step_}) mapping->decommit();
+    // Those hold on to a communicator, which sleep closes.
+    if (lowered_.communicates) graphs_.clear();
+    return true;
+  }
+
+  void resume() override { take_memory(); }
+
+ private:
+  void take_memory() {
+    arena_.grow_to(lowered_.arena_bytes);
+    tables_.grow_to(lowered_.tables.size());
+    step_.grow_to(step_bytes_);
+    stream_.upload(tables_.data(), lowered_.tables);
+  }
+
+  void queue_stages(const Extent& extent) const {
+    for (const Stage& stage : lowered_.stages) stage(extent);
+  }
+
+  Stream& stream_;
+  int max_rows_;
+  bool is_eager_;
+  size_t step_bytes_;
+  Mapping arena_;
+  Mapping tables_;
+  Mapping step_;
+  Lowered lowered_;
+  std::map<int, std::unique_ptr<Graph>> graphs_;  // By their rows.
+  uint32_t launches_ = 0;
+};
+
+Lowered measure(const Resources& resources, const Program& program, const CompileOptions& options) {
+  return Lowering::lower(program, options, {resources.stream->driver(), resources.tuner});
+}
+
+}  // namespace
+
+size_t executable_bytes(const Resources& resources, const Program& program, bool eager) {
+  const Lowered sizes = measure(resources, program, {.eager = eager});
+  const size_t page = resources.stream->driver().properties().page_bytes;
+  return round_up(sizes.arena_bytes, page) + round_up(sizes.tables.size(), page) +
+         round_up(usual_step_bytes(program), page);
+}
+
+std::unique_ptr<Executable> make_executable(Resources& resources, const Program& program,
+                                            const CompileOptions& options) {
+  return std::make_unique<GraphExecutable>(resources, program, options,
+                                           measure(resources, program, options));
+}
+
+}  // namespace lockstep::gpu

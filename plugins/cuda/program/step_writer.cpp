@@ -1,0 +1,123 @@
+#include "program/step_writer.h"
+
+#include <cstring>
+
+#include "kernels/product.h"
+
+namespace lockstep::gpu {
+namespace {
+
+class StepWriter {
+ public:
+  StepWriter(const StepNeeds& needs, const Batch& batch, const std::byte* address)
+      : needs_(needs),
+        batch_(batch),
+        address_(address),
+        bytes_(sizeof(Step) + needs.attentions.size() * sizeof(AttentionWork)) {}
+
+  std::vector<std::byte> write(const Extent& extent, uint32_t number) && {
+    Step step{.inputs = row_set(static_cast<int>(batch_.rows())),
+              .outputs = row_set(static_cast<int>(batch_.output_rows.size())),
+              .number = number,
+              .block_table = put(batch_.block_table),
+              .output_rows = put(batch_.output_rows)};
+    batch_.samples.empty() ? describe_tokens(step) : describe_samples(step);
+    if (!needs_.adapters.empty()) describe_adapters(step, kTiles[adapter_tile(extent)].rows);
+    std::memcpy(bytes_.data(), &step, sizeof step);
+
+    for (size_t i = 0; i < needs_.attentions.size(); ++i) {
+      const AttentionPlan plan(needs_.attentions[i], batch_);
+      const AttentionWork work{static_cast<int32_t>(plan.items.size()), put(plan.items),
+                               put(plan.members), put(plan.first_partials)};
+      std::memcpy(&bytes_[sizeof step + i * sizeof work], &work, sizeof work);
+    }
+    return std::move(bytes_);
+  }
+
+ private:
+  // Returns where the items will be on the device, or null if there are none.
+  template <typename Items>
+  const typename Items::value_type* put(const Items& items) {
+    if (items.empty()) return nullptr;
+    const size_t offset = round_up(bytes_.size(), 16);
+    const std::span<const std::byte> more = std::as_bytes(std::span(items));
+    bytes_.resize(offset);
+    bytes_.insert(bytes_.end(), more.begin(), more.end());
+    return reinterpret_cast<const typename Items::value_type*>(address_ + offset);
+  }
+
+  RowSet row_set(int rows) const { return {{0, rows}, own_share(rows, needs_.ranks, needs_.rank)}; }
+
+  void describe_tokens(Step& step) {
+    std::vector<int32_t> positions(batch_.tokens.size());
+    std::vector<int32_t> blocks(batch_.block_table.empty() ? 0 : positions.size());
+    for (const Chunk& chunk : batch_.chunks) {
+      for (int32_t i = 0; i < chunk.rows; ++i) {
+        const int32_t position = positions[chunk.first_row + i] = chunk.position + i;
+        if (blocks.empty()) continue;
+        blocks[chunk.first_row + i] =
+            batch_.block_table[chunk.table_offset + position / kBlockTokens];
+      }
+    }
+    step.tokens = put(batch_.tokens);
+    step.positions = put(positions);
+    step.kv_blocks = put(blocks);
+    step.source_rows = put(batch_.source_rows);
+  }
+
+  void describe_samples(Step& step) {
+    std::vector<int32_t> sources;
+    sources.reserve(batch_.samples.size());
+    for (const SampleRow& row : batch_.samples) sources.push_back(row.source_row);
+    std::vector<int64_t> rooms = {0};
+    for (const SampleRow& row :
+         batch_.samples.subspan(step.inputs.own.first, step.inputs.own.count))
+      rooms.push_back(rooms.back() + row.logprobs_room());
+    step.source_rows = put(sources);
+    step.samples = put(batch_.samples);
+    step.rooms = put(rooms);
+    step.adjustments = put(batch_.adjustments);
+    step.listed_tokens = put(batch_.listed_tokens);
+  }
+
+  void describe_adapters(Step& step, int tile_rows) {
+    std::vector<int32_t> of_inputs(batch_.tokens.size(), kNoAdapter);
+    for (const Chunk& chunk : batch_.chunks)
+      std::fill_n(of_inputs.begin() + chunk.first_row, chunk.rows, chunk.adapter);
+    for (const SampleRow& row : batch_.samples) of_inputs.push_back(row.adapter);
+    std::vector<int32_t> of_outputs;
+    of_outputs.reserve(batch_.output_rows.size());
+    for (const int32_t row : batch_.output_rows) of_outputs.push_back(of_inputs[row]);
+    step.inputs.adapted = list_jobs(of_inputs, tile_rows);
+    step.outputs.adapted = list_jobs(of_outputs, tile_rows);
+  }
+
+  RowJobs list_jobs(const std::vector<int32_t>& adapter_of_row, int tile_rows) {
+    std::vector<int32_t> rows;
+    std::vector<RowJob> jobs;
+    for (int32_t factor = 0; factor < std::ssize(needs_.adapters); ++factor) {
+      for (int32_t row = 0; row < std::ssize(adapter_of_row); ++row) {
+        if (adapter_of_row[row] != needs_.adapters[factor]) continue;
+        if (jobs.empty() || jobs.back().factor != factor || jobs.back().entries.count == tile_rows)
+          jobs.push_back({factor, {static_cast<int32_t>(rows.size()), 0}});
+        ++jobs.back().entries.count;
+        rows.push_back(row);
+      }
+    }
+    return {static_cast<uint32_t>(jobs.size()), put(jobs), put(rows)};
+  }
+
+  const StepNeeds& needs_;
+  const Batch& batch_;
+  const std::byte* address_;
+  std::vector<std::byte> bytes_;
+};
+
+}  // namespace
+
+std::vector<std::byte> write_step(const StepNeeds& needs, const Batch& batch, const Extent& extent,
+                                  uint32_t number, const std::byte* address) {
+  return StepWriter(needs, batch, address).write(extent, number);
+}
+
+}  // namespace lockstep::gpu

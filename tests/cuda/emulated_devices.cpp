@@ -1,0 +1,14 @@
+#include "cuda/devices.h"
+#include "cuda/emulator/driver.h"
+
+namespace lockstep::gpu {
+
+std::vector<std::string> tested_devices() { return {"forwards", "reversed"}; }
+
+std::unique_ptr<Driver> open_tested_device(const std::string& name) {
+  using emulator::EmulatedDriver;
+  return std::make_unique<EmulatedDriver>(
+      EmulatedDriver::Options{.settings = {.is_reversed = name == "reversed"}});
+}
+
+}  // namespace lockstep::gpu
