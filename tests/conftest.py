@@ -39,3 +39,18 @@ def vlm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vlm")
     save_vlm(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Takes a name of tiny_models.CONFIGS, and returns the model's folder."""
+    from support import tiny_models
+
+    root = tmp_path_factory.mktemp("tiny")
+
+    def folder(name):
+        if not (root / name).exists():
+            tiny_models.save_model(name, root / name)
+        return root / name
+
+    return folder

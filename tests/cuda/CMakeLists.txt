@@ -19,7 +19,7 @@ target_compile_options(cuda_kernel_tests PRIVATE -O1)  # Its references work ele
 target_link_libraries(cuda_kernel_tests PUBLIC cuda_platform test_support)
 
 lockstep_test(cuda_emulator SOURCES cost_test.cpp emulated_devices.cpp guards_test.cpp
-              DEPENDS cuda_kernel_tests cuda_emulator cuda_platform comm_job)
+              DEPENDS cuda_kernel_tests cuda_emulator cuda_platform comm_job lockstep_platform)
 target_compile_options(cuda_emulator_test PRIVATE -O1)
 
 # The conformance suite, in both schedules. Then its cases with several ranks, on one device.

@@ -10,6 +10,8 @@
 #include "cuda/emulator/tensor_core.h"
 #include "kernels/kernel.h"
 #include "platform.h"
+#include "platform/recorder.h"
+#include "platform/region.h"
 #include "program/tuner.h"
 
 namespace lockstep::gpu {
@@ -80,12 +82,35 @@ TEST(Tuner, AdmitsALibraryOnlyForTheProblemsOnWhichItGivesOurBits) {
               ElementsAre(0, 0));
 }
 
-// Its large batch then goes to the library, and its small one to our own kernel, or the reverse.
-TEST(SelfCheck, PassesWithALibrary) {
-  using Fake = FakeLibrary;
-  const auto platform =
-      make_platform(with_library({{Fake::kSplitsFromSixteenRows}, {Fake::kWritesNothing}}));
-  EXPECT_NO_THROW(platform->use_kernel_set(platform->kernel_sets().back()));
+// A gated product and then one with a bias, on five rows of a graph for eight.
+std::vector<std::byte> run_mlp(std::unique_ptr<Driver> driver) {
+  constexpr int64_t kWidth = 32;
+  const auto platform = make_platform(std::move(driver));
+  Region memory(*platform, MemoryTag::kWeights, 1 << 16);
+  memory.grow_to(1 << 16);
+  uint32_t count = 0;
+  const auto weight = [&](const Shape& shape) {
+    const Weight made{memory.start() + ++count * 4096, Dtype::kBF16, shape};
+    const std::vector<Bf16> values = random_rows(kWidth, kWidth, 8, count);
+    platform->write_weight(made, Box::whole(shape),
+                           TensorView::contiguous(values.data(), made.dtype, shape));
+    return made;
+  };
+  Recorder r(Dtype::kBF16, 8, 0, 1);
+  const Value x = r.cast(r.embed({weight({kWidth, kWidth})}));
+  const Value gate = r.linear(x, {weight({kWidth, kWidth})});
+  const Value inner = r.gated_silu(gate, r.linear(x, {weight({kWidth, kWidth})}));
+  r.store_rows(r.linear(inner, {weight({kWidth, kWidth}), weight({kWidth})}), memory.start());
+  const std::vector<TokenId> tokens = {3, 1, 4, 1, 5};
+  platform->compile(std::move(r).finish(), {})->launch({.tokens = tokens});
+  std::vector<std::byte> out(sizeof(float) * kWidth * tokens.size());
+  platform->download(out, memory.start());
+  return out;
+}
+
+TEST(Tuner, AProgramHasTheSameBitsWithTheLibrary) {
+  EXPECT_EQ(run_mlp(with_library({{FakeLibrary::kExact}})),
+            run_mlp(open_tested_device("forwards")));
 }
 
 void expect_refusal(std::function<float(float, const Grid&)> distort, const char* cause) {

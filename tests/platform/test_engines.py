@@ -11,7 +11,7 @@ from support.llm import request_running
 from support.mtp import FEW_TOKENS, Drafter
 from support.paths import LONG
 from support.platforms import assert_close, rollouts, rollouts_of, start
-from support.processes import children
+from support.processes import children, is_worker
 
 import lockstep
 from lockstep import SamplingParams
@@ -142,7 +142,3 @@ def test_a_dead_rank_is_named_and_nothing_hangs(tiny):
             os.kill(worker, signal.SIGKILL)
         with pytest.raises(lockstep.EngineError, match=f"rank 1 .*{worker}.* died of SIGKILL"):
             future.result(timeout=30)
-
-
-def is_worker(pid):
-    return os.readlink(f"/proc/{pid}/exe").endswith("lockstep-worker")

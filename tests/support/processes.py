@@ -71,3 +71,7 @@ def children(pid):
 def family(pid):
     """A process and its children."""
     return [pid, *children(pid)]
+
+
+def is_worker(pid):
+    return os.readlink(f"/proc/{pid}/exe").endswith("lockstep-worker")

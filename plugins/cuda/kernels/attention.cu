@@ -4,10 +4,13 @@
 namespace lockstep::gpu {
 namespace {
 
+// Finite, so that a masked score less the shift is no NaN.
+constexpr float kNoShift = -1e30F;
+
 // The state of a softmax. Its weights are 2^(score - shift), and the shift is a whole number, so
 // that every rescaling is exact.
 struct Softmax {
-  float shift = -1e30F;  // Finite, so that a masked score less the shift is no NaN.
+  float shift = kNoShift;
   float total = 0;
 };
 
@@ -86,8 +89,8 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
     int first_column;
     int last_keys[2];
     uint32_t queries[kHoldsQueries ? kKeyDim / 16 : 1][4];
-    float sums[kGroups][4] = {};
-    Softmax span[2];
+    float sums[kGroups + 1][4] = {};  // The last group has values of 1, and so the weights' total.
+    float shifts[2] = {kNoShift, kNoShift};
     Softmax merged[2];
 
     // Blocks start at different warps, so that those of one multiprocessor use all its cores.
@@ -134,32 +137,47 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
       }
     }
 
-    // Masked keys get the weight 0, and a block of them leaves every bit of the state as it is.
-    LOCKSTEP_DEVICE void weigh(uint32_t (&weights)[2][4], float (&scores)[4][4], int first_key,
-                               int half) {
+    LOCKSTEP_DEVICE void mask(float (&scores)[4][4], int first_key) const {
+      LOCKSTEP_UNROLL
+      for (int i = 0; i < 16; ++i) {
+        const int key = first_key + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
+        if (key > last_keys[i / 2 % 2]) scores[i / 4][i % 4] = -INFINITY;
+      }
+    }
+
+    LOCKSTEP_DEVICE float raised_shift(const float (&scores)[4][4], int half, float scale) const {
       float best = -INFINITY;
       LOCKSTEP_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        float& x = scores[i / 2][2 * half + i % 2];
-        const int key = first_key + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-        x = key <= last_keys[half] ? x * (a.scale * kLog2E) : -INFINITY;
-        best = maximum(best, x);
-      }
+      for (int i = 0; i < 8; ++i) best = maximum(best, scores[i / 2][2 * half + i % 2]);
       best = maximum(best, shuffle_xor(best, 1));
       best = maximum(best, shuffle_xor(best, 2));
-      const float shift = maximum(span[half].shift, ceilf(best));
-      const float factor = two_to_the(span[half].shift - shift);
-      float total = span[half].total * factor;
+      return maximum(shifts[half], ceilf(best * scale));
+    }
+
+    LOCKSTEP_DEVICE void rescale(int half, float shift) {
+      const float factor = two_to_the(shifts[half] - shift);
+      shifts[half] = shift;
       LOCKSTEP_UNROLL
-      for (int j = 0; j < 4; ++j) {
-        const uint32_t pair = pack_bf16(two_to_the(scores[j][2 * half] - shift),
-                                        two_to_the(scores[j][2 * half + 1] - shift));
-        weights[j / 2][j % 2 * 2 + half] = pair;
-        total += float_of(pair << 16) + float_of(pair & 0xffff0000);
+      for (int i = 0; i < 2 * (kGroups + 1); ++i) sums[i / 2][2 * half + i % 2] *= factor;
+    }
+
+    // Masked keys get the weight 0, and a block of them leaves every bit of the state as it is. So
+    // does a factor of 1, and what a warp skips for all its queries changes none of them.
+    LOCKSTEP_DEVICE void weigh(uint32_t (&weights)[2][4], float (&scores)[4][4], int first_key) {
+      const float scale = a.scale * kLog2E;
+      if (ballot(first_key + kBlockTokens - 1 > lesser(last_keys[0], last_keys[1])) != 0)
+        mask(scores, first_key);
+      const float raised[2] = {raised_shift(scores, 0, scale), raised_shift(scores, 1, scale)};
+      if (ballot(raised[0] != shifts[0] || raised[1] != shifts[1]) != 0) {
+        rescale(0, raised[0]);
+        rescale(1, raised[1]);
       }
-      span[half] = {shift, total};
       LOCKSTEP_UNROLL
-      for (int i = 0; i < 2 * kGroups; ++i) sums[i / 2][2 * half + i % 2] *= factor;
+      for (int i = 0; i < 8; ++i) {
+        const float* pair = &scores[i / 2][i % 2 * 2];
+        weights[i / 4][i % 4] = pack_bf16(rough_two_to_the(fmaf(pair[0], scale, -shifts[i % 2])),
+                                          rough_two_to_the(fmaf(pair[1], scale, -shifts[i % 2])));
+      }
     }
 
     LOCKSTEP_DEVICE void take_block(const Line<kKeyDim>* keys, int first_key) {
@@ -167,29 +185,29 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
       float scores[4][4] = {};
       score(scores, keys);
       uint32_t weights[2][4];
-      weigh(weights, scores, first_key, 0);
-      weigh(weights, scores, first_key, 1);
+      weigh(weights, scores, first_key);
 
+      constexpr uint32_t kOnes = 0x3f803f80;
       const Line<kKeyDim>* values = keys + (kStageLines - kBlockTokens) + lane_index() % 16;
+      const int first_vector = first_column / 8 + lane_index() / 16;
       LOCKSTEP_UNROLL
-      for (int i = 0; i < kGroups; ++i) {
-        const int step = i / (kGroups / 2);
-        const int group = i % (kGroups / 2) * 2;
-        uint32_t v[4];
-        load_matrices_transposed(v,
-                                 &values[16 * step][first_column / 8 + group + lane_index() / 16]);
-        mma(sums[group], weights[step], v[0], v[1]);
-        mma(sums[group + 1], weights[step], v[2], v[3]);
+      for (int step = 0; step < 2; ++step) {
+        mma(sums[kGroups], weights[step], kOnes, kOnes);
+        LOCKSTEP_UNROLL
+        for (int group = 0; group < kGroups; group += 2) {
+          uint32_t v[4];
+          load_matrices_transposed(v, &values[16 * step][first_vector + group]);
+          mma(sums[group], weights[step], v[0], v[1]);
+          mma(sums[group + 1], weights[step], v[2], v[3]);
+        }
       }
     }
 
-    // Four lanes each have a part of a query's total.
     LOCKSTEP_DEVICE Softmax end_span(int half) {
-      Softmax whole = span[half];
-      span[half] = {};
-      whole.total += shuffle_xor(whole.total, 1);
-      whole.total += shuffle_xor(whole.total, 2);
-      return whole;
+      const Softmax span{shifts[half], sums[kGroups][2 * half]};
+      shifts[half] = kNoShift;
+      sums[kGroups][2 * half] = sums[kGroups][2 * half + 1] = 0;
+      return span;
     }
 
     LOCKSTEP_DEVICE void store_partials(int span_index) {
@@ -362,6 +380,8 @@ void with_kernel(const KvShape& shape, const Visit& visit) {
 }  // namespace
 
 AttentionShape shape_of(const Driver& driver, const Attention& attention) {
+  if (!(attention.scale > 0))
+    throw InvalidArgument("the platform cuda needs a positive attention scale");
   AttentionShape shape;
   with_kernel(attention.cache.shape, [&]<typename K>(K) {
     const int blocks = K::kResidentBlocks * driver.properties().multiprocessors;

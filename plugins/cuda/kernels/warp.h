@@ -149,6 +149,14 @@ LOCKSTEP_DEVICE float maximum(float a, float b) {
   return result;
 }
 
+/// 2^x within 2 units of the last place, in one instruction. It is the exception: each architecture
+/// has its own last bits, and so has the emulator.
+LOCKSTEP_DEVICE float rough_two_to_the(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 /// Two floats as BF16, rounded to nearest even. Any NaN becomes 0x7fff.
 LOCKSTEP_DEVICE uint32_t pack_bf16(float low, float high) {
   uint32_t pair;

@@ -10,9 +10,6 @@
 namespace lockstep::gpu {
 namespace {
 
-// The rows of all ranks that go through the experts at once. It bounds those messages' memory.
-constexpr int kRowsInRound = 4096;
-
 int sum_of(std::span<const int64_t> counts) {
   return static_cast<int>(std::reduce(counts.begin(), counts.end()));
 }
@@ -26,8 +23,7 @@ class ExpertsStage {
         run_size_(static_cast<int>(experts.inner_widths.size())),
         ranks_(run_size_ * static_cast<int>(experts.slot_counts.size())),
         top_k_(l.input(op, 1).width / 2),
-        round_rows_(lesser(ceil_div(l.program().max_rows, rows_.sharers),
-                           ranks_ > 1 ? ceil_div(kRowsInRound, ranks_) : INT32_MAX)),
+        round_rows_(ceil_div(l.program().max_rows, ranks_)),
         max_choices_(round_rows_ * ranks_ * top_k_) {
     if (ranks_ > 1) prepare_exchanges(l, op, experts);
     prepare_sorting(l, op, experts);
@@ -35,6 +31,7 @@ class ExpertsStage {
     prepare_combining(l, op, experts);
   }
 
+  // Several replicas' rows may take several rounds, so that memory does not grow with their number.
   void operator()(const Extent& extent) const {
     const int own_rows = rows_.bound(extent);
     for (int first = 0; first < own_rows; first += round_rows_)

@@ -208,7 +208,7 @@ Roofline measure_device(const std::shared_ptr<Stream>& stream) {
   const double reading = time_on_device(
       *stream, 8, [&](int) { read_through(driver, {memory->data(), bytes}, findings); });
 
-  const int side = round_up(48 * driver.properties().multiprocessors, 256);
+  const int side = round_up(48 * driver.properties().multiprocessors, 128);
   Trial square(stream, {.depth = side, .matrices = {{side, false}}}, side);
   return {static_cast<double>(bytes) / reading,
           2.0 * side * side * side / square.find_fastest(side).second};

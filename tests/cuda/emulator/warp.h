@@ -99,6 +99,8 @@ inline float maximum(float a, float b) {
   return a == b ? float_of(bits_of(a) & bits_of(b)) : greater(a, b);
 }
 
+inline float rough_two_to_the(float x) { return x < -126 ? 0 : std::exp2(x); }
+
 inline uint32_t pack_bf16(float low, float high) {
   const auto round = [](float x) {
     return std::isnan(x) ? 0x7fff : (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16;
