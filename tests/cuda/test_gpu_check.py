@@ -8,6 +8,7 @@ import pytest
 from support.paths import BUILD, ROOT
 from support.processes import is_alive, wait_until
 
+PLUGIN = BUILD / "lib/lockstep/plugins/cuda.so"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -40,7 +41,7 @@ def test_with_no_gpu_it_says_so_and_fails():
 
 def test_a_rehearsal(tmp_path):
     stages = ["build", "conformance", "same-bits", "sanitizer"]
-    gpu_check("--platform", "strict", "--build", BUILD, "--logs", tmp_path, *stages)
+    gpu_check("--platform", "cuda-emulator", "--build", BUILD, "--logs", tmp_path, *stages)
     assert set(verdicts(tmp_path)) == {(stage, "holds") for stage in stages}
     assert "OK ]" in (tmp_path / "conformance.log").read_text()
     assert "tiny-tp3] PASSED" in (tmp_path / "same-bits.log").read_text()
@@ -68,6 +69,7 @@ def test_a_failure_a_hang_and_a_missing_program_stop_no_later_stage(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.skipif(not PLUGIN.exists(), reason="a pack holds the plugin, which needs nvcc")
 def test_every_stage_from_a_pack_on_the_emulator(tmp_path):
     pack = ["--pack-folder", tmp_path / "pack"]
     gpu_check("--pack", "--build", BUILD, *pack)
