@@ -39,7 +39,8 @@ endif()
 
 find_program(LOCKSTEP_CCACHE ccache)
 if(LOCKSTEP_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${LOCKSTEP_CCACHE})
+  # With relative paths, a second build folder such as a wheel's finds the first one's objects.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" ${LOCKSTEP_CCACHE})
 endif()
 
 # The library finds its worker and plugins relative to itself, so the build tree and the installed

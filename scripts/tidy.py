@@ -33,8 +33,8 @@ class Unit:
     def arguments(self) -> list[str]:
         """The compiler's arguments, without the last file, which is the main one."""
         included = [word for file in self.files[:-1] for word in ("-include", str(file))]
-        # The compiler's own warnings are the build's concern.
-        return [*self.flags, "-w", *included]
+        # The compiler's own warnings are the build's concern. Kernels are read as plain C++.
+        return [*self.flags, "-w", "-xc++", *included]
 
     def clang(self, *action: str) -> subprocess.CompletedProcess[bytes]:
         command = [CLANG, *action, *self.arguments(), str(self.files[-1])]

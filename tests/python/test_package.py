@@ -78,6 +78,8 @@ def test_the_wheel_is_complete_and_holds_each_library_once(wheel):
     assert names >= {"py.typed", "_core.pyi", "lib/cmake/lockstep/lockstepConfig.cmake", *headers}
     libraries = sorted(Path(name).name for name in names if name.startswith("lib/lib"))
     assert libraries == ["liblockstep.so.0", "liblockstep_comm.so.0"]
+    cuda = "lib/lockstep/plugins/cuda.so"
+    assert (cuda in names) == (BUILD / cuda).exists()
 
 
 def test_the_wheel_exports_only_our_symbols_and_needs_no_build_folder(installed):
@@ -102,6 +104,13 @@ def test_a_source_build_that_lacks_libraries_prints_the_apt_line(tmp_path):
     hidden = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("spdlog", "CLI11")]
     result = run("cmake", "-GNinja", "-S", ROOT, "-B", tmp_path, *hidden, status=1)
     assert "sudo apt-get install libspdlog-dev libcli11-dev\n" in result.stderr
+
+
+def test_without_nvcc_the_build_leaves_the_cuda_platform_out(tmp_path):
+    configure = ["cmake", "-GNinja", "-S", ROOT, "-B", tmp_path]
+    run(*configure, "-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON")
+    assert "cuda" not in run("ninja", "-C", tmp_path, "-t", "inputs", "lockstep_program").stdout
+    assert "needs a working nvcc" in run(*configure, "-DLOCKSTEP_CUDA=ON", status=1).stderr
 
 
 def test_the_stub_declares_what_the_binding_has():
