@@ -23,13 +23,14 @@ struct SystemInfo {
 
 LOCKSTEP_API SystemInfo system_info();
 
-/// The limits of the CPU platform on this host.
+/// The limits of a platform on this host.
 struct Roofline {
   double bytes_per_second = 0;  ///< Read from memory.
-  double flops = 0;             ///< Of the matrix kernel, on operands that stay in the L1 cache.
+  double flops = 0;             ///< Of the matrix kernel at its best.
 };
 
-/// Takes about a second, on as many threads as all the ranks of such an engine have.
+/// Of all the ranks of such an engine together. It takes about a second, and throws InvalidArgument
+/// for a platform that cannot measure it.
 LOCKSTEP_API Roofline measure_roofline(const EngineOptions& options);
 
 /// What one rank holds.
@@ -47,6 +48,7 @@ struct EnginePlan {
   std::string model_path;    ///< The folder, also for a hub name.
   std::string architecture;  ///< Such as "LlamaForCausalLM".
   std::string dtype;
+  std::string platform;  ///< Never "auto".
   std::string kernel_set;
   bool keeps_same_bits = true;  ///< If not, outputs vary with the batch and the layout.
   int64_t available_bytes = 0;  ///< For each rank, before it has taken any.
@@ -55,6 +57,7 @@ struct EnginePlan {
   int max_model_len = 0;
   int64_t kv_cache_tokens = 0;
   int threads = 0;
+  int ranks_per_device = 1;  ///< They divide its memory.
   bool takes_images = false;
   std::vector<RankPlan> ranks;  ///< Replica by replica.
 };

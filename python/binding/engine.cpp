@@ -95,7 +95,8 @@ nb::object to_dict(const EnginePlan& plan) {
                       "scratch_bytes"_a = rank.scratch_bytes));
   }
   return dict("model_path"_a = plan.model_path, "architecture"_a = plan.architecture,
-              "dtype"_a = plan.dtype, "kernel_set"_a = plan.kernel_set,
+              "dtype"_a = plan.dtype, "platform"_a = plan.platform,
+              "ranks_per_device"_a = plan.ranks_per_device, "kernel_set"_a = plan.kernel_set,
               "keeps_same_bits"_a = plan.keeps_same_bits,
               "available_bytes"_a = plan.available_bytes, "parameters"_a = plan.parameters,
               "vocab_size"_a = plan.vocab_size, "max_model_len"_a = plan.max_model_len,

@@ -7,7 +7,6 @@
 #include "base/log.h"
 #include "base/mailbox.h"
 #include "base/progress.h"
-#include "cli/chosen_platform.h"
 #include "cli/commands.h"
 #include "cli/model_cost.h"
 #include "cli/op_table.h"
@@ -244,7 +243,7 @@ int bench_engine(const BenchOptions& options, EngineOptions engine_options) {
   Engine engine(engine_options);
   const double load_seconds = loading.seconds();
   const EnginePlan plan = engine.plan();
-  engine_options.platform = chosen_platform(engine_options, plan);
+  engine_options.platform = plan.platform;
   const bool on_gpu = std::ranges::count(kGpuPlatforms, engine_options.platform) > 0;
 
   Bench bench(engine);
@@ -252,7 +251,7 @@ int bench_engine(const BenchOptions& options, EngineOptions engine_options) {
   Json::Object results;
   for (const Workload& work : kWorkloads) {
     if (!is_wanted(work, options, on_gpu)) continue;
-    if (on_gpu) bench.run(work);  // Graphs are captured, and products chosen, at their first use.
+    if (on_gpu) bench.run(work);  // Its clocks and caches take a moment.
     results.emplace_back(work.name, measure(engine, bench, work, options.repeats));
   }
   Json report = report_json(engine, engine_options, load_seconds, std::move(results));

@@ -5,7 +5,6 @@
 
 #include "base/json.h"
 #include "base/progress.h"
-#include "cli/chosen_platform.h"
 #include "cli/commands.h"
 #include "cli/output.h"
 
@@ -43,7 +42,7 @@ Json plan_json(const EnginePlan& plan, const EngineOptions& options) {
       {"vocab_size", plan.vocab_size},
       {"takes_images", plan.takes_images},
       {"dtype", plan.dtype},
-      {"platform", chosen_platform(options, plan)},
+      {"platform", plan.platform},
       {"kernel_set", plan.kernel_set},
       {"keeps_same_bits", plan.keeps_same_bits},
       {"max_model_len", plan.max_model_len},
@@ -81,9 +80,8 @@ std::string plan_text(const EnginePlan& plan, const EngineOptions& options) {
       "layout         DP {} x TP {}, threads per rank: {}\n"
       "KV cache       up to {} tokens per replica\n\n",
       plan.model_path, plan.architecture, plan.parameters, plan.vocab_size, plan.dtype,
-      chosen_platform(options, plan), plan.keeps_same_bits ? "keeps" : "does not keep",
-      plan.max_model_len, options.data_parallel_size, options.tensor_parallel_size, plan.threads,
-      plan.kv_cache_tokens);
+      plan.platform, plan.keeps_same_bits ? "keeps" : "does not keep", plan.max_model_len,
+      options.data_parallel_size, options.tensor_parallel_size, plan.threads, plan.kv_cache_tokens);
   constexpr const char* kRow = "{:>4} {:>6} {:>9} {:>10} {:>11} {:>13} {:>10}\n";
   text += fmt::format(kRow, "rank", "heads", "KV heads", "weights", "of experts", "KV per token",
                       "scratch");

@@ -9,7 +9,6 @@
 #include "base/hash.h"
 #include "base/io.h"
 #include "base/request_fields.h"
-#include "cli/chosen_platform.h"
 #include "cli/option_names.h"
 
 namespace lockstep::cli {
@@ -120,13 +119,13 @@ Json describe_job(const Input& input, const RowDefaults& defaults, const EngineO
 void describe_engine(const Engine& engine, const EngineOptions& options, Json& manifest) {
   const EnginePlan& plan = engine.plan();
   manifest.set("seed", engine.seed());
-  manifest.set("platform", chosen_platform(options, plan));
+  manifest.set("platform", plan.platform);
   manifest.set("dtype", plan.dtype);
   manifest.set("kernel_set", plan.kernel_set);
   manifest.set("max_model_len", plan.max_model_len);
-  // A cache below max_model_len decides which rows are refused. The default's size follows the free
-  // memory, so it would never be found again.
-  const bool refuses_rows = options.kv_cache_tokens && plan.kv_cache_tokens < plan.max_model_len;
+  // A cache below max_model_len decides which rows are refused. A larger one's size may follow the
+  // free memory, so it would never be found again.
+  const bool refuses_rows = plan.kv_cache_tokens < plan.max_model_len;
   manifest.set("kv_cache_tokens", refuses_rows ? Json(plan.kv_cache_tokens) : Json());
   manifest.set(kModelFiles, hash_model(plan.model_path, options.load_format));
   manifest.set(kAdapters, hash_adapters(engine));

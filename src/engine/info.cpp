@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/host.h"
+#include "base/range.h"
 #include "engine/options.h"
 #include "engine/platforms.h"
 #include "lockstep/comm/group.h"
@@ -39,10 +40,19 @@ Roofline measure_roofline(const EngineOptions& options) {
 EnginePlan plan_engine(const EngineOptions& options) {
   const EngineOptions resolved = engine::resolve_options(options, weights::ModelFiles::kConfig);
   const int ranks = options.data_parallel_size * options.tensor_parallel_size;
-  const auto platform = engine::make_platform(
-      {.name = resolved.platform, .local_size = ranks, .device = options.first_device.value_or(0)});
+  const int device = options.first_device.value_or(0);
+  const auto platform = engine::make_platform({.name = resolved.platform,
+                                               .local_rank = options.external_launcher ? device : 0,
+                                               .local_size = ranks,
+                                               .device = device});
+  // Only the ranks that this process starts are known to see its devices.
+  const int own_ranks =
+      options.external_launcher ? 1 : ranks / options.rendezvous.value_or(Rendezvous()).processes;
+  const int devices = platform->traits().devices;
+  const auto sharers = static_cast<int>(devices > 0 ? ceil_div(own_ranks, devices) : 1);
   EnginePlan plan = worker::plan_memory(models::read_model_spec(resolved.model), resolved,
-                                        *platform, platform->available_memory());
+                                        *platform, platform->available_memory() / sharers);
+  plan.ranks_per_device = sharers;
   plan.kernel_set = platform->kernel_sets().back();
   plan.threads = worker::threads_per_rank(options, ranks);
   return plan;

@@ -46,7 +46,8 @@ std::optional<std::string> obstacle_to_cuda(EngineOptions options) {
     options.first_device = comm::read_launch_environment().local_rank;
   try {
     // A platform may change its thread's current device, and this thread may be a trainer's.
-    std::async(std::launch::async, plan_engine, options).get();
+    const int sharers = std::async(std::launch::async, plan_engine, options).get().ranks_per_device;
+    if (sharers > 1) return fmt::format("{} ranks would share a GPU, which is slow", sharers);
   } catch (const Error& error) {
     return error.what();
   }

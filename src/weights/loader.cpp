@@ -53,13 +53,13 @@ TensorView read_slab(const WeightTable& table, const WeightSource& source, const
 
 }  // namespace
 
-std::vector<Box> cut_into_slabs(const Box& box) {
-  constexpr int64_t kElements = 1 << 18;
+std::vector<Box> cut_into_slabs(const Box& box, bool is_on_device) {
+  const int64_t elements = is_on_device ? 1 << 23 : 1 << 18;
   constexpr int64_t kRowMultiple = 64;  // Whole tiles, for two threads at least.
   std::vector<Box> slabs;
   if (box.numel() == 0) return slabs;
   const int64_t rows = box.extent[0];
-  const int64_t step = round_up(ceil_div(kElements, box.numel() / rows), kRowMultiple);
+  const int64_t step = round_up(ceil_div(elements, box.numel() / rows), kRowMultiple);
   for (int64_t row = 0; row < rows; row += step)
     slabs.push_back(box.narrow(0, row, std::min(step, rows - row)));
   return slabs;

@@ -53,7 +53,8 @@ void read_weights(const WeightTable& table, const WeightSource& source, Platform
 /// Ranks that read shares from different checkpoints would serve a mixture.
 uint64_t sample_fingerprint(const WeightTable& table, const WeightSource& source);
 
-/// Runs of rows that are small enough to be packed from the cache.
-std::vector<Box> cut_into_slabs(const Box& box);
+/// Runs of rows that are small enough to be packed from the cache, or on a device large enough to
+/// outweigh a launch.
+std::vector<Box> cut_into_slabs(const Box& box, bool is_on_device = false);
 
 }  // namespace lockstep::weights

@@ -82,8 +82,8 @@ std::string best_common_kernel_set(const std::vector<Introduction>& ranks) {
   return common.back();
 }
 
-// What each rank may count on. Ranks that share a device divide its memory.
-int64_t least_available_memory(comm::Group& everyone, const Platform& platform) {
+// The ranks on this one's device, itself included.
+int count_sharers(comm::Group& everyone, const Platform& platform) {
   const auto devices = all_gather_value(everyone, platform.traits().device_id);
   const std::string& own = devices[everyone.rank()];
   std::vector<int> sharers;
@@ -92,8 +92,7 @@ int64_t least_available_memory(comm::Group& everyone, const Platform& platform) 
   }
   if (sharers.size() > 1 && sharers.front() == everyone.rank())
     log::info("ranks {} share the device {}, and divide its memory", fmt::join(sharers, ", "), own);
-  const auto memory = static_cast<int64_t>(platform.available_memory() / sharers.size());
-  return std::ranges::min(all_gather_value(everyone, memory));
+  return static_cast<int>(sharers.size());
 }
 
 comm::Group group_of_everyone(comm::World& world) {
@@ -196,7 +195,11 @@ void Rank::agree_on_plan() {
   check_settings(ranks);
   const std::string kernel_set = best_common_kernel_set(ranks);
   run_together(everyone_, [&] { platform_->use_kernel_set(kernel_set); });
-  plan_ = plan_memory(spec_, options_, *platform_, least_available_memory(everyone_, *platform_));
+  const int sharers = count_sharers(everyone_, *platform_);
+  const auto memory = static_cast<int64_t>(platform_->available_memory() / sharers);
+  plan_ = plan_memory(spec_, options_, *platform_,
+                      std::ranges::min(all_gather_value(everyone_, memory)));
+  plan_.ranks_per_device = sharers;
   plan_.kernel_set = kernel_set;
 }
 

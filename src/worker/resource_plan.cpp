@@ -112,8 +112,7 @@ int64_t blocks_that_fit(const EnginePlan& plan, double share) {
     if (rest < block_bytes && share < 1) {
       fail<Failure>(
           "the model does not fit in memory: gpu_memory_utilization gives a rank {} of the "
-          "available "
-          "memory, which is {} MiB, and weights and scratch memory alone need {} MiB",
+          "available memory, which is {} MiB, and weights and scratch memory alone need {} MiB",
           share, budget >> 20, (rank.weight_bytes + rank.scratch_bytes) >> 20);
     }
     if (rest < block_bytes) {
@@ -139,8 +138,11 @@ int64_t wanted_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
         "a KV cache of {} tokens does not fit in memory; kv_cache_tokens can be {} at most",
         *options.kv_cache_tokens, fitting * kBlockTokens);
   }
-  if (traits.commits_at_start && !options.gpu_memory_utilization)
-    fitting = blocks_that_fit<ModelError>(plan, kDefaultUtilization);
+  if (traits.commits_at_start) {
+    const std::optional<double> share = options.gpu_memory_utilization;
+    fitting = share ? blocks_that_fit<InvalidArgument>(plan, *share)
+                    : blocks_that_fit<ModelError>(plan, kDefaultUtilization);
+  }
   // With less, the free memory would decide which requests are refused.
   const int64_t longest = ceil_div(plan.max_model_len, kBlockTokens);
   if (longest > fitting) {
@@ -164,10 +166,13 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
                        const Platform& platform, int64_t available_bytes) {
   const PlatformTraits traits = platform.traits();
   check_dtypes(options, traits);
+  if (!options.trace.empty() && !traits.times_ops)
+    fail<InvalidArgument>("the platform {} times no ops, so it has no trace", options.platform);
   check_options_apply(spec, options);
   EnginePlan plan{.model_path = options.model,
                   .architecture = spec.architecture,
                   .dtype = std::string(to_string(weights::Precision(options).compute)),
+                  .platform = options.platform,
                   .keeps_same_bits = traits.keeps_same_bits,
                   .available_bytes = available_bytes,
                   .vocab_size = spec.vocab_size,

@@ -27,8 +27,9 @@ std::vector<Copy> plan_slabs(const comm::Group& group, std::span<const HeldOffer
 
   std::vector<Copy> slabs;
   for (const Copy& copy : weights::plan_copies(table.parts(), parts).copies) {
-    for (const Box& slab : weights::cut_into_slabs(copy.box))
-      slabs.push_back({copy.need, order[copy.offer], slab});
+    const size_t offer = order[copy.offer];
+    for (const Box& slab : weights::cut_into_slabs(copy.box, offers[offer].offer.is_on_device))
+      slabs.push_back({copy.need, offer, slab});
   }
   return slabs;
 }

@@ -9,7 +9,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from support.cli import command, lockstep, to_jsonl
+from support.cli import command, lockstep, plan, to_jsonl
 from support.paths import LONG
 from support.processes import running, wait_until
 
@@ -152,6 +152,16 @@ def test_what_would_change_the_bits_is_refused(job, model_copy):
 def test_a_small_cache_and_banned_tokens_must_stay_the_same(job, first, then, status):
     lockstep(*job, *first)
     lockstep(*job, *then, "--resume", status=status)
+
+
+def test_a_share_of_the_memory_that_shrinks_the_cache_must_stay_the_same(model, job):
+    sizes = plan(model)
+    available = json.loads(lockstep("info", "--json").stdout)["available_memory_bytes"]
+    (rank,) = sizes["ranks"]
+    tokens = sizes["max_model_len"] // 2
+    needed = rank["weight_bytes"] + rank["scratch_bytes"] + tokens * rank["kv_bytes_per_token"]
+    lockstep(*job, "--gpu-memory-utilization", needed / available)
+    assert "kv_cache_tokens was" in lockstep(*job, "--resume", status=2).stderr
 
 
 def test_an_edited_output_or_a_later_format_is_refused(job):

@@ -213,7 +213,7 @@ TEST_P(EngineTest, ARefusedStartKeepsItsKindAndLeavesNoProcess) {
   EXPECT_ERROR(Engine{bad}, ModelError, "does not fit in memory");
   bad = options(2);
   bad.platform = "abacus";
-  EXPECT_ERROR(Engine{bad}, InvalidArgument, "these are known: cpu, strict");
+  EXPECT_ERROR(Engine{bad}, InvalidArgument, "these are known: cpu, cuda-emulator, strict");
   bad = options(2);
   bad.backend = "pigeon";
   EXPECT_ERROR(Engine{bad}, InvalidArgument, "shm");

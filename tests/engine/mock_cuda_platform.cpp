@@ -19,7 +19,8 @@ class MockGpu final : public Platform {
   }
 
   PlatformTraits traits() const override {
-    return {.keeps_same_bits = true, .device = {Device::kCuda}, .dtypes = {Dtype::kBF16}};
+    return {
+        .keeps_same_bits = true, .device = {Device::kCuda}, .dtypes = {Dtype::kBF16}, .devices = 2};
   }
   std::vector<std::string> kernel_sets() const override { return {"mock"}; }
   void use_kernel_set(const std::string& /*name*/) override {}

@@ -80,10 +80,13 @@ _core.digest([_core.NamedTensor("lm_head.weight", view, None)], "auto", _core.Qu
     assert "lm_head.weight is on CUDA device 0, but this build lacks the plugin cuda" in errors
 
 
-@pytest.mark.parametrize(("dtype", "is_on_gpu"), [("bfloat16", True), ("float32", False)])
-def test_the_platform_auto(dtype, is_on_gpu, tmp_path, monkeypatch, capfd):
+@pytest.mark.parametrize(
+    ("options", "platform"), [({}, "cuda"), ({"dtype": "float32"}, "cpu"), ({"tp": 3}, "cpu")]
+)
+def test_the_platform_auto(options, platform, tmp_path, monkeypatch, capfd):
     use(MOCK_GPU, monkeypatch)
     save_model("qwen2", tmp_path)
-    with lockstep.LLM(tmp_path, platform="auto", dtype=dtype, gpu_memory_utilization=0.5) as llm:
-        assert (llm.plan()["kernel_set"] == "mock") == is_on_gpu
+    with lockstep.LLM(tmp_path, platform="auto", gpu_memory_utilization=0.5, **options) as llm:
+        assert llm.plan()["platform"] == platform
+        assert (llm.plan()["kernel_set"] == "mock") == (platform == "cuda")
     assert capfd.readouterr().err.count("the platform auto is") == 1

@@ -38,6 +38,10 @@ struct PlatformTraits {
   std::vector<Dtype> dtypes = {Dtype::kF32, Dtype::kBF16, Dtype::kI8};
   /// Equal on the ranks that share one device, and with it its memory. Empty if none do.
   std::string device_id;
+  /// How many devices this process sees, if ranks beyond the last share them. Otherwise 0.
+  int devices = 0;
+  /// If not, the engine refuses to write a trace.
+  bool times_ops = true;
 
   /// Whether the next step is planned and queued while one runs. Programs then use token slots, and
   /// the engine never waits for more than one Download between steps.

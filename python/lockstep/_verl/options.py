@@ -88,6 +88,10 @@ def verl_options(keywords: Mapping[str, Any], ranks: list[int], nnodes: int) -> 
     neighbours = _trainer_ranks_on_host(nnodes)
     if options.threads is None:
         options.threads = max(1, _core.allowed_cpus() // neighbours)
+    if options.platform == "auto":
+        options.platform = _core.plan_engine(options)["platform"]
+        if options.platform == "cpu":
+            options.first_device = None
     share = options.gpu_memory_utilization
     # The engines of a host share its memory. One that is out of range is left to be refused.
     if share is not None and 0 < share <= 1 and options.first_device is None:
