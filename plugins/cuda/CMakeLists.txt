@@ -55,7 +55,7 @@ foreach(kernel ${kernels})
   get_filename_component(name "${kernel}" NAME_WE)
   set(object "${CMAKE_CURRENT_BINARY_DIR}/${name}.cu.o")
   add_custom_command(OUTPUT "${object}" DEPENDS "${kernel}" DEPFILE "${object}.d"
-    COMMAND ${nvcc} -MD -MF "${object}.d" -c "${kernel}" -o "${object}"
+    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${nvcc} -MD -MF "${object}.d" -c "${kernel}" -o "${object}"
     COMMENT "Building ${name}.cu for sm_80 and sm_90" VERBATIM)
   list(APPEND objects "${object}")
 endforeach()

@@ -1,5 +1,7 @@
 #include "platform.h"
 
+#include <thread>
+
 #include "peers/backend.h"
 #include "program/executable.h"
 #include "program/ops.h"
@@ -11,8 +13,11 @@ namespace {
 
 class CudaPlatform final : public Platform {
  public:
-  explicit CudaPlatform(std::unique_ptr<Driver> driver)
-      : resources_(std::move(driver)), stream_(*resources_.stream), io_(resources_.stream) {}
+  CudaPlatform(std::unique_ptr<Driver> driver, int threads)
+      : resources_(std::move(driver)),
+        stream_(*resources_.stream),
+        io_(resources_.stream),
+        loaders_(lesser(threads, kMaxLoaders)) {}
 
   PlatformTraits traits() const override {
     return {.keeps_same_bits = true,
@@ -20,6 +25,8 @@ class CudaPlatform final : public Platform {
             .backend = kBackendName,
             .dtypes = {Dtype::kBF16},
             .device_id = driver().properties().uuid,
+            .devices = driver().properties().devices,
+            .times_ops = false,
             .runs_ahead = true,
             .commits_at_start = true,
             .step_tokens = 8192,
@@ -37,7 +44,11 @@ class CudaPlatform final : public Platform {
     }
   }
 
-  size_t available_memory() const override { return driver().free_memory(); }
+  // The rest is for what no plan can count: graphs, NCCL's buffers, kernels and rounding to pages.
+  size_t available_memory() const override {
+    const size_t reserve = lesser(driver().properties().memory_bytes / 16, size_t{2} << 30);
+    return greater(driver().free_memory(), reserve) - reserve;
+  }
 
   Buffer reserve(MemoryTag /*tag*/, size_t bytes) override {
     return buffers().add(std::make_unique<Mapping>(resources_.stream, bytes));
@@ -85,11 +96,18 @@ class CudaPlatform final : public Platform {
   }
 
   void write_weight(const Weight& weight, const Box& box, const TensorView& values) override {
+    const std::lock_guard lock(writing_);
     io_.copy(values, slice(view_of(weight), box), weight.dtype == Dtype::kBF16);
   }
 
   void read_weight(const Weight& weight, const Box& box, const TensorView& values) override {
     io_.copy(slice(view_of(weight), box), values);
+  }
+
+  void run_loaders(const std::function<void()>& loader) override {
+    std::vector<std::jthread> helpers;
+    for (int i = 1; i < loaders_; ++i) helpers.emplace_back(loader);
+    loader();
   }
 
   Inspection inspect(const TensorView& values, Dtype dtype, const FingerprintKeys& keys) override {
@@ -113,6 +131,8 @@ class CudaPlatform final : public Platform {
   }
 
  private:
+  static constexpr int kMaxLoaders = 8;  // More would only wait for their turn to upload.
+
   Driver& driver() const { return stream_.driver(); }
   Buffers& buffers() { return resources_.buffers; }
 
@@ -127,6 +147,8 @@ class CudaPlatform final : public Platform {
   Resources resources_;
   Stream& stream_;
   TensorIo io_;
+  int loaders_;
+  std::mutex writing_;
 };
 
 }  // namespace
@@ -141,8 +163,8 @@ int choose_device(const PlatformOptions& options, int count) {
   return options.device % count;
 }
 
-std::unique_ptr<Platform> make_platform(std::unique_ptr<Driver> driver) {
-  return std::make_unique<CudaPlatform>(std::move(driver));
+std::unique_ptr<Platform> make_platform(std::unique_ptr<Driver> driver, int threads) {
+  return std::make_unique<CudaPlatform>(std::move(driver), threads);
 }
 
 }  // namespace lockstep::gpu

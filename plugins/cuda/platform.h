@@ -10,6 +10,7 @@ namespace lockstep::gpu {
 /// first. Throws InvalidArgument for a device that was asked for and is missing.
 int choose_device(const PlatformOptions& options, int count);
 
-std::unique_ptr<Platform> make_platform(std::unique_ptr<Driver> driver);
+/// `threads` read a checkpoint.
+std::unique_ptr<Platform> make_platform(std::unique_ptr<Driver> driver, int threads = 1);
 
 }  // namespace lockstep::gpu

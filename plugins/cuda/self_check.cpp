@@ -13,17 +13,11 @@ namespace {
 
 constexpr int kTokens = 270;  // More than one span of keys.
 constexpr int kWidth = 64;    // Of the hidden state, of a head, and of the vocabulary.
-constexpr int kSamples = 9;   // The last tokens.
-constexpr float kTolerance = 0.03F;
+constexpr int kSamples = 9;
 
 // The layer on one platform, with the same weights on all.
 class SmallLayer {
  public:
-  struct Result {
-    std::vector<float> logits;
-    std::vector<SampleResult> samples;
-  };
-
   explicit SmallLayer(Platform& platform)
       : platform_(platform), next_{platform.reserve(MemoryTag::kScratch, kBytes)} {}
   SmallLayer(const SmallLayer&) = delete;
@@ -35,7 +29,7 @@ class SmallLayer {
   }
 
   // Of the last `count` tokens. The first call must take them all.
-  Result run(int count) {
+  std::vector<float> compute_logits(int count) {
     if (!body_) compile();
     std::vector<TokenId> tokens(count);
     std::iota(tokens.begin(), tokens.end(), kTokens - count);
@@ -43,29 +37,26 @@ class SmallLayer {
     std::iota(blocks.rbegin(), blocks.rend(), 0);
     const Chunk chunk{.rows = count, .position = kTokens - count};
     body_->launch({.tokens = tokens, .chunks = {&chunk, 1}, .block_table = blocks});
+    return download<float>(logits_, size_t{kWidth} * count);
+  }
 
-    std::vector<SampleRow> rows;
-    for (int row = greater(count - kSamples, 0); row < count; ++row) {
-      const TokenId scored = row + 1 < count ? row % kWidth : kNoToken;
-      rows.push_back({.source_row = row,
-                      .scored = scored,
-                      .temperature = 0.8F,
-                      .top_p = 0.9F,
-                      .uniform = 0.4,
-                      .wants_logprobs = true});
-    }
+  std::vector<SampleResult> sample(std::span<const float> logits, std::span<const SampleRow> rows) {
+    platform_.upload(logits_, std::as_bytes(logits));
     head_->launch({.samples = rows});
-    Result result{std::vector<float>(size_t{kWidth} * count),
-                  std::vector<SampleResult>(rows.size())};
-    platform_.download(std::as_writable_bytes(std::span(result.logits)), logits_);
-    platform_.download(std::as_writable_bytes(std::span(result.samples)), samples_);
-    return result;
+    return download<SampleResult>(samples_, rows.size());
   }
 
  private:
   static constexpr size_t kBytes = 1 << 20;
 
   Location take(size_t bytes) { return std::exchange(next_, next_ + round_up(bytes, kAlignment)); }
+
+  template <typename T>
+  std::vector<T> download(Location start, size_t count) {
+    std::vector<T> items(count);
+    platform_.download(std::as_writable_bytes(std::span(items)), start);
+    return items;
+  }
 
   Weight weight(const Shape& shape, float spread) {
     std::vector<float> values(shape.numel());
@@ -133,16 +124,34 @@ class SmallLayer {
   std::unique_ptr<Executable> head_;
 };
 
-// The drawn token is left out: next to a border, rounding may rightly change it.
-bool are_close(const SmallLayer::Result& found, const SmallLayer::Result& wanted) {
-  const float limit = kTolerance * std::ranges::max(wanted.logits);
-  const auto is_near = [limit](float a, float b) { return std::abs(a - b) <= limit; };
-  const auto scores = [](const SmallLayer::Result& all) {
-    return std::span(all.samples).first(kSamples - 1);
-  };
-  return std::ranges::equal(found.logits, wanted.logits, is_near) &&
-         std::ranges::equal(scores(found), scores(wanted), is_near, &SampleResult::logprob,
-                            &SampleResult::logprob);
+bool are_close(std::span<const float> found, std::span<const float> wanted) {
+  const float limit = 0.03F * std::ranges::max(wanted);
+  return std::ranges::equal(found, wanted,
+                            [=](float a, float b) { return std::abs(a - b) <= limit; });
+}
+
+bool draw_alike(const SampleResult& a, const SampleResult& b) {
+  return a.token == b.token && a.rank == b.rank && std::abs(a.logprob - b.logprob) < 1e-4F;
+}
+
+template <typename T>
+bool ends_with_bits(const std::vector<T>& all, const std::vector<T>& end) {
+  return std::ranges::equal(std::as_bytes(std::span(all).last(end.size())),
+                            std::as_bytes(std::span(end)));
+}
+
+// Greedy, and drawn with and without each cut.
+std::vector<SampleRow> varied_samples() {
+  std::vector<SampleRow> rows(kSamples);
+  for (int i = 0; i < kSamples; ++i) {
+    rows[i] = {.source_row = i,
+               .temperature = i == 0 ? 0 : 0.8F,
+               .top_p = i % 2 == 0 ? 0.9F : 1,
+               .top_k = i % 3 == 2 ? 20 : 0,
+               .uniform = uniform_after(i, 0),
+               .wants_logprobs = true};
+  }
+  return rows;
 }
 
 }  // namespace
@@ -150,18 +159,22 @@ bool are_close(const SmallLayer::Result& found, const SmallLayer::Result& wanted
 std::optional<std::string> find_fault(Platform& platform) {
   const std::unique_ptr<Platform> built_in = make_cpu_platform({});
   built_in->use_kernel_set(built_in->kernel_sets().back());
+  SmallLayer reference(*built_in);
   SmallLayer layer(platform);
-  const SmallLayer::Result together = layer.run(kTokens);
-  if (!are_close(together, SmallLayer(*built_in).run(kTokens)))
+  const std::vector<float> logits = layer.compute_logits(kTokens);
+  if (!are_close(logits, reference.compute_logits(kTokens)))
     return "its results are far from the CPU's";
 
-  const SmallLayer::Result alone = layer.run(1);
-  const auto ends_like = [](const auto& all, const auto& end) {
-    return std::ranges::equal(std::as_bytes(std::span(all).last(end.size())),
-                              std::as_bytes(std::span(end)));
-  };
-  if (!ends_like(together.logits, alone.logits) || !ends_like(together.samples, alone.samples))
+  // From the same logits, so that no rounding before them moves a border.
+  const std::vector<SampleRow> rows = varied_samples();
+  const std::vector<SampleResult> samples = layer.sample(logits, rows);
+  if (!std::ranges::equal(samples, reference.sample(logits, rows), draw_alike))
+    return "it draws other tokens than the CPU";
+
+  if (!ends_with_bits(logits, layer.compute_logits(1)) ||
+      !ends_with_bits(samples, layer.sample(logits, std::span(rows).last(1)))) {
     return "a token has other bits alone than in a batch";
+  }
   return std::nullopt;
 }
 

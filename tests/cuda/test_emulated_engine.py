@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from safetensors.torch import load_file
 from support import tiny_models
-from support.cli import generate, lockstep
+from support.cli import generate, lockstep, plan
 from support.llm import request_running
 from support.platforms import rollouts, start
 from support.processes import children, is_worker
@@ -104,6 +104,7 @@ def test_two_ranks_sleep_and_run_a_logits_processor(tiny, emulator):
         (("--quantization", "int8"), "has no int8"),
         (("--dtype", "float32"), "has no float32"),
         (("--tp", 2, "--backend", "shm"), "needs its own backend, nccl"),
+        (("--trace", "trace.json"), "times no ops"),
         (("--first-device", 9), "needs device 9"),
         (("--gpu-memory-utilization", 0.001), "does not fit in memory"),
     ],
@@ -116,6 +117,36 @@ def test_heads_that_are_too_large_are_refused(emulator, tmp_path):
     tiny_models.save_model(MODEL, tmp_path, head_dim=260, num_hidden_layers=1)
     refusal = lockstep("generate", "-m", tmp_path, *emulator, "x", status=2).stderr
     assert "head_dim up to 256" in refusal
+
+
+@pytest.fixture
+def endless(tmp_path):
+    """A model whose KV cache would fill any device."""
+    tiny_models.save_model("qwen3", tmp_path, max_position_embeddings=1 << 24)
+    return ("-m", tmp_path)
+
+
+def test_a_share_of_the_memory_must_hold_one_whole_sequence(endless, emulator):
+    flags = (*endless, *emulator, "--max-model-len", 800_000)
+    assert plan(*flags[1:])["kv_cache_tokens"] >= 800_000
+    refusal = lockstep("generate", *flags, "--gpu-memory-utilization", 0.5, "x", status=2).stderr
+    assert "set max_model_len to" in refusal
+
+
+def test_the_largest_plan_starts_and_takes_no_memory_later(
+    endless, emulator, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("LOCKSTEP_EMULATOR_DEVICES", "1")
+    flags = (*emulator, "--max-model-len", 100_000, "--gpu-memory-utilization", 1)
+    alone, shared = (plan(endless[1], *flags, "--dp", dp)["kv_cache_tokens"] for dp in (1, 2))
+    assert shared < alone / 2
+    log = tmp_path / "log"
+    biased = {"prompt_token_ids": [5], "n": 200, "logit_bias": dict.fromkeys(range(203), 1)}
+    generate([biased], *endless, *flags, "--max-tokens", 1, env={"LOCKSTEP_EMULATOR_LOG": str(log)})
+    calls = log.read_text().splitlines()
+    # The job's one step is the last two graphs.
+    job = calls[[i for i, call in enumerate(calls) if call.startswith("graph")][-2] :]
+    assert not {"map", "capture"} & set(job)
 
 
 @pytest.mark.parametrize(

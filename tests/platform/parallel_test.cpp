@@ -195,6 +195,15 @@ TEST_P(Conformance, UpdatesAreCheckedAndWrittenFromTheDevice) {
     EXPECT_EQ(part.fingerprint, wanted);
     EXPECT_EQ(weights::inspect_on(platform, device, {0, 0}, GetParam(), false).is_finite,
               GetParam() == Dtype::kF32);
+
+    // Whole vectors of bfloat16, for which a platform may have a quicker way.
+    std::vector<uint16_t> halves(size_t{3} * 2048, 0x7f7f);
+    for (const bool is_finite : {true, false}) {
+      if (!is_finite) halves[2 * 2048 + 1029] = 0xff80;
+      const comm::Tensor plain = to_device(group, comm::view_of(halves, Dtype::kBF16, {3, 2048}));
+      EXPECT_EQ(weights::inspect_on(platform, plain, {0, 0}, GetParam(), false).is_finite,
+                is_finite);
+    }
   });
 }
 

@@ -43,10 +43,11 @@ LOCKSTEP_DEVICE float inverse_root(float squares, int width, float epsilon) {
   return 1 / sqrtf(squares / static_cast<float>(width) + epsilon);
 }
 
-/// An integer in the order of the floats, in which the two zeros are equal.
+/// An integer in the order of the floats, in which the two zeros are equal. Not even a NaN has the
+/// largest, which is left as a bound.
 LOCKSTEP_DEVICE uint32_t order_of(float x) {
   const uint32_t bits = bits_of(x + 0.0F);
-  return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
+  return bits >> 31 != 0 ? ~bits : lesser(bits | 0x80000000, UINT32_MAX - 1);
 }
 
 /// The higher the better: by value, and among equal values the lower index.

@@ -352,7 +352,11 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
 
   static LOCKSTEP_DEVICE void run(const Attention& a) {
     const int kv_heads = a.cache.shape.heads;
-    for (int task = block_index(); task < a.work->count * kv_heads; task += block_count()) {
+    // Items come longest first, so blocks take them forwards and backwards in turn.
+    for (int round = 0;; ++round) {
+      const int place = round % 2 == 0 ? block_index() : block_count() - 1 - block_index();
+      const int task = round * block_count() + place;
+      if (task >= a.work->count * kv_heads) return;
       const AttentionItem item = a.work->items[task / kv_heads];
       run_item(a, item, task % kv_heads);
     }

@@ -25,8 +25,8 @@ struct KvView {
   /// From a key to its value, in elements.
   constexpr int value_offset() const { return shape.latent_dim > 0 ? 0 : kBlockTokens * stride(); }
 
-  constexpr Bf16* key(int block, int head, int slot) const {
-    return static_cast<Bf16*>(static_cast<void*>(start + block * block_stride)) +
+  LOCKSTEP_PORTABLE Bf16* key(int block, int head, int slot) const {
+    return reinterpret_cast<Bf16*>(start + block * block_stride) +
            (head * (kBlockTokens * stride() + value_offset()) + slot * stride());
   }
 };

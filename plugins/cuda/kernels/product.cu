@@ -220,20 +220,24 @@ struct ProductKernel : Kernel<kLanes * greater(kWarpsDown* kWarpsAcross, 4)> {
     const int line = warp % kWarpsAcross * 16 * kColumnSteps;
     const bool has_sums = row < part.entries.count && weights_of_line(p, part, line) != nullptr;
 
-    constexpr int kRun = lesser(kDepth, 64);
     Sums sums = {};
     for (int slice = 0; slice < kStages - 1; ++slice) loader.start(shared, slice);
     for (int slice = 0; slice * kDepth < loader.depth; ++slice) {
       wait_copies<kStages - 2>();
       sync_block();
       loader.start(shared, slice + kStages - 1);
+      if (!has_sums) continue;
       const Stage& stage = shared[slice % kStages];
-      const int depth = has_sums ? lesser(loader.depth - slice * kDepth, kDepth) : 0;
-      for (int k = 0; k < depth; k += kRun) {
-        LOCKSTEP_UNROLL
-        for (int i = 0; i < kRun; i += 32)
-          advance(sums, stage.x + row, stage.weights + line, (k + i) / 8);
+      const int depth = loader.depth - slice * kDepth;
+      if (depth < kDepth) {
+        for (int k = 0; k < depth; k += 32)
+          advance(sums, stage.x + row, stage.weights + line, k / 8);
+        continue;
       }
+      // With no branch between them, the loads can run ahead of the chain.
+      LOCKSTEP_UNROLL
+      for (int k = 0; k < kDepth; k += 32)
+        advance(sums, stage.x + row, stage.weights + line, k / 8);
     }
     if (has_sums) store(p, part, sums, row, line);
   }

@@ -34,19 +34,29 @@ struct SamplerShared {
 
 // The whole block calls each function from here on, and all its threads get the result.
 
+// A thread loads eight logits before it looks at any, so that their latencies overlap.
+template <typename Visit>
+LOCKSTEP_DEVICE void for_each_logit(const float* logits, int count, Visit visit) {
+  for (int first = 8 * thread_index(); first < count; first += 8 * thread_count()) {
+    const auto* vectors = reinterpret_cast<const Vector<float>*>(logits + first);
+    const Vector<float> eight[2] = {vectors[0], vectors[1]};  // Rows are padded.
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < 8; ++i)
+      if (first + i < count) visit(first + i, eight[i / 4].at[i % 4]);
+  }
+}
+
+// A measure takes a token and its logit.
 template <typename Measure>
-LOCKSTEP_DEVICE uint64_t add_up(int count, Measure measure) {
+LOCKSTEP_DEVICE uint64_t add_up(const float* logits, int count, Measure measure) {
   uint64_t sum = 0;
-  LOCKSTEP_UNROLL_8
-  for (int i = thread_index(); i < count; i += thread_count()) sum += measure(i);
+  for_each_logit(logits, count, [&](int token, float logit) { sum += measure(token, logit); });
   return block_reduce(sum, shared_memory<SamplerShared>().sums, Sum());
 }
 
 LOCKSTEP_DEVICE float largest_of(const float* logits, int count) {
   float largest = -INFINITY;
-  LOCKSTEP_UNROLL_8
-  for (int i = thread_index(); i < count; i += thread_count())
-    largest = maximum(largest, logits[i]);
+  for_each_logit(logits, count, [&](int, float logit) { largest = maximum(largest, logit); });
   return block_reduce(largest, shared_memory<SamplerShared>().maxima, Maximum());
 }
 
@@ -94,23 +104,24 @@ LOCKSTEP_DEVICE Cut find_cut(const float* logits, int count, uint64_t target, Me
     left -= bits;
     for (int i = thread_index(); i <= last_bin; i += thread_count()) bins[i] = {};
     sync_block();
-    LOCKSTEP_UNROLL_8
-    for (int i = thread_index(); i < count; i += thread_count()) {
-      const uint64_t digits = order_of(logits[i]) >> left;
-      if (digits >> bits != order) continue;
-      if (const uint64_t x = measure(i); x != 0) bins[digits & last_bin].add(x);
-    }
+    for_each_logit(logits, count, [&](int token, float logit) {
+      const uint64_t digits = order_of(logit) >> left;
+      if (digits >> bits != order) return;
+      if (const uint64_t x = measure(token, logit); x != 0) bins[digits & last_bin].add(x);
+    });
     sync_block();
     const auto from_the_best = [=](int i) { return bins[last_bin - i].value(); };
     order = order << bits | (last_bin - locate(last_bin + 1, place, from_the_best));
   }
-  const int last = locate(
-      count, place, [&](int i) { return order_of(logits[i]) == order ? measure(i) : uint64_t{0}; });
-  return {standing_of(static_cast<uint32_t>(order), last), target - 1 - place + measure(last)};
+  const auto of_ties = [&](int token) {
+    return order_of(logits[token]) == order ? measure(token, logits[token]) : uint64_t{0};
+  };
+  const int last = locate(count, place, of_ties);
+  return {standing_of(static_cast<uint32_t>(order), last), target - 1 - place + of_ties(last)};
 }
 
 LOCKSTEP_DEVICE Cut find_best(const float* logits, int count, int wanted) {
-  return find_cut(logits, count, wanted, [](int) { return uint64_t{1}; });
+  return find_cut(logits, count, wanted, [](int, float) { return uint64_t{1}; });
 }
 
 struct Distribution {
@@ -124,20 +135,19 @@ struct Distribution {
   bool hides_impossible = false;
 
   // Rounded up, so that every token with any weight can be drawn.
-  LOCKSTEP_DEVICE uint64_t mass(int token) const {
-    const float logit = logits[token];
-    const float weight = two_to_the((logit - largest) * factor * kLog2E);
+  LOCKSTEP_DEVICE uint64_t mass(int token, float logit) const {
+    const float weight = rough_two_to_the((logit - largest) * factor * kLog2E);
     const bool is_kept =
         standing_of(order_of(logit), token) >= least_standing && weight >= least_weight;
     return is_kept ? static_cast<uint64_t>(ceilf(weight * kFullMass)) : 0;
   }
 
   LOCKSTEP_DEVICE float visible_logit(int token) const {
-    return hides_impossible && mass(token) == 0 ? -INFINITY : logits[token];
+    return hides_impossible && mass(token, logits[token]) == 0 ? -INFINITY : logits[token];
   }
 
   LOCKSTEP_DEVICE void weigh() {
-    total = add_up(count, [this](int token) { return mass(token); });
+    total = add_up(logits, count, [this](int token, float logit) { return mass(token, logit); });
   }
 
   LOCKSTEP_DEVICE void truncate_and_weigh(const SampleRow& row) {
@@ -151,8 +161,8 @@ struct Distribution {
     const uint64_t target = lesser(greater(share, uint64_t{1}), total);
     // Even all the tokens together, if each were below this, would not be needed.
     const uint64_t negligible = (total - target) / count;
-    const Cut cut = find_cut(logits, count, target, [&](int token) {
-      const uint64_t x = mass(token);
+    const Cut cut = find_cut(logits, count, target, [&](int token, float logit) {
+      const uint64_t x = mass(token, logit);
       return x < negligible ? 0 : x;
     });
     least_standing = cut.standing;
@@ -161,7 +171,7 @@ struct Distribution {
 
   LOCKSTEP_DEVICE int draw(double uniform) const {
     uint64_t place = lesser(static_cast<uint64_t>(uniform * static_cast<double>(total)), total - 1);
-    return locate(count, place, [this](int token) { return mass(token); });
+    return locate(count, place, [this](int token) { return mass(token, logits[token]); });
   }
 
   LOCKSTEP_DEVICE int best() const {
@@ -218,8 +228,8 @@ LOCKSTEP_DEVICE void report(const Distribution& d, const SampleRow& row, const T
   const double log_total = natural_log(static_cast<double>(d.total) / kFullMass);
   const float chosen = d.logits[result.token];
   result.logprob = d.logprob(chosen, log_total);
-  const auto is_better = [&](int token) { return uint64_t{d.logits[token] > chosen}; };
-  result.rank = 1 + static_cast<int32_t>(add_up(d.count, is_better));
+  const auto is_better = [&](int, float logit) { return uint64_t{logit > chosen}; };
+  result.rank = 1 + static_cast<int32_t>(add_up(d.logits, d.count, is_better));
   for (int i = thread_index(); i < row.listed_tokens; i += thread_count())
     room[i] = {listed[i], d.logprob(d.visible_logit(listed[i]), log_total)};
   if (row.top_logprobs > 0)

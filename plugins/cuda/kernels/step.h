@@ -13,8 +13,8 @@ struct Matrix {
   int width = 0;
 
   template <typename T>
-  constexpr T* row(int64_t index) const {
-    return static_cast<T*>(static_cast<void*>(data)) + index * stride;
+  LOCKSTEP_PORTABLE T* row(int64_t index) const {
+    return reinterpret_cast<T*>(data) + index * stride;
   }
 };
 

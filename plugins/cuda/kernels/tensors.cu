@@ -139,10 +139,28 @@ struct Inspecting {
 };
 
 struct InspectionKernel : TensorKernel {
+  // For most of an update, which is read at the memory's rate.
+  static LOCKSTEP_DEVICE int count_faults(const Vector<Bf16>* vectors, int count) {
+    int faults = 0;
+    LOCKSTEP_UNROLL_8
+    for (int i = lane_index(); i < count; i += kLanes) {
+      const Vector<Bf16> eight = vectors[i];
+      LOCKSTEP_UNROLL
+      for (const Bf16 x : eight.at) faults += is_finite(widen(x)) ? 0 : 1;
+    }
+    return faults;
+  }
+
   static LOCKSTEP_DEVICE void run(const Inspecting& n) {
     Findings own;
     for_each_piece(n.values, [&](int64_t row, int64_t first, int count) {
       std::byte* from = n.values.row(row) + first * n.values.step;
+      const bool is_plain = n.values.dtype == Dtype::kBF16 && n.values.step == sizeof(Bf16) &&
+                            (reinterpret_cast<uintptr_t>(from) | count * sizeof(Bf16)) % 16 == 0;
+      if (is_plain && n.row_keys == nullptr) {
+        own.faults += count_faults(&element_at<Vector<Bf16>>(from), count / 8);
+        return;
+      }
       uint64_t sum = 0;
       LOCKSTEP_UNROLL_8
       for (int i = lane_index(); i < count; i += kLanes) {

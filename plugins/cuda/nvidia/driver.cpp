@@ -60,6 +60,7 @@ class CudaGraph final : public Graph {
   CudaGraph(const Context& context, cudaStream_t stream, cudaGraph_t captured)
       : context_(context), stream_(stream) {
     check(cudaGraphInstantiateWithFlags(&graph_, captured, 0), "make a graph");
+    check(cudaGraphUpload(graph_, stream_), "give a graph its memory");
   }
 
   ~CudaGraph() override {
@@ -90,15 +91,17 @@ CUdeviceptr as_address(std::byte* pointer) { return reinterpret_cast<CUdeviceptr
 
 class CudaDriver final : public Driver {
  public:
-  CudaDriver(int index, const cudaDeviceProp& device)
+  CudaDriver(int index, int count, const cudaDeviceProp& device)
       : context_(index),
         overlaps_kernels_(device.major >= 9),
         properties_{.name = device.name,
                     .kernel_set = "sm_" + std::to_string(10 * device.major + device.minor),
                     .uuid = describe(device.uuid),
                     .index = index,
+                    .devices = count,
                     .multiprocessors = device.multiProcessorCount,
-                    .cache_bytes = static_cast<size_t>(device.l2CacheSize)} {
+                    .cache_bytes = static_cast<size_t>(device.l2CacheSize),
+                    .memory_bytes = device.totalGlobalMem} {
     const Scope scope(context_);
     memory_kind_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     memory_kind_.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
@@ -198,7 +201,7 @@ class CudaDriver final : public Driver {
     return std::make_unique<CudaEvent>(context_, stream_);
   }
 
-  // Relaxed, since a trainer's threads go on using CUDA meanwhile.
+  // Relaxed, so that other threads may go on using CUDA, short of waiting for the whole device.
   std::unique_ptr<Graph> capture(const std::function<void()>& work) override {
     const Scope scope(context_);
     check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed), "start a graph");
@@ -264,7 +267,7 @@ std::unique_ptr<Driver> open_device(const PlatformOptions& options) {
     throw InvalidArgument(std::string("the platform cuda needs sm_80 or later, and the ") +
                           device.name + " is older");
   }
-  return std::make_unique<CudaDriver>(index, device);
+  return std::make_unique<CudaDriver>(index, count, device);
 }
 
 }  // namespace lockstep::gpu

@@ -4,7 +4,7 @@
 #include <nccl.h>
 
 #include <atomic>
-#include <cstring>
+#include <cstdlib>
 #include <mutex>
 #include <thread>
 
@@ -13,6 +13,7 @@ namespace {
 
 struct NcclApi {
   SharedLibrary library{"libnccl.so.2"};
+  LOCKSTEP_IMPORT(ncclGetVersion);
   LOCKSTEP_IMPORT(ncclGetErrorString);
   LOCKSTEP_IMPORT(ncclGetUniqueId);
   LOCKSTEP_IMPORT(ncclCommInitRankConfig);
@@ -30,6 +31,14 @@ class NcclLink final : public Link {
  public:
   NcclLink(const Context& context, cudaStream_t stream, const BackendRequest& request)
       : context_(context), stream_(stream), rank_(request.rank) {
+    // Earlier ones free a communicator's buffers under the graphs that still use them.
+    int version = 0;
+    require(api_.ncclGetVersion(&version));
+    if (version < NCCL_VERSION(2, 26, 0))
+      throw InvalidArgument("several GPUs need NCCL 2.26 or later, not " + std::to_string(version));
+    // Or NCCL would keep hold of the memory that a graph sends, and sleep could not free it.
+    ::setenv("NCCL_GRAPH_REGISTER", "0", /*overwrite=*/0);
+
     const Context::Scope scope(context_);
     ncclUniqueId id{};
     if (rank_ == 0) {

@@ -8,9 +8,10 @@
 /// Declares a member with a C function's name and type, from the SharedLibrary called `library`.
 /// Headers rename some functions by macros, so the name is expanded first.
 #define LOCKSTEP_IMPORT(function) LOCKSTEP_IMPORT_EXPANDED(function)
-// NOLINTNEXTLINE(bugprone-macro-parentheses)
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares a name.
 #define LOCKSTEP_IMPORT_EXPANDED(function) \
   decltype(&::function) function = library.find<decltype(&::function)>(#function)
+// NOLINTEND(bugprone-macro-parentheses)
 
 namespace lockstep::gpu {
 

@@ -40,6 +40,11 @@ class Watchdog::State {
       }
     }
     if (failure()) link_->abort();
+    // The link's end may block too.
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return is_closed_; });
+    lock.unlock();
+    link_.reset();
   }
 
  private:
@@ -95,8 +100,7 @@ Watchdog::Watchdog(std::shared_ptr<Stream> stream, std::unique_ptr<Link> link,
   std::promise<void> ended;
   ended_ = ended.get_future();
   std::thread([state = state_, ended = std::move(ended)]() mutable {
-    state->watch();
-    state.reset();
+    std::exchange(state, nullptr)->watch();
     ended.set_value();
   }).detach();
   stream_->add(*this);
@@ -105,7 +109,7 @@ Watchdog::Watchdog(std::shared_ptr<Stream> stream, std::unique_ptr<Link> link,
 Watchdog::~Watchdog() {
   stream_->settle();
   stream_->remove(*this);
-  std::exchange(state_, nullptr)->close();
+  state_->close();
   ended_.wait_for(std::chrono::seconds(5));
 }
 

@@ -3,11 +3,19 @@
 namespace lockstep::gpu {
 namespace {
 
-// A Step has room for its rows from the start. Only very long lists of penalties or blocks take
-// more, out of what the engine leaves free.
+// Only a Step with millions of penalties or blocks outgrows its room. It then takes more, out of
+// what the platform keeps free.
 constexpr size_t kStepAddresses = size_t{16} << 30;
 
-size_t usual_step_bytes(const Program& program) { return (1 << 20) + 256 * program.max_rows; }
+size_t usual_step_bytes(const Program& program) {
+  size_t bytes = (8 << 20) + 256 * program.max_rows;
+  for (const Op& op : program.ops) {
+    if (!std::holds_alternative<op::Sample>(op.operation)) continue;
+    const size_t logits = program.max_rows * program.type(op.inputs[0]).width;
+    bytes += lesser<size_t>(logits * sizeof(LogitAdjustment), 64 << 20);
+  }
+  return bytes;
+}
 
 class GraphExecutable final : public Executable {
  public:
@@ -37,12 +45,10 @@ class GraphExecutable final : public Executable {
     const int64_t rows = greater(greater(batch.rows(), outputs), batch.most_rows);
     if (rows == 0) return;
     if (rows > max_rows_) throw EngineError("a batch has more rows than its program");
-    // Ranks that communicate must agree on the extent, and on whether a graph is captured. So both
-    // follow from the number that all of them know.
+    // Ranks that communicate must agree on the extent, so it follows from numbers that all know.
     const int inputs = pad_rows(static_cast<int>(rows), max_rows_);
-    const bool is_graph = !is_eager_ && inputs <= kMaxGraphRows &&
-                          (!lowered_.communicates || stream_.allows_graphs());
-    const bool counts_outputs = !is_graph && batch.most_rows == 0;
+    const auto graph = graphs_.find(inputs);
+    const bool counts_outputs = graph == graphs_.end() && batch.most_rows == 0;
     const Extent extent{inputs,
                         counts_outputs ? pad_rows(greater<int>(outputs, 1), max_rows_) : inputs};
 
@@ -51,10 +57,8 @@ class GraphExecutable final : public Executable {
         write_step(lowered_.needs, batch, extent, launches_++, step_.data());
     step_.grow_to(step.size());
     stream_.upload(step_.data(), step);
-    if (!is_graph) return queue_stages(extent);
-    std::unique_ptr<Graph>& graph = graphs_[inputs];
-    if (!graph) graph = stream_.driver().capture([&] { queue_stages(extent); });
-    graph->launch();
+    stream_.check_dependencies();
+    graph != graphs_.end() ? graph->second->launch() : queue_stages(extent);
   }
 
   bool suspend() override {
@@ -72,6 +76,18 @@ class GraphExecutable final : public Executable {
     tables_.grow_to(lowered_.tables.size());
     step_.grow_to(step_bytes_);
     stream_.upload(tables_.data(), lowered_.tables);
+    if (graphs_.empty()) capture_graphs();
+  }
+
+  // All at once, while the caller waits. Later they could run out of memory, or meet a trainer's
+  // wait for the whole device, which breaks a capture.
+  void capture_graphs() {
+    if (is_eager_ || (lowered_.communicates && !stream_.allows_graphs())) return;
+    for (const int rows : padded_row_counts(max_rows_)) {
+      if (rows > kMaxGraphRows) break;
+      const Stream::Blocking blocking(stream_);
+      graphs_[rows] = stream_.driver().capture([&] { queue_stages({rows, rows}); });
+    }
   }
 
   void queue_stages(const Extent& extent) const {

@@ -1,6 +1,8 @@
 #include "program/tuner.h"
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 
 #include "kernels/tensors.h"
 #include "program/extent.h"
@@ -10,8 +12,34 @@ namespace {
 
 using Method = DenseProduct::Method;
 
-// A product of some shape on noise. Runs take their weights in turn from copies that together
-// overflow the L2 cache, as a model's layers do.
+// Of one run, from a graph of several. `run` is given each one's number.
+double time_on_device(
+    Stream& stream, int runs, const std::function<void(int)>& run,
+    const std::function<void()>& prepare = [] {}) {
+  Driver& driver = stream.driver();
+  const std::unique_ptr<Graph> graph = driver.capture([&] {
+    for (int i = 0; i < runs; ++i) run(i);
+  });
+  graph->launch();
+  prepare();
+  const std::unique_ptr<Event> start = driver.record();
+  graph->launch();
+  const std::unique_ptr<Event> end = driver.record();
+  stream.wait(*end);
+  return end->seconds_since(*start) / runs;
+}
+
+// For whoever asks why products are slow.
+void report(const DenseProduct::Shape& shape, const std::string& finding) {
+  if (std::getenv("LOCKSTEP_CUDA_REPORT") == nullptr) return;
+  std::string outputs;
+  for (const auto& [columns, has_bias] : shape.matrices) outputs += " " + std::to_string(columns);
+  std::fprintf(stderr, "lockstep: from %d inputs to%s outputs: %s\n", shape.depth, outputs.c_str(),
+               finding.c_str());
+}
+
+// A product of some shape on noise. Runs take their weights in turn from copies, none of
+// which is in the L2 cache by then, as with a model's layers.
 class Trial {
  public:
   Trial(const std::shared_ptr<Stream>& stream, const DenseProduct::Shape& shape, int max_rows)
@@ -22,8 +50,13 @@ class Trial {
     fill_with_noise(driver_, {memory_->data(), bytes_}, 1);
   }
 
-  // With the seconds that it takes.
-  std::pair<Method, double> find_fastest(int rows) {
+  struct Verdict {
+    Method fastest;
+    double seconds = HUGE_VAL;
+    bool admits_library = false;
+  };
+
+  Verdict judge(int rows) {
     const RowRange all{0, rows};
     stream_.upload(reinterpret_cast<std::byte*>(rows_), std::as_bytes(std::span(&all, 1)));
     std::vector<Method> methods;
@@ -32,16 +65,17 @@ class Trial {
       const bool is_too_small = tile + 2 < kTileCount && rows > 8 * tile_rows;
       if (!is_too_small && tile_rows <= 4 * rows + kTiles[0].rows) methods.push_back({tile});
     }
-    if (Method admitted = admit_library(methods.back().tile, rows); !admitted.algorithms.empty())
-      methods.push_back(std::move(admitted));
+    check_tiles_agree(methods, rows);
+    Method admitted = admit_library(methods.back().tile, rows);
+    Verdict verdict{.admits_library = !admitted.algorithms.empty()};
+    if (verdict.admits_library) methods.push_back(std::move(admitted));
 
-    std::pair<Method, double> best{{}, HUGE_VAL};
     for (const Method& method : methods) {
       const double seconds =
           time(rows, [&](const DenseProduct& copy) { copy.run(driver_, method, rows); });
-      if (seconds < best.second) best = {method, seconds};
+      if (seconds < verdict.seconds) verdict = {method, seconds, verdict.admits_library};
     }
-    return best;
+    return verdict;
   }
 
  private:
@@ -75,8 +109,11 @@ class Trial {
     }
     expected_ = take_matrix(start, widest, sizeof(float)).data;
 
+    const size_t twice_the_cache = 2 * driver_.properties().cache_bytes;
+    cache_filler_ = {take<std::byte>(start, twice_the_cache), twice_the_cache};
+
     copies_.clear();
-    const size_t enough = bytes_ + 2 * driver_.properties().cache_bytes;
+    const size_t enough = bytes_ + twice_the_cache;
     while (copies_.size() < kRuns && bytes_ <= enough) {
       for (Factor& factor : std::span(product.factors, product.factor_count))
         factor.matrix = take<Bf16>(start, size_t{1} * factor.out.width * padded(shape_.depth));
@@ -96,19 +133,33 @@ class Trial {
   }
 
   double time(int rows, const std::function<void(const DenseProduct&)>& run) {
-    return time_on_device(stream_, rows > kMaxGraphRows ? 2 : kRuns,
-                          [&](int i) { run(copies_[i % copies_.size()]); });
+    return time_on_device(
+        stream_, rows > kMaxGraphRows ? 2 : kRuns, [&](int i) { run(copies_[i % copies_.size()]); },
+        [&] { read_through(driver_, cache_filler_, findings_); });
   }
 
-  bool gives_expected_bits(const Library::Problem& problem, const Library::Algorithm& algorithm,
-                           const Library::Operands& operands) {
+  // One matrix of the first copy, by our own kernel.
+  void multiply_alone(size_t matrix, int tile, int rows, void* out) {
+    const Library::Problem problem = shape_.problem(matrix, rows);
+    const Library::Operands operands = copies_[0].operands(matrix);
+    DenseProduct own{{.x = copies_[0].product.x, .factor_count = 1, .rows = rows_}};
+    own.product.factors[0] = {
+        .matrix = operands.matrix,
+        .bias = operands.bias,
+        .out = {static_cast<std::byte*>(out), padded(problem.columns), problem.columns},
+        .depth = problem.depth};
+    own.run(driver_, {tile}, rows);
+  }
+
+  // `compute` writes that matrix's output in the first copy, or returns false.
+  bool gives_expected_bits(size_t matrix, int rows, const std::function<bool()>& compute) {
+    const int columns = shape_.matrices[matrix].first;
     const TensorView out{
-        operands.out, Dtype::kF32, {problem.rows, problem.columns}, {padded(problem.columns), 1}};
-    // What an earlier algorithm wrote must not pass for this one's.
-    fill_with_noise(
-        driver_, {static_cast<std::byte*>(out.data), sizeof(float) * problem.rows * out.strides[0]},
-        2);
-    if (!driver_.library()->multiply(problem, algorithm, operands)) return false;
+        copies_[0].operands(matrix).out, Dtype::kF32, {rows, columns}, {padded(columns), 1}};
+    // What an earlier candidate wrote must not pass for this one's.
+    fill_with_noise(driver_,
+                    {static_cast<std::byte*>(out.data), sizeof(float) * rows * padded(columns)}, 2);
+    if (!compute()) return false;
     Findings findings;
     auto* place = reinterpret_cast<std::byte*>(findings_);
     stream_.upload(place, std::as_bytes(std::span(&findings, 1)));
@@ -117,26 +168,35 @@ class Trial {
     return findings.faults == 0;
   }
 
-  std::optional<Library::Algorithm> fastest_exact_algorithm(size_t matrix, int tile, int rows) {
-    const Library::Problem problem = shape_.problem(matrix, rows);
-    const Library::Operands operands = copies_[0].operands(matrix);
-    DenseProduct own{{.x = copies_[0].product.x, .factor_count = 1, .rows = rows_}};
-    own.product.factors[0] = {.matrix = operands.matrix,
-                              .bias = operands.bias,
-                              .out = {expected_, padded(problem.columns), problem.columns},
-                              .depth = problem.depth};
-    own.run(driver_, {tile}, rows);
+  // It costs little to see that on the model's own shapes.
+  void check_tiles_agree(std::span<const Method> tiles, int rows) {
+    multiply_alone(0, tiles.back().tile, rows, expected_);
+    for (const Method& method : tiles.first(tiles.size() - 1)) {
+      const auto compute = [&] {
+        multiply_alone(0, method.tile, rows, copies_[0].operands(0).out);
+        return true;
+      };
+      if (!gives_expected_bits(0, rows, compute))
+        throw EngineError("the platform cuda will not serve: two of its tiles give different bits");
+    }
+  }
 
+  std::optional<Library::Algorithm> fastest_exact_algorithm(size_t matrix, int tile, int rows) {
+    multiply_alone(matrix, tile, rows, expected_);
+    const Library::Problem problem = shape_.problem(matrix, rows);
     Library& library = *driver_.library();
     std::optional<Library::Algorithm> best;
     double least = HUGE_VAL;
     for (const Library::Algorithm& algorithm : library.propose(problem)) {
-      if (!gives_expected_bits(problem, algorithm, operands)) continue;
-      const double seconds = time(rows, [&](const DenseProduct& copy) {
-        library.multiply(problem, algorithm, copy.operands(matrix));
-      });
-      if (seconds < least) best = algorithm;
-      least = lesser(least, seconds);
+      bool always_runs = true;  // In a graph too.
+      const auto run = [&](const DenseProduct& copy) {
+        return always_runs &= library.multiply(problem, algorithm, copy.operands(matrix));
+      };
+      if (!gives_expected_bits(matrix, rows, [&] { return run(copies_[0]); })) continue;
+      const double seconds = time(rows, run);
+      if (!always_runs || seconds >= least) continue;
+      best = algorithm;
+      least = seconds;
     }
     return best;
   }
@@ -163,6 +223,7 @@ class Trial {
   RowRange* rows_ = nullptr;
   Findings* findings_ = nullptr;
   std::byte* expected_ = nullptr;
+  std::span<std::byte> cache_filler_;
   std::vector<DenseProduct> copies_;
 };
 
@@ -175,8 +236,18 @@ void Tuner::prepare(const DenseProduct::Shape& shape, int max_rows) {
   if (counts.empty()) return;
   try {
     Trial trial(stream_, shape, counts.back());
-    for (const int rows : counts) methods_[{shape, rows}] = trial.find_fastest(rows).first;
-  } catch (const ModelError&) {  // NOLINT(bugprone-empty-catch): a guess has the same bits.
+    std::string admitted;
+    std::string chosen;
+    for (const int rows : counts) {
+      const Trial::Verdict verdict = trial.judge(rows);
+      methods_[{shape, rows}] = verdict.fastest;
+      if (verdict.admits_library) admitted += " " + std::to_string(rows);
+      if (!verdict.fastest.algorithms.empty()) chosen += " " + std::to_string(rows);
+    }
+    report(shape,
+           "cuBLASLt has our bits at [" + admitted + " ] rows, and is faster at [" + chosen + " ]");
+  } catch (const ModelError& error) {  // Out of memory. A guess has the same bits.
+    report(shape, error.what());
   }
 }
 
@@ -184,19 +255,6 @@ Method Tuner::method(const DenseProduct& product, int rows) const {
   const auto found = methods_.find({product.shape(), rows});
   if (found != methods_.end()) return found->second;
   return {guess_tile(stream_->driver(), product.product, rows)};
-}
-
-double time_on_device(Stream& stream, int runs, const std::function<void(int)>& run) {
-  Driver& driver = stream.driver();
-  const std::unique_ptr<Graph> graph = driver.capture([&] {
-    for (int i = 0; i < runs; ++i) run(i);
-  });
-  graph->launch();
-  const std::unique_ptr<Event> start = driver.record();
-  graph->launch();
-  const std::unique_ptr<Event> end = driver.record();
-  stream.wait(*end);
-  return end->seconds_since(*start) / runs;
 }
 
 Roofline measure_device(const std::shared_ptr<Stream>& stream) {
@@ -211,7 +269,7 @@ Roofline measure_device(const std::shared_ptr<Stream>& stream) {
   const int side = round_up(48 * driver.properties().multiprocessors, 128);
   Trial square(stream, {.depth = side, .matrices = {{side, false}}}, side);
   return {static_cast<double>(bytes) / reading,
-          2.0 * side * side * side / square.find_fastest(side).second};
+          2.0 * side * side * side / square.judge(side).seconds};
 }
 
 }  // namespace lockstep::gpu

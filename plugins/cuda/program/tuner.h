@@ -27,9 +27,6 @@ class Tuner {
   std::map<std::pair<DenseProduct::Shape, int>, DenseProduct::Method> methods_;
 };
 
-/// Of one run, from a graph of several. `run` is given each one's number.
-double time_on_device(Stream& stream, int runs, const std::function<void(int)>& run);
-
 /// Takes about a second.
 Roofline measure_device(const std::shared_ptr<Stream>& stream);
 

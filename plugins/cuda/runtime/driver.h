@@ -51,9 +51,11 @@ class Driver {
     std::string kernel_set;
     std::string uuid;
     int index = 0;
+    int devices = 0;  ///< That the process sees.
     int multiprocessors = 0;
     size_t page_bytes = 0;
     size_t cache_bytes = 0;
+    size_t memory_bytes = 0;
   };
 
   virtual ~Driver() = default;

@@ -9,7 +9,7 @@ Mapping::Mapping(std::shared_ptr<Stream> stream, size_t capacity)
 
 Mapping::~Mapping() {
   decommit();
-  stream_->driver().unreserve(start_, capacity_);
+  if (ends_.size() == 1) stream_->driver().unreserve(start_, capacity_);
 }
 
 std::unique_ptr<Mapping> Mapping::allocate(std::shared_ptr<Stream> stream, size_t bytes) {
@@ -28,7 +28,7 @@ void Mapping::grow_to(size_t bytes) {
 }
 
 void Mapping::decommit() noexcept {
-  if (ends_.size() > 1) stream_->settle();
+  if (ends_.size() > 1 && !stream_->settle()) return;
   while (ends_.size() > 1) {
     const size_t end = ends_.back();
     ends_.pop_back();

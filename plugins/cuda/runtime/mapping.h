@@ -23,7 +23,7 @@ class Mapping {
   size_t capacity() const { return capacity_; }
 
   void grow_to(size_t bytes);
-  /// Waits for the queued work, and gives all the memory back.
+  /// Waits for the queued work, and gives all the memory back, unless the device is stuck.
   void decommit() noexcept;
 
  private:

@@ -49,6 +49,14 @@ Stream::Stream(std::unique_ptr<Driver> driver) : driver_(std::move(driver)) {
   for (Segment& segment : ring_) segment.memory = driver_->allocate_pinned(kSegmentBytes);
 }
 
+// Freeing pinned memory waits for the device, so that of a stuck one is left to the process's end.
+Stream::~Stream() {
+  if (settle()) return;
+  static auto& abandoned = *new std::vector<std::shared_ptr<std::byte>>;
+  for (const Segment& segment : ring_) abandoned.push_back(segment.memory);
+  for (const auto& [bytes, buffer] : spare_buffers_) abandoned.push_back(buffer);
+}
+
 std::span<std::byte> Stream::take_pinned(size_t bytes) {
   bytes = lesser(bytes, kSegmentBytes);
   if (used_bytes_ + bytes > kSegmentBytes) {
@@ -97,18 +105,17 @@ void Stream::wait(Event& event) {
   check_dependencies();
 }
 
-// A failed dependency has been aborted, so the stream comes to its end unless the device is lost.
-void Stream::settle() noexcept {
+// A failed dependency has been aborted, so the stream comes to its end unless the device is stuck.
+bool Stream::settle() noexcept {
   try {
-    if (is_lost_) return;
     try {
-      synchronize();
+      if (!is_stuck_) synchronize();
     } catch (const CommError&) {
-      is_lost_ = !driver_->record()->wait_for(std::chrono::seconds(10));
+      is_stuck_ = !driver_->record()->wait_for(std::chrono::seconds(10));
     }
-  } catch (const std::exception&) {
-    is_lost_ = true;
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a failed device runs nothing.
   }
+  return !is_stuck_;
 }
 
 void Stream::add(const Dependency& dependency) {

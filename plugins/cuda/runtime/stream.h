@@ -39,7 +39,7 @@ class Stream {
   };
 
   explicit Stream(std::unique_ptr<Driver> driver);
-  ~Stream() { settle(); }
+  ~Stream();
 
   Driver& driver() const { return *driver_; }
 
@@ -51,8 +51,9 @@ class Stream {
   /// These throw if a dependency has failed, since the results are then wrong.
   void wait(Event& event);
   void synchronize() { wait(*driver_->record()); }
-  /// Makes it as safe as can be to free what queued work uses, whatever has failed.
-  void settle() noexcept;
+  /// Waits whatever has failed. Returns false if the device may still be using its memory.
+  bool settle() noexcept;
+  void check_dependencies() const;
 
   void add(const Dependency& dependency);
   void remove(const Dependency& dependency);
@@ -71,12 +72,11 @@ class Stream {
   };
 
   std::span<std::byte> take_pinned(size_t bytes);
-  void check_dependencies() const;
 
   std::unique_ptr<Driver> driver_;
   std::atomic<int> blockers_ = 0;
   std::atomic<Clock::time_point> blocked_since_;
-  std::atomic<bool> is_lost_ = false;
+  std::atomic<bool> is_stuck_ = false;
 
   std::mutex ring_mutex_;
   std::array<Segment, 8> ring_;

@@ -148,9 +148,11 @@ EmulatedDriver::EmulatedDriver(Options options)
                   .kernel_set = "cuda-emulator",
                   .uuid = "emulator " + std::to_string(options_.index),
                   .index = options_.index,
+                  .devices = options_.devices,
                   .multiprocessors = 2,
                   .page_bytes = kPageBytes,
-                  .cache_bytes = 64 << 10},
+                  .cache_bytes = 64 << 10,
+                  .memory_bytes = size_t{2} << 30},
       poison_file_(::memfd_create("poison", MFD_CLOEXEC)),
       block_(options_.settings) {
   const std::vector poison(kPoisonBytes, std::byte{kPoison});
@@ -164,7 +166,7 @@ void EmulatedDriver::log(const std::string& call) const {
   if (options_.log) options_.log(call);
 }
 
-size_t EmulatedDriver::free_memory() { return options_.memory_bytes - mapped_bytes_; }
+size_t EmulatedDriver::free_memory() { return properties_.memory_bytes - mapped_bytes_; }
 
 // A further page stays unmapped, so that running off the end shows.
 std::byte* EmulatedDriver::reserve(size_t bytes) {

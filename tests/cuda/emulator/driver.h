@@ -17,7 +17,7 @@ class EmulatedDriver final : public Driver {
   struct Options {
     Settings settings;
     int index = 0;
-    size_t memory_bytes = size_t{2} << 30;
+    int devices = 8;
     /// Is told of each call that costs a device time: "kernel", "graph N" with its kernels,
     /// "capture", "map", "pin", and "wait N" with the graphs that are queued past its event.
     std::function<void(const std::string&)> log;

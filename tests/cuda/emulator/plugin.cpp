@@ -12,18 +12,16 @@ namespace lockstep::gpu::emulator {
 namespace {
 
 std::unique_ptr<Platform> make_emulated_platform(const PlatformOptions& platform) {
-  const auto number = [](const char* name, const char* otherwise) {
-    return std::stoi(env(name).value_or(otherwise));
-  };
   EmulatedDriver::Options options{
-      .settings = {.is_reversed = number("LOCKSTEP_EMULATOR_REVERSED", "0") != 0},
-      .index = choose_device(platform, number("LOCKSTEP_EMULATOR_DEVICES", "8"))};
+      .settings = {.is_reversed = env("LOCKSTEP_EMULATOR_REVERSED") == "1"}};
+  if (const auto devices = env("LOCKSTEP_EMULATOR_DEVICES")) options.devices = std::stoi(*devices);
+  options.index = choose_device(platform, options.devices);
   if (const auto path = env("LOCKSTEP_EMULATOR_LOG")) {
     options.log = [file = std::make_shared<std::ofstream>(*path, std::ios::app)](const auto& call) {
       *file << call + "\n" << std::flush;
     };
   }
-  return make_platform(std::make_unique<EmulatedDriver>(std::move(options)));
+  return make_platform(std::make_unique<EmulatedDriver>(std::move(options)), platform.threads);
 }
 
 }  // namespace
