@@ -6,12 +6,10 @@ import sys
 import pytest
 import torch
 from support.mock_cuda import MOCK_GPU, MOCK_WITHOUT_A_DEVICE, without_plugins
+from support.pretended_devices import CUDA, OTHER, pretend_tensors_are_on
 from support.tiny_models import make_model, save_model
 
 import lockstep
-from lockstep import _arrays, _core
-
-CUDA, OTHER = 2, 12  # DLPack's numbers.
 
 
 def use(env, monkeypatch):
@@ -22,13 +20,7 @@ def use(env, monkeypatch):
 @pytest.fixture
 def on_device(monkeypatch):
     """Returns a function after which every tensor claims to be on that kind of device."""
-
-    def view(tensor, kind):
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        layout = list(tensor.shape), tensor.stride()
-        return _core.Tensor.on_device(tensor, tensor.data_ptr(), dtype, *layout, (kind, 1))
-
-    return lambda kind: monkeypatch.setattr(_arrays, "_view_of_torch", lambda t: view(t, kind))
+    return lambda kind: pretend_tensors_are_on(kind, 1, monkeypatch)
 
 
 @pytest.mark.parametrize("stored", ["bfloat16", "float32"])

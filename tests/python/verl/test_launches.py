@@ -73,6 +73,10 @@ def test_two_ranks(models):
     run(torchrun(2, *checks(*files)), models)
 
 
+def test_two_ranks_on_emulated_gpus(models):
+    run(torchrun(2, *checks("emulated_gpus.py")), models)
+
+
 def test_three_ranks(models):
     run(torchrun(3, *checks("weights.py", "experts.py")), models)
 
