@@ -1,6 +1,7 @@
 lockstep_module(base
   SOURCES
     file.cpp
+    file_stamp.cpp
     hash.cpp
     host.cpp
     io.cpp
