@@ -123,7 +123,7 @@ def _json_message(message: object, images: list[_images.AnyImage]) -> dict[str, 
 
 def _to_json(value: object) -> str:
     try:
-        return _text(json.dumps(value, ensure_ascii=False, allow_nan=False))
+        return _text(json.dumps(value, ensure_ascii=False))
     except (TypeError, ValueError) as error:
         raise _core.InvalidArgument(f"a chat must be JSON: {error}") from None
 

@@ -1,6 +1,8 @@
 #include "base/json.h"
 
+#include <clocale>
 #include <cmath>
+#include <cstdlib>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -18,19 +20,36 @@ const std::string& Json::as_string() const { return expect<std::string>("a strin
 const Json::Array& Json::as_array() const { return expect<Array>("a list"); }
 const Json::Object& Json::as_object() const { return expect<Object>("an object"); }
 
+bool Json::is_long_integer() const {
+  const Numeral* numeral = std::get_if<Numeral>(&value_);
+  return numeral != nullptr && numeral->text.find_first_not_of("-0123456789") == std::string::npos;
+}
+
 int64_t Json::as_int() const {
   constexpr double kLargestExact = 0x1p53;
-  const double* real = std::get_if<double>(&value_);
-  if (real != nullptr && std::abs(*real) <= kLargestExact && *real == std::trunc(*real)) {
-    return static_cast<int64_t>(*real);
+  if (is_number() && !is_int()) {
+    const double real = nearest_double();
+    if (std::abs(real) <= kLargestExact && real == std::trunc(real)) {
+      return static_cast<int64_t>(real);
+    }
   }
-  return expect<int64_t>(holds<uint64_t>() ? "an integer below 2^63" : "an integer");
+  return expect<int64_t>(is_long_integer() ? "an integer below 2^63" : "an integer");
 }
 
 double Json::as_double() const {
+  const double real = nearest_double();
+  if (holds<Numeral>() && !std::isfinite(real)) {
+    fail<InvalidArgument>("expected a finite number, not {}", excerpt());
+  }
+  return real;
+}
+
+double Json::nearest_double() const {
   if (is_int()) return static_cast<double>(std::get<int64_t>(value_));
-  if (holds<uint64_t>()) return static_cast<double>(std::get<uint64_t>(value_));
-  return expect<double>("a number");
+  if (!holds<Numeral>()) return expect<double>("a number");
+  // Unlike std::from_chars, it rounds what is out of range to infinity or 0.
+  static auto* const plain_locale = ::newlocale(LC_ALL_MASK, "C", nullptr);
+  return ::strtod_l(std::get<Numeral>(value_).text.c_str(), nullptr, plain_locale);
 }
 
 const Json* Json::find(std::string_view key) const {
@@ -70,7 +89,13 @@ std::string Json::excerpt() const {
   return text.substr(0, cut) + "...";
 }
 
-bool Json::operator==(const Json&) const = default;
+bool Json::operator==(const Json& other) const {
+  const auto is_real = [](const Json& json) {
+    return json.is_number() && !json.is_int() && !json.is_long_integer();
+  };
+  if (value_ == other.value_) return true;
+  return is_real(*this) && is_real(other) && nearest_double() == other.nearest_double();
+}
 
 std::optional<Json> read_model_json(const std::filesystem::path& path) {
   try {

@@ -22,7 +22,8 @@ class Json {
   /// Values are copied and destroyed recursively, so depth must be bounded.
   static constexpr int kMaxDepth = 64;
 
-  /// Throws InvalidArgument with the place and cause.
+  /// Numbers keep their spelling, however long they are. NaN and Infinity count as numbers, since
+  /// Python writes them. Throws InvalidArgument with the place and cause.
   static Json parse(std::string_view text);
 
   Json() = default;
@@ -40,7 +41,7 @@ class Json {
     if (std::in_range<int64_t>(value)) {
       value_ = static_cast<int64_t>(value);
     } else {
-      value_ = static_cast<uint64_t>(value);
+      value_ = Numeral{std::to_string(value)};
     }
   }
 
@@ -50,7 +51,7 @@ class Json {
   bool is_null() const { return holds<std::monostate>(); }
   bool is_bool() const { return holds<bool>(); }
   bool is_int() const { return holds<int64_t>(); }
-  bool is_number() const { return is_int() || holds<uint64_t>() || holds<double>(); }
+  bool is_number() const { return is_int() || holds<double>() || holds<Numeral>(); }
   bool is_string() const { return holds<std::string>(); }
   bool is_array() const { return holds<Array>(); }
   bool is_object() const { return holds<Object>(); }
@@ -58,7 +59,10 @@ class Json {
   bool as_bool() const;
   /// Also takes a whole number that is written as 3.0.
   int64_t as_int() const;
+  /// Refuses a NaN or infinity that was parsed, which no setting can use.
   double as_double() const;
+  /// The nearest double to any number.
+  double nearest_double() const;
   const std::string& as_string() const;
   const Array& as_array() const;
   const Object& as_object() const;
@@ -72,16 +76,26 @@ class Json {
   /// Adds or replaces a member.
   void set(std::string_view key, Json value);
 
-  /// One line if `indent` is 0. Doubles read back exactly, infinities and NaN become null, and
-  /// bytes that are not UTF-8 become U+FFFD.
+  /// One line if `indent` is 0. Parsed numbers are as they were written. Other doubles read back
+  /// exactly, or become null if they are not finite. Bytes that are not UTF-8 become U+FFFD.
   std::string dump(int indent = 0) const;
   /// The start of dump(), for a message.
   std::string excerpt() const;
 
+  /// 1.0 equals 1.00, but not 1.
   bool operator==(const Json&) const;
 
  private:
   friend class JsonCodec;
+
+  /// A number that is no int64_t, as it was written.
+  struct Numeral {
+    std::string text;
+
+    bool operator==(const Numeral&) const = default;
+  };
+
+  bool is_long_integer() const;
 
   template <typename T>
   bool holds() const {
@@ -91,8 +105,7 @@ class Json {
   template <typename T>
   const T& expect(std::string_view what) const;
 
-  // uint64_t holds only what int64_t cannot.
-  std::variant<std::monostate, bool, int64_t, uint64_t, double, std::string, Array, Object> value_;
+  std::variant<std::monostate, bool, int64_t, double, Numeral, std::string, Array, Object> value_;
 };
 
 /// One of a model's JSON files, or nothing if it doesn't exist. Throws ModelError, naming the file.

@@ -16,11 +16,34 @@ TEST(Json, KeepsOrderAndLargeIntegers) {
   EXPECT_EQ(Json::parse(R"({"a":[1],"b":[]})").dump(1), "{\n \"a\": [\n  1\n ],\n \"b\": []\n}");
 }
 
+RC_GTEST_PROP(Json, KeepsNumbersAsTheyWereWritten, ()) {
+  const auto item = rc::gen::element<std::string>(
+      "0", "-7", "1.10", "1E+5", "-0.0", "1e-999", "1e999", "NaN", "Infinity", "-Infinity", "true",
+      "170141183460469231731687303715884105729", "0.1234567890123456789012345678901",
+      std::string(400, '9'), R"("NaN 1")", R"("\" 1,\\")", R"({"1":NaN})");
+  std::string text = "[" + *item;
+  for (int n = *rc::gen::inRange(0, 8); n > 0; --n) text += "," + *item;
+  text += "]";
+  RC_ASSERT(Json::parse(text).dump() == text);
+  RC_ASSERT(Json::parse(Json::parse(text).dump(2)) == Json::parse(text));
+}
+
+TEST(Json, ComparesNumbersByTheirValues) {
+  EXPECT_TRUE(Json::parse("0.50") == Json(0.5));
+  EXPECT_TRUE(Json::parse("18446744073709551616") != Json::parse("18446744073709551617"));
+  EXPECT_EQ(Json::parse("1e3").as_int(), 1000);
+}
+
 TEST(Json, NamesWhatIsWrong) {
   EXPECT_ERROR(Json::parse("{\"a\":}"), InvalidArgument, "at byte 6: unexpected '}'");
   EXPECT_ERROR(Json::parse(std::string(100000, '[')), InvalidArgument, "limit of 64");
   EXPECT_ERROR(Json::parse(std::string("1\0x", 3)), InvalidArgument, "NUL");
-  EXPECT_ERROR(Json::parse("1e999"), InvalidArgument, "number overflow");
+  EXPECT_ERROR(Json::parse("1e999").as_double(), InvalidArgument, "a finite number, not 1e999");
+  EXPECT_ERROR(Json::parse("NaN").as_double(), InvalidArgument, "a finite number, not NaN");
+  EXPECT_ERROR(Json::parse("9223372036854775808").as_int(), InvalidArgument, "below 2^63");
+  for (const char* text : {"01e999", "1.e999", "1e999x", "-NaN", "nan", "NaN NaN", "{NaN:1}"}) {
+    EXPECT_ERROR(Json::parse(text), InvalidArgument, "invalid JSON");
+  }
   EXPECT_ERROR(Json::parse("2.5").as_int(), InvalidArgument, "expected an integer, not 2.5");
   EXPECT_ERROR(Json::parse("{}").at("x"), InvalidArgument, "\"x\" is missing");
 }

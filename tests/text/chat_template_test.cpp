@@ -41,6 +41,17 @@ TEST(ChatTemplate, NeverEvaluatesContent) {
   EXPECT_EQ(load_template("{{ messages[0].content }}").render({kHello}), "{{ 6 * 7 }}");
 }
 
+TEST(ChatTemplate, ChangesTheValueOfNoNumber) {
+  const std::string numbers = "[18446744073709551617, 0.123456789012345678901, 1e999";
+  const auto render = [&](std::string_view source) {
+    return load_template(source).render({kHello, R"({"x": )" + numbers + ", 1.50, NaN]}"});
+  };
+  EXPECT_EQ(render("{{ x }}"), numbers + ", 1.5, nan]");
+  EXPECT_EQ(render("{{ x | tojson }}"), numbers + ", 1.5, NaN]");
+  EXPECT_EQ(render("{{ x[0] is integer }} {{ x[0] == 1 }} {{ x[1] < 1 }}"), "True False True");
+  EXPECT_ERROR(render("{{ x[0] + 1 }}"), InvalidArgument, "more than 64 bits");
+}
+
 TEST(ChatTemplate, ReadsAProcessorsFile) {
   EXPECT_EQ(load_template(R"({"chat_template": "a"})", "chat_template.json").render({kHello}), "a");
 }

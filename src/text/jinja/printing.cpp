@@ -108,6 +108,7 @@ class JsonWriter {
     if (value.is_none()) return "null";
     if (value.type() == Type::kBool) return value.truthy() ? "true" : "false";
     if (!value.is_number()) fail<InvalidArgument>("JSON cannot hold {}", value.describe());
+    if (value.long_number() != nullptr) return to_string(value);
     const double number = value.as_double();
     if (std::isinf(number)) return number > 0 ? "Infinity" : "-Infinity";
     return std::isnan(number) ? "NaN" : to_string(value);
@@ -148,6 +149,7 @@ class JsonWriter {
 }  // namespace
 
 std::string to_string(const Value& value) {
+  if (const Json* number = value.long_number()) return number->dump();
   switch (value.type()) {
     case Type::kUndefined: return "";
     case Type::kNone: return "None";

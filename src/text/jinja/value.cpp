@@ -23,6 +23,14 @@ Dict dict_from_json(const Json::Object& members) {
   return entries;
 }
 
+// "-0.01250e3" gives "125".
+std::string significant_digits(std::string_view number) {
+  std::string digits(number.substr(0, number.find_first_of("eE")));
+  std::erase_if(digits, [](char c) { return c < '0' || c > '9'; });
+  digits.erase(digits.find_last_not_of('0') + 1);
+  return digits.erase(0, digits.find_first_not_of('0'));
+}
+
 bool have_same_entries(const Value& left, const Value& right) {
   if (left.length() != right.length()) return false;
   for (size_t i = 0; i < left.as_dict().size(); ++i) {
@@ -72,12 +80,30 @@ Value Value::from_json(const Json& json) {
   if (json.is_null()) return {};
   if (json.is_bool()) return json.as_bool();
   if (json.is_int()) return json.as_int();
-  if (json.is_number()) return json.as_double();
+  if (json.is_number()) return from_number(json);
   if (json.is_string()) return json.as_string();
   if (json.is_object()) return dict_from_json(json.as_object());
   List items;
   for (const Json& item : json.as_array()) items.push_back(from_json(item));
   return items;
+}
+
+// A float that loses nothing is spelled as Python would, so 1.50 prints as 1.5.
+Value Value::from_number(const Json& number) {
+  const std::string text = number.dump();
+  const bool is_whole = text.find_first_not_of("-0123456789") == std::string::npos;
+  Value value = number.nearest_double();
+  const std::string shortest = fmt::format("{}", value.as_double());
+  if (!is_whole && significant_digits(text) == significant_digits(shortest)) return value;
+  if (is_whole) value.type_ = Type::kInt;
+  value.weight_ = text.size();
+  value.data_ = std::make_shared<const Json>(number);
+  return value;
+}
+
+const Json* Value::long_number() const {
+  const bool is_long = is_number() && std::holds_alternative<std::shared_ptr<const void>>(data_);
+  return is_long ? &shared<Json>() : nullptr;
 }
 
 void Value::account_for(const Value& part) {
@@ -95,11 +121,16 @@ void Value::expect(bool holds, std::string_view what) const {
 
 int64_t Value::as_int() const {
   expect(is_integer(), "an integer");
+  if (long_number() != nullptr) {
+    fail<InvalidArgument>("{} can only be printed, since it has more than 64 bits",
+                          long_number()->excerpt());
+  }
   return std::get<int64_t>(data_);
 }
 
 double Value::as_double() const {
   expect(is_number(), "a number");
+  if (long_number() != nullptr) return long_number()->nearest_double();
   return is_integer() ? static_cast<double>(as_int()) : std::get<double>(data_);
 }
 
@@ -183,7 +214,12 @@ std::string Value::describe() const {
 }
 
 bool Value::operator==(const Value& other) const {
-  if (is_integer() && other.is_integer()) return as_int() == other.as_int();
+  if (is_integer() && other.is_integer()) {
+    const auto exact = [](const Value& x) {
+      return x.long_number() != nullptr ? *x.long_number() : Json(x.as_int());
+    };
+    return exact(*this) == exact(other);
+  }
   if (is_number() && other.is_number()) return as_double() == other.as_double();
   if (is_string() && other.is_string()) return as_string() == other.as_string();
   if (type_ != other.type_) return false;

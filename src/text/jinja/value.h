@@ -82,6 +82,8 @@ class Value {
   const Dict& as_dict() const;
   Namespace& as_namespace() const;
   const Function& as_function() const;
+  /// Of a user's number that 64 bits cannot hold, which prints as it was written. Otherwise null.
+  const Json* long_number() const;
 
   bool truthy() const;
   /// A string's length is in characters.
@@ -105,6 +107,7 @@ class Value {
     return *static_cast<const T*>(std::get<std::shared_ptr<const void>>(data_).get());
   }
 
+  static Value from_number(const Json& number);
   void expect(bool holds, std::string_view what) const;
   void account_for(const Value& part);
 
