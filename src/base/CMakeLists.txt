@@ -8,9 +8,11 @@ lockstep_module(base
     json.cpp
     json_codec.cpp
     log.cpp
+    outlet.cpp
     plugins.cpp
     socket.cpp
     progress.cpp
+    report_file.cpp
     request_fields.cpp
   DEPENDS fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
 target_link_libraries(lockstep_base PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog

@@ -5,9 +5,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
 
 #include "base/env.h"
+#include "base/outlet.h"
 
 namespace lockstep {
 namespace {
@@ -53,13 +53,13 @@ void ProgressBar::draw(double fraction, std::string_view text) {
   line += text;
   line.resize(std::min(line.size(), terminal_width() - 1));  // A wrapped line cannot be redrawn.
   // The cursor rests at the line's start, so that another writer's message replaces the bar.
-  std::fprintf(stderr, "%s%s\r", line.c_str(), kEraseRest);
+  print_to_standard_error(line + kEraseRest + '\r');
   visible_ = true;
   next_draw_ = Clock::now() + kRedrawInterval;
 }
 
 void ProgressBar::clear() {
-  if (visible_) std::fputs(kEraseRest, stderr);
+  if (visible_) print_to_standard_error(kEraseRest);
   visible_ = false;
 }
 

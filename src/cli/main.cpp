@@ -1,10 +1,10 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <cstdio>
 #include <exception>
 #include <new>
 
+#include "base/outlet.h"
 #include "cli/commands.h"
 #include "cli/signals.h"
 #include "lockstep/error.h"
@@ -21,7 +21,7 @@ void occupy_standard_descriptors() {
 
 // Not through the log, which can be switched off.
 int report(const char* cause, int status) {
-  std::fprintf(stderr, "lockstep: error: %s\n", cause);
+  lockstep::print_to_standard_error(std::string("lockstep: error: ") + cause + '\n');
   return status;
 }
 

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/io.h"
 #include "base/json.h"
 #include "base/log.h"
 
@@ -55,7 +54,7 @@ void OpProfile::write_trace(comm::Group& group, const std::string& path) const {
       group.gather_bytes(format_events(group.ranks()[group.rank()]));
   if (ranks.empty()) return;
   try {
-    replace_file(path, fmt::format("{{\"traceEvents\":[\n{}\n]}}\n", fmt::join(ranks, ",\n")));
+    kTraceFile.write(path, fmt::format("{}\n{}\n]}}\n", kTraceFile.start, fmt::join(ranks, ",\n")));
   } catch (const Error& error) {
     log::error("the trace is lost: {}", error.what());
   }

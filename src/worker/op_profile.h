@@ -4,11 +4,14 @@
 #include <string>
 #include <vector>
 
+#include "base/report_file.h"
 #include "lockstep/comm/group.h"
 #include "lockstep/info.h"
 #include "lockstep/plugin/platform.h"
 
 namespace lockstep::worker {
+
+inline constexpr ReportKind kTraceFile{"a trace", R"({"traceEvents":[)"};
 
 /// Where one rank's time goes: sums by kind of op, and on request every op's place in time.
 class OpProfile {

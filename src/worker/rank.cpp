@@ -7,7 +7,6 @@
 #include <numeric>
 
 #include "base/host.h"
-#include "base/io.h"
 #include "base/log.h"
 #include "worker/agreement.h"
 #include "worker/image_processor.h"
@@ -158,7 +157,7 @@ void Rank::start_trace() {
   using Clock = OpProfile::Clock;
   run_together(everyone_, [&] {
     try {
-      if (driven().rank() == 0) replace_file(options_.trace, "");
+      if (driven().rank() == 0) kTraceFile.write(options_.trace, "");
     } catch (const Error& error) {
       fail<InvalidArgument>("the trace cannot be written: {}", error.what());
     }
