@@ -79,9 +79,12 @@ class LOCKSTEP_API Engine {
 
   /// Queues a request, having fetched and decoded its images on this thread. Throws InvalidArgument
   /// for a bad one, NotServing, and EngineError once the engine has ended; `on_output` is then
-  /// never called.
-  RequestId submit(Request request, OutputCallback on_output);
+  /// never called. `images_read` gets the images_digest() of what this call read.
+  RequestId submit(Request request, OutputCallback on_output, uint64_t* images_read = nullptr);
   OutputStream submit(Request request);
+  /// Of the pixels of a request's images, or 0 if it has none. It fetches them and throws as
+  /// submit() does, but runs nothing.
+  uint64_t images_digest(Request request) const;
   /// Runs all the requests together, and returns their outputs in the same order.
   std::vector<RequestOutput> generate(std::vector<Request> requests);
   /// Ends a request with what it has so far and FinishReason::kAbort, unless it has ended already.

@@ -7,7 +7,6 @@
 #include <random>
 
 #include "base/error.h"
-#include "base/fd.h"
 
 namespace lockstep {
 
@@ -38,19 +37,28 @@ void write_all(int fd, std::string_view bytes, const std::filesystem::path& path
   }
 }
 
-void replace_file(const std::filesystem::path& path, std::string_view content) {
-  const std::string draft = fmt::format("{}.{:08x}.tmp", path.string(), std::random_device()());
-  const Fd file(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-  if (!file) fail_errno("cannot create {}", path.string());
-  try {
-    write_all(file.get(), content, path);
-    if (::fsync(file.get()) != 0 || std::rename(draft.c_str(), path.c_str()) != 0) {
-      fail_errno("cannot write {}", path.string());
-    }
-  } catch (const Error&) {
-    ::unlink(draft.c_str());
-    throw;
+Draft::Draft(std::filesystem::path path)
+    : path_(std::move(path)),
+      name_(fmt::format("{}.{:08x}.tmp", path_.string(), std::random_device()())),
+      file_(::open(name_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
+  if (!file_) fail_errno("cannot create {}", path_.string());
+}
+
+Draft::~Draft() {
+  if (file_) ::unlink(name_.c_str());
+}
+
+void Draft::commit() {
+  if (::fsync(file_.get()) != 0 || std::rename(name_.c_str(), path_.c_str()) != 0) {
+    fail_errno("cannot write {}", path_.string());
   }
+  file_.reset();
+}
+
+void replace_file(const std::filesystem::path& path, std::string_view content) {
+  Draft draft(path);
+  write_all(draft.descriptor(), content, path);
+  draft.commit();
 }
 
 }  // namespace lockstep

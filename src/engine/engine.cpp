@@ -15,6 +15,13 @@ namespace {
 // 53 bits, so that every JSON reader keeps a seed exact.
 int64_t to_seed(uint64_t bits) { return static_cast<int64_t>(bits >> 11); }
 
+// Side files store it.
+uint64_t digest_of_images(const worker::Submit& request) {
+  uint64_t digest = 0;
+  for (const auto& image : request.images) digest = hash_combine(digest, image.hash.low);
+  return digest;
+}
+
 int64_t choose_seed(const EngineOptions& options) {
   if (options.seed) return *options.seed;
   std::random_device entropy;
@@ -73,10 +80,11 @@ Engine::Engine(const EngineOptions& options)
 
 Engine::~Engine() { shutdown(); }
 
-RequestId Engine::submit(Request request, OutputCallback on_output) {
+RequestId Engine::submit(Request request, OutputCallback on_output, uint64_t* images_read) {
   if (!on_output) fail<InvalidArgument>("the output callback is empty");
   const std::optional<uint64_t> seed_index = request.seed_index;
   worker::Submit accepted = impl_->intake.accept(std::move(request));
+  if (images_read != nullptr) *images_read = digest_of_images(accepted);
   if (!accepted.params.seed) {
     const uint64_t index = seed_index ? *seed_index : impl_->next_seed_index++;
     accepted.params.seed = to_seed(hash_combine(impl_->seed, index));
@@ -91,6 +99,10 @@ OutputStream Engine::submit(Request request) {
     if (const std::shared_ptr<Impl> impl = engine.lock()) impl->dispatcher().abort(id);
   };
   return OutputStream(std::move(state));
+}
+
+uint64_t Engine::images_digest(Request request) const {
+  return digest_of_images(impl_->intake.accept(std::move(request)));
 }
 
 std::vector<RequestOutput> Engine::generate(std::vector<Request> requests) {
