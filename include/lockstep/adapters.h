@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "lockstep/weights.h"
 
@@ -14,6 +16,14 @@ struct AdapterTensors {
   /// Every lora_A and lora_B, named as PEFT saves them or as the model's state dict does.
   std::span<const NamedTensor> tensors;
 };
+
+/// What Engine::weights_digest() returns once an engine holds these tensors and adapters, all
+/// whole. LoRA matrices among `tensors` don't count, so a PEFT model's state dict can serve as
+/// both.
+LOCKSTEP_API std::string digest(std::span<const NamedTensor> tensors,
+                                const std::map<std::string, AdapterTensors>& adapters,
+                                std::string_view dtype = "bfloat16",
+                                Quantization quantization = Quantization::kNone);
 
 struct AdapterInfo {
   std::string name;

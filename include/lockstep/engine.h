@@ -110,7 +110,8 @@ class LOCKSTEP_API Engine {
   int64_t receive_weights(comm::Group& group, int src = 0, const ControlOptions& options = {});
   /// 0 at the start, and one more with each commit.
   int64_t weight_version() const;
-  /// The same on every layout; see digest(). Throws NotServing while weights are missing.
+  /// Of the weights and all adapters, and the same on every layout; see digest(). Throws NotServing
+  /// while weights are missing.
   std::string weights_digest();
 
   /// Adds or replaces a LoRA adapter, from a PEFT folder or a hub name, and returns its version. If
@@ -126,7 +127,8 @@ class LOCKSTEP_API Engine {
   /// In the order of their names.
   std::vector<AdapterInfo> adapters() const;
 
-  /// Level 1 keeps the weights where they are, and level 2 discards them. Both keep the adapters.
+  /// Level 1 keeps the weights in host memory, and level 2 discards them. Both keep the adapters
+  /// there.
   void sleep(int level = 1, MemoryTags tags = {}, const ControlOptions& options = {});
   void wake_up(MemoryTags tags = {});
   bool is_sleeping() const;
@@ -143,7 +145,7 @@ class LOCKSTEP_API Engine {
   EngineStats stats() const;
   /// Throws EngineError if the engine has failed or was shut down.
   void check_health() const;
-  /// Throws that too, and NotServing if a request would be refused.
+  /// Throws that too, and whatever else submit() would for any request of this thread.
   void check_serving() const;
 
   /// Aborts what is running, delivers those outputs and ends the workers. Repeatable.

@@ -41,6 +41,7 @@ struct RankPlan {
   int64_t expert_bytes = 0;  ///< The part of the weights that is routed experts.
   int64_t kv_bytes_per_token = 0;
   int64_t scratch_bytes = 0;  ///< At most; pages are committed as they are used.
+  int64_t adapter_bytes = 0;  ///< At most, for the adapters of `lora_modules`.
 };
 
 /// An engine's options with every default resolved, and what follows from them.

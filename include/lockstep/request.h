@@ -82,6 +82,9 @@ struct Request {
   std::vector<Image> images;
   /// Requests share cached prefixes only if this is equal.
   std::string cache_salt;
+  /// For a caller that chose `lora` by its AdapterInfo::source: the request fails if another thread
+  /// has loaded that name from elsewhere first.
+  std::string lora_source;
 };
 
 struct TokenLogprob {

@@ -1,9 +1,11 @@
 #include <nanobind/ndarray.h>
 
 #include <algorithm>
+#include <list>
 
 #include "base/error.h"
 #include "binding/binding.h"
+#include "lockstep/adapters.h"
 
 namespace lockstep::python {
 namespace {
@@ -125,6 +127,22 @@ std::vector<NamedTensor> tensors_of(const std::vector<NamedArray>& arrays) {
   return tensors;
 }
 
+namespace {
+
+using Arrays = std::vector<NamedArray>;
+
+// Each adapter is its config's text and its tensors.
+std::string digest_arrays(const Arrays& tensors, std::string_view dtype, Quantization quantization,
+                          const std::map<std::string, std::pair<std::string, Arrays>>& adapters) {
+  std::list<std::vector<NamedTensor>> held;
+  std::map<std::string, AdapterTensors> views;
+  for (const auto& [name, adapter] : adapters)
+    views[name] = {adapter.first, held.emplace_back(tensors_of(adapter.second))};
+  return without_gil([&] { return digest(tensors_of(tensors), views, dtype, quantization); });
+}
+
+}  // namespace
+
 void bind_arrays(nb::module_& module) {
   nb::class_<Array>(module, "Tensor")
       .def(
@@ -152,13 +170,7 @@ void bind_arrays(nb::module_& module) {
   nb::class_<NamedArray>(module, "NamedTensor")
       .def(nb::new_(&name_array), "name"_a, "values"_a, "shard"_a = nb::none());
 
-  module.def(
-      "digest",
-      [](const std::vector<NamedArray>& tensors, std::string_view dtype,
-         Quantization quantization) {
-        return without_gil([&] { return digest(tensors_of(tensors), dtype, quantization); });
-      },
-      "tensors"_a, "dtype"_a, "quantization"_a);
+  module.def("digest", digest_arrays, "tensors"_a, "dtype"_a, "quantization"_a, "adapters"_a);
 }
 
 }  // namespace lockstep::python

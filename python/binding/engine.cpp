@@ -91,6 +91,7 @@ nb::object to_dict(const EnginePlan& plan) {
   for (const RankPlan& rank : plan.ranks) {
     ranks.append(dict("query_heads"_a = rank.query_heads, "kv_heads"_a = rank.kv_heads,
                       "weight_bytes"_a = rank.weight_bytes, "expert_bytes"_a = rank.expert_bytes,
+                      "adapter_bytes"_a = rank.adapter_bytes,
                       "kv_bytes_per_token"_a = rank.kv_bytes_per_token,
                       "scratch_bytes"_a = rank.scratch_bytes));
   }
@@ -361,6 +362,7 @@ void bind_life_cycle(nb::class_<OwnedEngine>& engine) {
   engine.def("seed", [](Self self) { return self->seed(); });
   engine.def("stats", [](Self self) { return to_dict(call(self, &Engine::stats)); });
   engine.def("check_health", [](Self self) { call(self, &Engine::check_health); });
+  engine.def("check_serving", [](Self self) { call(self, &Engine::check_serving); });
   engine.def("shutdown", [](Self self) {
     // A forked child leaves the `with` block of its parent's engine too.
     if (!self.is_inherited()) call(self, &Engine::shutdown);

@@ -68,14 +68,16 @@ Processor wrap_processor(nb::callable function) {
 
 Request make_request(Prompt prompt, SamplingParams params, bool stream,
                      std::optional<uint64_t> seed_index, const Processor* processor,
-                     nb::object argument, std::string lora, std::vector<AnyImage> images) {
+                     nb::object argument, std::string lora, std::vector<AnyImage> images,
+                     std::string lora_source) {
   Request request{.prompt = std::move(prompt),
                   .params = std::move(params),
                   .stream = stream,
                   .seed_index = seed_index,
                   .logits_processor = processor != nullptr ? processor->function : nullptr,
                   .processor_argument = argument.is_none() ? nullptr : share(std::move(argument)),
-                  .lora = std::move(lora)};
+                  .lora = std::move(lora),
+                  .lora_source = std::move(lora_source)};
   for (AnyImage& image : images) request.images.push_back(std::move(image.content));
   return request;
 }
@@ -215,7 +217,8 @@ void bind_requests(nb::module_& module) {
   nb::class_<Request>(module, "Request")
       .def(nb::new_(&make_request), "prompt"_a, "params"_a, nb::kw_only(), "stream"_a = false,
            "seed_index"_a = nb::none(), "logits_processor"_a = nb::none(),
-           "processor_argument"_a = nb::none(), "lora"_a = "", "images"_a = nb::tuple());
+           "processor_argument"_a = nb::none(), "lora"_a = "", "images"_a = nb::tuple(),
+           "lora_source"_a = "");
 }
 
 }  // namespace lockstep::python

@@ -6,7 +6,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from lockstep import _core
 from lockstep.lora import LoRARequest
@@ -80,6 +80,18 @@ def _one_for_each(given: Any, count: int) -> list[LoRARequest | None]:
     return [LoRARequest(one) if isinstance(one, str) else one for one in each]
 
 
+class Choice(NamedTuple):
+    """A request's adapter, or none."""
+
+    name: str = ""
+    source: str = ""
+    """The path that the caller has named, if any."""
+
+
+def _choice(request: LoRARequest | None) -> Choice:
+    return Choice(checked_name(request.lora_name), _identity(request)[1]) if request else Choice()
+
+
 def _identity(request: LoRARequest) -> tuple[int, str]:
     return request.lora_int_id, checked_path(request.lora_path or "")
 
@@ -102,29 +114,42 @@ class AdapterCache:
         if capacity is not None and not (isinstance(capacity, int) and capacity > 0):
             raise _core.InvalidArgument(f"max_cpu_loras cannot be {capacity!r}")
         self._capacity = capacity
-        self._lock = threading.Lock()
+        self._admission = threading.Lock()  # Held by one call while it loads what it needs.
         self._loaded: dict[str, tuple[int, str]] = {}  # In the order of their last use.
         self._users: Counter[str] = Counter()
+        self._users_changed = threading.Condition()
 
     @contextlib.contextmanager
-    def serving(self, engine: _core.Engine, given: LoRARequests, count: int) -> Iterator[list[str]]:
-        """Yields each prompt's adapter, or "" for none. They stay until the block ends."""
+    def serving(
+        self, engine: _core.Engine, given: LoRARequests, count: int
+    ) -> Iterator[list[Choice]]:
+        """Yields each prompt's adapter. No other call replaces those until the block ends."""
         requests = _one_for_each(given, count)
-        names = [checked_name(request.lora_name) if request else "" for request in requests]
-        if not any(names):
-            yield names
+        choices = [_choice(request) for request in requests]
+        names = Counter(choice.name for choice in choices if choice.name)
+        if not names:
+            yield choices
             return
-        with self._lock:
-            self._users += Counter(names)
-        try:
-            with self._lock:
+        # Before any lock, which a forked child or a thread with an open update would never get.
+        engine.check_serving()
+        with contextlib.ExitStack() as stack:
+            with self._admission:
                 for request in _to_load(requests):
                     self._load(engine, request)
+                stack.enter_context(self._using(names))
                 self._evict(engine)
-            yield names
+            yield choices
+
+    @contextlib.contextmanager
+    def _using(self, names: Counter[str]) -> Iterator[None]:
+        with self._users_changed:
+            self._users += names
+        try:
+            yield
         finally:
-            with self._lock:
-                self._users -= Counter(names)
+            with self._users_changed:
+                self._users -= names
+                self._users_changed.notify_all()
 
     def _load(self, engine: _core.Engine, request: LoRARequest) -> None:
         name, identity = request.lora_name, _identity(request)
@@ -136,6 +161,8 @@ class AdapterCache:
         else:
             is_current = source == path
         if request.load_inplace or not is_current:
+            with self._users_changed:
+                self._users_changed.wait_for(lambda: name not in self._users)
             engine.load_adapter(name, path)
         self._loaded.pop(name, None)
         self._loaded[name] = identity

@@ -54,7 +54,12 @@ class NamedTensor:
     ) -> None:
         """`shard` is the whole tensor's shape, and the offset of `values` in it."""
 
-def digest(tensors: Sequence[NamedTensor], dtype: str, quantization: Quantization) -> str: ...
+def digest(
+    tensors: Sequence[NamedTensor],
+    dtype: str,
+    quantization: Quantization,
+    adapters: dict[str, tuple[str, list[NamedTensor]]],
+) -> str: ...
 
 # Groups
 
@@ -314,6 +319,7 @@ class Request:
         processor_argument: object = None,
         lora: str = "",
         images: Sequence[Image] = (),
+        lora_source: str = "",
     ) -> None: ...
 
 @final
@@ -540,5 +546,6 @@ class Engine:
         """The fields of EngineStats."""
 
     def check_health(self) -> None: ...
+    def check_serving(self) -> None: ...
     def shutdown(self) -> None:
         """Also called for every engine that is left when the interpreter exits."""

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lockstep import _arrays, _batch, _core, outputs, sampling_params
+from lockstep import _adapters, _arrays, _batch, _core, outputs, sampling_params
 from lockstep.inputs import ParsedPrompt
 from lockstep.sampling_params import SamplingParams
 
@@ -74,7 +74,7 @@ def generate(
     engine: _core.Engine,
     prompts: Sequence[ParsedPrompt],
     params: Params,
-    adapters: Sequence[str],
+    adapters: Sequence[_adapters.Choice],
     use_tqdm: UseTqdm,
     return_errors: bool,
 ) -> list[outputs.RequestOutput]:
@@ -88,7 +88,12 @@ def generate(
         processor = _logits_processor(functions, errors) if functions else None
         requests.append(
             _batch.make_request(
-                prompt.content, converted, prompt.images, logits_processor=processor, lora=adapter
+                prompt.content,
+                converted,
+                prompt.images,
+                logits_processor=processor,
+                lora=adapter.name,
+                lora_source=adapter.source,
             )
         )
 

@@ -92,8 +92,8 @@ class LLM:
     ) -> list[RequestOutput]:
         def run(engine: _core.Engine) -> list[RequestOutput]:
             prompts = parse(engine)
-            with self._adapters.serving(engine, lora_request, len(prompts)) as names:
-                return _generation.generate(engine, prompts, params, names, use_tqdm, return_errors)
+            with self._adapters.serving(engine, lora_request, len(prompts)) as loras:
+                return _generation.generate(engine, prompts, params, loras, use_tqdm, return_errors)
 
         return self._host.call(run)
 
@@ -150,7 +150,7 @@ class LLM:
         return self._host.call(_core.Engine.weight_version)
 
     def weights_digest(self) -> str:
-        """Equals digest() of the tensors that it serves, on every layout."""
+        """Equals digest() of the tensors and adapters that it serves, on every layout."""
         return self._host.call(_core.Engine.weights_digest)
 
     def load_adapter(

@@ -166,7 +166,7 @@ class VerlEngine:
         self._engine.wake_up(weights, kv_cache)
 
     def weights_digest(self) -> str:
-        """Equals `lockstep.digest` of the whole tensors, in the engine's dtype."""
+        """Equals `lockstep.digest` of the whole tensors and the adapters, in the engine's dtype."""
         self._live_peers().agree("weights_digest")
         return self._engine.weights_digest()
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Self
 
-from lockstep import _arrays, _core, _launch, _options
+from lockstep import _adapters, _arrays, _core, _launch, _options
 from lockstep._arrays import Array
 from lockstep.distributed.group import ProcessGroup, core_group
 
@@ -31,11 +31,22 @@ def each_tensor(named_tensors: NamedTensors) -> Iterator[_core.NamedTensor]:
 
 
 def digest(
-    named_tensors: NamedTensors, dtype: object = "bfloat16", quantization: str | None = None
+    named_tensors: NamedTensors,
+    dtype: object = "bfloat16",
+    quantization: str | None = None,
+    *,
+    adapters: Mapping[str, tuple[NamedTensors, _adapters.AdapterConfig]] | None = None,
 ) -> str:
-    """What LLM.weights_digest() returns once an engine with those options holds these tensors."""
+    """What LLM.weights_digest() returns once an engine with those options holds these tensors.
+
+    `adapters` has, by name, the tensors and the config of each adapter that it holds too.
+    """
+    loras = {
+        _adapters.checked_name(name): (_adapters.config_json(config), list(each_tensor(tensors)))
+        for name, (tensors, config) in (adapters or {}).items()
+    }
     method = _options.choose("quantization", quantization or "none", _options.QUANTIZATIONS)
-    return _core.digest(list(each_tensor(named_tensors)), _options.dtype_name(dtype), method)
+    return _core.digest(list(each_tensor(named_tensors)), _options.dtype_name(dtype), method, loras)
 
 
 @contextlib.contextmanager

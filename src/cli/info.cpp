@@ -30,6 +30,7 @@ Json plan_json(const EnginePlan& plan, const EngineOptions& options) {
         {"query_heads", rank.query_heads},
         {"kv_heads", rank.kv_heads},
         {"weight_bytes", rank.weight_bytes},
+        {"adapter_bytes", rank.adapter_bytes},
         {"expert_bytes", rank.expert_bytes},
         {"kv_bytes_per_token", rank.kv_bytes_per_token},
         {"scratch_bytes", rank.scratch_bytes},
@@ -90,6 +91,11 @@ std::string plan_text(const EnginePlan& plan, const EngineOptions& options) {
     text += fmt::format(kRow, i, rank.query_heads, rank.kv_heads, bytes(rank.weight_bytes),
                         bytes(rank.expert_bytes), bytes(rank.kv_bytes_per_token),
                         bytes(rank.scratch_bytes));
+  }
+  if (!options.lora_modules.empty()) {
+    text += fmt::format(
+        "\nadapters       up to {} per rank\n",
+        bytes(std::ranges::max(plan.ranks, {}, &RankPlan::adapter_bytes).adapter_bytes));
   }
   return text;
 }

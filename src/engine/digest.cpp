@@ -1,5 +1,6 @@
 // The digest of a trainer's tensors, which needs no engine.
 
+#include <algorithm>
 #include <future>
 #include <map>
 #include <set>
@@ -8,9 +9,12 @@
 #include "base/float_mode.h"
 #include "base/plugins.h"
 #include "engine/platforms.h"
+#include "lockstep/adapters.h"
 #include "weights/fused_experts.h"
 #include "weights/inspection.h"
 #include "weights/names.h"
+#include "worker/adapter_config.h"
+#include "worker/adapter_digest.h"
 
 namespace lockstep {
 namespace {
@@ -42,9 +46,8 @@ class Fingerprinter {
   std::map<int, std::unique_ptr<Platform>> gpus_;
 };
 
-std::string digest_of(std::span<const NamedTensor> tensors, const weights::Precision& precision) {
-  const DefaultFloatMode float_mode;
-  Fingerprinter fingerprinter;
+std::string digest_of(std::span<const NamedTensor> tensors, const weights::Precision& precision,
+                      Fingerprinter& fingerprinter) {
   weights::Digest sum;
   std::set<std::string> names;
   for (const NamedTensor& given : tensors) {
@@ -60,13 +63,49 @@ std::string digest_of(std::span<const NamedTensor> tensors, const weights::Preci
   return std::move(sum).finish(precision);
 }
 
+void add_adapter(const std::string& name, const AdapterTensors& adapter,
+                 const weights::Precision& precision, Fingerprinter& fingerprinter,
+                 worker::AdapterDigest& sum) {
+  const worker::AdapterConfig config(adapter.config_json);
+  std::vector<NamedTensor> matrices;
+  std::map<std::string, float> scales;
+  for (const NamedTensor& tensor : adapter.tensors) {
+    const auto matrix = weights::lora_matrix(tensor.name);
+    if (!matrix) continue;
+    matrices.push_back({matrix->name(), tensor.values, tensor.shard});
+    scales[matrix->module] = config.scale(matrix->module);
+  }
+  sum.add(name, digest_of(matrices, precision.for_adapters(), fingerprinter), scales);
+}
+
+std::string digest_of_all(std::span<const NamedTensor> tensors,
+                          const std::map<std::string, AdapterTensors>& adapters,
+                          const weights::Precision& precision) {
+  const DefaultFloatMode float_mode;
+  Fingerprinter fingerprinter;
+  worker::AdapterDigest sum;
+  for (const auto& [name, adapter] : adapters)
+    add_adapter(name, adapter, precision, fingerprinter, sum);
+  std::vector<NamedTensor> base;
+  std::ranges::copy_if(tensors, std::back_inserter(base), [&](const NamedTensor& tensor) {
+    return adapters.empty() || !weights::lora_matrix(tensor.name);
+  });
+  return sum.after(digest_of(base, precision, fingerprinter));
+}
+
 }  // namespace
 
-std::string digest(std::span<const NamedTensor> tensors, std::string_view dtype,
+std::string digest(std::span<const NamedTensor> tensors,
+                   const std::map<std::string, AdapterTensors>& adapters, std::string_view dtype,
                    Quantization quantization) {
   const weights::Precision precision(dtype, quantization);
   // A platform may change its thread's current device, and this thread is a trainer's.
-  return std::async(std::launch::async, digest_of, tensors, precision).get();
+  return std::async(std::launch::async, digest_of_all, tensors, adapters, precision).get();
+}
+
+std::string digest(std::span<const NamedTensor> tensors, std::string_view dtype,
+                   Quantization quantization) {
+  return digest(tensors, std::map<std::string, AdapterTensors>(), dtype, quantization);
 }
 
 }  // namespace lockstep

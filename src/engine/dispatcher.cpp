@@ -96,7 +96,7 @@ void Dispatcher::check_health() const {
 
 void Dispatcher::check_serving() const {
   const Lock lock(mutex_);
-  if (end_) throw EngineError(*end_);
+  check_usable();
   if (!status_.can_serve()) throw NotServing(why_not_serving());
 }
 

@@ -44,6 +44,7 @@ worker::Submit Intake::accept(Request request) const {
           .lora = std::move(request.lora),
           .images = std::move(images),
           .cache_salt = std::move(request.cache_salt),
+          .lora_source = std::move(request.lora_source),
           .processor = std::move(request.logits_processor),
           .processor_argument = std::move(request.processor_argument)};
 }

@@ -21,21 +21,15 @@ Checkpoint open_weights(const fs::path& folder) {
 
 }  // namespace
 
-AdapterFolder::AdapterFolder(const fs::path& folder) {
+std::string read_adapter_config(const fs::path& folder) {
   const std::optional<Json> config = read_model_json(folder / kAdapterConfigFile);
   if (!config) fail<ModelError>("{} has no {}", folder.string(), kAdapterConfigFile);
-  config_json_ = config->dump();
+  return config->dump();
+}
 
+AdapterFolder::AdapterFolder(const fs::path& folder) : config_json_(read_adapter_config(folder)) {
   const Checkpoint file = open_weights(folder);
   for (const auto& [name, stored] : file.tensors()) {
-    // PEFT saves the frozen matrix under an adapted lm_head too.
-    if (name.find(".base_layer.") != std::string::npos) continue;
-    if (name.find(".lora_") == std::string::npos) {
-      fail<ModelError>(
-          "{} holds {}, which is no LoRA matrix; other kinds of adapter, modules_to_save, trained "
-          "biases and saved embeddings are not supported",
-          (folder / kAdapterWeightsFile).string(), name);
-    }
     auto& bytes = values_.emplace_back(stored.shape.numel() * size_of(stored.dtype));
     file.read(stored, 0, bytes);
     tensors_.push_back({name, TensorView::contiguous(bytes.data(), stored.dtype, stored.shape)});

@@ -12,10 +12,13 @@ namespace lockstep::weights {
 inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
 inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
 
+/// Throws ModelError.
+std::string read_adapter_config(const std::filesystem::path& folder);
+
 /// What PEFT's save_pretrained() wrote, in memory.
 class AdapterFolder {
  public:
-  /// Throws ModelError, also if the file holds new values for a tensor of the base model.
+  /// Throws ModelError.
   explicit AdapterFolder(const std::filesystem::path& folder);
   AdapterFolder(const AdapterFolder&) = delete;
   AdapterFolder& operator=(const AdapterFolder&) = delete;

@@ -16,6 +16,8 @@ struct Precision {
       : Precision(options.dtype, options.quantization) {}
 
   Dtype stored(std::string_view name, const Shape& shape) const;
+  /// Adapters are never quantised.
+  Precision for_adapters() const { return {to_string(compute), Quantization::kNone}; }
   /// Such as "bfloat16" or "bfloat16 with int8".
   std::string describe() const;
 

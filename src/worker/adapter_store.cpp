@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "weights/inspection.h"
 #include "weights/names.h"
+#include "worker/adapter_digest.h"
 #include "worker/agreement.h"
 
 namespace lockstep::worker {
@@ -35,18 +36,23 @@ std::string summarize(const Matrices& modules) {
 }  // namespace
 
 void AdapterStore::put(const LocalCall& call) {
-  std::vector<NamedTensor> matrices;
+  const Control& control = call.control;
+  Given given;
   std::unique_ptr<Adapter> adapter;
-  run_together(groups_.peers, [&] { adapter = prepare(call, matrices); });
+  run_together(groups_.peers, [&] { adapter = prepare(call, given); });
   require_same(groups_.peers, summarize(adapter->layout.modules), "got different adapters");
+  // A trainer's state dict holds the frozen model, which reaches us by weight updates.
+  if (control.folder.empty()) given.base.clear();
+  check_base(given.base);
 
-  WeightStore store(platform_, *adapter->memory, adapter->layout.table, groups_, [] {});
+  adapter->store = std::make_unique<WeightStore>(platform_, *adapter->memory, adapter->layout.table,
+                                                 groups_, [] {});
+  WeightStore& store = *adapter->store;
   store.discard();
-  store.put({.tensors = matrices, .shard_holders = call.shard_holders}, /*commits=*/true);
+  store.put({.tensors = given.matrices, .shard_holders = call.shard_holders}, /*commits=*/true);
   if (const std::string missing = store.ledger().describe_missing(); !missing.empty())
     fail<InvalidArgument>("it lacks {}", missing);
 
-  const Control& control = call.control;
   adapter->info.name = control.adapter;
   adapter->info.source = control.source;
   adapter->info.folder = control.folder;
@@ -55,19 +61,19 @@ void AdapterStore::put(const LocalCall& call) {
   // The old version lives until no program refers to it.
   std::swap(adapters_[control.adapter], adapter);
   install();
+  if (is_offloaded_) do_or_fail_job("sleep", [&] { offload(); });
 }
 
 // Among the shard holders, as WeightStore::put() is, so that a refusal reaches their engines too.
-std::unique_ptr<AdapterStore::Adapter> AdapterStore::prepare(const LocalCall& call,
-                                                             std::vector<NamedTensor>& matrices) {
+std::unique_ptr<AdapterStore::Adapter> AdapterStore::prepare(const LocalCall& call, Given& given) {
   comm::Group& holders = call.shard_holders != nullptr ? *call.shard_holders : groups_.peers;
   std::optional<AdapterConfig> config;
   run_together(holders, [&] {
     if (call.control.adapter.empty()) fail<InvalidArgument>("the name is empty");
     config.emplace(call.control.config_json);
-    matrices = select_matrices(call.tensors);
+    given = sort_out(call.tensors);
   });
-  const Modules modules = gather_modules(holders, matrices);
+  const Modules modules = gather_modules(holders, given.matrices);
   std::unique_ptr<Adapter> adapter;
   run_together(holders, [&] {
     check_modules(*config, modules);
@@ -77,17 +83,30 @@ std::unique_ptr<AdapterStore::Adapter> AdapterStore::prepare(const LocalCall& ca
   return adapter;
 }
 
-// A PEFT model's state dict has the base model's tensors too.
-std::vector<NamedTensor> AdapterStore::select_matrices(std::span<const NamedTensor> tensors) const {
-  std::vector<NamedTensor> matrices;
+AdapterStore::Given AdapterStore::sort_out(std::span<const NamedTensor> tensors) const {
+  Given given;
   for (const NamedTensor& tensor : tensors) {
     if (const auto matrix = weights::lora_matrix(tensor.name)) {
-      matrices.push_back({matrix->name(), tensor.values, tensor.shard});
+      given.matrices.push_back({matrix->name(), tensor.values, tensor.shard});
     } else if (!runner_.weight_table().ignores(tensor.name)) {
       base_.ledger().check_part(weights::describe(tensor));
+      given.base.push_back(tensor);
     }
   }
-  return matrices;
+  return given;
+}
+
+// PEFT saves an adapted head's own matrix, and on request the embeddings, and loads them over the
+// model's. We share the model among all adapters, so that must change nothing.
+void AdapterStore::check_base(std::span<const NamedTensor> saved) {
+  run_together(groups_.peers, [&] {
+    const std::optional<std::string> changed = base_.find_changed(saved);
+    if (!changed) return;
+    fail<InvalidArgument>(
+        "its file holds another {} than the model's; merge the adapter with PEFT's "
+        "merge_and_unload(), and serve that model",
+        *changed);
+  });
 }
 
 // PEFT would drop a matrix that its config doesn't target, and make up one that is missing.
@@ -104,37 +123,42 @@ void AdapterStore::check_modules(const AdapterConfig& config, const Modules& mod
     if (config.targets(module) == false)
       fail<InvalidArgument>("it has matrices for {}, which its config does not target", module);
   }
+  if (std::ranges::all_of(modules, [&](const auto& module) { return config.scale(module) == 0; }))
+    fail<InvalidArgument>(
+        "lora_alpha is 0, so it would do nothing; set the one it was trained with");
   for (const auto& [module, site] : sites) {
     if (config.targets(module) == true && !modules.contains(module))
       fail<InvalidArgument>("its config targets {}, but it has no matrices for that", module);
   }
 }
 
+// A platform may commit the KV cache only as it fills, so what is free now does not settle it.
+void AdapterStore::check_fit(int64_t bytes) const {
+  int64_t left = room_;
+  for (const auto& [name, adapter] : adapters_) left -= adapter->layout.table.bytes();
+  left = std::clamp<int64_t>(left, 0, platform_.available_memory());
+  if (bytes <= left) return;
+  fail<ModelError>(
+      "it does not fit in memory: a rank needs {} MiB, but has {} MiB left beside the model, the "
+      "KV "
+      "cache and the other adapters; remove some, or lower kv_cache_tokens",
+      bytes >> 20, left >> 20);
+}
+
 std::unique_ptr<AdapterStore::Adapter> AdapterStore::allocate(const AdapterConfig& config,
                                                               const Modules& modules) const {
-  const size_t bytes = lay_out(config, modules, {}).table.bytes();
-  if (const size_t available = platform_.available_memory(); bytes > available) {
-    fail<ModelError>("it does not fit in memory: a rank needs {} MiB, but has {} MiB available",
-                     bytes >> 20, available >> 20);
-  }
+  const auto lay_out = [&](Location start) {
+    return AdapterLayout(config, modules, runner_.lora_sites(), platform_,
+                         runner_.weight_table().precision(), start);
+  };
+  const size_t bytes = lay_out({}).table.bytes();
+  check_fit(static_cast<int64_t>(bytes));
   auto memory = std::make_unique<Region>(platform_, MemoryTag::kWeights, bytes);
-  Layout layout = lay_out(config, modules, memory->start());
+  AdapterLayout layout = lay_out(memory->start());
   AdapterInfo info{.parameters = layout.table.parameters()};
   for (const std::string& module : modules)
     info.max_rank = std::max(info.max_rank, config.rank(module));
   return std::make_unique<Adapter>(Adapter{std::move(memory), std::move(layout), info});
-}
-
-AdapterStore::Layout AdapterStore::lay_out(const AdapterConfig& config, const Modules& modules,
-                                           Location start) const {
-  weights::Precision precision = runner_.weight_table().precision();
-  precision.is_int8 = false;
-  Layout layout{{platform_, precision, start}};
-  for (const std::string& module : modules) {
-    layout.modules[module] = runner_.lora_sites().at(module).declare(
-        layout.table, module, config.rank(module), config.scale(module));
-  }
-  return layout;
 }
 
 void AdapterStore::remove(const std::string& name) {
@@ -157,6 +181,27 @@ std::map<std::string, LoadedAdapter> AdapterStore::list() const {
   std::map<std::string, LoadedAdapter> loaded;
   for (const auto& [name, adapter] : adapters_) loaded[name] = {adapter->id, adapter->info};
   return loaded;
+}
+
+std::string AdapterStore::digest() {
+  const std::string weights = base_.digest();
+  AdapterDigest sum;
+  for (const auto& [name, adapter] : adapters_) {
+    std::map<std::string, float> scales;
+    for (const auto& [module, lora] : adapter->layout.modules) scales[module] = lora.scale;
+    sum.add(name, adapter->store->digest(), scales);
+  }
+  return sum.after(weights);
+}
+
+void AdapterStore::offload() {
+  for (const auto& [name, adapter] : adapters_) adapter->store->offload();
+  is_offloaded_ = true;
+}
+
+void AdapterStore::wake() {
+  for (const auto& [name, adapter] : adapters_) adapter->store->wake();
+  is_offloaded_ = false;
 }
 
 }  // namespace lockstep::worker

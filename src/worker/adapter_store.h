@@ -2,10 +2,9 @@
 
 #include <map>
 #include <memory>
-#include <set>
 #include <string>
 
-#include "worker/adapter_config.h"
+#include "worker/adapter_layout.h"
 #include "worker/model_runner.h"
 #include "worker/weight_store.h"
 
@@ -16,41 +15,51 @@ namespace lockstep::worker {
 /// the same errors.
 class AdapterStore {
  public:
-  AdapterStore(Platform& platform, ModelRunner& runner, const WeightStore& base,
-               const WeightStore::Groups& groups)
-      : platform_(platform), runner_(runner), base_(base), groups_(groups) {}
+  /// `room` is the bytes that the memory plan leaves for them.
+  AdapterStore(Platform& platform, ModelRunner& runner, WeightStore& base,
+               const WeightStore::Groups& groups, int64_t room)
+      : platform_(platform), runner_(runner), base_(base), groups_(groups), room_(room) {}
 
   void put(const LocalCall& call);
   void remove(const std::string& name);
   std::map<std::string, LoadedAdapter> list() const;
+  /// Of the base model's weights, and of all adapters.
+  std::string digest();
+
+  /// Until wake(), all of them wait in host memory, new ones too.
+  void offload();
+  void wake();
 
  private:
-  using Modules = std::set<std::string>;
-
-  /// Its matrices' places, without their memory.
-  struct Layout {
-    weights::WeightTable table;
-    std::map<std::string, op::Linear::Adapter> modules;
-  };
+  using Modules = AdapterLayout::Modules;
 
   struct Adapter {
     std::unique_ptr<Region> memory;
-    Layout layout;
+    AdapterLayout layout;
     AdapterInfo info;
     int32_t id = 0;
+    std::unique_ptr<WeightStore> store;
   };
 
-  std::vector<NamedTensor> select_matrices(std::span<const NamedTensor> tensors) const;
-  std::unique_ptr<Adapter> prepare(const LocalCall& call, std::vector<NamedTensor>& matrices);
+  struct Given {
+    std::vector<NamedTensor> matrices;
+    std::vector<NamedTensor> base;
+  };
+
+  Given sort_out(std::span<const NamedTensor> tensors) const;
+  std::unique_ptr<Adapter> prepare(const LocalCall& call, Given& given);
+  void check_base(std::span<const NamedTensor> saved);
+  void check_fit(int64_t bytes) const;
   void check_modules(const AdapterConfig& config, const Modules& modules) const;
   std::unique_ptr<Adapter> allocate(const AdapterConfig& config, const Modules& modules) const;
-  Layout lay_out(const AdapterConfig& config, const Modules& modules, Location start) const;
   void install();
 
   Platform& platform_;
   ModelRunner& runner_;
-  const WeightStore& base_;
+  WeightStore& base_;
   WeightStore::Groups groups_;
+  int64_t room_;
+  bool is_offloaded_ = false;
   std::map<std::string, std::unique_ptr<Adapter>> adapters_;
   std::map<std::string, int64_t> versions_;  // Of removed ones too.
   int32_t next_id_ = 0;

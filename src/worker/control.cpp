@@ -4,6 +4,8 @@
 
 #include <vector>
 
+#include "worker/agreement.h"
+
 namespace lockstep::worker {
 
 std::string describe_unknown_adapter(const std::string& name,
@@ -17,6 +19,13 @@ std::string describe_unknown_adapter(const std::string& name,
   if (names.empty()) return fmt::format("there is no adapter \"{}\"; none is loaded", name);
   return fmt::format("there is no adapter \"{}\"; these are loaded: {}", name,
                      fmt::join(names, ", "));
+}
+
+void for_adapter(const std::string& name, const std::function<void()>& step) {
+  std::optional<Refusal> refusal = attempt(step);
+  if (!refusal) return;
+  refusal->cause = fmt::format("the adapter \"{}\": {}", name, refusal->cause);
+  refusal->raise();
 }
 
 }  // namespace lockstep::worker

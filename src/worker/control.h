@@ -54,6 +54,9 @@ struct LoadedAdapter {
 std::string describe_unknown_adapter(const std::string& name,
                                      const std::map<std::string, LoadedAdapter>& loaded);
 
+/// Runs a step, and names the adapter in its refusal.
+void for_adapter(const std::string& name, const std::function<void()>& step);
+
 /// The same on all ranks under one driver.
 struct Status {
   int64_t weight_version = 0;

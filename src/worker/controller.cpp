@@ -105,7 +105,7 @@ void Controller::apply(const LocalCall& call, Outcome& outcome) {
     case Kind::kLoad: weights_.update_from_disk(control.folder); return wake({.kv_cache = false});
     case Kind::kPutAdapter: return put_adapter(call);
     case Kind::kRemoveAdapter: return adapters_.remove(control.adapter);
-    case Kind::kDigest: outcome.digest = weights_.digest(); return;
+    case Kind::kDigest: outcome.digest = adapters_.digest(); return;
     case Kind::kSleep: return sleep(control.level, control.tags);
     case Kind::kWake: return wake(control.tags);
     case Kind::kPause:
@@ -117,10 +117,7 @@ void Controller::apply(const LocalCall& call, Outcome& outcome) {
 
 void Controller::put_adapter(const LocalCall& call) {
   check_holders_reach_all(call);
-  std::optional<Refusal> refusal = attempt([&] { adapters_.put(call); });
-  if (!refusal) return;
-  refusal->cause = fmt::format("the adapter \"{}\": {}", call.control.adapter, refusal->cause);
-  refusal->raise();
+  for_adapter(call.control.adapter, [&] { adapters_.put(call); });
 }
 
 void Controller::sleep(int level, MemoryTags tags) {
@@ -129,11 +126,13 @@ void Controller::sleep(int level, MemoryTags tags) {
   if (tags.kv_cache && !asleep_.kv_cache) do_or_fail_job("sleep", [&] { runner_.sleep(); });
   if (tags.weights && level == 1) do_or_fail_job("sleep", [&] { weights_.offload(); });
   if (tags.weights && level == 2) weights_.discard();
+  if (tags.weights) do_or_fail_job("sleep", [&] { adapters_.offload(); });
   asleep_ = {asleep_.weights || tags.weights, asleep_.kv_cache || tags.kv_cache};
 }
 
 void Controller::wake(MemoryTags tags) {
-  if (tags.weights) weights_.wake();
+  if (tags.weights) do_or_fail_job("wake up", [&] { weights_.wake(); });
+  if (tags.weights) do_or_fail_job("wake up", [&] { adapters_.wake(); });
   if (tags.kv_cache && asleep_.kv_cache) do_or_fail_job("wake up", [&] { runner_.wake(); });
   asleep_ = {asleep_.weights && !tags.weights, asleep_.kv_cache && !tags.kv_cache};
 }

@@ -23,6 +23,7 @@ struct Submit {
   std::string lora;
   std::vector<image::PlacedImage> images;
   std::string cache_salt;
+  std::string lora_source;
   /// These two cannot leave the process.
   std::shared_ptr<const LogitsProcessor> processor;
   std::shared_ptr<void> processor_argument;
@@ -73,7 +74,7 @@ inline constexpr int64_t EngineStats::* kCounters[] = {
     &EngineStats::running_samples};
 
 void wire_fields(auto& a, Submit& m) {
-  a(m.id, m.prompt, m.params, m.stream, m.lora, m.images, m.cache_salt);
+  a(m.id, m.prompt, m.params, m.stream, m.lora, m.images, m.cache_salt, m.lora_source);
 }
 void wire_fields(auto& a, Abort& m) { a(m.id, m.error); }
 void wire_fields(auto& /*a*/, Collect& /*m*/) {}

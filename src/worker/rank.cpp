@@ -10,7 +10,6 @@
 #include "base/log.h"
 #include "worker/agreement.h"
 #include "worker/image_processor.h"
-#include "worker/resource_plan.h"
 
 namespace lockstep::worker {
 namespace {
@@ -115,7 +114,7 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
   });
   const PlatformOptions platform_options = share_host();
   run_together(everyone_, [&] { platform_ = make_platform(platform_options); });
-  agree_on_plan();
+  agree_on_plan(agree_on_adapters(caller != nullptr));
   plan_.threads = platform_options.threads;
   if (!plan_.keeps_same_bits && world_.rank() == 0) {
     log::info("the platform {} does not keep the same bits: outputs vary with the batch and layout",
@@ -136,7 +135,8 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
     runner_.emplace(spec_, options_, plan_, *platform_, *groups_, image_processor());
   });
   weights_.emplace(*platform_, runner_->weight_memory(), runner_->weight_table(), groups, poll);
-  adapters_.emplace(*platform_, *runner_, *weights_, groups);
+  adapters_.emplace(*platform_, *runner_, *weights_, groups,
+                    room_for_adapters(plan_, world_.rank()));
   controller_.emplace(*runner_, *weights_, *adapters_, driven(), groups.peers, caller);
   if (!options_.trace.empty()) start_trace();
   run_together(everyone_, [&] {
@@ -187,7 +187,18 @@ PlatformOptions Rank::share_host() {
           .device = options_.first_device.value_or(world_.device_index())};
 }
 
-void Rank::agree_on_plan() {
+// Only a process with an Engine reads adapters.
+AdapterConfigs Rank::agree_on_adapters(bool has_engine) {
+  AdapterConfigs configs;
+  run_together(everyone_, [&] {
+    if (has_engine) configs = read_adapter_configs(options_);
+  });
+  AdapterConfigs all;
+  for (AdapterConfigs& some : all_gather_value(everyone_, configs)) all.merge(some);
+  return all;
+}
+
+void Rank::agree_on_plan(const AdapterConfigs& adapters) {
   const Introduction own{shared_settings(options_, spec_, image_processor_),
                          platform_->kernel_sets()};
   const std::vector<Introduction> ranks = all_gather_value(everyone_, own);
@@ -196,7 +207,7 @@ void Rank::agree_on_plan() {
   run_together(everyone_, [&] { platform_->use_kernel_set(kernel_set); });
   const int sharers = count_sharers(everyone_, *platform_);
   const auto memory = static_cast<int64_t>(platform_->available_memory() / sharers);
-  plan_ = plan_memory(spec_, options_, *platform_,
+  plan_ = plan_memory(spec_, options_, adapters, *platform_,
                       std::ranges::min(all_gather_value(everyone_, memory)));
   plan_.ranks_per_device = sharers;
   plan_.kernel_set = kernel_set;

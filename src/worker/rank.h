@@ -8,6 +8,7 @@
 #include "worker/agreement.h"
 #include "worker/controller.h"
 #include "worker/replica.h"
+#include "worker/resource_plan.h"
 
 namespace lockstep::worker {
 
@@ -38,7 +39,8 @@ class Rank {
 
  private:
   PlatformOptions share_host();
-  void agree_on_plan();
+  AdapterConfigs agree_on_adapters(bool has_engine);
+  void agree_on_plan(const AdapterConfigs& adapters);
   void start_trace();
   void finish_trace();
   comm::Group& driven();

@@ -79,13 +79,13 @@ void Replica::dispatch(Command command) {
 void Replica::execute(Submit&& submit) {
   const RequestId id = submit.id;
   const LoadedAdapter* adapter = find_adapter(submit.lora);
+  const std::optional<std::string> lost = why_adapter_is_lost(submit);
   const auto added = requests_.try_emplace(id, std::move(submit), adapter, config_.rules,
                                            config_.max_model_len, config_.tokenizer.get());
   ActiveRequest& request = added.first->second;
   prompt_tokens_ += std::ssize(request.prompt());
-  if (adapter == nullptr && !request.lora().empty()) {
-    // It was removed while the request waited.
-    execute(Abort{id, describe_unknown_adapter(request.lora(), status_.adapters)});
+  if (lost) {
+    execute(Abort{id, *lost});
   } else if (request.sequences().empty()) {
     request.finish_all(FinishReason::kLength);
     ended_samples_ += request.samples();
@@ -126,6 +126,20 @@ void Replica::make_call(const Control& control) {
 const LoadedAdapter* Replica::find_adapter(const std::string& name) const {
   const auto found = status_.adapters.find(name);
   return found != status_.adapters.end() ? &found->second : nullptr;
+}
+
+// Another thread may have removed or replaced it while the request was on its way. A trainer's
+// tensors, which have no source, stand for whatever they replace.
+std::optional<std::string> Replica::why_adapter_is_lost(const Submit& submit) const {
+  if (submit.lora.empty()) return std::nullopt;
+  const LoadedAdapter* adapter = find_adapter(submit.lora);
+  if (adapter == nullptr) return describe_unknown_adapter(submit.lora, status_.adapters);
+  const std::string& source = adapter->info.source;
+  if (submit.lora_source.empty() || source.empty() || source == submit.lora_source)
+    return std::nullopt;
+  return fmt::format(
+      "the request asks for the adapter {}, but \"{}\" has been loaded from {} since",
+      submit.lora_source, submit.lora, source);
 }
 
 // For the requests that were kept while their adapter was replaced or removed.

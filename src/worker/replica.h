@@ -57,6 +57,7 @@ class Replica {
   static void execute(Nudge /*nudge*/) {}
   void make_call(const Control& control);
   const LoadedAdapter* find_adapter(const std::string& name) const;
+  std::optional<std::string> why_adapter_is_lost(const Submit& submit) const;
   void follow_adapters();
   void step();
   void collect_until(size_t steps_in_flight);

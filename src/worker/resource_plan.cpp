@@ -7,6 +7,10 @@
 
 #include "base/error.h"
 #include "base/host.h"
+#include "weights/adapter_folder.h"
+#include "weights/hub.h"
+#include "worker/adapter_layout.h"
+#include "worker/control.h"
 #include "worker/host_detour.h"
 
 namespace lockstep::worker {
@@ -45,6 +49,16 @@ size_t scratch_for_samples(const ModelShare& share, const Platform& platform, bo
   if (!traits.commits_at_start) return 0;
   return SampleReader::Layout(traits, share.head_rows(), share.vocab_size()).bytes() +
          HostDetour::bytes(share, platform, eager);
+}
+
+// Where a config leaves the choice of layers to the tensors, all of them count.
+size_t adapter_bytes(const AdapterConfig& config, ModelShare& share, const Platform& platform) {
+  AdapterLayout::Modules modules;
+  for (const auto& [module, site] : share.lora_sites()) {
+    if (config.targets(module).value_or(true)) modules.insert(module);
+  }
+  return AdapterLayout(config, modules, share.lora_sites(), platform, share.weights().precision())
+      .table.bytes();
 }
 
 RankPlan plan_rank(const ModelShare& share, const Platform& platform, bool eager) {
@@ -108,19 +122,19 @@ int64_t blocks_that_fit(const EnginePlan& plan, double share) {
   int64_t blocks = std::numeric_limits<int32_t>::max();
   for (const RankPlan& rank : plan.ranks) {
     const int64_t block_bytes = rank.kv_bytes_per_token * kBlockTokens;
-    const int64_t rest = budget - rank.weight_bytes - rank.scratch_bytes;
+    const int64_t weights = rank.weight_bytes + rank.adapter_bytes;
+    const int64_t rest = budget - weights - rank.scratch_bytes;
     if (rest < block_bytes && share < 1) {
       fail<Failure>(
           "the model does not fit in memory: gpu_memory_utilization gives a rank {} of the "
           "available memory, which is {} MiB, and weights and scratch memory alone need {} MiB",
-          share, budget >> 20, (rank.weight_bytes + rank.scratch_bytes) >> 20);
+          share, budget >> 20, (weights + rank.scratch_bytes) >> 20);
     }
     if (rest < block_bytes) {
       fail<Failure>(
           "the model does not fit in memory: in {} a rank needs {} for weights, {} for activations "
           "(see max_num_batched_tokens) and a KV cache, but has {} available",
-          plan.dtype, gibibytes(rank.weight_bytes), gibibytes(rank.scratch_bytes),
-          gibibytes(budget));
+          plan.dtype, gibibytes(weights), gibibytes(rank.scratch_bytes), gibibytes(budget));
     }
     if (block_bytes > 0) blocks = std::min(blocks, rest / block_bytes);
   }
@@ -162,8 +176,18 @@ int64_t resolve_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
 
 }  // namespace
 
+AdapterConfigs read_adapter_configs(const EngineOptions& options) {
+  AdapterConfigs configs;
+  for (const auto& [name, source] : options.lora_modules) {
+    configs[name] =
+        weights::read_adapter_config(weights::resolve_model(source, weights::ModelFiles::kAdapter));
+  }
+  return configs;
+}
+
 EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& options,
-                       const Platform& platform, int64_t available_bytes) {
+                       const AdapterConfigs& adapters, const Platform& platform,
+                       int64_t available_bytes) {
   const PlatformTraits traits = platform.traits();
   check_dtypes(options, traits);
   if (!options.trace.empty() && !traits.times_ops)
@@ -184,12 +208,24 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
       plan.ranks.push_back(RankPlan(plan.ranks[rank - tp]));
       continue;
     }
-    const ModelShare share(spec, options, rank, platform);
+    ModelShare share(spec, options, rank, platform);
     plan.parameters = share.weights().parameters();
     plan.ranks.push_back(plan_rank(share, platform, options.enforce_eager));
+    for (const auto& adapter : adapters) {
+      for_adapter(adapter.first, [&] {
+        plan.ranks.back().adapter_bytes +=
+            adapter_bytes(AdapterConfig(adapter.second), share, platform);
+      });
+    }
   }
   plan.kv_cache_tokens = resolve_kv_blocks(plan, options, traits) * kBlockTokens;
   return plan;
+}
+
+int64_t room_for_adapters(const EnginePlan& plan, int rank) {
+  const RankPlan& own = plan.ranks[rank];
+  return plan.available_bytes - own.weight_bytes - own.scratch_bytes -
+         plan.kv_cache_tokens * own.kv_bytes_per_token;
 }
 
 int threads_per_rank(const EngineOptions& options, int ranks) {

@@ -5,11 +5,21 @@
 
 namespace lockstep::worker {
 
+/// The text of each adapter's config, by its name.
+using AdapterConfigs = std::map<std::string, std::string>;
+
+/// Of the adapters in `lora_modules`. Throws ModelError.
+AdapterConfigs read_adapter_configs(const EngineOptions& options);
+
 /// Resolves the limits and sizes the KV cache, given the memory that each rank may take. Leaves
 /// `threads` and `kernel_set` to the caller. Throws ModelError if the model doesn't fit, and
 /// InvalidArgument for options that it has no use for.
 EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& options,
-                       const Platform& platform, int64_t available_bytes);
+                       const AdapterConfigs& adapters, const Platform& platform,
+                       int64_t available_bytes);
+
+/// What the model and a full KV cache leave of a rank's memory.
+int64_t room_for_adapters(const EnginePlan& plan, int rank);
 
 /// For each of the `ranks` that share this process's CPUs.
 int threads_per_rank(const EngineOptions& options, int ranks);

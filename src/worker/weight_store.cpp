@@ -266,14 +266,46 @@ std::string WeightStore::digest() {
   if (const std::string missing = ledger_.describe_missing(); !missing.empty()) {
     fail<NotServing>("there is no digest while weights are missing: {}", missing);
   }
-  if (!offloaded_) return compare_digests();
-  // Only the platform can read its own layout.
-  wake();
   std::string result;
-  const std::optional<Refusal> refusal = attempt([&] { result = compare_digests(); });
+  read_back([&] { result = compare_digests(); });
+  return result;
+}
+
+std::optional<std::string> WeightStore::find_changed(std::span<const NamedTensor> tensors) {
+  std::map<std::string, uint64_t> given;
+  run_together(peers_, [&] {
+    for (const NamedTensor& tensor : tensors) {
+      const auto [name, shape, box] = weights::describe(tensor);
+      const Dtype dtype = table_.precision().stored(ledger_.stored_name(name), shape);
+      given[name] = weights::stored_fingerprint(tensor.values, box.offset, dtype);
+    }
+  });
+  for (auto& others : all_gather_value(peers_, given)) given.merge(others);
+
+  std::optional<std::string> changed;
+  const std::vector<TensorPart> wholes = table_.tensors();
+  for (const auto& entry : given) {
+    const auto whole =
+        std::ranges::find(wholes, ledger_.stored_name(entry.first), &TensorPart::name);
+    if (whole == wholes.end()) return entry.first;
+    if (ledger_.is_missing(whole->name))
+      fail<NotServing>("{} cannot be compared with the model's while that is missing", entry.first);
+    const size_t index = whole - wholes.begin();
+    read_back([&] {
+      if (fingerprints(0, index)[index] != entry.second) changed = entry.first;
+    });
+    if (changed) break;
+  }
+  return changed;
+}
+
+// Only the platform can read its own layout, so weights that sleep on the host go there and back.
+void WeightStore::read_back(const std::function<void()>& read) {
+  if (!offloaded_) return read();
+  wake();
+  const std::optional<Refusal> refusal = attempt(read);
   offload();
   if (refusal) refusal->raise();
-  return result;
 }
 
 std::string WeightStore::compare_digests() {
@@ -287,8 +319,19 @@ std::string WeightStore::compare_digests() {
   return result;
 }
 
-// Each element is read by the first rank that has it, counting round from `first_holder`.
 std::string WeightStore::digest_from(int first_holder) {
+  const std::vector<TensorPart> wholes = table_.tensors();
+  const std::vector<uint64_t> sums = fingerprints(first_holder);
+  weights::Digest digest;
+  for (size_t i = 0; i < wholes.size(); ++i) {
+    if (!ledger_.is_missing(wholes[i].name)) digest.add(wholes[i].name, wholes[i].shape, sums[i]);
+  }
+  return std::move(digest).finish(table_.precision());
+}
+
+// Of the table's tensors, or only of the one with that index. Each element is read by the first
+// rank that has it, counting round from `first_holder`.
+std::vector<uint64_t> WeightStore::fingerprints(int first_holder, std::optional<size_t> only) {
   std::vector<TensorPart> shares;
   size_t own_start = 0;
   const auto tables = all_gather_value(holders_, table_.parts());
@@ -302,15 +345,13 @@ std::string WeightStore::digest_from(int first_holder) {
   std::vector<uint64_t> own(wholes.size());
   for (const weights::Copy& copy : weights::plan_copies(wholes, shares).copies) {
     const size_t part = copy.offer - own_start;
-    if (part < table_.parts().size()) own[copy.need] += fingerprint(part, copy.box);
+    if (part < table_.parts().size() && only.value_or(copy.need) == copy.need)
+      own[copy.need] += fingerprint(part, copy.box);
   }
-  weights::Digest digest;
-  for (const std::vector<uint64_t>& sums : all_gather_value(holders_, own)) {
-    for (size_t i = 0; i < wholes.size(); ++i) {
-      if (!ledger_.is_missing(wholes[i].name)) digest.add(wholes[i].name, wholes[i].shape, sums[i]);
-    }
-  }
-  return std::move(digest).finish(table_.precision());
+  std::vector<uint64_t> sums(wholes.size());
+  for (const std::vector<uint64_t>& some : all_gather_value(holders_, own))
+    std::ranges::transform(sums, some, sums.begin(), std::plus());
+  return sums;
 }
 
 uint64_t WeightStore::fingerprint(size_t part, const Box& box) {

@@ -40,6 +40,9 @@ class WeightStore {
   void wake();
   /// Each replica reads its own weights back, and they must agree.
   std::string digest();
+  /// The first of these whole host tensors that would be stored otherwise than the one of its name
+  /// is. Any rank may bring some.
+  std::optional<std::string> find_changed(std::span<const NamedTensor> tensors);
 
  private:
   std::unique_ptr<weights::WeightSource> open(const EngineOptions& options);
@@ -51,6 +54,8 @@ class WeightStore {
   std::vector<HeldOffer> admit(std::vector<HeldOffer> offers, bool commits);
   std::string compare_digests();
   std::string digest_from(int first_holder);
+  void read_back(const std::function<void()>& read);
+  std::vector<uint64_t> fingerprints(int first_holder, std::optional<size_t> only = {});
   uint64_t fingerprint(size_t part, const Box& box);
 
   Platform& platform_;

@@ -2,8 +2,8 @@
 
 #include <atomic>
 #include <cmath>
+#include <set>
 
-#include "base/json.h"
 #include "engine/fixture.h"
 #include "engine/trainer.h"
 #include "lockstep/comm/group.h"
@@ -11,39 +11,6 @@
 
 namespace lockstep {
 namespace {
-
-// For the fixture's model, with the names of a PEFT model's state dict.
-class Lora : public RandomTensors {
- public:
-  Lora(uint32_t seed, int rank)
-      : RandomTensors(seed),
-        config(Json::Object{{"r", rank},
-                            {"lora_alpha", 2},
-                            {"target_modules", Json::Array{"lm_head", "k_proj", "down_proj"}}}) {
-    add_module("lm_head", 101, 70, rank);
-    for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
-      add_module(layer + "self_attn.k_proj", 10, 70, rank);
-      add_module(layer + "mlp.down_proj", 70, 99, rank);
-    }
-  }
-
-  AdapterTensors whole() const { return with(tensors); }
-  AdapterTensors with(const Tensors& others) const { return {config.dump(), others}; }
-
-  AdapterTensors with(std::string_view field, Json value) const {
-    Json changed = config;
-    changed.set(field, std::move(value));
-    return {changed.dump(), tensors};
-  }
-
-  Json config;
-
- private:
-  void add_module(const std::string& name, int outputs, int inputs, int rank) {
-    add("base_model.model." + name + ".lora_A.default", {rank, inputs});
-    add("base_model.model." + name + ".lora_B.default", {outputs, rank});
-  }
-};
 
 Request naming(const std::string& adapter, Request request = request_of(70, 10)) {
   request.lora = adapter;
@@ -139,6 +106,7 @@ TEST_P(AdapterTest, ARefusedReplacementLeavesTheOldVersionServing) {
   check(b_.with("r", 36), "has the shape [37, 70]");
   check(b_.with("r", 0), "r: 0 is not from 1");
   check(b_.with("alpha_pattern", Json::Object{{"q_proj", Json()}}), "the alpha q_proj is null");
+  check(b_.with("lora_alpha", 0), "lora_alpha is 0, so it would do nothing");
   check(b_.with("use_dora", true), "DoRA is not supported");
   check(b_.with("use_the_next_variant", true), "use_the_next_variant is set");
   check(b_.with("rank_pattern", Json::Object{{"(", 3}}), "bad pattern");
@@ -225,7 +193,33 @@ TEST_P(AdapterTest, AdaptersOutlastSleepAndChangeDuringIt) {
   engine.wake_up();
   EXPECT_TRUE(rollout(engine, "x") == with_a);
   EXPECT_TRUE(rollout(engine, "z") == with_b);
-  EXPECT_EQ(engine.weights_digest(), digest(weights.tensors));
+  EXPECT_EQ(engine.weights_digest(),
+            digest(weights.tensors, {{"x", a_.whole()}, {"z", b_.whole()}}));
+}
+
+TEST_P(AdapterTest, TheDigestTellsNamesValuesAndScalesApartOnEveryLayout) {
+  const StateDict weights(3);
+  const Lora retrained(5, 4);
+  const std::map<std::string, AdapterTensors> sets[] = {{},
+                                                        {{"x", a_.whole()}},
+                                                        {{"y", a_.whole()}},
+                                                        {{"x", retrained.whole()}},
+                                                        {{"x", a_.with("lora_alpha", 3)}},
+                                                        {{"x", a_.whole()}, {"y", b_.whole()}},
+                                                        {{"x", b_.whole()}, {"y", a_.whole()}}};
+  std::set<std::string> seen;
+  for (const int tp : {1, 3}) {
+    Engine engine(options(tp));
+    engine.update_weights(weights.tensors);
+    for (const auto& adapters : sets) {
+      for (const auto& [name, adapter] : adapters) engine.update_adapter(name, adapter);
+      EXPECT_EQ(engine.weights_digest(), digest(weights.tensors, adapters));
+      EXPECT_THAT(engine.weights_digest(), testing::StartsWith(digest(weights.tensors)));
+      seen.insert(engine.weights_digest());
+      for (const auto& [name, adapter] : adapters) engine.remove_adapter(name);
+    }
+  }
+  EXPECT_EQ(seen.size(), std::size(sets));
 }
 
 TEST_P(AdapterTest, RequestsOfOtherThreadsNeverMixVersions) {

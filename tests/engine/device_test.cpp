@@ -5,6 +5,7 @@
 #include <random>
 
 #include "engine/fixture.h"
+#include "engine/trainer.h"
 #include "support/expect_error.h"
 #include "support/strict_counts.h"
 
@@ -181,6 +182,29 @@ TEST_P(DeviceMemoryTest, AllIsCommittedAtTheStartAndAtWakeAndProgramsLastThrough
     EXPECT_EQ(counts().committed_bytes, taken);
   }
   EXPECT_EQ(counts().compilations, compilations);
+}
+
+TEST_P(DeviceMemoryTest, AdaptersLeaveTheDeviceInSleep) {
+  const StateDict weights(1);
+  const Lora lora(1, 4);
+  Request request = request_of(70, 10);
+  request.lora = "x";
+  Engine engine(dense());
+  engine.update_weights(weights.tensors);
+  engine.update_adapter("x", lora.whole());
+  const auto expected = engine.generate({request})[0].outputs.at(0).logprobs;
+  for (const int level : {1, 2}) {
+    engine.sleep(level);
+    engine.update_adapter("y", lora.whole());
+    if (level == 1) engine.weights_digest();
+    EXPECT_EQ(counts().committed_bytes, 0);
+    if (level == 2) engine.update_weights(weights.tensors);
+    engine.wake_up();
+    for (const char* name : {"x", "y"}) {
+      request.lora = name;
+      EXPECT_TRUE(engine.generate({request})[0].outputs.at(0).logprobs == expected);
+    }
+  }
 }
 
 TEST_P(DeviceMemoryTest, TheCacheFillsTheEnginesShare) {

@@ -5,8 +5,9 @@
 #include <list>
 #include <random>
 
+#include "base/json.h"
 #include "base/range.h"
-#include "lockstep/weights.h"
+#include "lockstep/adapters.h"
 
 namespace lockstep {
 
@@ -61,6 +62,39 @@ class StateDict : public RandomTensors {
       add(layer + "self_attn.o_proj", {70, 30});
       add(layer + "mlp.down_proj", {70, 99});
     }
+  }
+};
+
+// For the fixture's model, with the names of a PEFT model's state dict.
+class Lora : public RandomTensors {
+ public:
+  Lora(uint32_t seed, int rank)
+      : RandomTensors(seed),
+        config(Json::Object{{"r", rank},
+                            {"lora_alpha", 2},
+                            {"target_modules", Json::Array{"lm_head", "k_proj", "down_proj"}}}) {
+    add_module("lm_head", 101, 70, rank);
+    for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
+      add_module(layer + "self_attn.k_proj", 10, 70, rank);
+      add_module(layer + "mlp.down_proj", 70, 99, rank);
+    }
+  }
+
+  AdapterTensors whole() const { return with(tensors); }
+  AdapterTensors with(const Tensors& others) const { return {config.dump(), others}; }
+
+  AdapterTensors with(std::string_view field, Json value) const {
+    Json changed = config;
+    changed.set(field, std::move(value));
+    return {changed.dump(), tensors};
+  }
+
+  Json config;
+
+ private:
+  void add_module(const std::string& name, int outputs, int inputs, int rank) {
+    add("base_model.model." + name + ".lora_A.default", {rank, inputs});
+    add("base_model.model." + name + ".lora_B.default", {outputs, rank});
   }
 };
 

@@ -112,8 +112,8 @@ def test_half_precision_files_load_exactly(dtype, tmp_path):
     assert run_tiny(tmp_path, ["a"], "--dtype", "float32", *flags) == expected
 
 
-def refusal(model, adapter):
-    flags = ["-m", model, "--lora-modules", f"a={adapter}"]
+def refusal(model, adapter, layout=""):
+    flags = ["-m", model, *layout.split(), "--lora-modules", f"a={adapter}"]
     return lockstep(
         "generate", "-i", "-", *flags, input='{"prompt_token_ids":[1]}', status=2
     ).stderr
@@ -128,7 +128,7 @@ def refusal(model, adapter):
         ("llama", {"init_lora_weights": "pissa"}, 'init_lora_weights is "pissa"'),
         ("llama", {"alora_invocation_tokens": [5], "task_type": "CAUSAL_LM"}, "aLoRA"),
         ("llama", {"layer_replication": [(0, 2), (1, 3)]}, "layer_replication"),
-        ("llama", {"trainable_token_indices": [3]}, "trainable_tokens"),
+        ("llama", {"trainable_token_indices": [3]}, "trainable_token_indices"),
         ("llama-biases", {"bias": "lora_only"}, "trained biases"),
         ("llama-biases", {"lora_bias": True}, "lora_bias"),
         ("deepseek-v3", {"target_modules": ["kv_b_proj"]}, "no linear layer model.layers.0"),
@@ -141,16 +141,29 @@ def test_what_is_not_supported_is_refused_by_name(family, config, cause, tmp_pat
     assert cause in refusal(tmp_path, tmp_path / "a")
 
 
+@pytest.mark.parametrize("layout", ["--tp 1", "--tp 3 --quantization int8"])
+def test_what_peft_saves_of_the_model_must_equal_it(layout, tmp_path):
+    model, folder = save_model("llama", tmp_path), tmp_path / "a"
+    flags = [*layout.split(), "--lora-modules", f"a={folder}"]
+    adapted = adapt(model, target_modules=["q_proj", "lm_head"])
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    expected = run_tiny(tmp_path, ["a"], *flags)
+    adapted.save_pretrained(folder, save_embedding_layers=True)
+    assert run_tiny(tmp_path, ["a"], *flags) == expected
+
+    with torch.no_grad():
+        adapted.base_model.model.lm_head.base_layer.weight[57] += 0.1
+    adapted.save_pretrained(folder)
+    assert "holds another lm_head.weight than the model's" in refusal(tmp_path, folder, layout)
+
+
 def test_a_folder_that_is_no_plain_lora_for_this_model_is_refused(tmp_path):
     model, folder = save_model("llama", tmp_path), tmp_path / "a"
     ia3 = peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[])
     peft.get_peft_model(save_model("llama", tmp_path), ia3).save_pretrained(folder)
-    assert "ia3_l, which is no LoRA matrix" in refusal(tmp_path, folder)
+    assert "peft_type is IA3" in refusal(tmp_path, folder)
 
     adapted = adapt(model, target_modules=["q_proj"])
-    adapted.save_pretrained(folder, save_embedding_layers=True)
-    assert "saved embeddings are not supported" in refusal(tmp_path, folder)
-
     adapted.save_pretrained(folder)
     save_model("qwen2", tmp_path / "other")
     assert "has the shape [8, 135]" in refusal(tmp_path / "other", folder)
@@ -158,6 +171,7 @@ def test_a_folder_that_is_no_plain_lora_for_this_model_is_refused(tmp_path):
     config = json.loads((folder / "adapter_config.json").read_text())
     (folder / "adapter_config.json").write_text(json.dumps(config | {"peft_type": "ADALORA"}))
     assert "peft_type is ADALORA" in refusal(tmp_path, folder)
+    (folder / "adapter_config.json").write_text(json.dumps(config))
 
     weights = folder / "adapter_model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4])

@@ -1,14 +1,16 @@
 """LoRA adapters through LLM."""
 
+import contextlib
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support import tiny_adapters, tiny_models
-from support.llm import PROMPTS, scores
+from support.llm import PROMPTS, run, scores, script
 
-from lockstep import LLM, InvalidArgument, SamplingParams
+from lockstep import LLM, InvalidArgument, SamplingParams, digest
 from lockstep.lora.request import LoRARequest
 
 PARAMS = SamplingParams(seed=7, max_tokens=6, ignore_eos=True, logprobs=0)
@@ -122,6 +124,86 @@ def test_max_cpu_loras_evicts_only_what_is_unused_and_can_come_back(a, folder, w
             list(pool.map(check, NAMES * 6))
         check("attention")
         assert list(llm.adapters()) == ["attention", "kept"]
+
+
+def test_threads_that_share_a_name_each_get_their_own_adapter(llm, folder, wanted):
+    def check(name):
+        request = LoRARequest("policy", 1 + NAMES.index(name), folder / name)
+        for _ in range(8):
+            outputs = llm.generate([PROMPTS[1]] * 20, PARAMS, False, lora_request=request)
+            assert [scores(output.outputs[0]) for output in outputs] == [wanted[name]] * 20
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(check, NAMES))
+
+
+def test_a_request_fails_if_another_folder_takes_its_name_first(llm, folder):
+    def replace(**_):  # The bar is made after the adapter is loaded, and before the requests go.
+        llm.load_adapter("x", folder / "regex")
+        return contextlib.nullcontext()
+
+    request = LoRARequest("x", 1, folder / "attention")
+    (output,) = llm.generate(PROMPTS[1], PARAMS, replace, lora_request=request, return_errors=True)
+    assert f'"x" has been loaded from {folder}/regex since' in output.error
+
+
+def test_a_thread_with_an_open_update_does_not_wait_for_the_adapters_users(llm, a, folder):
+    def use():
+        bar = lambda **_: submitting.set() or contextlib.nullcontext()  # noqa: E731
+        llm.generate(PROMPTS[1], PARAMS, bar, lora_request=first)
+
+    first, submitting = LoRARequest("x", 1, folder / "regex"), threading.Event()
+    sample(llm, first)
+    with ThreadPoolExecutor(1) as pool, llm.weight_update() as update:
+        pool.submit(use)
+        submitting.wait()
+        with pytest.raises(InvalidArgument, match="would wait for itself"):
+            sample(llm, LoRARequest("x", 2, folder / "attention"))
+        update.put(*next(iter(a.tensors.items())))
+
+
+def test_a_child_that_is_forked_while_an_adapter_loads_gets_an_error(a, folder):
+    source = """
+        import os, signal, sys, threading, time
+        from lockstep import LLM, Error, LoRARequest
+
+        llm = LLM(sys.argv[1])
+        def generate():
+            llm.generate([[5]], use_tqdm=False, lora_request=LoRARequest("x", 1, sys.argv[2]))
+
+        with llm.weight_update() as update:
+            threading.Thread(target=generate, daemon=True).start()
+            time.sleep(0.5)  # Its load waits for the update.
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                try:
+                    generate()
+                except Error as error:
+                    print(error)
+                os._exit(0)
+            os._exit(os.waitpid(child, 0)[1])
+    """
+    assert "fork" in run(*script(source, a.folder, folder / "regex")).stdout
+
+
+def test_the_digest_is_of_a_peft_models_state_dict(llm, a, base, folder):
+    trained = tiny_adapters.load_adapted(base, folder / "all-linear")
+    tensors, config = trained.state_dict(), trained.peft_config["default"]
+    llm.load_adapter("x", folder / "all-linear")
+    assert llm.weights_digest() == digest(tensors, adapters={"x": (tensors, config)})
+    assert llm.weights_digest().startswith(a.digest + "+")
+
+
+def test_adapters_are_in_the_memory_plan(a, base, tmp_path):
+    tiny_adapters.adapt(base, r=4096, target_modules="all-linear").save_pretrained(tmp_path / "x")
+    size = (tmp_path / "x/adapter_model.safetensors").stat().st_size // 2  # In bfloat16.
+    options = {"gpu_memory_utilization": 0.01, "max_num_seqs": 2**16}
+    with LLM(a.folder, lora_modules={"x": tmp_path / "x"}, **options) as llm:
+        plan, (rank,) = llm.plan(), llm.plan()["ranks"]
+    assert 0.99 * size < rank["adapter_bytes"] < 1.5 * size
+    fixed = rank["weight_bytes"] + rank["scratch_bytes"] + rank["adapter_bytes"]
+    cache = plan["kv_cache_tokens"] * rank["kv_bytes_per_token"]
+    assert 0 <= 0.01 * plan["available_bytes"] - fixed - cache < size / 2
 
 
 def test_bad_requests(llm, folder, wanted):

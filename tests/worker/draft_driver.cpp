@@ -46,7 +46,7 @@ Json run(const std::string& folder, std::span<const TokenId> tokens) {
       .model = folder, .dtype = "float32", .speculative_method = SpeculativeMethod::kMtp};
   const models::ModelSpec spec = models::read_model_spec(folder);
   const auto platform = cpu::make_platform({});
-  const EnginePlan plan = plan_memory(spec, options, *platform, platform->available_memory());
+  const EnginePlan plan = plan_memory(spec, options, {}, *platform, platform->available_memory());
   comm::World world({});
   comm::Group alone(world, {0}, "alone");
   RankGroups groups(world, alone, options, true, *platform, 0);
