@@ -11,6 +11,7 @@ from statistics import median
 from typing import Any
 
 from comparison.batch_job import rows_of, run_job
+from comparison.data_sets import FORMATS, peak_megabytes
 from comparison.programs import BENCH
 from comparison.workloads import Job
 
@@ -28,6 +29,16 @@ def many_requests(program: Path) -> Figures:
         "Time of 1,280 requests over 128's": many["run_seconds"] / few["run_seconds"],
         "Their peak memory over 128's": many["peak_resident_bytes"] / few["peak_resident_bytes"],
     }
+
+
+def many_rows(program: Path) -> Figures:
+    """The model is next to nothing and samples no token, so that the files are what counts."""
+    figures = {}
+    for name in FORMATS:
+        few, many = (peak_megabytes(program, name, rows) for rows in (100_000, 1_000_000))
+        figures[f"Peak MB for 100,000 rows, {name}"] = few
+        figures[f"Peak memory for 1,000,000 rows over that, {name}"] = many / few
+    return figures
 
 
 def long_prompt(program: Path) -> Figures:
@@ -60,7 +71,7 @@ def sampling(program: Path) -> Figures:
 
 
 CHECKS: dict[str, Callable[[Path], Figures]] = {
-    check.__name__: check for check in (many_requests, long_prompt, scheduling, sampling)
+    check.__name__: check for check in (many_requests, many_rows, long_prompt, scheduling, sampling)
 }
 
 

@@ -1,6 +1,18 @@
 lockstep_module(cli
   SOURCES
     arguments.cpp
+    batch/any_splitter.cpp
+    batch/decompressor.cpp
+    batch/job_files.cpp
+    batch/json_splitter.cpp
+    batch/line_splitter.cpp
+    batch/openai_row.cpp
+    batch/parquet_filter.cpp
+    batch/parquet_output.cpp
+    batch/row_reader.cpp
+    batch/splitter.cpp
+    batch/table_header.cpp
+    batch/table_splitter.cpp
     batch_job.cpp
     bench_comm.cpp
     bench_engine.cpp
@@ -19,7 +31,8 @@ lockstep_module(cli
     serve.cpp
     signals.cpp
   DEPENDS lockstep_base lockstep_server lockstep::comm lockstep::lockstep)
-target_link_libraries(lockstep_cli PRIVATE CLI11::CLI11)
+target_link_libraries(lockstep_cli PRIVATE CLI11::CLI11 ${CSV_LIBRARY} PkgConfig::zlib
+                                           PkgConfig::zstd)
 
 add_executable(lockstep_program main.cpp)
 set_target_properties(lockstep_program PROPERTIES OUTPUT_NAME lockstep)

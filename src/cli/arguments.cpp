@@ -239,16 +239,22 @@ void add_generate(CLI::App& app, Arguments& arguments) {
   CLI::Option* prompts = flags.add("PROMPT", o.prompts, "Put -- before one that starts with -");
   prompts->expected(kAnyNumber)->option_text("...");
   command.add_flag("--chat", o.defaults.chat, "Treat text prompts as a user's message");
-  flags.add("-i,--input", o.input, "JSON Lines, or a prompt a line; - is standard input")
+  flags.add("-i,--input", o.input, "JSON, CSV, Parquet or text; - is standard input")
       ->option_text("FILE")
       ->excludes(prompts);
   flags.add("--input-format", o.input_format, kInputFormats, "auto goes by the name and first row")
       ->needs("--input");
+  flags.add("--prompt-key", o.defaults.prompt_key, "The column of prompts; all others are data")
+      ->option_text("NAME")
+      ->needs("--input");
+  command.add_flag("--keep-prompt", o.defaults.keep_prompt, "Copy each prompt to the output");
+  flags.add("--add-generation-prompt", o.defaults.add_generation_prompt,
+            "Begin the assistant's turn after a chat");
   flags.add("--image", o.defaults.images, "An image for each PROMPT. May be repeated")
       ->option_text("PATH|URL")
       ->excludes("--input");
   flags.add("--lora", o.defaults.lora, "The adapter of rows that name none")->option_text("NAME");
-  flags.add("-o,--output", o.output, "Write JSON Lines here")->option_text("FILE");
+  flags.add("-o,--output", o.output, "Write JSON Lines here, or NAME.parquet")->option_text("FILE");
   command.add_flag("--resume", o.resume, "Go on with an unfinished output")->needs("--output");
   command.add_flag("--overwrite", o.overwrite, "Replace an existing output")
       ->needs("--output")

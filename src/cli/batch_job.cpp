@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/mailbox.h"
+#include "cli/batch/openai_row.h"
 #include "cli/result_format.h"
 #include "cli/signals.h"
 
@@ -73,6 +74,7 @@ BatchJob::BatchJob(Engine& engine, const EngineOptions& engine_options, RowDefau
                    Input& input, Output& output, ResultStyle style, RowCounts done)
     : engine_(engine),
       defaults_(std::move(defaults)),
+      catalog_(batch_catalog(engine)),
       input_(input),
       output_(output),
       style_(style),
@@ -103,6 +105,9 @@ void BatchJob::run() {
   bar_.clear();
   warn_of_extra_keys();
   if (output_begun_) output_.finish();
+  if (interrupt_status() != 0) return;
+  input_.check_unchanged();
+  output_.complete();
 }
 
 // Twice what the replicas run at once, so that they never wait for us.
@@ -115,10 +120,13 @@ bool BatchJob::has_room() const {
 
 void BatchJob::start(const InputRow& row) {
   begin_output();
-  ParsedRow parsed = parse_row(row, defaults_);
-  note_extra_keys(parsed.labels.extra);
-  Slot& slot = window_.emplace_back(Slot{row.place(), row.digest(), std::move(parsed.labels),
-                                         parsed.request.params, row.text.size()});
+  ParsedRow parsed = parse_row(row, defaults_, catalog_);
+  note_extra_keys(parsed.unknown_keys);
+  Slot& slot = window_.emplace_back(Slot{row.place(),
+                                         {row.digest()},
+                                         std::move(parsed.labels),
+                                         parsed.request.params,
+                                         row.text.size()});
   held_bytes_ += sizeof slot + slot.bytes;
   if (parsed.error) return reject(slot, *parsed.error);
 
@@ -127,7 +135,7 @@ void BatchJob::start(const InputRow& row) {
     inbox->push({index, std::move(output)});
   };
   try {
-    engine_.submit(std::move(parsed.request), deliver);
+    engine_.submit(std::move(parsed.request), deliver, &slot.digest.images);
   } catch (const InvalidArgument& error) {
     return reject(slot, error.what());
   }
@@ -201,18 +209,20 @@ void BatchJob::write_finished_rows() {
   }
 }
 
-void BatchJob::write(std::string_view text, uint64_t digest) {
+void BatchJob::write(std::string_view text, RowDigest digest) {
   if (!output_.is_resumable()) bar_.clear();  // It may be the same terminal.
   output_.write(text, digest);
 }
 
 // Not before the first row, which may yet show that a pipe carries the wrong kind of file.
 void BatchJob::begin_output() {
-  if (!std::exchange(output_begun_, true)) output_.begin();
+  if (output_begun_) return;
+  output_.begin([&engine = engine_] { engine.check_health(); });
+  output_begun_ = true;
 }
 
-void BatchJob::note_extra_keys(const Json::Object& extra) {
-  for (const auto& [key, value] : extra) {
+void BatchJob::note_extra_keys(const std::vector<std::string>& keys) {
+  for (const std::string& key : keys) {
     if (extra_keys_.size() < kMaxExtraKeysListed) extra_keys_.insert(Json(key).excerpt());
   }
 }

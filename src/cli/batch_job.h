@@ -33,6 +33,7 @@ class BatchJob {
 
   /// The rows in the output, those of an earlier run included.
   RowCounts written() const { return written_; }
+  bool has_begun_output() const { return output_begun_; }
 
  private:
   class Inbox;
@@ -40,7 +41,7 @@ class BatchJob {
   /// A row that has been read and not yet written.
   struct Slot {
     std::string place;
-    uint64_t digest = 0;
+    RowDigest digest;
     RowLabels labels;
     SamplingParams params;
     size_t bytes = 0;                 ///< What it counts for in `held_bytes_`.
@@ -55,14 +56,15 @@ class BatchJob {
   void complete(Slot& slot, std::string text);
   void reject(Slot& slot, const std::string& cause);
   void write_finished_rows();
-  void write(std::string_view text, uint64_t digest);
+  void write(std::string_view text, RowDigest digest);
   void begin_output();
-  void note_extra_keys(const Json::Object& extra);
+  void note_extra_keys(const std::vector<std::string>& keys);
   void warn_of_extra_keys();
   void show_progress();
 
   Engine& engine_;
   RowDefaults defaults_;
+  server::Catalog catalog_;
   Input& input_;
   Output& output_;
   ResultStyle style_;

@@ -24,6 +24,10 @@ struct RowDefaults {
   bool chat = false;  ///< A text prompt is a user's message.
   std::string lora;
   std::vector<std::string> images;  ///< For the prompts of the command line.
+  std::string prompt_key;           ///< If there is one, all other keys are data.
+  bool keep_prompt = false;
+  bool add_generation_prompt = true;
+  bool rows_set_generation_prompt = true;  ///< Not in a job that was begun while that key was data.
 };
 
 struct GenerateOptions {

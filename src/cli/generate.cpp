@@ -1,5 +1,8 @@
+#include "base/deadline.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "cli/batch/job_files.h"
+#include "cli/batch/openai_row.h"
 #include "cli/batch_job.h"
 #include "cli/commands.h"
 #include "cli/manifest.h"
@@ -14,7 +17,8 @@ namespace {
 ResultStyle result_style(const GenerateOptions& options) {
   const SamplingParams& params = options.defaults.params;
   // Plain text has no place for log-probabilities.
-  if (options.input || options.output || params.logprobs || params.prompt_logprobs) {
+  if (options.input || options.output || params.logprobs || params.prompt_logprobs ||
+      options.defaults.keep_prompt) {
     return ResultStyle::kJsonLines;
   }
   const bool one_sample = options.prompts.size() == 1 && params.n == 1;
@@ -35,6 +39,23 @@ void check_token_flags(const SamplingParams& params, int vocab_size) {
 void check_lora_flag(const std::string& name, const EngineOptions& options) {
   if (name.empty() || options.lora_modules.contains(name)) return;
   fail<InvalidArgument>("--lora: there is no adapter {0}; add --lora-modules {0}=PATH", name);
+}
+
+Input open_input(const GenerateOptions& options) {
+  const std::string& key = options.defaults.prompt_key;
+  if (!key.empty() && options.input_format == InputFormat::kText) {
+    fail<InvalidArgument>("--prompt-key names a column, but --input-format text has none");
+  }
+  if (!options.input) return Input(options.prompts);
+  return {*options.input, options.input_format, key};
+}
+
+RowCounts skip_done_rows(Output& output, Input& input, const RowDefaults& defaults,
+                         const Engine& engine) {
+  const server::Catalog catalog = batch_catalog(engine);
+  return output.skip_done_rows(input, [&](const InputRow& row) {
+    return engine.images_digest(parse_row(row, defaults, catalog).request);
+  });
 }
 
 // Returns whether that changed the options.
@@ -98,28 +119,36 @@ Json stats_json(const JobReport& job, const Engine& engine) {
   };
 }
 
+void write_stats(const std::string& path, const Json& stats, Deadline deadline) {
+  const std::string text = stats.dump(2) + '\n';
+  if (!is_stream(path)) return kStatsFile.write(path, text);
+  write_report(path, text, [&] {
+    if (deadline.passed()) fail("the statistics are lost, since nobody reads {}", path);
+  });
+}
+
 // A job that fails gets its statistics too, or an earlier run's would pass for them.
 void run_job(BatchJob& job, const GenerateOptions& options, const Engine& engine,
              JobReport& report) {
   const Stopwatch running;
-  const auto complete_report = [&] {
+  const auto complete_report = [&](Deadline deadline) {
     report.written = job.written();
     report.run_seconds = running.seconds();
-    if (options.stats) write_report(*options.stats, stats_json(report, engine).dump(2) + '\n');
+    if (options.stats) write_stats(*options.stats, stats_json(report, engine), deadline);
   };
   try {
     job.run();
-  } catch (const InvalidArgument&) {
-    throw;  // Bad input changes no file.
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    // The status for bad input says that no file has changed.
+    if (!job.has_begun_output() && dynamic_cast<const InvalidArgument*>(&error) != nullptr) throw;
     try {
-      complete_report();
+      complete_report(Deadline::after(std::chrono::milliseconds(200)));
     } catch (const Error& second) {
       log::error("{}", second.what());
     }
-    throw;
+    throw Error(error.what());
   }
-  complete_report();
+  complete_report(Deadline::never());
 }
 
 void log_summary(const JobReport& job, const Engine& engine, const Output& output) {
@@ -144,8 +173,8 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
   // All that can be refused without the model comes before loading it.
   options.defaults.params.validate();
   check_lora_flag(options.defaults.lora, engine_options);
-  Input input =
-      options.input ? Input(*options.input, options.input_format) : Input(options.prompts);
+  const JobFiles files(options, engine_options.trace);
+  Input input = open_input(options);
   const std::unique_ptr<Output> output = open_output(options);
   const Json* resumed = output->resumed_manifest();
   const bool has_kept_platform =
@@ -155,23 +184,27 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
     check_same_job(*resumed, manifest, *options.output);
     engine_options.seed = resumed->at("seed").as_int();
   }
-  JobReport report{.resumed = output->skip_done_rows(input)};
 
   const Stopwatch loading;
   Engine engine = start_engine(engine_options, has_kept_platform);
   check_token_flags(options.defaults.params, engine.plan().vocab_size);
+  RowDefaults defaults = options.defaults;
   if (output->is_resumable()) {
     describe_engine(engine, engine_options, manifest);
     output->set_manifest(manifest);
+    files.check_spared(hashed_files(engine, manifest));
   }
+  JobReport report;
   if (resumed != nullptr) {
     check_same_job(*resumed, manifest, *options.output);
+    defaults.rows_set_generation_prompt = rows_set_generation_prompt(*resumed);
+    report.resumed = skip_done_rows(*output, input, defaults, engine);
     log::info("resuming {} after {} rows", *options.output, report.resumed.rows);
   }
   report.load_seconds = loading.seconds();
 
   const ResultStyle style = result_style(options);
-  BatchJob job(engine, engine_options, options.defaults, input, *output, style, report.resumed);
+  BatchJob job(engine, engine_options, defaults, input, *output, style, report.resumed);
   defer_interrupts();
   run_job(job, options, engine, report);
 

@@ -19,6 +19,7 @@ namespace fs = std::filesystem;
 constexpr int kFormatVersion = 1;
 constexpr const char* kModelFiles = "model_files";
 constexpr const char* kAdapters = "adapters";
+constexpr const char* kGenerationPrompt = "add_generation_prompt";
 
 // Null for a file that the model does not have.
 Json hash_file(const fs::path& path) {
@@ -105,6 +106,10 @@ Json describe_job(const Input& input, const RowDefaults& defaults, const EngineO
   manifest.set("chat", defaults.chat);
   manifest.set("lora", defaults.lora);
   manifest.set("images", defaults.images);
+  // Each of these is null by default, as it is in a manifest that is older than its flag.
+  manifest.set("prompt_key", defaults.prompt_key.empty() ? Json() : Json(defaults.prompt_key));
+  manifest.set("keep_prompt", defaults.keep_prompt ? Json(true) : Json());
+  manifest.set(kGenerationPrompt, defaults.add_generation_prompt ? Json() : Json(false));
   manifest.set("quantization", name_of(options.quantization, kQuantizations));
   manifest.set("load_format", name_of(options.load_format, kLoadFormats));
   manifest.set("logprobs_mode", name_of(options.logprobs_mode, kLogprobsModes));
@@ -129,6 +134,22 @@ void describe_engine(const Engine& engine, const EngineOptions& options, Json& m
   manifest.set("kv_cache_tokens", refuses_rows ? Json(plan.kv_cache_tokens) : Json());
   manifest.set(kModelFiles, hash_model(plan.model_path, options.load_format));
   manifest.set(kAdapters, hash_adapters(engine));
+}
+
+bool rows_set_generation_prompt(const Json& recorded) {
+  return recorded.find(kGenerationPrompt) != nullptr;
+}
+
+std::vector<fs::path> hashed_files(const Engine& engine, const Json& manifest) {
+  std::vector<fs::path> paths;
+  const auto add = [&](const fs::path& folder, const Json& hashes) {
+    for (const auto& [name, hash] : hashes.as_object()) paths.push_back(folder / name);
+  };
+  add(engine.plan().model_path, manifest[kModelFiles]);
+  for (const AdapterInfo& adapter : engine.adapters()) {
+    add(adapter.folder, manifest[kAdapters][adapter.name]);
+  }
+  return paths;
 }
 
 void check_same_job(const Json& recorded, const Json& current, const std::string& output_name) {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <filesystem>
 #include <string>
+#include <vector>
 
 #include "base/json.h"
 #include "cli/commands.h"
@@ -16,6 +18,12 @@ Json describe_job(const Input& input, const RowDefaults& defaults, const EngineO
 
 /// Adds the rest, with a hash of each file of the model and of the adapters.
 void describe_engine(const Engine& engine, const EngineOptions& options, Json& manifest);
+
+/// False for a job of version 0.1.0, to which a row's add_generation_prompt was data.
+bool rows_set_generation_prompt(const Json& recorded);
+
+/// The files of the model and the adapters that a whole manifest has hashes of.
+std::vector<std::filesystem::path> hashed_files(const Engine& engine, const Json& manifest);
 
 /// Throws InvalidArgument, listing each entry of `current` that `recorded` has otherwise.
 void check_same_job(const Json& recorded, const Json& current, const std::string& output_name);

@@ -29,7 +29,8 @@ inline constexpr Named<LogprobsMode> kLogprobsModes[] = {
     {"processed_logprobs", LogprobsMode::kProcessed}};
 
 inline constexpr Named<InputFormat> kInputFormats[] = {
-    {"auto", InputFormat::kAuto}, {"jsonl", InputFormat::kJsonl}, {"text", InputFormat::kText}};
+    {"auto", InputFormat::kAuto}, {"jsonl", InputFormat::kJsonl}, {"json", InputFormat::kJson},
+    {"csv", InputFormat::kCsv},   {"tsv", InputFormat::kTsv},     {"text", InputFormat::kText}};
 
 template <typename Enum, size_t kCount>
 std::string_view name_of(Enum value, const Named<Enum> (&names)[kCount]) {

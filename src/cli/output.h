@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -17,6 +18,17 @@ struct RowCounts {
   int64_t failed = 0;  ///< Among those.
 };
 
+/// Of what a row's bytes depend on, besides the job's manifest.
+struct RowDigest {
+  uint64_t row = 0;
+  uint64_t images = 0;
+};
+
+/// Reads a row's images again. Throws InvalidArgument.
+using ImagesDigest = std::function<uint64_t(const InputRow&)>;
+/// Called a few times a second while a reader keeps us waiting. It throws to end the wait.
+using Poll = std::function<void()>;
+
 /// Where a job's rows go. Nothing is created or changed before begin().
 class Output {
  public:
@@ -25,24 +37,26 @@ class Output {
   /// The manifest of the job that is being resumed, or null.
   virtual const Json* resumed_manifest() const { return nullptr; }
   /// Takes the rows that an earlier run has done from `input`, and checks that they are the same.
-  virtual RowCounts skip_done_rows(Input& /*input*/) { return {}; }
+  virtual RowCounts skip_done_rows(Input& /*input*/, const ImagesDigest& /*images_digest*/) {
+    return {};
+  }
 
   /// Whether a later run can resume this one. Only then does the manifest matter.
   virtual bool is_resumable() const { return false; }
   virtual void set_manifest(const Json& /*manifest*/) {}
 
-  virtual void begin() {}
-  /// `row_digest` is that of the input row.
-  virtual void write(std::string_view text, uint64_t row_digest) = 0;
+  virtual void begin(const Poll& poll) = 0;
+  virtual void write(std::string_view text, RowDigest digest) = 0;
   /// Returns once all rows are on the disk.
   virtual void finish() {}
+  /// After finish(), if the input has no more rows.
+  virtual void complete() {}
 };
 
-/// Standard output, a pipe or device, or a file with its side file. Throws InvalidArgument if the
-/// job's files cannot be written, or if writing them would destroy something.
+/// Standard output, a pipe or device, or a file with its side file. Throws InvalidArgument.
 std::unique_ptr<Output> open_output(const GenerateOptions& options);
 
-/// Writes a whole file, or standard output for "-".
-void write_report(const std::string& path, std::string_view text);
+/// Writes to a pipe or device, or to standard output for "-".
+void write_report(const std::string& stream, std::string_view text, const Poll& poll = [] {});
 
 }  // namespace lockstep::cli

@@ -2,11 +2,13 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/json.h"
 #include "cli/commands.h"
 #include "cli/input.h"
 #include "lockstep/request.h"
+#include "server/protocol/job.h"
 
 namespace lockstep::cli {
 
@@ -18,12 +20,18 @@ struct RowLabels {
 };
 
 struct ParsedRow {
-  RowLabels labels;  ///< As far as they could be read, also for a bad row.
+  RowLabels labels;                       ///< As far as they could be read, also for a bad row.
+  std::vector<std::string> unknown_keys;  ///< Those in `extra` that may be misspelt settings.
   Request request;
   std::optional<std::string> error;
 };
 
+bool is_prompt_key(std::string_view key);
+/// Whether a row's request reads this key, which the prompt's keys are among.
+bool is_request_key(std::string_view key);
+
 /// Checks a row's syntax and types. Ranges are for the engine to check.
-ParsedRow parse_row(const InputRow& row, const RowDefaults& defaults);
+ParsedRow parse_row(const InputRow& row, const RowDefaults& defaults,
+                    const server::Catalog& catalog = {});
 
 }  // namespace lockstep::cli

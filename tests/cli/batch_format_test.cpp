@@ -1,3 +1,4 @@
+#include <fmt/ranges.h>
 #include <gmock/gmock.h>
 #include <rapidcheck/gtest.h>
 
@@ -16,11 +17,11 @@ namespace {
 
 using Lines = std::vector<std::pair<int64_t, std::string>>;
 
-Lines split(std::string_view bytes, size_t piece) {
-  RowSplitter splitter("input", InputFormat::kText);
+Lines split(std::string_view bytes, size_t piece, InputFormat format = InputFormat::kText) {
+  const std::unique_ptr<Splitter> splitter = any_splitter("input", format, "");
   std::deque<InputRow> rows;
-  for (size_t at = 0; at < bytes.size(); at += piece) splitter.feed(bytes.substr(at, piece), rows);
-  splitter.finish(rows);
+  for (size_t at = 0; at < bytes.size(); at += piece) splitter->feed(bytes.substr(at, piece), rows);
+  splitter->finish(rows);
   Lines lines;
   for (const InputRow& row : rows) lines.emplace_back(row.line, row.text);
   return lines;
@@ -42,6 +43,34 @@ RC_GTEST_PROP(RowSplitter, FindsTheSameLinesWhereverPiecesEnd, ()) {
     if (!text.empty() && text != " \t") expected.emplace_back(line, text);
   }
   RC_ASSERT(split(bytes, *rc::gen::inRange(1, 9)) == expected);
+}
+
+rc::Gen<std::string> awkward_text() {
+  const auto piece = rc::gen::element("a", " ", ",", "\"", "\\", "\n", "}", "]", "\xC3\xA9");
+  return rc::gen::map(rc::gen::container<std::vector<const char*>>(6, piece),
+                      [](const auto& pieces) { return fmt::format("x{}", fmt::join(pieces, "")); });
+}
+
+RC_GTEST_PROP(RowSplitter, FindsTheSameRowsInAnArrayAndATable, ()) {
+  const std::string line_end = *rc::gen::element("\n", "\r\n", "\r");
+  Json::Array rows;
+  std::string table = "prompt,note" + line_end;
+  for (int n = *rc::gen::inRange(1, 6); n > 0; --n) {
+    const Json& row =
+        rows.emplace_back(Json::Object{{"prompt", *awkward_text()}, {"note", *awkward_text()}});
+    for (const auto& [key, cell] : row.as_object()) {
+      table += '"';
+      for (const char c : cell.as_string()) table.append(c == '"' ? 2 : 1, c);
+      table += key == "prompt" ? "\"," : '"' + line_end;
+    }
+  }
+  for (const std::string& bytes : {table, Json(rows).dump(), Json(rows).dump(2)}) {
+    Json::Array found;
+    const Lines lines = split(bytes, *rc::gen::inRange(1, 9), InputFormat::kAuto);
+    for (const auto& [line, text] : lines) found.push_back(Json::parse(text));
+    RC_ASSERT(Json(found).dump() == Json(rows).dump());
+    RC_ASSERT(lines == split(bytes, bytes.size(), InputFormat::kAuto));
+  }
 }
 
 TEST(RowSplitter, KeepsNoMoreOfALongLineThanShowsItTooLong) {

@@ -1,8 +1,8 @@
 """Batch files, good and bad."""
 
 import contextlib
-import gzip
 import json
+import lzma
 import os
 import threading
 from pathlib import Path
@@ -128,11 +128,7 @@ def test_plain_text_has_a_prompt_a_line(model):
         ("in.txt", CLEAN.encode("utf-16-le"), "is UTF-16"),
         ("in.txt", CLEAN.encode("utf-16-be"), "is UTF-16"),
         ("in.jsonl", CLEAN.encode("utf-32"), "is UTF-32"),
-        ("in.jsonl.gz", gzip.compress(CLEAN.encode()), "gzip"),
-        ("in.json", json.dumps(ROWS), "JSON array"),
-        ("in", json.dumps(ROWS, indent=2), "JSON array"),
-        ("in.jsonl", json.dumps(ROWS[0], indent=2), "several lines"),
-        ("in.CSV", "id,prompt\n1,a\n", "is a table"),
+        ("in.jsonl.xz", lzma.compress(CLEAN.encode()), "xzcat"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 16 else "",
 )
@@ -155,7 +151,7 @@ def test_nothing_is_destroyed_by_mistake(model):
         refusal = run_file(model, CLEAN, "-o", "out", "--overwrite", flag, value, status=2).stderr
         assert f"{flag}: there is no token 49152" in refusal
     piped = ["generate", "-m", model, "-i", "-", "-o", "out", "--overwrite"]
-    assert "JSON array" in lockstep(*piped, input=json.dumps(ROWS), status=2).stderr
+    assert "--prompt-key" in lockstep(*piped, input="question,answer\n", status=2).stderr
     for args in (["-o", "link", "--overwrite"], ["--stats", "link"]):
         assert "both the input and" in run_file(model, CLEAN, *args, status=2).stderr
         assert Path("in.jsonl").read_text() == CLEAN

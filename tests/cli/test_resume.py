@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import random
 import resource
 import shutil
@@ -116,6 +117,9 @@ def test_what_would_change_the_bits_is_refused(job, model_copy):
     assert "seed was 1 and is now 2" in refusal("--seed", 2)
     assert "temperature was 1.0 and is now 0.5" in refusal("--temperature", 0.5)
     assert "chat was false" in refusal("--chat")
+    assert "prompt_key was" in refusal("--prompt-key", "prompt")
+    assert "keep_prompt was" in refusal("--keep-prompt")
+    assert "add_generation_prompt was" in refusal("--no-add-generation-prompt")
     assert "dtype was" in refusal("--dtype", "float32")
     assert "max_model_len was" in refusal("--max-model-len", 99)
     assert "kv_cache_tokens was null and is now 64" in refusal("--kv-cache-tokens", 64)
@@ -162,6 +166,20 @@ def test_a_share_of_the_memory_that_shrinks_the_cache_must_stay_the_same(model, 
     needed = rank["weight_bytes"] + rank["scratch_bytes"] + tokens * rank["kv_bytes_per_token"]
     lockstep(*job, "--gpu-memory-utilization", needed / available)
     assert "kv_cache_tokens was" in lockstep(*job, "--resume", status=2).stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Arm's kernels have other bits")
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_a_job_that_version_0_1_0_began_ends_as_it_would_have(name):
+    """That version wrote the folder's output and side file, with these flags."""
+    folder = Path(__file__).parent / "version_0_1_0"
+    whole = (folder / "out.jsonl").read_bytes()
+    Path(name).write_bytes(whole[: whole.index(b"\n") + 9])
+    shutil.copy(folder / "out.jsonl.resume", f"{name}.resume")
+    job = ["-m", folder / "model", "-i", folder / "in.jsonl", "-o", name, "--resume"]
+    job += "--load-format dummy --chat --max-tokens 4 --logprobs 0".split()
+    lockstep("generate", *job, env={"LOCKSTEP_CPU_ISA": "portable"})
+    assert Path(name).read_bytes() == whole
 
 
 def test_an_edited_output_or_a_later_format_is_refused(job):

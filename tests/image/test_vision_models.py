@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 from support import tiny_vlm
-from support.cli import generate, generate_with_stats, lockstep
+from support.cli import generate, generate_with_stats, lockstep, to_jsonl
 from support.image_files import data_url, saved
 from support.kernel_sets import KERNEL_SETS, using
 from support.layouts import Layout, check_layouts
@@ -148,6 +148,28 @@ def test_the_command_line_and_each_kind_of_row_agree(vlm, tmp_path):
     one_off = json.loads(lockstep("generate", *flags, "--image", path, "Why?").stdout)
     assert IMAGE_TOKEN in one_off["prompt_token_ids"]
     assert [row | {"index": 0} for row in generate(rows, *flags)] == [one_off] * len(rows)
+
+
+def test_resuming_notices_a_changed_image(vlm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    parts = [{"type": "image", "path": "b.png"}, {"type": "text", "text": "Why?"}]
+    rows = [{"prompt": "<image>?", "images": [{"bytes": None, "path": "a.png"}]}]
+    rows += [{"messages": [{"role": "user", "content": parts}]}, {"prompt": "Why?"}]
+    job = ["generate", "-m", vlm, "-i", "-", "-o", "out", "--resume", *SAMPLED]
+    for name in "ab":
+        random_image(40, 30).save(f"{name}.png")
+    lockstep(*job, input=to_jsonl(rows))
+    whole = (tmp_path / "out").read_bytes()
+    (tmp_path / "out").write_bytes(whole[:-10])
+    for line, name in enumerate("ab", 1):
+        random_image(40, 30, seed=1).save(f"{name}.png")
+        refusal = lockstep(*job, input=to_jsonl(rows), status=2).stderr
+        assert f"an image of line {line} is not what it was" in refusal
+        (tmp_path / f"{name}.png").unlink()
+        assert "cannot be checked" in lockstep(*job, input=to_jsonl(rows), status=2).stderr
+        random_image(40, 30).save(f"{name}.png", compress_level=0)  # Only its pixels count.
+    lockstep(*job, input=to_jsonl(rows))
+    assert (tmp_path / "out").read_bytes() == whole
 
 
 def test_each_failure_costs_only_its_row(vlm, tmp_path):

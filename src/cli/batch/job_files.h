@@ -1,0 +1,44 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/report_file.h"
+#include "cli/commands.h"
+
+/// Keeps a job from destroying a file. The checks throw InvalidArgument.
+namespace lockstep::cli {
+
+inline constexpr ReportKind kStatsFile{"a job's statistics", "{\n  \"rows\":"};
+
+/// The descriptor that "-", /dev/stdout or /dev/stderr stands for. Opening it by name would lose
+/// its offset, and empty a file behind it.
+std::optional<int> own_descriptor(const std::string& path);
+/// Whether it is one of those, a pipe or a device.
+bool is_stream(const std::string& path);
+
+/// The files that a job reads and writes. Each may have one role, under whatever name.
+class JobFiles {
+ public:
+  /// Also checks that the job's files can be written.
+  JobFiles(const GenerateOptions& options, const std::string& trace);
+
+  /// For those that are known only once the model is loaded.
+  void check_spared(const std::vector<std::filesystem::path>& model_files) const;
+
+ private:
+  struct Role {
+    const char* name;
+    std::string path;
+  };
+
+  void add_output(const std::string& path, bool resume);
+  void add_written(const char* role, const std::string& path);
+  void check_free(const Role& role) const;
+
+  std::vector<Role> written_;
+};
+
+}  // namespace lockstep::cli

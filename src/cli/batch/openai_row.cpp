@@ -1,0 +1,66 @@
+#include "cli/batch/openai_row.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "base/request_fields.h"
+#include "server/protocol/openai_requests.h"
+
+namespace lockstep::cli {
+namespace {
+
+constexpr std::string_view kChatUrl = "/v1/chat/completions";
+constexpr std::string_view kCompletionUrl = "/v1/completions";
+
+bool is_chat_row(const Json& row) {
+  const Json& url = row["url"];
+  if (!row["method"].is_null() && row["method"] != "POST") {
+    fail<InvalidArgument>("method: expected \"POST\", not {}", row["method"].excerpt());
+  }
+  if (url.is_null()) return !row["body"]["messages"].is_null();
+  if (url == kChatUrl || url == kCompletionUrl) return url == kChatUrl;
+  fail<InvalidArgument>("url: expected {} or {}, not {}", kChatUrl, kCompletionUrl, url.excerpt());
+}
+
+// A body names a hosted model, which stands for the job's own. Only an adapter's name counts.
+bool names_adapter(const Json& model, const server::Catalog& catalog) {
+  return std::ranges::any_of(catalog.adapters,
+                             [&](const AdapterInfo& adapter) { return model == adapter.name; });
+}
+
+}  // namespace
+
+server::Catalog batch_catalog(const Engine& engine) {
+  return {.adapters = engine.adapters(),
+          .max_model_len = engine.plan().max_model_len,
+          .kv_cache_tokens = engine.plan().kv_cache_tokens,
+          .takes_images = engine.plan().takes_images,
+          .limits = {.max_logprobs = -1},
+          .tokenize = std::bind_front(&Engine::tokenize, &engine)};
+}
+
+bool is_openai_key(std::string_view key) {
+  return key == "custom_id" || key == "method" || key == "url" || key == "body";
+}
+
+Request read_openai_row(const Json& row, const RowDefaults& defaults, server::Catalog catalog) {
+  const bool is_chat = is_chat_row(row);
+  const auto parse = is_chat ? server::parse_chat_completion : server::parse_completion;
+  Json body = row["body"];
+  if (!names_adapter(body["model"], catalog)) body.set("model", defaults.lora);
+  if (is_chat && body["add_generation_prompt"].is_null()) {
+    body.set("add_generation_prompt", defaults.add_generation_prompt);
+  }
+  Request request = under_key("body", [&] {
+    server::OpenAiRequest parsed = parse(body, catalog);
+    if (parsed.job.queries().size() != 1) {
+      fail<InvalidArgument>("a row has one prompt, not {}", parsed.job.queries().size());
+    }
+    if (parsed.style.echo) fail<InvalidArgument>("echo is not supported; pass --keep-prompt");
+    return std::move(parsed.job.queries().front().request);
+  });
+  if (body["logprobs"].is_null()) request.params.logprobs = defaults.params.logprobs;
+  return request;
+}
+
+}  // namespace lockstep::cli

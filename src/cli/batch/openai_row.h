@@ -1,0 +1,19 @@
+#pragma once
+
+#include "base/json.h"
+#include "cli/commands.h"
+#include "lockstep/engine.h"
+#include "server/protocol/job.h"
+
+/// A row of OpenAI's batch format: {"custom_id": ..., "method": "POST", "url": ..., "body": ...}.
+namespace lockstep::cli {
+
+/// What the server's reader needs to know, without the limits that guard a server.
+server::Catalog batch_catalog(const Engine& engine);
+
+bool is_openai_key(std::string_view key);
+
+/// The body as the server reads it, with the job's defaults. Throws InvalidArgument.
+Request read_openai_row(const Json& row, const RowDefaults& defaults, server::Catalog catalog);
+
+}  // namespace lockstep::cli
