@@ -16,13 +16,15 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN lockstep
   binding/interpreter.cpp
   binding/membership.cpp
   binding/module.cpp
+  binding/protocol.cpp
   binding/requests.cpp
-  binding/submission.cpp)
+  binding/submission.cpp
+  binding/values.cpp)
 target_compile_options(nanobind-static PRIVATE -w)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
 target_include_directories(_core PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
 target_compile_definitions(_core PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
-target_link_libraries(_core PRIVATE lockstep::lockstep lockstep_base)
+target_link_libraries(_core PRIVATE lockstep::lockstep lockstep_protocol)
 lockstep_export_only(_core "PyInit__core")
 add_dependencies(_core lockstep-worker)
 

@@ -22,7 +22,7 @@ INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 def allowed_layers(source: Path) -> set[str]:
     """The folders of src/ that a file may include."""
     if source.parts[0] == "python":
-        return {"base"}
+        return {"base", "server"}  # It links only the part that reads requests.
     if source.parts[0] != "src":
         return set()
     layer = source.parts[1]

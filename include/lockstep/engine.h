@@ -90,6 +90,11 @@ class LOCKSTEP_API Engine {
   /// Ends a request with what it has so far and FinishReason::kAbort, unless it has ended already.
   void abort(RequestId id);
 
+  /// What a request starts from before its caller's own settings: `params`, and over them those of
+  /// generation_config.json that the option generation_config gives to such a prompt. Throws
+  /// InvalidArgument if they include one that the engine lacks.
+  SamplingParams default_params(bool is_chat, SamplingParams params = {}) const;
+
   std::vector<TokenId> tokenize(std::string_view text, bool add_special_tokens = true) const;
   std::string detokenize(std::span<const TokenId> tokens, bool skip_special_tokens = true) const;
   /// What the token adds in the middle of a text. It may begin or end within a character.

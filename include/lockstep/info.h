@@ -60,6 +60,9 @@ struct EnginePlan {
   int threads = 0;
   int ranks_per_device = 1;  ///< They divide its memory.
   bool takes_images = false;
+  /// The tokenizer's eos_token, if it ends a sample and no config lists it. Only an Engine knows
+  /// it.
+  std::optional<int> tokenizer_eos_id;
   std::vector<RankPlan> ranks;  ///< Replica by replica.
 };
 

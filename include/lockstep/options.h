@@ -9,8 +9,15 @@ namespace lockstep {
 
 enum class LogprobsMode : uint8_t {
   kRaw,          ///< Of the model's logits.
-  kTemperature,  ///< After temperature only.
+  kTemperature,  ///< After temperature, and after a logits processor if there is one.
   kProcessed,    ///< Of the distribution that was drawn from.
+};
+
+/// Which requests take their default sampling settings from the model's generation_config.json.
+enum class GenerationConfig : uint8_t {
+  kAuto,     ///< Chats.
+  kModel,    ///< All.
+  kNeutral,  ///< None.
 };
 
 enum class LoadFormat : uint8_t {
@@ -42,7 +49,8 @@ struct Rendezvous {
 };
 
 /// See docs/cli.md, where most are flags. Of these only model, dtype, quantization, load_format,
-/// seed, logprobs_mode, max_model_len, lora_modules and platform can change an output.
+/// seed, logprobs_mode, generation_config, max_model_len, lora_modules and platform can change an
+/// output.
 struct EngineOptions {
   std::string model = "HuggingFaceTB/SmolLM2-135M-Instruct";  ///< A folder or a hub name.
   std::string dtype = "auto";  ///< "bfloat16" (which is "auto") or "float32".
@@ -53,6 +61,7 @@ struct EngineOptions {
   /// default it is the replica that this process leads.
   std::optional<int64_t> seed_stream;
   LogprobsMode logprobs_mode = LogprobsMode::kRaw;
+  GenerationConfig generation_config = GenerationConfig::kAuto;  ///< See default_params().
 
   int tensor_parallel_size = 1;
   int data_parallel_size = 1;

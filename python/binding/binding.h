@@ -47,5 +47,6 @@ void bind_arrays(nb::module_& module);
 void bind_groups(nb::module_& module);
 void bind_requests(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_protocol(nb::module_& module);
 
 }  // namespace lockstep::python

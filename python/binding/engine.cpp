@@ -126,6 +126,10 @@ void bind_options(nb::module_& module) {
       .value("RAW", LogprobsMode::kRaw)
       .value("TEMPERATURE", LogprobsMode::kTemperature)
       .value("PROCESSED", LogprobsMode::kProcessed);
+  nb::enum_<GenerationConfig>(module, "GenerationConfig")
+      .value("AUTO", GenerationConfig::kAuto)
+      .value("MODEL", GenerationConfig::kModel)
+      .value("NEUTRAL", GenerationConfig::kNeutral);
   nb::enum_<LoadFormat>(module, "LoadFormat")
       .value("AUTO", LoadFormat::kAuto)
       .value("DUMMY", LoadFormat::kDummy);
@@ -155,6 +159,7 @@ void bind_options(nb::module_& module) {
       .def_rw("seed", &O::seed)
       .def_rw("seed_stream", &O::seed_stream)
       .def_rw("logprobs_mode", &O::logprobs_mode)
+      .def_rw("generation_config", &O::generation_config)
       .def_rw("tensor_parallel_size", &O::tensor_parallel_size)
       .def_rw("data_parallel_size", &O::data_parallel_size)
       .def_rw("expert_tensor_parallel_size", &O::expert_tensor_parallel_size)

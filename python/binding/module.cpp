@@ -58,4 +58,5 @@ NB_MODULE(_core, module) {
   bind_groups(module);
   bind_requests(module);
   bind_engine(module);
+  bind_protocol(module);
 }

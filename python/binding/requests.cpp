@@ -91,34 +91,6 @@ auto as_pairs(std::vector<TokenLogprob> PositionLogprobs::* field) {
   };
 }
 
-void bind_sampling_params(nb::module_& module) {
-  using P = SamplingParams;
-  nb::class_<P>(module, "SamplingParams")
-      .def(nb::init<>())
-      .def_rw("n", &P::n)
-      .def_rw("temperature", &P::temperature)
-      .def_rw("top_p", &P::top_p)
-      .def_rw("top_k", &P::top_k)
-      .def_rw("min_p", &P::min_p)
-      .def_rw("seed", &P::seed)
-      .def_rw("max_tokens", &P::max_tokens)
-      .def_rw("min_tokens", &P::min_tokens)
-      .def_rw("stop", &P::stop)
-      .def_rw("stop_token_ids", &P::stop_token_ids)
-      .def_rw("ignore_eos", &P::ignore_eos)
-      .def_rw("include_stop_str_in_output", &P::include_stop_str_in_output)
-      .def_rw("skip_special_tokens", &P::skip_special_tokens)
-      .def_rw("repetition_penalty", &P::repetition_penalty)
-      .def_rw("presence_penalty", &P::presence_penalty)
-      .def_rw("frequency_penalty", &P::frequency_penalty)
-      .def_rw("logit_bias", &P::logit_bias)
-      .def_rw("logprobs", &P::logprobs)
-      .def_rw("prompt_logprobs", &P::prompt_logprobs)
-      .def_rw("prompt_logprobs_start", &P::prompt_logprobs_start)
-      .def_rw("logprob_token_ids", &P::logprob_token_ids)
-      .def("validate", &P::validate);
-}
-
 void bind_processors(nb::module_& module) {
   nb::class_<Row>(module, "LogitsRow")
       .def_ro("prompt", &Row::prompt)
@@ -206,7 +178,6 @@ void bind_outputs(nb::module_& module) {
 bool in_logits_processor() { return is_processing_logits; }
 
 void bind_requests(nb::module_& module) {
-  bind_sampling_params(module);
   bind_processors(module);
   bind_images(module);
   bind_outputs(module);

@@ -245,29 +245,11 @@ class Mesh:
 
 @final
 class SamplingParams:
-    def __init__(self) -> None: ...
-    n: int
-    temperature: float
-    top_p: float
-    top_k: int
-    min_p: float
-    seed: int | None
-    max_tokens: int
-    min_tokens: int
-    stop: list[str]
-    stop_token_ids: list[int]
-    ignore_eos: bool
-    include_stop_str_in_output: bool
-    skip_special_tokens: bool
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    logit_bias: dict[int, float]
-    logprobs: int | None
-    prompt_logprobs: int | None
-    prompt_logprobs_start: int
-    logprob_token_ids: list[int]
-    def validate(self) -> None: ...
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        """Reads and checks them as the server does."""
+
+    @property
+    def n(self) -> int: ...
 
 @final
 class Chat:
@@ -403,6 +385,11 @@ class SpeculativeMethod(enum.Enum):
     MTP = 1
     NGRAM = 2
 
+class GenerationConfig(enum.Enum):
+    AUTO = 0
+    MODEL = 1
+    NEUTRAL = 2
+
 class LoadFormat(enum.Enum):
     AUTO = 0
     DUMMY = 1
@@ -423,6 +410,7 @@ class EngineOptions:
     seed: int | None
     seed_stream: int | None
     logprobs_mode: LogprobsMode
+    generation_config: GenerationConfig
     tensor_parallel_size: int
     data_parallel_size: int
     expert_tensor_parallel_size: int
@@ -549,3 +537,32 @@ class Engine:
     def check_serving(self) -> None: ...
     def shutdown(self) -> None:
         """Also called for every engine that is left when the interpreter exits."""
+
+def default_sampling_fields(engine: Engine, is_chat: bool) -> dict[str, Any]: ...
+def running_requests(running: object) -> RunningRequests: ...
+def sleep_level(level: object) -> int: ...
+def memory_tags(tags: object) -> tuple[bool, bool]:
+    """Whether they name the weights and the KV cache."""
+
+@final
+class SglangPrompt:
+    """Its images, processor and custom_params are left as they were given."""
+
+    @property
+    def token_ids(self) -> list[int]: ...
+    @property
+    def params(self) -> SamplingParams: ...
+    @property
+    def lora(self) -> str: ...
+    @property
+    def images(self) -> list[Any]: ...
+    @property
+    def processor(self) -> Any: ...
+    @property
+    def custom_params(self) -> Any: ...
+    def replies(self, output: RequestOutput, seconds: float) -> list[dict[str, Any]]: ...
+
+def read_sglang_call(
+    engine: Engine, arguments: Mapping[str, Any]
+) -> tuple[list[SglangPrompt], bool]:
+    """The prompts of a body of /generate, and whether they came as a batch."""

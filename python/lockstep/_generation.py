@@ -40,9 +40,11 @@ def _logits_processor(
     return _core.LogitsProcessor(process)
 
 
-def _one_for_each(params: Params, count: int) -> list[SamplingParams]:
-    if params is None or isinstance(params, SamplingParams):
-        return [params or SamplingParams()] * count
+def _one_for_each(
+    params: SamplingParams | Sequence[SamplingParams], count: int
+) -> list[SamplingParams]:
+    if isinstance(params, SamplingParams):
+        return [params] * count
     if not isinstance(params, Sequence) or not all(isinstance(p, SamplingParams) for p in params):
         raise _core.InvalidArgument("sampling_params must be a SamplingParams or a list of them")
     if len(params) != count:
@@ -78,6 +80,9 @@ def generate(
     use_tqdm: UseTqdm,
     return_errors: bool,
 ) -> list[outputs.RequestOutput]:
+    if params is None:
+        is_chat = any(isinstance(prompt.content, _core.Chat) for prompt in prompts)
+        params = sampling_params.defaults_of(engine, is_chat)
     each = _one_for_each(params, len(prompts))
     max_model_len = engine.plan()["max_model_len"]
     errors: list[Exception] = []

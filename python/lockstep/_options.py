@@ -2,12 +2,15 @@
 
 import difflib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from lockstep import _adapters, _core
 
 T = TypeVar("T")
+
+# The arguments of control calls are read by the code that reads the server's.
+running_requests, memory_tags = _core.running_requests, _core.memory_tags
 
 _ALIASES = {
     "tp": "tensor_parallel_size",
@@ -38,17 +41,17 @@ _ENUMS: dict[str, Mapping[str, object]] = {
         "ngram": _core.SpeculativeMethod.NGRAM,
     },
     "load_format": {"auto": _core.LoadFormat.AUTO, "dummy": _core.LoadFormat.DUMMY},
+    "generation_config": {
+        "auto": _core.GenerationConfig.AUTO,
+        "model": _core.GenerationConfig.MODEL,
+        "neutral": _core.GenerationConfig.NEUTRAL,
+        "vllm": _core.GenerationConfig.NEUTRAL,
+    },
     "logprobs_mode": {
         "raw_logprobs": _core.LogprobsMode.RAW,
         "temperature_logprobs": _core.LogprobsMode.TEMPERATURE,
         "processed_logprobs": _core.LogprobsMode.PROCESSED,
     },
-}
-
-_RUNNING = {
-    "finish": _core.RunningRequests.FINISH,
-    "abort": _core.RunningRequests.ABORT,
-    "keep": _core.RunningRequests.KEEP,
 }
 
 # Options for which these values ask for what the engine does anyway.
@@ -65,7 +68,6 @@ _ALREADY_SO: dict[str, tuple[object, ...]] = {
     "kv_cache_dtype": ("auto",),
     "tokenizer_mode": ("auto",),
     "skip_tokenizer_init": (False,),
-    "generation_config": ("vllm",),  # Sampling defaults never come from the checkpoint.
     "distributed_executor_backend": ("mp",),
     "swap_space": (0,),
     "cpu_offload_gb": (0,),
@@ -87,7 +89,7 @@ def field_names(options: object) -> list[str]:
 
 
 def assign(options: object, name: str, value: object) -> None:
-    """Sets a field of the binding's EngineOptions or SamplingParams, with errors that name it."""
+    """Sets a field of the binding's EngineOptions, with errors that name it."""
     known = field_names(options)
     if name not in known:
         close = difflib.get_close_matches(name, known, n=1)
@@ -103,19 +105,6 @@ def dtype_name(dtype: object) -> str:
     """Takes torch.bfloat16 and vLLM's "float" too."""
     name = str(dtype).removeprefix("torch.")
     return "float32" if name == "float" else name
-
-
-def running_requests(running: str) -> _core.RunningRequests:
-    return choose("running", running, _RUNNING)
-
-
-def memory_tags(tags: str | Iterable[str] | None) -> tuple[bool, bool]:
-    """Whether they name the weights and the KV cache. None names both."""
-    if tags is None:
-        return True, True
-    known = {"weights": 0, "kv_cache": 1}
-    named = {choose("a tag", tag, known) for tag in ([tags] if isinstance(tags, str) else tags)}
-    return 0 in named, 1 in named
 
 
 def _is_eager(compilation_config: object) -> bool:

@@ -8,6 +8,7 @@ from lockstep import _adapters, _core, _generation, _launch, _options, inputs, w
 from lockstep.distributed.group import ProcessGroup, core_group
 from lockstep.inputs import Conversation, PromptType
 from lockstep.outputs import RequestOutput
+from lockstep.sampling_params import SamplingParams, defaults_of
 from lockstep.weights import NamedTensors, WeightUpdate
 
 Running = Literal["finish", "abort", "keep"]
@@ -96,6 +97,10 @@ class LLM:
                 return _generation.generate(engine, prompts, params, loras, use_tqdm, return_errors)
 
         return self._host.call(run)
+
+    def get_default_sampling_params(self, chat: bool = True) -> SamplingParams:
+        """What chat(), or else generate(), samples with if it is given no SamplingParams."""
+        return self._host.call(lambda engine: defaults_of(engine, chat))
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._host.call(lambda engine: engine.tokenize(text, add_special_tokens))
@@ -199,8 +204,9 @@ class LLM:
     ) -> None:
         """Frees the KV cache, scratch memory and device groups. Level 2 also discards weights."""
         with weights.refused_together(self._host):
-            parts, choice = _options.memory_tags(tags), _options.running_requests(running)
-        self._host.call(lambda engine: engine.sleep(level, *parts, choice))
+            depth, parts = _core.sleep_level(level), _options.memory_tags(tags)
+            choice = _options.running_requests(running)
+        self._host.call(lambda engine: engine.sleep(depth, *parts, choice))
 
     def wake_up(self, tags: Iterable[str] | None = None) -> None:
         """The tags are "weights" and "kv_cache"; by default both."""

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from lockstep import _core, _options
+from lockstep import _core
 
 __all__ = ["SamplingParams"]
 
@@ -22,6 +22,7 @@ class SamplingParams:
     top_k: int = 0
     min_p: float = 0.0
     seed: int | None = None
+    """With None or -1, each request derives one of its own."""
     max_tokens: int | None = 16
     """None goes on to the model's length limit, and 0 only scores the prompt."""
     min_tokens: int = 0
@@ -42,7 +43,7 @@ class SamplingParams:
     """Each maps (output ids, logits), or (prompt ids, output ids, logits), to new logits."""
 
     def __post_init__(self) -> None:
-        to_core(self).validate()
+        to_core(self)
 
     def clone(self) -> "SamplingParams":
         return copy.deepcopy(self)
@@ -56,11 +57,11 @@ def to_core(params: SamplingParams, max_model_len: int = _LONGEST) -> _core.Samp
         raise _core.InvalidArgument("logits_processors must be a list of callables")
     if params.max_tokens is None:
         values["max_tokens"] = max(max_model_len, params.min_tokens)
-    if isinstance(params.stop, str):
-        values["stop"] = [params.stop]
+    return _core.SamplingParams(values)
 
-    result = _core.SamplingParams()
-    for name, value in values.items():
-        if value is not None:
-            _options.assign(result, name, list(value) if isinstance(value, set) else value)
-    return result
+
+def defaults_of(engine: _core.Engine, is_chat: bool) -> SamplingParams:
+    fields = _core.default_sampling_fields(engine, is_chat)
+    return SamplingParams(
+        **{name: value for name, value in fields.items() if value not in ([], {})}
+    )

@@ -94,8 +94,8 @@ class VerlEngine:
         def run() -> replies.Reply | list[replies.Reply]:
             queries, is_batch = requests.parse(
                 self._engine,
-                prompt,
-                input_ids,
+                prompt=prompt,
+                input_ids=input_ids,
                 sampling_params=sampling_params,
                 image_data=image_data,
                 return_logprob=return_logprob,

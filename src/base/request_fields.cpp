@@ -61,6 +61,7 @@ bool set_sampling_field(SamplingParams& params, std::string_view name, const Jso
     found = true;
     if (!value.is_null()) from_json(value, member);
   });
+  if (name == "seed" && !value.is_null() && params.seed == -1) params.seed.reset();
   return found;
 }
 
@@ -103,7 +104,7 @@ std::vector<TokenId> parse_token_ids(const Json& list) {
 std::map<TokenId, double> parse_logit_bias(const Json& object) {
   std::map<TokenId, double> biases;
   for (const auto& [token, bias] : object.as_object()) {
-    biases[parse_number<TokenId>(token)] = bias.as_double();
+    biases[parse_number<TokenId>(token)] = bias == Json("-inf") ? -HUGE_VAL : bias.as_double();
   }
   return biases;
 }

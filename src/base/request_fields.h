@@ -44,8 +44,8 @@ void for_each_sampling_field(Params& p, const Visitor& visit) {
   visit("prompt_logprobs", p.prompt_logprobs, "The same for the prompt's tokens");
 }
 
-/// Returns false if there is no such field. Null leaves a field as it is. Throws InvalidArgument
-/// for a value of the wrong type.
+/// Returns false if there is no such field. Null leaves a field as it is, and as in vLLM the seed
+/// -1 is no seed. Throws InvalidArgument for a value of the wrong type.
 bool set_sampling_field(SamplingParams& params, std::string_view name, const Json& value);
 
 Json to_json(const SamplingParams& params);

@@ -21,6 +21,7 @@ lockstep_module(cli
     input.cpp
     manifest.cpp
     model_cost.cpp
+    model_sampling.cpp
     op_table.cpp
     output.cpp
     output_file.cpp

@@ -183,6 +183,8 @@ void add_engine_flags(CLI::App& command, EngineOptions& o) {
   flags.add("--enforce-eager", o.enforce_eager, "Launch op by op, not as a graph");
   flags.add("--load-format", o.load_format, kLoadFormats, "dummy makes up random weights");
   flags.add("--logprobs-mode", o.logprobs_mode, kLogprobsModes, "Which distribution is reported");
+  flags.add("--generation-config", o.generation_config, kGenerationConfigs,
+            "Use the model's sampling settings for chats, always or never");
   flags.add("--enable-eplb", o.enable_eplb, "Move experts to even out the ranks' load");
   flags.add("--num-redundant-experts", o.num_redundant_experts, "Spare slots for busy experts");
   flags.add("--eplb-interval", o.eplb_interval, "Steps between rebalancings (1000)");
@@ -201,12 +203,14 @@ void add_engine_flags(CLI::App& command, EngineOptions& o) {
   flags.add("--timeout", o.timeout, "Seconds that a collective waits for a living peer");
 }
 
-void add_sampling_flags(CLI::App& command, SamplingParams& params) {
+void add_sampling_flags(CLI::App& command, RowDefaults& defaults) {
   Flags flags(command, "Sampling");
-  for_each_sampling_field(params, [&](std::string name, auto& member, const char* help) {
+  for_each_sampling_field(defaults.params, [&](const char* field, auto& member, const char* help) {
+    std::string name = field;
     if (name == "seed") return;  // The engine's flag, so that each row gets a seed of its own.
     std::ranges::replace(name, '_', '-');
-    flags.add(name == "n" ? "-n,--n" : "--" + name, member, help);
+    flags.add(name == "n" ? "-n,--n" : "--" + name, member, help)
+        ->each([&defaults, field](const std::string&) { defaults.given_params.insert(field); });
   });
 }
 
@@ -260,11 +264,12 @@ void add_generate(CLI::App& app, Arguments& arguments) {
       ->needs("--output")
       ->excludes("--resume");
   flags.add("--stats", o.stats, "Write times and counters here, as JSON")->option_text("FILE");
-  add_sampling_flags(command, o.defaults.params);
+  add_sampling_flags(command, o.defaults);
   add_engine_flags(command, arguments.engine);
 
   command.callback([&arguments, &command] {
     arguments.generate.names_platform = command.count("--platform") > 0;
+    arguments.generate.names_generation_config = command.count("--generation-config") > 0;
     if (arguments.generate.prompts.empty() && !arguments.generate.input) {
       fail<InvalidArgument>("give a prompt, or -i FILE; `-i -` reads standard input");
     }

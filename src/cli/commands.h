@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,9 @@ inline constexpr int kExitFailed = 3;
 /// What a row gets unless it says otherwise.
 struct RowDefaults {
   SamplingParams params{.max_tokens = 256};
+  std::set<std::string> given_params;  ///< Those that flags have set.
+  /// `params` with the model's own settings, for a chat or another prompt. Throws InvalidArgument.
+  std::function<SamplingParams(bool is_chat)> params_for;
   bool chat = false;  ///< A text prompt is a user's message.
   std::string lora;
   std::vector<std::string> images;  ///< For the prompts of the command line.
@@ -37,7 +41,8 @@ struct GenerateOptions {
   std::optional<std::string> output;
   bool resume = false;
   bool overwrite = false;
-  bool names_platform = false;  ///< If not, a resumed job keeps its own.
+  bool names_platform = false;           ///< If not, a resumed job keeps its own.
+  bool names_generation_config = false;  ///< Likewise.
   std::optional<std::string> stats;
   RowDefaults defaults;
 };

@@ -6,6 +6,7 @@
 #include "cli/batch_job.h"
 #include "cli/commands.h"
 #include "cli/manifest.h"
+#include "cli/model_sampling.h"
 #include "cli/output.h"
 #include "cli/resident_memory.h"
 #include "cli/signals.h"
@@ -179,6 +180,8 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
   const Json* resumed = output->resumed_manifest();
   const bool has_kept_platform =
       resumed != nullptr && keep_platform(*resumed, options, engine_options.platform);
+  if (resumed != nullptr && !options.names_generation_config)
+    engine_options.generation_config = recorded_generation_config(*resumed);
   Json manifest = describe_job(input, options.defaults, engine_options);
   if (resumed != nullptr) {
     check_same_job(*resumed, manifest, *options.output);
@@ -188,9 +191,9 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
   const Stopwatch loading;
   Engine engine = start_engine(engine_options, has_kept_platform);
   check_token_flags(options.defaults.params, engine.plan().vocab_size);
-  RowDefaults defaults = options.defaults;
+  RowDefaults defaults = with_model_sampling(options.defaults, engine);
   if (output->is_resumable()) {
-    describe_engine(engine, engine_options, manifest);
+    describe_engine(engine, engine_options, defaults, manifest);
     output->set_manifest(manifest);
     files.check_spared(hashed_files(engine, manifest));
   }

@@ -9,6 +9,7 @@
 #include "base/hash.h"
 #include "base/io.h"
 #include "base/request_fields.h"
+#include "cli/model_sampling.h"
 #include "cli/option_names.h"
 
 namespace lockstep::cli {
@@ -83,6 +84,8 @@ Json hash_adapters(const Engine& engine) {
 
 std::string describe_change(const std::string& key, const Json& before, const Json& now) {
   if (key == "input") return "the input has other rows";
+  if (key == "tokenizer_eos_id" && before.is_null())
+    return "the tokenizer's eos_token ends samples now, and did not in the rows that are done";
   if ((key != kModelFiles && key != kAdapters) || !before.is_object()) {
     return fmt::format("{} was {} and is now {}", key, before.excerpt(), now.excerpt());
   }
@@ -113,6 +116,7 @@ Json describe_job(const Input& input, const RowDefaults& defaults, const EngineO
   manifest.set("quantization", name_of(options.quantization, kQuantizations));
   manifest.set("load_format", name_of(options.load_format, kLoadFormats));
   manifest.set("logprobs_mode", name_of(options.logprobs_mode, kLogprobsModes));
+  manifest.set("generation_config", name_of(options.generation_config, kGenerationConfigs));
   manifest.set("platform", options.platform);
   if (options.seed) manifest.set("seed", *options.seed);
   if (const auto& summary = input.summary()) {
@@ -121,7 +125,8 @@ Json describe_job(const Input& input, const RowDefaults& defaults, const EngineO
   return manifest;
 }
 
-void describe_engine(const Engine& engine, const EngineOptions& options, Json& manifest) {
+void describe_engine(const Engine& engine, const EngineOptions& options,
+                     const RowDefaults& defaults, Json& manifest) {
   const EnginePlan& plan = engine.plan();
   manifest.set("seed", engine.seed());
   manifest.set("platform", plan.platform);
@@ -132,6 +137,9 @@ void describe_engine(const Engine& engine, const EngineOptions& options, Json& m
   // free memory, so it would never be found again.
   const bool refuses_rows = plan.kv_cache_tokens < plan.max_model_len;
   manifest.set("kv_cache_tokens", refuses_rows ? Json(plan.kv_cache_tokens) : Json());
+  manifest.set("model_sampling", describe_model_sampling(defaults, /*is_chat=*/false));
+  manifest.set("model_chat_sampling", describe_model_sampling(defaults, /*is_chat=*/true));
+  manifest.set("tokenizer_eos_id", plan.tokenizer_eos_id ? Json(*plan.tokenizer_eos_id) : Json());
   manifest.set(kModelFiles, hash_model(plan.model_path, options.load_format));
   manifest.set(kAdapters, hash_adapters(engine));
 }
@@ -155,7 +163,10 @@ std::vector<fs::path> hashed_files(const Engine& engine, const Json& manifest) {
 void check_same_job(const Json& recorded, const Json& current, const std::string& output_name) {
   std::string changes;
   for (const auto& [key, now] : current.as_object()) {
-    const Json& before = recorded[key];
+    const Json before =
+        key == "generation_config"
+            ? Json(name_of(recorded_generation_config(recorded), kGenerationConfigs))
+            : recorded[key];
     // A pipe has no hash of the whole. The rows that were done are checked one by one instead.
     if (before == now || (key == "input" && before.is_null())) continue;
     changes += (changes.empty() ? "" : "; ") + describe_change(key, before, now);

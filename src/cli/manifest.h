@@ -17,7 +17,8 @@ namespace lockstep::cli {
 Json describe_job(const Input& input, const RowDefaults& defaults, const EngineOptions& options);
 
 /// Adds the rest, with a hash of each file of the model and of the adapters.
-void describe_engine(const Engine& engine, const EngineOptions& options, Json& manifest);
+void describe_engine(const Engine& engine, const EngineOptions& options,
+                     const RowDefaults& defaults, Json& manifest);
 
 /// False for a job of version 0.1.0, to which a row's add_generation_prompt was data.
 bool rows_set_generation_prompt(const Json& recorded);

@@ -28,6 +28,12 @@ inline constexpr Named<LogprobsMode> kLogprobsModes[] = {
     {"temperature_logprobs", LogprobsMode::kTemperature},
     {"processed_logprobs", LogprobsMode::kProcessed}};
 
+inline constexpr Named<GenerationConfig> kGenerationConfigs[] = {
+    {"auto", GenerationConfig::kAuto},
+    {"model", GenerationConfig::kModel},
+    {"neutral", GenerationConfig::kNeutral},
+    {"vllm", GenerationConfig::kNeutral}};
+
 inline constexpr Named<InputFormat> kInputFormats[] = {
     {"auto", InputFormat::kAuto}, {"jsonl", InputFormat::kJsonl}, {"json", InputFormat::kJson},
     {"csv", InputFormat::kCsv},   {"tsv", InputFormat::kTsv},     {"text", InputFormat::kText}};

@@ -93,7 +93,8 @@ void set_generation_prompt(const Json& given, const RowDefaults& defaults, Promp
 
 // For a row that has nothing but its prompt to say.
 void use_defaults(const RowDefaults& defaults, Request& request) {
-  request.params = defaults.params;
+  const bool is_chat = std::holds_alternative<Chat>(request.prompt);
+  request.params = defaults.params_for ? defaults.params_for(is_chat) : defaults.params;
   set_generation_prompt(nullptr, defaults, request.prompt);
 }
 

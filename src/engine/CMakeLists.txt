@@ -5,6 +5,7 @@ lockstep_module(engine
     driver.cpp
     engine.cpp
     engine_control.cpp
+    generation_config.cpp
     info.cpp
     intake.cpp
     local_job.cpp

@@ -69,6 +69,7 @@ Engine::Impl::Impl(const EngineOptions& options)
 Engine::Impl::Impl(const EngineOptions& options, const worker::TokenizerSource& tokenizer)
     : driver(options, tokenizer),
       intake(driver.plan(), tokenizer()),
+      model_sampling(options.model, options.generation_config),
       seed(choose_seed(options)),
       next_seed_index(first_seed_index(options)) {}
 
@@ -116,6 +117,10 @@ std::vector<RequestOutput> Engine::generate(std::vector<Request> requests) {
 }
 
 void Engine::abort(RequestId id) { impl_->dispatcher().abort(id); }
+
+SamplingParams Engine::default_params(bool is_chat, SamplingParams params) const {
+  return impl_->model_sampling.apply(is_chat, std::move(params));
+}
 
 std::vector<TokenId> Engine::tokenize(std::string_view text, bool add_special_tokens) const {
   return impl_->intake.tokenizer().encode(text, add_special_tokens);

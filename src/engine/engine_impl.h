@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "engine/driver.h"
+#include "engine/generation_config.h"
 #include "engine/intake.h"
 #include "lockstep/engine.h"
 
@@ -17,6 +18,7 @@ class Engine::Impl {
 
   engine::Driver driver;
   const engine::Intake intake;
+  const engine::ModelSampling model_sampling;
   const int64_t seed;
   std::atomic<uint64_t> next_seed_index;
 

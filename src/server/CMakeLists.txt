@@ -1,13 +1,16 @@
-# What a stranger's bytes reach first. It needs no engine, so that it can be fuzzed alone.
+# What a stranger's bytes reach first. It needs no engine, so that it can be fuzzed alone. The
+# Python package reads its arguments with it too.
 lockstep_module(protocol
   SOURCES
     protocol/access.cpp
+    protocol/control_fields.cpp
     protocol/fields.cpp
     protocol/job.cpp
     protocol/messages.cpp
     protocol/openai_requests.cpp
     protocol/sglang_requests.cpp
     protocol/target.cpp
+    replies/sglang_reply.cpp
   DEPENDS lockstep_base)
 
 lockstep_module(server
@@ -27,6 +30,7 @@ lockstep_module(server
     replies/openai_format.cpp
     replies/openai_logprobs.cpp
     replies/sglang_format.cpp
+    replies/text_offsets.cpp
     replies/token_names.cpp
     router.cpp
     server.cpp

@@ -1,3 +1,4 @@
+#include "server/protocol/control_fields.h"
 #include "server/protocol/target.h"
 #include "server/routes.h"
 
@@ -14,26 +15,8 @@ ControlOptions read_mode(Fields& fields, const Exchange& exchange, const char* f
   ControlOptions options{.poll = [&exchange] {
     if (exchange.is_over()) throw HttpError(Status::kClientLeft, "the client has left");
   }};
-  if (mode == "abort") {
-    options.running = RunningRequests::kAbort;
-  } else if (mode == "keep") {
-    options.running = RunningRequests::kKeep;
-  } else if (mode != "finish" && mode != "wait") {
-    fail<InvalidArgument>("mode must be finish, wait, keep or abort, not {}", Json(mode).excerpt());
-  }
+  options.running = parse_running("mode", mode);
   return options;
-}
-
-MemoryTags read_tags(Fields& fields) {
-  const Json& given = fields.take("tags");
-  if (given.is_null() || given == Json(Json::Array())) return {};
-  MemoryTags tags{false, false};
-  for (const Json& tag : given.is_array() ? given.as_array() : Json::Array(1, given)) {
-    if (tag != "weights" && tag != "kv_cache")
-      fail<InvalidArgument>("tags may hold weights and kv_cache, not {}", tag.excerpt());
-    (tag == "weights" ? tags.weights : tags.kv_cache) = true;
-  }
-  return tags;
 }
 
 std::string read_name(Fields& fields, std::string_view key) {
@@ -98,13 +81,13 @@ class Controls {
   }
 
   void sleep(Fields& fields, const Exchange& exchange) {
-    sleep_at(fields.integer("level").value_or(1), fields, exchange);
+    sleep_at(parse_sleep_level(fields.take("level")), fields, exchange);
   }
 
   void release_memory(Fields& fields, const Exchange& exchange) { sleep_at(2, fields, exchange); }
 
   void wake_up(Fields& fields, const Exchange& /*exchange*/) {
-    const MemoryTags tags = read_tags(fields);
+    const MemoryTags tags = parse_memory_tags(fields.take("tags"));
     fields.refuse_others();
     engine_.wake_up(tags);
   }
@@ -165,7 +148,7 @@ class Controls {
 
  private:
   void sleep_at(int level, Fields& fields, const Exchange& exchange) {
-    const MemoryTags tags = read_tags(fields);
+    const MemoryTags tags = parse_memory_tags(fields.take("tags"));
     const ControlOptions options = read_mode(fields, exchange, "finish");
     fields.refuse_others();
     engine_.sleep(level, tags, options);

@@ -19,7 +19,8 @@ Catalog catalog_of(const Services& services) {
           .takes_images = engine.plan().takes_images,
           .sglang_logprobs_mode = services.options.sglang_logprobs_mode,
           .limits = services.options.limits,
-          .tokenize = std::bind_front(&Engine::tokenize, &engine)};
+          .tokenize = std::bind_front(&Engine::tokenize, &engine),
+          .default_params = std::bind_front(&Engine::default_params, &engine)};
 }
 
 template <auto kParse>

@@ -1,11 +1,12 @@
 #include <ctime>
 
+#include "server/protocol/target.h"
 #include "server/routes.h"
 
 namespace lockstep::server {
 namespace {
 
-Json list_models(const Services& services, int64_t created) {
+Json::Array model_cards(const Services& services, int64_t created) {
   const std::string& base = services.options.model_name;
   const auto card = [&](const std::string& name, Json parent) -> Json {
     return Json::Object{{"id", name},
@@ -20,7 +21,23 @@ Json list_models(const Services& services, int64_t created) {
   for (const AdapterInfo& adapter : services.engine.adapters()) {
     models.push_back(card(adapter.name, base));
   }
-  return Json::Object{{"object", "list"}, {"data", std::move(models)}};
+  return models;
+}
+
+void add_model_routes(Router& router, const Services& services) {
+  const int64_t created = std::time(nullptr);
+  router.add_status("/v1/models", [&services, created]() -> Json {
+    return Json::Object{{"object", "list"}, {"data", model_cards(services, created)}};
+  });
+  constexpr std::string_view kPrefix = "/v1/models/";
+  const auto describe_one = [&services, created, kPrefix](const ExchangePtr& exchange) {
+    const Json name = percent_decode(path_of(exchange->head().target).substr(kPrefix.size()));
+    for (const Json& card : model_cards(services, created)) {
+      if (card["id"] == name) return exchange->reply({.body = card.dump()});
+    }
+    fail_unknown_model(name.as_string());
+  };
+  router.add("GET", std::string(kPrefix), Access::kClient, describe_one);
 }
 
 Json describe_tokenizer(const Engine& engine) {
@@ -51,8 +68,7 @@ void add_info_routes(Router& router, Services& services) {
     exchange->reply({.body = services.metrics.print(engine),
                      .content_type = "text/plain; version=0.0.4; charset=utf-8"});
   });
-  router.add_status("/v1/models",
-                    [&, created = std::time(nullptr)] { return list_models(services, created); });
+  add_model_routes(router, services);
   router.add_status("/tokenizer_info", [&] { return describe_tokenizer(engine); });
 
   const auto add_value = [&](const char* path, const char* key, const std::function<Json()>& get) {

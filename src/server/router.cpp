@@ -1,5 +1,7 @@
 #include "server/router.h"
 
+#include <algorithm>
+
 #include "base/log.h"
 #include "server/protocol/target.h"
 #include "server/replies/errors.h"
@@ -60,11 +62,14 @@ Router::Handler Router::with_body(const BodyHandler& handler) const {
 }
 
 void Router::dispatch(const ExchangePtr& exchange, const std::exception_ptr& error) {
-  const auto found = routes_.find(path_of(exchange->head().target));
+  const std::string_view path = path_of(exchange->head().target);
+  const auto found = std::ranges::find_if(routes_, [path](const auto& route) {
+    return route.first.ends_with('/') ? path.starts_with(route.first) : path == route.first;
+  });
   const bool is_known = found != routes_.end();
   // An unknown path is a client's text, and would be a new label of a metric.
-  exchange->on_end([this, &ended = *exchange, path = is_known ? found->first : "unknown"] {
-    record(ended, path);
+  exchange->on_end([this, &ended = *exchange, label = is_known ? found->first : "unknown"] {
+    record(ended, label);
   });
   if (error) return exchange->reply(error_reply(error));
   reply_to_errors(*exchange, [&] { route(exchange, is_known ? &found->second : nullptr); });

@@ -21,7 +21,8 @@ class Router {
 
   explicit Router(Services& services) : services_(services) {}
 
-  /// The handler runs on the loop, and reads the body itself.
+  /// The handler runs on the loop, and reads the body itself. A path that ends in a slash stands
+  /// for all paths below it.
   void add(const std::string& method, const std::string& path, Access access, Handler handler);
   /// A GET that is answered at once, on the loop.
   void add_status(const std::string& path, const std::function<Json()>& describe);

@@ -10,7 +10,8 @@
 
 namespace lockstep::text {
 
-/// The text of one sample as it grows, cut at the first stop string.
+/// The text of one sample as it grows, cut at the first stop string. One that spells out a special
+/// token matches even if the text leaves that token out.
 class OutputText {
  public:
   /// Uses `stop`, `include_stop_str_in_output` and `skip_special_tokens`. The tokenizer and the
@@ -28,11 +29,29 @@ class OutputText {
   std::string take();
 
  private:
-  std::optional<std::string> find_stop(size_t first_new_byte);
+  /// A special token that is left out of the text, and that a stop string spells out.
+  struct Skipped {
+    size_t place;
+    std::string text;
+  };
+
+  /// The last bytes of the text, with the skipped tokens put back.
+  struct Tail {
+    std::string text;
+    std::vector<size_t> places;  ///< In the whole text, of each byte and of the end.
+  };
+
+  size_t note_if_skipped(TokenId id);
+  Tail tail(size_t end, size_t size) const;
+  std::optional<std::string> find_stop(size_t first_new_byte, size_t new_skipped_bytes);
   size_t start_of_possible_stop() const;
 
+  const Tokenizer* tokenizer_;
   Detokenizer detokenizer_;
   std::vector<std::string_view> stops_;
+  std::vector<Skipped> skipped_;
+  std::vector<std::string_view> stops_with_skipped_;
+  bool skips_special_tokens_;
   bool include_stop_;
   size_t taken_ = 0;
   std::optional<size_t> end_;  // Known once the text has stopped or finished.

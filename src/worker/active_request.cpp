@@ -77,14 +77,14 @@ bool ActiveRequest::add_token(sched::Sequence& sequence, TokenId token, Position
   return has_ended(sequence);
 }
 
-// A token that stops the sample never reaches its text.
 void ActiveRequest::check_stop(Sample& sample, TokenId token, int generated) {
   const SamplingParams& params = submit_.params;
   const bool may_stop = generated >= params.min_tokens;
-  if (may_stop && !params.ignore_eos && contains(rules_.eos_token_ids, token)) {
-    finish(sample, FinishReason::kStop);
-  } else if (may_stop && contains(params.stop_token_ids, token)) {
-    finish(sample, FinishReason::kStop, token);
+  const bool is_eos = !params.ignore_eos && contains(rules_.eos_token_ids, token);
+  if (may_stop && (is_eos || contains(params.stop_token_ids, token))) {
+    if (sample.text && params.include_stop_str_in_output)
+      sample.text->push(token, /*may_stop=*/false);
+    finish(sample, FinishReason::kStop, is_eos ? StopReason() : StopReason(token));
   } else if (auto stop = sample.text ? sample.text->push(token, may_stop) : std::nullopt) {
     finish(sample, FinishReason::kStop, std::move(*stop));
   } else if (generated == token_limit_) {

@@ -106,6 +106,12 @@ Samples HostDetour::sample(const sched::StepPlan& plan, size_t first, std::vecto
   }
   process(first, TensorView::contiguous(logits.data(), Dtype::kF32, {count, vocab_size_}));
   platform_.upload(processed_.start(), std::as_bytes(std::span(logits)));
+  // As in SGLang, this mode scores what the processor has left, and not the model's own logits.
+  for (int32_t i = 0; i < count; ++i) {
+    if (rows[i].logprobs_mode != LogprobsMode::kTemperature) continue;
+    const auto row = std::as_bytes(std::span(logits).subspan(i * vocab_size_, vocab_size_));
+    platform_.upload(raw_.start() + i * row.size(), row);
+  }
   const Batch batch{.samples = rows, .listed_tokens = plan.listed_tokens};
   return reader_.wait(reader_.launch(sampling_, batch, rows));
 }

@@ -8,6 +8,7 @@
 
 #include "base/host.h"
 #include "base/log.h"
+#include "text/chat_template.h"
 #include "worker/agreement.h"
 #include "worker/image_processor.h"
 
@@ -93,6 +94,16 @@ int count_sharers(comm::Group& everyone, const Platform& platform) {
   return static_cast<int>(sharers.size());
 }
 
+// Some chat fine-tunes of base models name their end of turn nowhere but in the tokenizer.
+std::optional<TokenId> find_tokenizer_eos(const text::Tokenizer& tokenizer,
+                                          const std::string& folder, int vocab_size) {
+  const std::string eos = text::ChatTemplate::load(folder).info().special_tokens["eos_token"];
+  for (TokenId id = 0; id < vocab_size && !eos.empty(); ++id) {
+    if (tokenizer.spelling(id, /*skip_special_tokens=*/false) == eos) return id;
+  }
+  return std::nullopt;
+}
+
 comm::Group group_of_everyone(comm::World& world) {
   std::vector<int> ranks(world.size());
   std::iota(ranks.begin(), ranks.end(), 0);
@@ -142,7 +153,15 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
   run_together(everyone_, [&] {
     weights_->load(options_);
     if (is_leader()) tokenizer_ = get_tokenizer();
+    if (tokenizer_) add_tokenizer_eos();
   });
+}
+
+void Rank::add_tokenizer_eos() {
+  const auto eos = find_tokenizer_eos(*tokenizer_, options_.model, spec_.vocab_size);
+  if (!eos || std::ranges::count(spec_.eos_token_ids, *eos) > 0) return;
+  spec_.eos_token_ids.push_back(*eos);
+  plan_.tokenizer_eos_id = eos;
 }
 
 void Rank::refuse(comm::World& world, const Refusal& refusal) {

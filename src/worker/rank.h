@@ -41,6 +41,7 @@ class Rank {
   PlatformOptions share_host();
   AdapterConfigs agree_on_adapters(bool has_engine);
   void agree_on_plan(const AdapterConfigs& adapters);
+  void add_tokenizer_eos();
   void start_trace();
   void finish_trace();
   comm::Group& driven();

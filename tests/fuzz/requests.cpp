@@ -41,8 +41,7 @@ void check_names_no_image(const Chat& chat) {
 }
 
 void check_job(const Job& job) {
-  require(!job.queries().empty() && job.queries().size() <= Limits::kPrompts,
-          "prompts are limited");
+  require(job.queries().size() <= Limits::kPrompts, "prompts are limited");
   int64_t samples = 0;
   for (const auto& [id, request] : job.queries()) {
     samples += request.params.n;

@@ -76,6 +76,7 @@ def verl_options(keywords: Mapping[str, Any], ranks: list[int], nnodes: int) -> 
     given = _with_our_names(keywords)
     _choose_device(given, ranks.index(dist.get_rank()) % (len(ranks) // nnodes))
     defaults = {"logprobs_mode": "temperature_logprobs", "seed_stream": ranks[0]}
+    defaults["generation_config"] = "neutral"  # There are no chats, so "auto" would only log.
     options = engine_options(**{**defaults, "tensor_parallel_size": len(ranks), **given})
     if (options.tensor_parallel_size, options.data_parallel_size) != (len(ranks), 1):
         raise _core.InvalidArgument(

@@ -36,7 +36,8 @@ server::Catalog batch_catalog(const Engine& engine) {
           .kv_cache_tokens = engine.plan().kv_cache_tokens,
           .takes_images = engine.plan().takes_images,
           .limits = {.max_logprobs = -1},
-          .tokenize = std::bind_front(&Engine::tokenize, &engine)};
+          .tokenize = std::bind_front(&Engine::tokenize, &engine),
+          .default_params = std::bind_front(&Engine::default_params, &engine)};
 }
 
 bool is_openai_key(std::string_view key) {

@@ -1,6 +1,7 @@
 #include "server/protocol/fields.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace lockstep::server {
 namespace {
@@ -10,7 +11,35 @@ const Json& empty_object() {
   return kEmpty;
 }
 
+// Levenshtein's.
+size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    size_t diagonal = row[0]++;
+    for (size_t i = 1; i < row.size(); ++i) {
+      const size_t replaced = diagonal + (letter == to[i - 1] ? 0 : 1);
+      diagonal = std::exchange(row[i], std::min({replaced, row[i] + 1, row[i - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+std::string hint_for_typo(std::string_view key, const std::set<std::string, std::less<>>& known) {
+  constexpr size_t kMostSlips = 2;
+  for (const std::string& name : known) {
+    if (key.size() > name.size() + kMostSlips) continue;
+    if (edit_distance(key, name) <= std::min(kMostSlips, name.size() / 4))
+      return fmt::format("; did you mean {}?", name);
+  }
+  return "";
+}
+
 }  // namespace
+
+bool to_flag(const Json& value) {
+  return value == Json(1) || (value != Json(0) && value.as_bool());
+}
 
 Fields::Fields(const Json& object) : object_(object.is_null() ? empty_object() : object) {}
 
@@ -35,16 +64,20 @@ const Json& Fields::require(std::string_view key) {
 }
 
 bool Fields::flag(std::string_view key, bool fallback) {
-  const auto to_bool = [](const Json& value) {
-    return value == Json(1) || (value != Json(0) && value.as_bool());
-  };
-  return read(key, to_bool).value_or(fallback);
+  return read(key, to_flag).value_or(fallback);
 }
 
 std::optional<int> Fields::integer(std::string_view key) { return read(key, to_int); }
 
 std::optional<std::string> Fields::text(std::string_view key) {
   return read(key, [](const Json& value) { return value.as_string(); });
+}
+
+void Fields::sampling(SamplingParams& params, std::initializer_list<std::string_view> others) {
+  for_each_sampling_field(params, [&](std::string_view name, auto& /*member*/, const char*) {
+    if (std::ranges::count(others, name) > 0) return;
+    under_key(name, [&] { set_sampling_field(params, name, take(name)); });
+  });
 }
 
 void Fields::skip(std::initializer_list<std::string_view> keys) {
@@ -64,7 +97,8 @@ void Fields::allow_neutral(const Json& neutral_values) {
 void Fields::refuse_others() const {
   for (const auto& [key, value] : object_.as_object()) {
     if (value.is_null() || taken_.contains(key)) continue;
-    fail<InvalidArgument>("the field {} is not supported", Json(key).excerpt());
+    fail<InvalidArgument>("the field {} is not supported{}", Json(key).excerpt(),
+                          hint_for_typo(key, taken_));
   }
 }
 

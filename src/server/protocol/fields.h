@@ -11,6 +11,9 @@
 
 namespace lockstep::server {
 
+/// A boolean, or 0 or 1. Throws InvalidArgument.
+bool to_flag(const Json& value);
+
 /// Reads the members of a request's object, and refuses those that nobody has read. Null counts as
 /// absent. Calls throw InvalidArgument, naming the key.
 class Fields {
@@ -19,6 +22,8 @@ class Fields {
   explicit Fields(const Json& object);
   explicit Fields(Json&&) = delete;
 
+  /// Whether the key is there at all, even as null.
+  bool mentions(std::string_view key) const { return object_.find(key) != nullptr; }
   const Json& take(std::string_view key);
   /// Of two names for one field.
   const Json& take_either(std::string_view key, std::string_view other_key);
@@ -27,6 +32,9 @@ class Fields {
   bool flag(std::string_view key, bool fallback = false);
   std::optional<int> integer(std::string_view key);
   std::optional<std::string> text(std::string_view key);
+
+  /// Reads every sampling field but those in `others`, under the names of SamplingParams.
+  void sampling(SamplingParams& params, std::initializer_list<std::string_view> others = {});
 
   /// Fields that only label a request, and cannot change its result.
   void skip(std::initializer_list<std::string_view> keys);

@@ -49,8 +49,12 @@ double expanded_bytes(const Request& request) {
 std::string Catalog::adapter_of(const std::optional<std::string>& model) const {
   if (!model || model->empty() || *model == model_name) return "";
   if (std::ranges::find(adapters, *model, &AdapterInfo::name) != adapters.end()) return *model;
+  fail_unknown_model(*model);
+}
+
+void fail_unknown_model(std::string_view name) {
   throw HttpError(Status::kNotFound, "the model {} does not exist; /v1/models lists those that do",
-                  Json(*model).excerpt());
+                  Json(name).excerpt());
 }
 
 bool Query::is_named(std::string_view name) const {
@@ -98,7 +102,7 @@ void Job::add(Query query, const Catalog& catalog) {
   queries_.push_back(std::move(query));
 }
 
-Prompts::Prompts(const Json& given) {
+Prompts::Prompts(const Json& given, size_t limit) {
   if (!given.is_string() && !given.is_array()) {
     fail<InvalidArgument>("expected a text, token ids or a list of either, not {}",
                           given.excerpt());
@@ -108,9 +112,9 @@ Prompts::Prompts(const Json& given) {
     items.push_back(&given);
     return;
   }
-  if (given.as_array().size() > Limits::kPrompts) {
+  if (given.as_array().size() > limit) {
     fail<InvalidArgument>("there are {} prompts; the limit is {} prompts per request",
-                          given.as_array().size(), Limits::kPrompts);
+                          given.as_array().size(), limit);
   }
   for (const Json& item : given.as_array()) items.push_back(&item);
 }

@@ -23,10 +23,16 @@ struct Catalog {
   std::optional<LogprobsMode> sglang_logprobs_mode;
   Limits limits;
   std::function<std::vector<TokenId>(std::string_view text, bool add_special_tokens)> tokenize;
+  /// Engine::default_params().
+  std::function<SamplingParams(bool is_chat, SamplingParams)> default_params =
+      [](bool /*is_chat*/, SamplingParams params) { return params; };
 
   /// The adapter that a model's name stands for, or "" for the base model. Throws HttpError.
   std::string adapter_of(const std::optional<std::string>& model) const;
 };
+
+/// Throws HttpError.
+[[noreturn]] void fail_unknown_model(std::string_view name);
 
 /// One prompt of a request's body.
 struct Query {
@@ -61,7 +67,7 @@ class Job {
 /// A text or a list of ids, or a list of either.
 struct Prompts {
   /// It must outlive this. Throws InvalidArgument.
-  explicit Prompts(const Json& given);
+  explicit Prompts(const Json& given, size_t limit = Limits::kPrompts);
 
   std::vector<const Json*> items;
   bool is_batch = false;

@@ -1,5 +1,7 @@
 #include "server/protocol/openai_requests.h"
 
+#include <algorithm>
+
 #include "server/protocol/fields.h"
 #include "server/protocol/messages.h"
 
@@ -13,10 +15,11 @@ constexpr std::string_view kNeutralInBoth = R"({
   "early_stopping": [false], "priority": [0], "bad_words": [[]],
   "spaces_between_special_tokens": [true, false]})";
 constexpr std::string_view kNeutralInCompletions = R"({"suffix": [""]})";
-// A tool call stays in the text. With "none" the template still gets the tools, as in vLLM.
+// A tool call stays in the text, so no reply has parallel ones. With "none" the template still gets
+// the tools, as in vLLM.
 constexpr std::string_view kNeutralInChat = R"({
-  "tool_choice": ["auto", "none"], "parallel_tool_calls": [true], "echo": [false], "store": [false],
-  "modalities": [["text"]], "service_tier": ["auto", "default"], "functions": [[]],
+  "tool_choice": ["auto", "none"], "parallel_tool_calls": [true, false], "echo": [false],
+  "store": [false], "modalities": [["text"]], "verbosity": ["medium"], "functions": [[]],
   "function_call": ["none"]})";
 constexpr std::string_view kNeutralInTemplates =
     R"({"continue_final_message": [false], "add_special_tokens": [false]})";
@@ -33,10 +36,7 @@ bool read_include_usage(const Json& stream_options) {
 
 // All but `logprobs`, which the two routes spell differently.
 void read_sampling(Fields& fields, SamplingParams& params) {
-  for_each_sampling_field(params, [&](std::string_view name, auto& /*member*/, const char*) {
-    if (name == "logprobs") return;
-    under_key(name, [&] { set_sampling_field(params, name, fields.take(name)); });
-  });
+  fields.sampling(params, {"logprobs"});
   if (fields.integer("best_of").value_or(params.n) != params.n) {
     fail<InvalidArgument>("best_of is not supported; it may only equal n");
   }
@@ -56,6 +56,7 @@ void read_common(Fields& fields, const Catalog& catalog, OpenAiRequest& parsed, 
   style.model = request.lora.empty() ? catalog.model_name : request.lora;
   style.n = request.params.n;
   style.prompt_logprobs = request.params.prompt_logprobs.has_value();
+  style.skip_special_tokens = request.params.skip_special_tokens;
   style.return_token_ids = fields.flag("return_token_ids");
   style.tokens_as_ids = fields.flag("return_tokens_as_token_ids");
   style.include_usage = under_key(
@@ -83,9 +84,24 @@ void check_room_after_echo(const Request& request, const Catalog& catalog) {
 }
 
 // The engine refuses a request that could outgrow the KV cache.
-int default_chat_tokens(const Catalog& catalog) {
-  if (catalog.kv_cache_tokens >= catalog.max_model_len) return catalog.max_model_len;
-  return static_cast<int>(catalog.kv_cache_tokens / 2);
+SamplingParams default_chat_params(const Catalog& catalog) {
+  const bool fits = catalog.kv_cache_tokens >= catalog.max_model_len;
+  const int room = fits ? catalog.max_model_len : static_cast<int>(catalog.kv_cache_tokens / 2);
+  SamplingParams params = catalog.default_params(/*is_chat=*/true, {.max_tokens = room});
+  params.max_tokens = std::min(params.max_tokens, room);
+  return params;
+}
+
+// OpenAI's reasoning_effort is a variable of the templates that know it.
+Json read_template_kwargs(Fields& fields) {
+  const Json& given = fields.take("chat_template_kwargs");
+  const std::optional<std::string> effort = fields.text("reasoning_effort");
+  if (!effort || !(given.is_null() || given.is_object())) return given;
+  Json kwargs = given.is_null() ? Json(Json::Object{}) : given;
+  if (const Json& other = kwargs["reasoning_effort"]; !other.is_null() && other != Json(*effort))
+    fail<InvalidArgument>("reasoning_effort differs from the one in chat_template_kwargs");
+  kwargs.set("reasoning_effort", *effort);
+  return kwargs;
 }
 
 std::optional<int> read_chat_logprobs(Fields& fields) {
@@ -101,7 +117,7 @@ OpenAiRequest parse_completion(const Json& body, const Catalog& catalog) {
   Fields fields(body);
   OpenAiRequest parsed;
   OpenAiStyle& style = parsed.style;
-  Request request;
+  Request request{.params = catalog.default_params(/*is_chat=*/false, {})};
   read_common(fields, catalog, parsed, request);
   request.params.logprobs = fields.integer("logprobs");
   style.logprobs = request.params.logprobs.has_value();
@@ -127,7 +143,7 @@ OpenAiRequest parse_completion(const Json& body, const Catalog& catalog) {
 OpenAiRequest parse_chat_completion(const Json& body, const Catalog& catalog) {
   Fields fields(body);
   OpenAiRequest parsed{.style = {.is_chat = true}};
-  Request request{.params = {.max_tokens = default_chat_tokens(catalog)}};
+  Request request{.params = default_chat_params(catalog)};
   read_common(fields, catalog, parsed, request);
   const Json& max_tokens = fields.take_either("max_completion_tokens", "max_tokens");
   if (!max_tokens.is_null()) {
@@ -137,6 +153,8 @@ OpenAiRequest parse_chat_completion(const Json& body, const Catalog& catalog) {
   request.params.logprobs = read_chat_logprobs(fields);
   parsed.style.logprobs = request.params.logprobs.has_value();
   request.prompt = read_chat(fields, catalog, request.images);
+  // These ask for speed or a price, and not for another reply.
+  fields.skip({"prediction", "prompt_cache_options", "prompt_cache_retention", "service_tier"});
   fields.allow_neutral(Json::parse(kNeutralInChat));
   fields.refuse_others();
   parsed.job.add({parsed.style.id, std::move(request)}, catalog);
@@ -150,7 +168,7 @@ Chat read_chat(Fields& fields, const Catalog& catalog, std::vector<Image>& image
   images = std::move(messages.images);
   fields.allow_neutral(Json::parse(kNeutralInTemplates));
   return {std::move(messages.json),
-          template_variables(fields.take("tools"), fields.take("chat_template_kwargs")),
+          template_variables(fields.take("tools"), read_template_kwargs(fields)),
           fields.flag("add_generation_prompt", true)};
 }
 

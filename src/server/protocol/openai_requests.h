@@ -19,6 +19,7 @@ struct OpenAiStyle {
   bool prompt_logprobs = false;  ///< vLLM's field, beside what `echo` gives.
   bool echo = false;
   std::vector<std::optional<std::string>> echoed_texts;  ///< Of the prompts that came as text.
+  bool skip_special_tokens = true;
   bool return_token_ids = false;
   bool tokens_as_ids = false;
   bool include_usage = false;

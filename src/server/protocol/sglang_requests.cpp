@@ -14,23 +14,35 @@ constexpr std::string_view kNeutral = R"({
   "return_text_in_logprobs": [false], "return_hidden_states": [false],
   "return_routed_experts": [false], "log_metrics": [true], "priority": [0]})";
 constexpr std::string_view kNeutralInSampling =
-    R"({"spaces_between_special_tokens": [true, false], "custom_params": [{}]})";
+    R"({"spaces_between_special_tokens": [true, false]})";
 
-std::string_view sglang_name(std::string_view name) {
-  if (name == "max_tokens") return "max_new_tokens";
-  if (name == "min_tokens") return "min_new_tokens";
-  if (name == "seed") return "sampling_seed";
-  return name == "include_stop_str_in_output" ? "no_stop_trim" : name;
+// SGLang's name, and ours.
+constexpr std::pair<std::string_view, std::string_view> kSglangNames[] = {
+    {"max_new_tokens", "max_tokens"},
+    {"min_new_tokens", "min_tokens"},
+    {"no_stop_trim", "include_stop_str_in_output"}};
+
+std::vector<TokenId> read_token_list(const Json& given) {
+  return given.is_null() ? std::vector<TokenId>() : parse_token_ids(given);
 }
 
-SamplingParams read_sampling_params(const Json& given) {
+SamplingParams read_sampling_params(const Json& given, const Catalog& catalog) {
   Fields fields(given);
-  SamplingParams params{.max_tokens = kDefaultMaxNewTokens};
-  for_each_sampling_field(params, [&](std::string_view name, auto& /*member*/, const char*) {
-    if (name.ends_with("logprobs")) return;  // return_logprob asks for these.
-    const Json& value = fields.take_either(sglang_name(name), name);
-    under_key(sglang_name(name), [&] { set_sampling_field(params, name, value); });
-  });
+  SamplingParams params =
+      catalog.default_params(/*is_chat=*/false, {.max_tokens = kDefaultMaxNewTokens});
+  fields.sampling(params);
+  for (const auto& names : kSglangNames) {
+    const Json& value = fields.take_either(names.first, names.second);
+    under_key(names.first, [&] { set_sampling_field(params, names.second, value); });
+  }
+  fields.take_either("sampling_seed", "seed");
+  if (const Json& seed = fields.take("sampling_seed"); !seed.is_null())  // Here -1 is a seed too.
+    params.seed = under_key("sampling_seed", [&] { return seed.as_int(); });
+  params.prompt_logprobs_start = fields.integer("prompt_logprobs_start").value_or(0);
+  params.logprob_token_ids = under_key(
+      "logprob_token_ids", [&] { return read_token_list(fields.take("logprob_token_ids")); });
+  if (params.ignore_eos) params.stop_token_ids.clear();  // For SGLang, they are all EOS.
+  fields.skip({"custom_params"});
   fields.allow_neutral(Json::parse(kNeutralInSampling));
   fields.refuse_others();
   return params;
@@ -63,22 +75,22 @@ class Column {
   std::deque<T> values_;  // A vector has no references to its bools.
 };
 
-std::vector<Image> read_images(const Json& given) {
+std::vector<const Json*> list_images(const Json& given) {
   if (given.is_null()) return {};
-  if (!given.is_array()) return {inline_image(given)};
-  std::vector<Image> images;
-  std::ranges::transform(given.as_array(), std::back_inserter(images), inline_image);
+  if (!given.is_array()) return {&given};
+  std::vector<const Json*> images;
+  for (const Json& image : given.as_array()) images.push_back(&image);
   return images;
 }
 
-// An adapter's name, or the path that it was loaded from. Nothing is opened.
+// By an adapter's name, or by the path that it was loaded from. Nothing is opened.
 std::string adapter_name(const Json& lora_path, const Catalog& catalog) {
   if (lora_path.is_null() || lora_path == Json("")) return "";
   for (const auto label : {&AdapterInfo::name, &AdapterInfo::source}) {
     const auto found = std::ranges::find(catalog.adapters, lora_path.as_string(), label);
     if (found != catalog.adapters.end()) return found->name;
   }
-  fail<InvalidArgument>("no adapter {} is loaded", lora_path.excerpt());
+  return lora_path.as_string();
 }
 
 /// Reads each field once, however many prompts share it.
@@ -87,10 +99,16 @@ class Columns {
   Columns(Fields& fields, const Prompts& prompts, const Catalog& catalog)
       : fields_(fields),
         count_(prompts.items.size()),
-        params(plain<SamplingParams>("sampling_params", read_sampling_params)),
-        logprobs(
-            plain<bool>("return_logprob",
-                        [](const Json& value) { return !value.is_null() && value.as_bool(); })),
+        params(plain<SamplingParams>(
+            "sampling_params",
+            [&](const Json& value) { return read_sampling_params(value, catalog); })),
+        custom_params(plain<const Json*>(
+            "sampling_params",
+            [](const Json& value) { return value.is_null() ? &value : &value["custom_params"]; })),
+        processor(
+            plain<const Json*>("custom_logit_processor", [](const Json& value) { return &value; })),
+        logprobs(plain<bool>("return_logprob",
+                             [](const Json& value) { return !value.is_null() && to_flag(value); })),
         start(integers("logprob_start_len", -1)),
         top(integers("top_logprobs_num", 0)),
         listed(token_lists("token_ids_logprob")),
@@ -114,17 +132,14 @@ class Columns {
 
   Column<std::vector<TokenId>> token_lists(std::string_view key) {
     const Json& given = fields_.take(key);
-    const auto read = [](const Json& value) {
-      return value.is_null() ? std::vector<TokenId>() : parse_token_ids(value);
-    };
-    return {key, given, is_nested(given), count_, read};
+    return {key, given, is_nested(given), count_, read_token_list};
   }
 
   // A single prompt takes a whole list. In a batch, a list has an image or a list for each.
-  Column<std::vector<Image>> image_lists(std::string_view key, bool is_batch) {
+  Column<std::vector<const Json*>> image_lists(std::string_view key, bool is_batch) {
     const Json& given = fields_.take(key);
     const bool has_items = given.is_array() && !given.as_array().empty();
-    return {key, given, (is_batch && has_items) || is_nested(given), count_, read_images};
+    return {key, given, (is_batch && has_items) || is_nested(given), count_, list_images};
   }
 
   Fields& fields_;
@@ -132,85 +147,124 @@ class Columns {
 
  public:
   const Column<SamplingParams> params;
+  const Column<const Json*> custom_params;
+  const Column<const Json*> processor;
   const Column<bool> logprobs;
   const Column<int> start;
   const Column<int> top;
   const Column<std::vector<TokenId>> listed;
-  const Column<std::vector<Image>> images;
+  const Column<std::vector<const Json*>> images;
   const Column<std::string> lora;
   const Column<std::string> id;
 };
 
+void check_logprobs_are_asked_for(const Columns& columns, size_t prompts) {
+  const char* needless = nullptr;
+  for (size_t i = 0; i < prompts; ++i) {
+    if (columns.logprobs[i]) return;
+    if (!columns.listed[i].empty()) needless = "token_ids_logprob";
+    if (columns.top[i] != 0) needless = "top_logprobs_num";
+  }
+  if (needless != nullptr) fail<InvalidArgument>("{} needs return_logprob", needless);
+}
+
+// Where SGLang's arguments say nothing, those in sampling_params stand.
 void ask_for_logprobs(const Columns& columns, size_t i, const Catalog& catalog, Request& request) {
   // Only the engine knows how long a prompt is with its images, and it checks the start too.
-  const int64_t length = request.images.empty()
-                             ? std::ssize(std::get<std::vector<TokenId>>(request.prompt))
-                             : catalog.max_model_len;
+  const bool has_images = !columns.images[i].empty();
+  const int64_t length = has_images ? catalog.max_model_len
+                                    : std::ssize(std::get<std::vector<TokenId>>(request.prompt));
   const int start = columns.start[i];
   if (start < -1 || start >= length) {
     fail<InvalidArgument>("logprob_start_len is {}, in a prompt of at most {} tokens", start,
                           length);
   }
   SamplingParams& params = request.params;
-  params.logprobs = columns.top[i];
-  params.logprob_token_ids = columns.listed[i];
-  params.logprobs_mode = catalog.sglang_logprobs_mode;
-  const bool is_last = request.images.empty() && start == length - 1;
-  if (start < 0 || is_last) return;
-  params.prompt_logprobs = params.logprobs;
+  if (columns.top[i] != 0 || !params.logprobs) params.logprobs = columns.top[i];
+  if (!columns.listed[i].empty()) params.logprob_token_ids = columns.listed[i];
+  if (start < 0) return;
+  const bool is_last = !has_images && start == length - 1;
+  params.prompt_logprobs = is_last ? std::nullopt : params.logprobs;
   params.prompt_logprobs_start = start;
 }
 
-void add_item(const Json& prompt, const Columns& columns, const Catalog& catalog,
-              SglangRequest& parsed) {
-  const size_t i = parsed.items.size();
-  Request request{.prompt = tokens_of(prompt, catalog, /*add_special_tokens=*/true),
-                  .params = columns.params[i],
-                  .lora = columns.lora[i],
-                  .images = columns.images[i]};
-  const SglangItem item{.id = columns.id[i].empty() ? random_id() : columns.id[i],
-                        .n = request.params.n,
-                        .logprobs = columns.logprobs[i],
-                        .top_logprobs = columns.top[i] != 0,
-                        .listed_logprobs = !columns.listed[i].empty(),
-                        .logprob_start = columns.start[i]};
-  if (item.logprobs) ask_for_logprobs(columns, i, catalog, request);
-  parsed.job.add({item.id, std::move(request)}, catalog);
-  parsed.items.push_back(item);
+SglangItem describe_replies(const std::string& id, const SamplingParams& params) {
+  return {
+      .id = id.empty() ? random_id() : id,
+      .n = params.n,
+      .input_logprobs = params.logprobs || params.prompt_logprobs,
+      .output_logprobs = params.logprobs.has_value(),
+      .top_logprobs = params.logprobs.value_or(0) != 0 || params.prompt_logprobs.value_or(0) != 0,
+      .listed_logprobs = !params.logprob_token_ids.empty(),
+      .logprob_start = params.prompt_logprobs ? params.prompt_logprobs_start : -1};
 }
 
-void check_logprobs_are_asked_for(const std::vector<SglangItem>& items) {
-  if (std::ranges::any_of(items, &SglangItem::logprobs)) return;
-  if (std::ranges::any_of(items, &SglangItem::top_logprobs))
-    fail<InvalidArgument>("top_logprobs_num needs return_logprob");
-  if (std::ranges::any_of(items, &SglangItem::listed_logprobs))
-    fail<InvalidArgument>("token_ids_logprob needs return_logprob");
+SglangPrompt read_item(std::vector<TokenId> tokens, const Columns& columns, size_t i,
+                       const Catalog& catalog) {
+  Request request{
+      .prompt = std::move(tokens), .params = columns.params[i], .lora = columns.lora[i]};
+  request.params.logprobs_mode = catalog.sglang_logprobs_mode;
+  if (columns.logprobs[i]) ask_for_logprobs(columns, i, catalog, request);
+  SglangItem item = describe_replies(columns.id[i], request.params);
+  return {std::move(item), std::move(request), columns.images[i], columns.processor[i],
+          columns.custom_params[i]};
+}
+
+// A client may run no code, open no file and name only what is loaded.
+Query client_query(SglangPrompt prompt, const Catalog& catalog) {
+  if (!prompt.processor->is_null())
+    fail<InvalidArgument>("custom_logit_processor is not supported: no request may run code");
+  if (!prompt.custom_params->is_null() && *prompt.custom_params != Json(Json::Object{}))
+    fail<InvalidArgument>("custom_params is not supported, since no request may run code");
+  Request& request = prompt.request;
+  const bool is_loaded = std::ranges::count(catalog.adapters, request.lora, &AdapterInfo::name) > 0;
+  if (!request.lora.empty() && !is_loaded)
+    fail<InvalidArgument>("lora_path: no adapter {} is loaded", Json(request.lora).excerpt());
+  for (const Json* image : prompt.images)
+    request.images.push_back(under_key("image_data", [&] { return inline_image(*image); }));
+  return {std::move(prompt.item.id), std::move(request)};
 }
 
 }  // namespace
 
-SglangRequest parse_generate(const Json& body, const Catalog& catalog) {
-  Fields fields(body);
-  if (!fields.take("custom_logit_processor").is_null()) {
-    fail<InvalidArgument>("custom_logit_processor is not supported: no request may run code");
-  }
-  const Json& text = fields.take("text");
+bool read_sglang_prompts(Fields& fields, const Catalog& catalog, size_t max_prompts,
+                         const std::function<void(SglangPrompt)>& add) {
+  const Json& text = fields.take_either("text", "prompt");
   const Json& ids = fields.take("input_ids");
-  if (text.is_null() == ids.is_null()) fail<InvalidArgument>("give either text or input_ids");
-  const char* key = text.is_null() ? "input_ids" : "text";
-  const Prompts prompts = under_key(key, [&] { return Prompts(body[key]); });
+  const char* text_key = fields.mentions("prompt") ? "prompt" : "text";
+  if (text.is_null() == ids.is_null())
+    fail<InvalidArgument>("give either {} or input_ids", text_key);
+  const char* key = text.is_null() ? "input_ids" : text_key;
+  const Json& given = text.is_null() ? ids : text;
+  Prompts prompts = under_key(key, [&] { return Prompts(given, max_prompts); });
+  if (given == Json(Json::Array())) {  // A batch of no prompts, and not a prompt of no tokens.
+    prompts.items.clear();
+    prompts.is_batch = true;
+  }
   const Columns columns(fields, prompts, catalog);
-  SglangRequest parsed{.is_batch = prompts.is_batch};
-  parsed.job.stream = fields.flag("stream");
   fields.allow_neutral(Json::parse(kNeutral));
   fields.refuse_others();
+  check_logprobs_are_asked_for(columns, prompts.items.size());
 
-  for (const Json* prompt : prompts.items) {
-    if (prompt->is_string() == text.is_null())
-      fail<InvalidArgument>("{} cannot hold {}", key, prompt->excerpt());
-    add_item(*prompt, columns, catalog, parsed);
+  for (size_t i = 0; i < prompts.items.size(); ++i) {
+    const Json& prompt = *prompts.items[i];
+    if (prompt.is_string() == text.is_null())
+      fail<InvalidArgument>("{} cannot hold {}", key, prompt.excerpt());
+    const auto tokenize = [&] { return tokens_of(prompt, catalog, /*add_special_tokens=*/true); };
+    add(read_item(under_key(key, tokenize), columns, i, catalog));
   }
-  check_logprobs_are_asked_for(parsed.items);
+  return prompts.is_batch;
+}
+
+SglangRequest parse_generate(const Json& body, const Catalog& catalog) {
+  Fields fields(body);
+  SglangRequest parsed;
+  parsed.job.stream = fields.flag("stream");
+  parsed.is_batch =
+      read_sglang_prompts(fields, catalog, Limits::kPrompts, [&](SglangPrompt prompt) {
+        parsed.items.push_back(prompt.item);
+        parsed.job.add(client_query(std::move(prompt), catalog), catalog);
+      });
   return parsed;
 }
 

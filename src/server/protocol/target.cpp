@@ -17,22 +17,11 @@ bool reads_as(std::string_view text, Number& number, int base) {
   return error == std::errc() && stop == end;
 }
 
+// In a query, and only there, a plus is a space.
 std::string unescape(std::string_view text) {
-  std::string plain;
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] != '%') {
-      plain += text[i] == '+' ? ' ' : text[i];
-      continue;
-    }
-    uint8_t byte = 0;
-    const std::string_view digits = text.substr(i + 1, 2);
-    if (digits.size() < 2 || !reads_as(digits, byte, 16)) {
-      fail<InvalidArgument>("a % in the query must be followed by two hexadecimal digits");
-    }
-    plain += static_cast<char>(byte);
-    i += digits.size();
-  }
-  return plain;
+  std::string spaced(text);
+  std::ranges::replace(spaced, '+', ' ');
+  return percent_decode(spaced);
 }
 
 // Python's clients write True and False.
@@ -58,6 +47,24 @@ std::map<std::string, Json::Array> parse_query(std::string_view query) {
 }
 
 }  // namespace
+
+std::string percent_decode(std::string_view text) {
+  std::string plain;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] != '%') {
+      plain += text[i];
+      continue;
+    }
+    uint8_t byte = 0;
+    const std::string_view digits = text.substr(i + 1, 2);
+    if (digits.size() < 2 || !reads_as(digits, byte, 16)) {
+      fail<InvalidArgument>("a % in a URL must be followed by two hexadecimal digits");
+    }
+    plain += static_cast<char>(byte);
+    i += digits.size();
+  }
+  return plain;
+}
 
 std::string_view path_of(std::string_view target) {
   std::string_view path = target.substr(0, target.find('?'));

@@ -6,6 +6,9 @@
 
 namespace lockstep::server {
 
+/// Throws InvalidArgument.
+std::string percent_decode(std::string_view text);
+
 /// Without the query, and without a slash at its end.
 std::string_view path_of(std::string_view target);
 

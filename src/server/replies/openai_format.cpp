@@ -8,6 +8,7 @@
 
 #include "base/request_fields.h"
 #include "server/replies/openai_logprobs.h"
+#include "server/replies/text_offsets.h"
 
 namespace lockstep::server {
 namespace {
@@ -89,7 +90,8 @@ class OpenAiFormat final : public ReplyFormat {
 
   Json choice(size_t query, const CompletionOutput& sample, bool is_stream) {
     const size_t index = query * style_.n + sample.index;
-    const auto [offset, is_first] = text_offsets_.try_emplace(index, 0);
+    const auto [offsets, is_first] =
+        text_offsets_.try_emplace(index, names_, style_.skip_special_tokens);
     const bool echoes = style_.echo && is_first;
     Json choice = Json::Object{{"index", index}};
     if (style_.is_chat) {
@@ -100,7 +102,7 @@ class OpenAiFormat final : public ReplyFormat {
       choice.set("text", echoes ? prompt_text(query) + sample.text : sample.text);
       if (is_first) add_prompt(query, choice);
     }
-    choice.set("logprobs", logprobs(echoes ? &prompts_[query] : nullptr, sample, offset->second));
+    choice.set("logprobs", logprobs(query, echoes, sample, offsets->second));
     add_details(sample, choice);
     return choice;
   }
@@ -110,14 +112,18 @@ class OpenAiFormat final : public ReplyFormat {
     return given ? *given : names_.text(prompts_[query].tokens);
   }
 
-  Json logprobs(const ScoredPrompt* echoed, const CompletionOutput& sample,
-                int64_t& text_offset) const {
+  Json logprobs(size_t query, bool echoes, const CompletionOutput& sample, TextOffsets& offsets) {
     if (!style_.logprobs) return nullptr;
     std::vector<ScoredToken> scored;
-    if (echoed != nullptr) scored = scored_prompt(echoed->tokens, echoed->logprobs);
+    if (echoes) {
+      const ScoredPrompt& prompt = prompts_[query];
+      scored = scored_prompt(prompt.tokens, prompt.logprobs);
+      offsets.add_prompt(prompt_text(query), prompt.tokens);
+    }
     append_scored(sample, scored);
-    return style_.is_chat ? logprobs_.for_chat(scored)
-                          : logprobs_.for_completion(scored, text_offset);
+    if (style_.is_chat) return logprobs_.for_chat(scored);
+    offsets.add_output(sample.token_ids);
+    return logprobs_.for_completion(scored, offsets.take());
   }
 
   void add_prompt(size_t query, Json& to) {
@@ -143,7 +149,7 @@ class OpenAiFormat final : public ReplyFormat {
   const OpenAiLogprobs logprobs_;
   const int64_t created_ = std::time(nullptr);
   std::map<size_t, ScoredPrompt> prompts_;
-  std::map<size_t, int64_t> text_offsets_;  // Of the choices that have begun.
+  std::map<size_t, TextOffsets> text_offsets_;  // Of the choices that have begun.
 };
 
 }  // namespace

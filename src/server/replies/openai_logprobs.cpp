@@ -1,6 +1,5 @@
 #include "server/replies/openai_logprobs.h"
 
-#include <algorithm>
 #include <cmath>
 #include <unordered_set>
 
@@ -10,10 +9,6 @@ namespace {
 // JSON has no infinity, and this is OpenAI's stand-in. As a double, a float reads back exactly.
 Json to_json(float logprob) { return std::isinf(logprob) ? -9999.0 : static_cast<double>(logprob); }
 
-int64_t characters_begun_in(const std::string& bytes) {
-  return std::ranges::count_if(bytes, [](char byte) { return (byte & 0xC0) != 0x80; });
-}
-
 }  // namespace
 
 std::string OpenAiLogprobs::name(TokenId token) const {
@@ -21,22 +16,19 @@ std::string OpenAiLogprobs::name(TokenId token) const {
 }
 
 Json OpenAiLogprobs::for_completion(std::span<const ScoredToken> scored,
-                                    int64_t& text_offset) const {
+                                    const std::vector<int64_t>& text_offsets) const {
   Json::Array tokens;
   Json::Array logprobs;
   Json::Array top;
-  Json::Array offsets;
   for (const ScoredToken& at : scored) {
     tokens.emplace_back(name(at.token));
     logprobs.push_back(at.logprobs != nullptr ? to_json(at.logprobs->logprob) : Json());
     top.push_back(at.logprobs != nullptr ? top_by_name(at) : Json());
-    offsets.emplace_back(text_offset);
-    text_offset += characters_begun_in(names_.bytes(at.token));
   }
   return Json::Object{{"tokens", std::move(tokens)},
                       {"token_logprobs", std::move(logprobs)},
                       {"top_logprobs", std::move(top)},
-                      {"text_offset", std::move(offsets)}};
+                      {"text_offset", text_offsets}};
 }
 
 // Two tokens can have one text. Then the other goes by its id, since lm-eval needs both the chosen

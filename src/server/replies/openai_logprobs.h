@@ -14,8 +14,8 @@ class OpenAiLogprobs {
   OpenAiLogprobs(const TokenNames& names, bool tokens_as_ids)
       : names_(names), tokens_as_ids_(tokens_as_ids) {}
 
-  /// `text_offset` counts the characters of the tokens so far.
-  Json for_completion(std::span<const ScoredToken> scored, int64_t& text_offset) const;
+  Json for_completion(std::span<const ScoredToken> scored,
+                      const std::vector<int64_t>& text_offsets) const;
   Json for_chat(std::span<const ScoredToken> scored) const;
   /// vLLM's `prompt_logprobs`.
   Json for_prompt(std::span<const ScoredToken> scored) const;

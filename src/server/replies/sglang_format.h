@@ -8,8 +8,7 @@
 
 namespace lockstep::server {
 
-/// The replies of VerlEngine.generate(). As in SGLang, each event of a stream has all of its sample
-/// so far.
+/// As in SGLang, each event of a stream has all of its sample so far.
 std::unique_ptr<ReplyFormat> sglang_format(std::vector<SglangItem> items, bool is_batch);
 
 }  // namespace lockstep::server

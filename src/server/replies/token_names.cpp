@@ -41,6 +41,11 @@ std::string TokenNames::name(TokenId token) const {
 
 std::string TokenNames::by_id(TokenId token) { return fmt::format("token_id:{}", token); }
 
+bool TokenNames::is_special(TokenId token) const {
+  return has_tokenizer_ &&
+         engine_.detokenize({&token, 1}, /*skip_special_tokens=*/true) != text({token});
+}
+
 std::string TokenNames::text(const std::vector<TokenId>& tokens) const {
   return has_tokenizer_ ? engine_.detokenize(tokens, /*skip_special_tokens=*/false) : "";
 }

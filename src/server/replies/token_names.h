@@ -18,6 +18,8 @@ class TokenNames {
   std::string name(TokenId token) const;
   /// "token_id:7", as vLLM writes it.
   static std::string by_id(TokenId token);
+  /// Whether skip_special_tokens leaves it out of a text.
+  bool is_special(TokenId token) const;
   /// With the special tokens.
   std::string text(const std::vector<TokenId>& tokens) const;
 

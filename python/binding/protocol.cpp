@@ -1,0 +1,117 @@
+// Python's sampling fields and control arguments, read by the code that reads the server's.
+
+#include <limits>
+
+#include "binding/values.h"
+#include "server/protocol/control_fields.h"
+#include "server/protocol/fields.h"
+#include "server/replies/sglang_reply.h"
+
+namespace lockstep::python {
+namespace {
+
+/// Python's SglangPrompt, which outlives the arguments that it was read from.
+struct SglangQuery {
+  server::SglangItem item;
+  Request request;
+  Json images;
+  Json processor;
+  Json custom_params;
+};
+
+SamplingParams parse_sampling_params(nb::handle given) {
+  const Json object = from_python(given);
+  server::Fields fields(object);
+  SamplingParams params;
+  fields.sampling(params);
+  fields.refuse_others();
+  params.validate();
+  return params;
+}
+
+server::Catalog sglang_catalog(const Engine& engine) {
+  return {.adapters = engine.adapters(),
+          .max_model_len = engine.plan().max_model_len,
+          .tokenize = [&engine](std::string_view text,
+                                bool add_special) { return engine.tokenize(text, add_special); },
+          .default_params = std::bind_front(&Engine::default_params, &engine)};
+}
+
+std::pair<std::vector<SglangQuery>, bool> read_sglang_call(const Owned<Engine>& engine,
+                                                           nb::handle arguments) {
+  const Json body = from_python(arguments);
+  std::vector<SglangQuery> queries;
+  const auto add = [&](server::SglangPrompt prompt) {
+    prompt.request.params.validate();  // Even with return_errors: `n` is the number of replies.
+    Json::Array images;
+    for (const Json* image : prompt.images) images.push_back(*image);
+    queries.push_back({std::move(prompt.item), std::move(prompt.request), std::move(images),
+                       *prompt.processor, *prompt.custom_params});
+  };
+  const bool is_batch = without_gil([&] {
+    server::Fields fields(body);
+    constexpr size_t kNoLimit = std::numeric_limits<size_t>::max();
+    return server::read_sglang_prompts(fields, sglang_catalog(*engine), kNoLimit, add);
+  });
+  return {std::move(queries), is_batch};
+}
+
+nb::list sglang_replies(const SglangQuery& query, const RequestOutput& output, double seconds) {
+  nb::list replies;
+  for (const CompletionOutput& sample : output.outputs)
+    replies.append(to_python(server::sglang_reply(query.item, output, sample, seconds)));
+  return replies;
+}
+
+void bind_sampling_fields(nb::module_& module) {
+  nb::class_<SamplingParams>(module, "SamplingParams")
+      .def(nb::new_(&parse_sampling_params), "fields"_a)
+      .def_ro("n", &SamplingParams::n);
+  module.def(
+      "default_sampling_fields",
+      [](const Owned<Engine>& engine, bool is_chat) {
+        return to_python(to_json(engine->default_params(is_chat)));
+      },
+      "engine"_a, "is_chat"_a);
+}
+
+void bind_sglang_calls(nb::module_& module) {
+  using Self = const SglangQuery&;
+  nb::class_<SglangQuery>(module, "SglangPrompt")
+      .def_prop_ro("token_ids",
+                   [](Self self) { return std::get<std::vector<TokenId>>(self.request.prompt); })
+      .def_prop_ro("params", [](Self self) { return self.request.params; })
+      .def_prop_ro("lora", [](Self self) { return self.request.lora; })
+      .def_prop_ro("images", [](Self self) { return to_python(self.images); })
+      .def_prop_ro("processor", [](Self self) { return to_python(self.processor); })
+      .def_prop_ro("custom_params", [](Self self) { return to_python(self.custom_params); })
+      .def("replies", sglang_replies, "output"_a, "seconds"_a);
+  module.def("read_sglang_call", read_sglang_call, "engine"_a, "arguments"_a);
+}
+
+void bind_control_fields(nb::module_& module) {
+  module.def(
+      "running_requests",
+      [](nb::handle mode) { return server::parse_running("running", from_python(mode)); },
+      "running"_a.none());
+  module.def(
+      "memory_tags",
+      [](nb::handle given) {
+        const MemoryTags tags = server::parse_memory_tags(from_python(given));
+        return std::pair(tags.weights, tags.kv_cache);
+      },
+      "tags"_a.none());
+  module.def(
+      "sleep_level", [](nb::handle level) { return server::parse_sleep_level(from_python(level)); },
+      "level"_a.none());
+}
+
+}  // namespace
+
+void bind_protocol(nb::module_& module) {
+  bind_sampling_fields(module);
+  bind_sglang_calls(module);
+  bind_control_fields(module);
+}
+
+}  // namespace lockstep::python
