@@ -20,7 +20,7 @@ struct SglangQuery {
 };
 
 SamplingParams parse_sampling_params(nb::handle given) {
-  const Json object = from_python(given);
+  const Json object = json_of(given);
   server::Fields fields(object);
   SamplingParams params;
   fields.sampling(params);
@@ -39,7 +39,7 @@ server::Catalog sglang_catalog(const Engine& engine) {
 
 std::pair<std::vector<SglangQuery>, bool> read_sglang_call(const Owned<Engine>& engine,
                                                            nb::handle arguments) {
-  const Json body = from_python(arguments);
+  const Json body = json_of(arguments);
   std::vector<SglangQuery> queries;
   const auto add = [&](server::SglangPrompt prompt) {
     prompt.request.params.validate();  // Even with return_errors: `n` is the number of replies.
@@ -59,7 +59,7 @@ std::pair<std::vector<SglangQuery>, bool> read_sglang_call(const Owned<Engine>& 
 nb::list sglang_replies(const SglangQuery& query, const RequestOutput& output, double seconds) {
   nb::list replies;
   for (const CompletionOutput& sample : output.outputs)
-    replies.append(to_python(server::sglang_reply(query.item, output, sample, seconds)));
+    replies.append(object_of(server::sglang_reply(query.item, output, sample, seconds)));
   return replies;
 }
 
@@ -70,7 +70,7 @@ void bind_sampling_fields(nb::module_& module) {
   module.def(
       "default_sampling_fields",
       [](const Owned<Engine>& engine, bool is_chat) {
-        return to_python(to_json(engine->default_params(is_chat)));
+        return object_of(to_json(engine->default_params(is_chat)));
       },
       "engine"_a, "is_chat"_a);
 }
@@ -82,9 +82,9 @@ void bind_sglang_calls(nb::module_& module) {
                    [](Self self) { return std::get<std::vector<TokenId>>(self.request.prompt); })
       .def_prop_ro("params", [](Self self) { return self.request.params; })
       .def_prop_ro("lora", [](Self self) { return self.request.lora; })
-      .def_prop_ro("images", [](Self self) { return to_python(self.images); })
-      .def_prop_ro("processor", [](Self self) { return to_python(self.processor); })
-      .def_prop_ro("custom_params", [](Self self) { return to_python(self.custom_params); })
+      .def_prop_ro("images", [](Self self) { return object_of(self.images); })
+      .def_prop_ro("processor", [](Self self) { return object_of(self.processor); })
+      .def_prop_ro("custom_params", [](Self self) { return object_of(self.custom_params); })
       .def("replies", sglang_replies, "output"_a, "seconds"_a);
   module.def("read_sglang_call", read_sglang_call, "engine"_a, "arguments"_a);
 }
@@ -92,17 +92,17 @@ void bind_sglang_calls(nb::module_& module) {
 void bind_control_fields(nb::module_& module) {
   module.def(
       "running_requests",
-      [](nb::handle mode) { return server::parse_running("running", from_python(mode)); },
+      [](nb::handle mode) { return server::parse_running("running", json_of(mode)); },
       "running"_a.none());
   module.def(
       "memory_tags",
       [](nb::handle given) {
-        const MemoryTags tags = server::parse_memory_tags(from_python(given));
+        const MemoryTags tags = server::parse_memory_tags(json_of(given));
         return std::pair(tags.weights, tags.kv_cache);
       },
       "tags"_a.none());
   module.def(
-      "sleep_level", [](nb::handle level) { return server::parse_sleep_level(from_python(level)); },
+      "sleep_level", [](nb::handle level) { return server::parse_sleep_level(json_of(level)); },
       "level"_a.none());
 }
 

@@ -53,9 +53,9 @@ Json convert_value(nb::handle value, int depth) {
 
 }  // namespace
 
-Json from_python(nb::handle value) { return convert_value(value, 0); }
+Json json_of(nb::handle value) { return convert_value(value, 0); }
 
-nb::object to_python(const Json& value) {
+nb::object object_of(const Json& value) {
   if (value.is_null()) return nb::none();
   if (value.is_bool()) return nb::bool_(value.as_bool());
   if (value.is_int()) return nb::int_(value.as_int());
@@ -63,11 +63,11 @@ nb::object to_python(const Json& value) {
   if (value.is_string()) return nb::cast(value.as_string());
   if (value.is_array()) {
     nb::list items;
-    for (const Json& item : value.as_array()) items.append(to_python(item));
+    for (const Json& item : value.as_array()) items.append(object_of(item));
     return items;
   }
   nb::dict members;
-  for (const auto& [key, member] : value.as_object()) members[nb::cast(key)] = to_python(member);
+  for (const auto& [key, member] : value.as_object()) members[nb::cast(key)] = object_of(member);
   return members;
 }
 

@@ -7,7 +7,7 @@
 namespace lockstep::python {
 
 /// Also takes tuples, sets, arrays, tensors and paths. Throws InvalidArgument, naming the key.
-Json from_python(nb::handle value);
-nb::object to_python(const Json& value);
+Json json_of(nb::handle value);
+nb::object object_of(const Json& value);
 
 }  // namespace lockstep::python

@@ -21,10 +21,15 @@ inline constexpr int kExitFailed = 3;
 
 /// What a row gets unless it says otherwise.
 struct RowDefaults {
+  /// For a chat or another prompt. Throws InvalidArgument.
+  SamplingParams params_for(bool is_chat) const {
+    return with_model_params ? with_model_params(is_chat) : params;
+  }
+
   SamplingParams params{.max_tokens = 256};
   std::set<std::string> given_params;  ///< Those that flags have set.
-  /// `params` with the model's own settings, for a chat or another prompt. Throws InvalidArgument.
-  std::function<SamplingParams(bool is_chat)> params_for;
+  /// Adds the model's own settings to `params`, once there is a model.
+  std::function<SamplingParams(bool is_chat)> with_model_params;
   bool chat = false;  ///< A text prompt is a user's message.
   std::string lora;
   std::vector<std::string> images;  ///< For the prompts of the command line.

@@ -7,7 +7,7 @@
 /// What a model's generation_config.json does to a job of `generate`.
 namespace lockstep::cli {
 
-/// Sets `params_for`, in which the flags that were given outrank the model's settings. Throws
+/// Adds the model's settings, under those of the flags that were given. Throws
 /// InvalidArgument at once if those cannot be followed for the job's text prompts.
 RowDefaults with_model_sampling(RowDefaults defaults, const Engine& engine);
 

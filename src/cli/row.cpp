@@ -93,8 +93,7 @@ void set_generation_prompt(const Json& given, const RowDefaults& defaults, Promp
 
 // For a row that has nothing but its prompt to say.
 void use_defaults(const RowDefaults& defaults, Request& request) {
-  const bool is_chat = std::holds_alternative<Chat>(request.prompt);
-  request.params = defaults.params_for ? defaults.params_for(is_chat) : defaults.params;
+  request.params = defaults.params_for(std::holds_alternative<Chat>(request.prompt));
   set_generation_prompt(nullptr, defaults, request.prompt);
 }
 

@@ -9,7 +9,7 @@ import openai
 import pytest
 from support import cli
 from support.server import serving
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers, processors
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK, of completions.
 
@@ -113,6 +113,58 @@ def test_echo_scores_the_prompt_and_keeps_tokens_apart(sdk, tokenizer, model, ma
     for at in range(1, len(prompt)):
         assert found.top_logprobs[at][found.tokens[at]] == found.token_logprobs[at]
         assert max(found.top_logprobs[at].values()) == row["prompt_top_logprobs"][at][0][1]
+
+
+def assert_tokens_stand_at_their_offsets(choice, absent):
+    places = zip(choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"], strict=True)
+    for token, offset in places:
+        if token not in absent and not token.startswith("bytes:"):
+            assert choice["text"].startswith(token, offset), (token, offset, choice["text"])
+
+
+def test_text_offsets_count_only_what_is_in_the_text(model, tokenizer, tmp_path):
+    """The tokenizer adds a BOS and composes accents, and the model draws a BOS and stray bytes."""
+    folder = shutil.copytree(model, tmp_path / "model")
+    adding = Tokenizer.from_file(str(model / "tokenizer.json"))
+    adding.normalizer = normalizers.NFC()
+    adding.post_processor = processors.TemplateProcessing(
+        single="<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
+    )
+    adding.save(str(folder / "tokenizer.json"))
+    prompt = "The e\u0301 of ǅ<|endoftext|> is long"
+    body = {"prompt": prompt, "logprobs": 0, "n": 8, "seed": 1, "max_tokens": 20, "temperature": 9}
+    body["logit_bias"] = dict.fromkeys(map(str, [1, *tokenizer.encode("ǅa").ids]), 1000)
+    with serving(folder) as server:
+        for echo in (True, False):
+            for choice in server.post("/v1/completions", body | {"echo": echo})["choices"]:
+                assert_tokens_stand_at_their_offsets(choice, absent=["<|im_start|>", " é"])
+                first_drawn = choice["logprobs"]["text_offset"][-20]
+                assert first_drawn == (len(prompt) if echo else 0)
+        shown = body | {"prompt": [1, 81], "echo": True, "skip_special_tokens": False}
+        for choice in server.post("/v1/completions", shown)["choices"]:
+            assert_tokens_stand_at_their_offsets(choice, absent=[])
+
+
+def test_plain_calls_of_the_sdk(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "a+b model")
+    (folder / "chat_template.jinja").write_text("{{ reasoning_effort }}{{ messages[0].content }}")
+    with serving(folder) as server, openai.OpenAI(base_url=f"{server.url}/v1", api_key="-") as sdk:
+        assert sdk.models.retrieve(str(folder)) == sdk.models.list().data[0]
+        with pytest.raises(openai.NotFoundError, match='"gpt" does not exist'):
+            sdk.models.retrieve("gpt")
+        reply = sdk.chat.completions.create(
+            model=str(folder),
+            messages=HELLO,
+            max_completion_tokens=1,
+            parallel_tool_calls=False,
+            reasoning_effort="low",
+            service_tier="flex",
+            extra_body={"return_token_ids": True},
+        )
+        prompt = server.post("/detokenize", {"tokens": reply.prompt_token_ids})["prompt"]
+        assert prompt == "lowHello"
+        twice = {"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "high"}}
+        assert "differs" in server.post("/tokenize", {"messages": HELLO} | twice, status=400)
 
 
 def test_tools_and_their_calls_reach_the_template_as_in_transformers(model, tmp_path):

@@ -168,6 +168,32 @@ TEST(OutputText, PassesOverStopsBeforeMinTokens) {
   EXPECT_THAT(stream.pieces, ElementsAre("a", "b", "", ""));
 }
 
+TEST(OutputText, StopsAtASpecialTokenThatItLeavesOut) {
+  const Stream stream({kB, kA, kBos, kB, kA}, {.stop = {"a<s>ba"}});
+  EXPECT_THAT(stream.pieces, ElementsAre("b", "", "", "", "", ""));
+  EXPECT_EQ(stream.stop, "a<s>ba");
+  EXPECT_THAT(Stream({kA, kBos, kA, kB}, {.stop = {"<s>b", "s"}}).pieces,
+              ElementsAre("a", "", "a", "b", ""));
+}
+
+RC_GTEST_PROP(OutputText, StopsAtTheSameTokenWithAndWithoutSpecialTokens, (bool include_stop)) {
+  const auto ids = *rc::gen::container<Ids>(rc::gen::element<TokenId>(kBos, kA, kB, kAb));
+  SamplingParams params{.include_stop_str_in_output = include_stop, .skip_special_tokens = false};
+  params.stop = {*rc::gen::element<std::string>("<s>", "ab<s>", "<s>ba", "a<s><s>a", "<s>a<s>b")};
+  const Stream shown(ids, params);
+  params.skip_special_tokens = true;
+  const Stream skipped(ids, params);
+  const auto text_of = [](const Stream& stream) {
+    std::string text;
+    for (const std::string& piece : stream.pieces) text += piece;
+    return text;
+  };
+  std::string expected = text_of(shown);
+  std::erase_if(expected, [](char letter) { return letter != 'a' && letter != 'b'; });
+  RC_ASSERT(skipped.pieces.size() == shown.pieces.size());
+  RC_ASSERT(text_of(skipped) == expected);
+}
+
 /// The slow way: decodes every prefix until one holds a stop string.
 std::string text_until_stop(const Ids& ids, const SamplingParams& params) {
   for (size_t count = 1; count <= ids.size(); ++count) {

@@ -36,8 +36,7 @@ server::Catalog batch_catalog(const Engine& engine) {
           .kv_cache_tokens = engine.plan().kv_cache_tokens,
           .takes_images = engine.plan().takes_images,
           .limits = {.max_logprobs = -1},
-          .tokenize = std::bind_front(&Engine::tokenize, &engine),
-          .default_params = std::bind_front(&Engine::default_params, &engine)};
+          .tokenize = std::bind_front(&Engine::tokenize, &engine)};
 }
 
 bool is_openai_key(std::string_view key) {
@@ -47,6 +46,9 @@ bool is_openai_key(std::string_view key) {
 Request read_openai_row(const Json& row, const RowDefaults& defaults, server::Catalog catalog) {
   const bool is_chat = is_chat_row(row);
   const auto parse = is_chat ? server::parse_chat_completion : server::parse_completion;
+  catalog.default_params = [&](bool /*is_chat*/, const SamplingParams& /*of_server*/) {
+    return defaults.params_for(is_chat);
+  };
   Json body = row["body"];
   if (!names_adapter(body["model"], catalog)) body.set("model", defaults.lora);
   if (is_chat && body["add_generation_prompt"].is_null()) {

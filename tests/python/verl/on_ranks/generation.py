@@ -139,7 +139,8 @@ def test_only_the_first_rank_gives_arguments_and_they_may_be_arrays(engine):
 
 def test_stop_tokens(engine):
     first = tokens(engine)[0]
-    ends = [{"stop_token_ids": {first}}, {"logit_bias": {EOS: 99}, "ignore_eos": False}]
+    ends = [{"stop_token_ids": {first}}, {"logit_bias": {EOS: 99}}]
+    ends = [end | {"ignore_eos": False} for end in ends]
     for params, matched in zip(ends, (first, EOS), strict=True):
         reply = engine.generate(input_ids=PROMPT, sampling_params=GREEDY | params)
         assert reply["meta_info"]["finish_reason"] == {"type": "stop", "matched": matched}
@@ -189,6 +190,24 @@ def test_banned_tokens(engine, model):
     name = "DisallowedTokensLogitsProcessor"
     output = tokens(engine, processor=name, custom_params={"token_ids": banned})
     assert output[0] == next_best and not set(output) & set(banned)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_logprobs_come_after_a_processor(engine, model, temperature):
+    logits = logits_of(model, PROMPT)[-1]
+    banned = logits.topk(5).indices.tolist()
+    params = {"temperature": temperature, "max_new_tokens": 1}
+    reply = engine.generate(
+        input_ids=PROMPT,
+        sampling_params=params | {"custom_params": {"token_ids": banned}},
+        custom_logit_processor="DisallowedTokensLogitsProcessor",
+        return_logprob=True,
+        token_ids_logprob=banned[:1],
+    )
+    logits[banned] = -torch.inf
+    expected = (logits / (temperature or 1)).log_softmax(-1)
+    assert reply["meta_info"]["output_token_logprobs"] == triples(expected, reply["output_ids"])
+    assert reply["meta_info"]["output_token_ids_logprobs"] == [[(-torch.inf, banned[0], None)]]
 
 
 def test_a_thinking_budget(worded, tokenizer):
