@@ -104,7 +104,7 @@ std::vector<TokenId> parse_token_ids(const Json& list) {
 std::map<TokenId, double> parse_logit_bias(const Json& object) {
   std::map<TokenId, double> biases;
   for (const auto& [token, bias] : object.as_object()) {
-    biases[parse_number<TokenId>(token)] = bias == Json("-inf") ? -HUGE_VAL : bias.as_double();
+    biases[parse_number<TokenId>(token)] = bias == Json("-inf") ? -HUGE_VAL : bias.nearest_double();
   }
   return biases;
 }

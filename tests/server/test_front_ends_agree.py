@@ -172,7 +172,7 @@ def test_random_fields_give_one_sample(everywhere):
         "repetition_penalty": [0.5, 2],
         "presence_penalty": [-2, 1.5],
         "frequency_penalty": [-2, 0.1],
-        "logit_bias": [{}, {str(A): 9, str(IM_END): 9}],
+        "logit_bias": [{}, {str(A): 9, str(IM_END): 9}, {str(A): 9, "7": -float("inf")}],
         "include_stop_str_in_output": [True, False, None],
         "skip_special_tokens": [True, False],
     }
