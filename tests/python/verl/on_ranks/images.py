@@ -38,7 +38,7 @@ def test_each_shape_gives_the_bits_of_one_rank_from_disk(engine):
     assert bits(engine, TWO, [WIDE, TALL]) == bits(engine, TWO, [[WIDE, TALL]]) == [both]
     assert bits(engine, [ONE, ONE], data_url(TALL)) == [tall, tall]
     assert bits(engine, [ONE, "?"], [[{"url": data_url(WIDE)}], []]) == [wide, text]
-    with pytest.raises(InvalidArgument, match="image_data has 1 items for 2 prompts"):
+    with pytest.raises(InvalidArgument, match="image_data: there are 1 items for 2 prompts"):
         bits(engine, [ONE, ONE], [WIDE])
 
 
