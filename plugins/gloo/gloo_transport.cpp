@@ -2,17 +2,15 @@
 // not used, since the order of their sums depends on the size of the message.
 
 #include <fcntl.h>
-#include <gloo/transport/context.h>
-#include <gloo/transport/tcp/device.h>
 #include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <pthread.h>
+#include <sys/eventfd.h>
 #include <sys/ioctl.h>
 
 #include <csignal>
 #include <deque>
-#include <filesystem>
 #include <future>
 #include <list>
 #include <map>
@@ -20,68 +18,43 @@
 #include <stdexcept>
 #include <thread>
 
+#include "adopted_pair.h"
 #include "lockstep/plugin/plugin.h"
 
 namespace {
 
 using namespace std::chrono_literals;
+using namespace lockstep::gloo_plugin;
 using gloo::transport::UnboundBuffer;
+namespace tcp = gloo::transport::tcp;
 
 /// The library keeps the deadlines, and a timeout inside Gloo would close every connection.
 constexpr std::chrono::milliseconds kForever = 24h * 365 * 30;
 
-/// The bytes of a Gloo address begin with a sockaddr.
-bool has_address(int socket, decltype(&::accept) query, std::string_view address) {
-  sockaddr_storage found{};
-  socklen_t length = sizeof found;
-  if (query(socket, reinterpret_cast<sockaddr*>(&found), &length) != 0) return false;
-  const bool is_ip = found.ss_family == AF_INET || found.ss_family == AF_INET6;
-  return is_ip && address.starts_with({reinterpret_cast<const char*>(&found), length});
-}
-
-std::string address_of(const gloo::transport::Pair& pair) {
-  const std::vector<char> bytes = pair.address().bytes();
-  return {bytes.begin(), bytes.end()};
-}
-
-/// A second handle on a pair's socket. Gloo doesn't give that out, leaves it open across exec, and
-/// closes it without regard for what is still on its way.
+/// A second handle on a pair's socket, which Gloo closes without regard for what is still on its
+/// way.
 class PairSocket {
  public:
-  /// An empty `remote` stands for any address.
-  PairSocket(std::string_view local, std::string_view remote) {
-    std::error_code ignored;
-    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
-      const int socket = std::stoi(entry.path().filename());
-      if (!has_address(socket, &::getsockname, local)) continue;
-      if (!remote.empty() && !has_address(socket, &::getpeername, remote)) continue;
-      ::fcntl(socket, F_SETFD, FD_CLOEXEC);
-      socket_ = ::fcntl(socket, F_DUPFD_CLOEXEC, 0);
-      return;
-    }
-  }
+  explicit PairSocket(const Descriptor& socket)
+      : socket_(::fcntl(socket.get(), F_DUPFD_CLOEXEC, 0), "dup") {}
   PairSocket(const PairSocket&) = delete;
   PairSocket& operator=(const PairSocket&) = delete;
 
-  ~PairSocket() {
-    if (socket_ < 0) return;
-    // This reaches the peer even if a forked child still holds the socket.
-    ::shutdown(socket_, SHUT_WR);
-    ::close(socket_);
-  }
+  // This reaches the peer even if a forked child still holds the socket.
+  ~PairSocket() { ::shutdown(socket_.get(), SHUT_WR); }
 
   /// Whatever the peer sends to a closed socket resets the connection and drops these.
   bool has_unsent_bytes() const {
     tcp_info info{};
     socklen_t length = sizeof info;
-    ::getsockopt(socket_, IPPROTO_TCP, TCP_INFO, &info, &length);
+    ::getsockopt(socket_.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
     int bytes = 0;
-    return info.tcpi_state == TCP_ESTABLISHED && ::ioctl(socket_, SIOCOUTQNSD, &bytes) == 0 &&
+    return info.tcpi_state == TCP_ESTABLISHED && ::ioctl(socket_.get(), SIOCOUTQNSD, &bytes) == 0 &&
            bytes > 0;
   }
 
  private:
-  int socket_ = -1;
+  Descriptor socket_;
 };
 
 /// Gloo writes to its sockets from the calling thread too, and without MSG_NOSIGNAL.
@@ -107,17 +80,17 @@ class NoSigpipe {
 
 /// Gloo's I/O thread inherits its signal mask and scheduling policy from the thread that makes the
 /// device. As a batch thread it doesn't preempt the caller, whose lock it would only spin on.
-std::shared_ptr<gloo::transport::Device> create_device(const std::string& address) {
-  const auto create = [&] {
+std::shared_ptr<tcp::Device> create_device() {
+  const auto create = [] {
     sigset_t all;
     ::sigfillset(&all);
     ::pthread_sigmask(SIG_SETMASK, &all, nullptr);
     const sched_param priority{};
     ::pthread_setschedparam(::pthread_self(), SCHED_BATCH, &priority);
     ::pthread_setname_np(::pthread_self(), "lockstep-gloo");
-    gloo::transport::tcp::attr attributes;
-    attributes.hostname = address;
-    return gloo::transport::tcp::CreateDevice(attributes);
+    tcp::attr attributes;
+    attributes.hostname = "127.0.0.1";  // It makes no connection itself; see adopt_pair().
+    return std::static_pointer_cast<tcp::Device>(tcp::CreateDevice(attributes));
   };
   return std::async(std::launch::async, create).get();
 }
@@ -125,7 +98,10 @@ std::shared_ptr<gloo::transport::Device> create_device(const std::string& addres
 class GlooTransport final : public lockstep::Transport {
  public:
   explicit GlooTransport(const lockstep::TransportRequest& request)
-      : context_(create_device(request.address)->createContext(request.rank, request.size)) {
+      : address_(request.address),
+        device_(create_device()),
+        context_(std::static_pointer_cast<tcp::Context>(
+            device_->createContext(request.rank, request.size))) {
     context_->setTimeout(0ms);  // None.
   }
 
@@ -140,18 +116,17 @@ class GlooTransport final : public lockstep::Transport {
     for (int peer = 0; peer < context_->size; ++peer) context_->getPair(peer).reset();
   }
 
+  // The higher rank of a pair calls the lower.
   std::string listen(int peer) override {
-    const gloo::transport::Pair& pair = *context_->createPair(peer);
-    listening_[peer] = pair.address().str();
-    return address_of(pair);
+    if (peer < context_->rank) return {};
+    return listeners_.try_emplace(peer, address_).first->second.invitation();
   }
 
-  void connect(int peer, std::string_view address) override {
-    gloo::transport::Pair& pair = *context_->getPair(peer);
-    block([&] { pair.connect({address.begin(), address.end()}); }, [&] { pair.close(); });
-    // Gloo chooses which end calls the other.
-    const bool was_called = pair.address().str() == listening_.at(peer);
-    sockets_.emplace_back(address_of(pair), was_called ? "" : address);
+  void connect(int peer, std::string_view invitation) override {
+    Descriptor socket = peer < context_->rank ? call(invitation, cancel_)
+                                              : listeners_.extract(peer).mapped().accept(cancel_);
+    sockets_.emplace_back(socket);
+    adopt_pair(*context_, *device_, peer, std::move(socket));
   }
 
   void start_send(int peer, int tag, std::span<const std::byte> message) override {
@@ -186,6 +161,7 @@ class GlooTransport final : public lockstep::Transport {
   void abort() noexcept override {
     const std::lock_guard lock(mutex_);
     aborted_ = true;
+    ::eventfd_write(cancel_.get(), 1);
     if (unblock_) unblock_();
   }
 
@@ -212,8 +188,11 @@ class GlooTransport final : public lockstep::Transport {
     return !aborted_;
   }
 
-  std::shared_ptr<gloo::transport::Context> context_;
-  std::map<int, std::string> listening_;
+  std::string address_;
+  std::shared_ptr<tcp::Device> device_;
+  std::shared_ptr<tcp::Context> context_;
+  std::map<int, Listener> listeners_;
+  Descriptor cancel_{::eventfd(0, EFD_CLOEXEC), "eventfd"};
   std::list<PairSocket> sockets_;
   /// By peer and tag.
   std::map<std::pair<int, int>, Pending> sends_;
