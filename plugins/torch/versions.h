@@ -47,11 +47,14 @@ class Store {
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 namespace lockstep::aten {
 using ProcessGroupNccl = c10d::ProcessGroupNCCL;
-}
+/// Whether to give it communicators that never block. This one has run only with those that do.
+inline constexpr bool kNcclCanPoll = false;
+}  // namespace lockstep::aten
 #else  // By 2.16 a rewrite has taken its place.
 #include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
 namespace lockstep::aten {
 using ProcessGroupNccl = c10d::nccl2::ProcessGroupNCCL;
-}
+inline constexpr bool kNcclCanPoll = true;
+}  // namespace lockstep::aten
 #endif
 #endif

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ from support import cli
 from support.llm import finish, ranks, run
 from support.paths import BIN
 from support.platforms import assert_close, rollouts, rollouts_of, start
+from support.processes import children, running, wait_until
 from support.ranks import free_port
 from support.threads import on_two_threads
 
@@ -93,6 +95,27 @@ def test_a_member_that_never_calls_ends_the_wait_at_the_timeout():
         with group, pytest.raises(CommError, match=r"all_reduce #1.*Timed out"):
             group.all_reduce(torch.ones(1))
         idle.result().destroy()
+
+
+@pytest.mark.parametrize(
+    ("fault", "timeout", "cause"),
+    [
+        (signal.SIGKILL, 300, "died of SIGKILL"),
+        (signal.SIGSTOP, 8, "is stopped or cut off"),
+        pytest.param(signal.SIGCONT, 8, "have not connected within 8 s", marks=pytest.mark.long),
+    ],
+)
+def test_no_rank_stays_in_a_vendors_set_up(tiny, tmp_path, fault, timeout, cause):
+    (log := tmp_path / "stuck").touch()
+    flags = ["-m", tiny("qwen2"), "--platform", "torch:mock", "--tp", 2, "--timeout", timeout]
+    words = cli.command("generate", *flags, "-i", "-")
+    with running(words, {"LOCKSTEP_MOCK_STUCK": str(log)}) as driver:
+        wait_until(lambda: len(log.read_text().split()) == 2)
+        [worker] = children(driver.pid)
+        os.kill(worker, fault)
+        errors = driver.communicate("", timeout=60)[1]
+    assert driver.returncode == 3 and cause in errors, errors
+    assert fault == signal.SIGCONT or f"rank 1 (pid {worker}" in errors
 
 
 DEVICE_OF_RANK = """

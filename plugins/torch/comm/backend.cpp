@@ -152,10 +152,14 @@ class TorchBackend final : public Backend {
  private:
   Watchdog& link() {
     if (watchdog_) return *watchdog_;
-    ProcessGroup group =
-        request_.name == kGloo ? connect_gloo(request_) : vendor().connect(request_, accelerator_);
+    const auto connect = [request = request_, accelerator = accelerator_] {
+      const bool is_vendors = request.name == vendor().backend && vendor().connect != nullptr;
+      return accelerator.run([&] {
+        return is_vendors ? vendor().connect(request, accelerator) : connect_gloo(request);
+      });
+    };
     const std::lock_guard lock(mutex_);
-    return watchdog_.emplace(std::move(group), request_.timeout);
+    return watchdog_.emplace(connect, request_.timeout);
   }
 
   // A copy to the host waits for the stream, which an abort lets go on with wrong results.

@@ -24,7 +24,7 @@ ProcessGroup connect_gloo(const BackendRequest& request);
 /// The job's store, as c10d wants it.
 c10::intrusive_ptr<c10d::Store> adapt_store(const BackendRequest& request);
 
-/// For c10d, whose own watchdog would end the process. Ours comes first.
+/// For c10d's own watchdog. Ours comes first, and can tell who is to blame.
 inline std::chrono::milliseconds lenient_timeout(const BackendRequest& request) {
   return std::chrono::ceil<std::chrono::milliseconds>(2 * request.timeout);
 }

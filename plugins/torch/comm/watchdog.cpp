@@ -12,8 +12,22 @@ using namespace std::chrono_literals;
 
 class Watchdog::State {
  public:
-  State(ProcessGroup own_group, std::chrono::duration<double> timeout)
-      : group(std::move(own_group)), device(group.device), timeout_(timeout) {}
+  explicit State(std::chrono::duration<double> timeout) : timeout_(timeout) {}
+
+  // It outlasts the library's own wait for a stopped rank, which ends with that rank's name.
+  void await_connection() {
+    std::unique_lock lock(mutex_);
+    if (is_connected_) return;
+    const std::chrono::duration<double> patience = std::min(1.25 * timeout_, kLongestWait);
+    if (!changed_.wait_for(lock, patience, [&] { return is_connected_ || failure_; }))
+      failure_ = c10::str("the members have not connected within ", timeout_.count(), " s");
+    if (failure_) throw CommError(*failure_);
+  }
+
+  bool may_be_stuck() {
+    const std::lock_guard lock(mutex_);
+    return !is_connected_ || (device.is_cpu() && failure_);
+  }
 
   // A device runs its calls in order, so the latest stands for those before it.
   void hand_over(Work work) {
@@ -41,8 +55,9 @@ class Watchdog::State {
   }
 
   // The thread's work. The group stays until its owner has closed it.
-  void watch() {
+  void watch(const Connect& connect) {
     attempt([&] {
+      adopt(connect());
       const c10::DeviceGuard current(device);
       while (const Work work = next()) device.is_cpu() ? void(work->wait()) : poll(*work);
       if (!failure()) group.backend->shutdown();
@@ -56,10 +71,21 @@ class Watchdog::State {
     group = {};
   }
 
+  // For others once they have awaited the connection.
   ProcessGroup group;
-  const at::Device device;
+  at::Device device = at::kCPU;
 
  private:
+  static constexpr std::chrono::duration<double> kLongestWait{1e9};  // Clocks overflow.
+
+  void adopt(ProcessGroup connected) {
+    const std::lock_guard lock(mutex_);
+    group = std::move(connected);
+    device = group.device;
+    is_connected_ = true;
+    changed_.notify_all();
+  }
+
   void attempt(const std::function<void()>& action) {
     try {
       action();
@@ -96,25 +122,30 @@ class Watchdog::State {
   std::mutex mutex_;
   std::condition_variable changed_;
   Work latest_;
+  bool is_connected_ = false;
   bool is_busy_ = false;
   bool is_closed_ = false;
   std::optional<std::string> failure_;
 };
 
-Watchdog::Watchdog(ProcessGroup group, std::chrono::duration<double> timeout)
-    : state_(std::make_shared<State>(std::move(group), timeout)) {
-  std::packaged_task<void()> watch([state = state_] { state->watch(); });
+Watchdog::Watchdog(Connect connect, std::chrono::duration<double> timeout)
+    : state_(std::make_shared<State>(timeout)) {
+  std::packaged_task<void()> watch(
+      [state = state_, connect = std::move(connect)] { state->watch(connect); });
   ended_ = watch.get_future();
   std::thread(std::move(watch)).detach();
 }
 
 Watchdog::~Watchdog() {
-  const bool may_be_stuck = device().is_cpu() && state_->failure();
+  const bool may_be_stuck = state_->may_be_stuck();
   state_->close();
   ended_.wait_for(may_be_stuck ? 200ms : 10'000ms);
 }
 
-const at::Device& Watchdog::device() const { return state_->device; }
+const at::Device& Watchdog::device() const {
+  state_->await_connection();
+  return state_->device;
+}
 
 void Watchdog::run(const std::function<Work(c10d::Backend&)>& start) {
   check();
@@ -125,6 +156,7 @@ void Watchdog::run(const std::function<Work(c10d::Backend&)>& start) {
 }
 
 void Watchdog::check() const {
+  state_->await_connection();
   if (state_->group.has_failed()) state_->fail("the communicator has failed");
   if (const std::optional<std::string> cause = state_->failure()) throw CommError(*cause);
 }

@@ -9,13 +9,18 @@ namespace lockstep::aten {
 
 /// Owns a process group, and makes sure that no wait for it outlasts the timeout or an abort.
 ///
-/// Nothing ends a wait in Gloo, and a device's stream only goes on once the group is aborted, which
-/// blocks. So a thread does both, and destroys the group. If it is stuck, it is left behind.
+/// Nothing ends a vendor's set-up or a wait in Gloo, and a device's stream only goes on once the
+/// group is aborted, which blocks. So a thread does all three, and destroys the group. If it is
+/// stuck, it is left behind.
 class Watchdog {
  public:
   using Work = c10::intrusive_ptr<c10d::Work>;
 
-  Watchdog(ProcessGroup group, std::chrono::duration<double> timeout);
+  using Connect = std::function<ProcessGroup()>;
+
+  /// Returns at once, so that abort() can end the wait for `connect`, which the other methods make.
+  /// `connect` may outlive this object.
+  Watchdog(Connect connect, std::chrono::duration<double> timeout);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
