@@ -60,11 +60,26 @@ is_configured() {
     grep -qsxF "CMAKE_HOME_DIRECTORY:INTERNAL=$root" "$build/CMakeCache.txt"
 }
 
+# What decides which plugins are built. CMake does not look for them again by itself.
+optional_tools() {
+  command -v nvcc || true
+  echo "${CUDAToolkit_ROOT-}:${CUDA_PATH-}:${CMAKE_PREFIX_PATH-}"
+  realpath -eq /usr/local/cuda/bin/nvcc /usr/{,local/,local/cuda/}include/{gloo/config.h,nccl.h} || true
+}
+
+# Keeps the folder's preset and settings.
+notice_new_tools() {
+  ! optional_tools | cmp -s - "$build/optional-tools.txt" || return 0
+  cmake "$build" --log-level=WARNING >/dev/null
+  optional_tools >"$build/optional-tools.txt"
+}
+
 # configure PRESET [CMAKE_ARGUMENT...]
 configure() {
   local fresh=()
   is_configured || fresh=(--fresh)
   cmake -S "$root" -B "$build" --preset "$1" --log-level=WARNING "${fresh[@]}" "${@:2}"
+  optional_tools >"$build/optional-tools.txt"
 }
 
 # build_targets TARGET...: prints nothing if they are up to date.
@@ -76,6 +91,7 @@ build_targets() {
 
 build_cli() {
   is_configured || configure release
+  notice_new_tools
   build_targets lockstep_program
 }
 

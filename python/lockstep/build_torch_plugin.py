@@ -41,7 +41,9 @@ def _cuda_include_folders(torch: Path) -> list[Path]:
     folders += [packages / "triton/backends/nvidia/include", Path(sys.prefix) / "include"]
     for header in ("cuda_runtime.h", "crt/host_defines.h", "nccl.h"):
         if _first_with(header, [*folders, Path("/usr/include")]) is None:
-            raise BuildError(f"this torch is a CUDA build, but {header} is missing; set CUDA_HOME")
+            # NCCL is no part of the toolkit.
+            remedy = "install NCCL's headers" if header == "nccl.h" else "set CUDA_HOME"
+            raise BuildError(f"this torch is a CUDA build, but {header} is missing; {remedy}")
     return [folder for folder in folders if folder.is_dir()]
 
 

@@ -1,6 +1,6 @@
 #include "nvidia/nvidia.h"
 
-#if __has_include(<nccl.h>)
+#ifdef LOCKSTEP_HAS_NCCL
 #include <nccl.h>
 
 #include <atomic>
