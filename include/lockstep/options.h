@@ -46,6 +46,7 @@ struct Rendezvous {
   int process = 0;
   int processes = 1;
   std::string prefix;  ///< Keeps apart the jobs that use one store.
+  std::string secret;  ///< As in comm::WorldOptions.
 };
 
 /// See docs/cli.md, where most are flags. Of these only model, dtype, quantization, load_format,

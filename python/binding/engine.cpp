@@ -146,8 +146,8 @@ void bind_options(nb::module_& module) {
       .value("KEEP", RunningRequests::kKeep);
 
   nb::class_<Rendezvous>(module, "Rendezvous")
-      .def(nb::init<std::string, int, int, int, std::string>(), "host"_a, "port"_a, "process"_a,
-           "processes"_a, "prefix"_a = "");
+      .def(nb::init<std::string, int, int, int, std::string, std::string>(), "host"_a, "port"_a,
+           "process"_a, "processes"_a, "prefix"_a = "", "secret"_a = "");
 
   using O = EngineOptions;
   nb::class_<O>(module, "EngineOptions")

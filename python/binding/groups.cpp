@@ -115,11 +115,11 @@ GroupMember make_stateless_group(const comm::WorldOptions& world_options,
 void bind_store(nb::module_& module) {
   using Server = Owned<std::optional<comm::StoreServer>>;
   nb::class_<Server>(module, "StoreServer")
-      .def(nb::new_([](const std::string& host, int port) {
-             return Server(
-                 std::make_shared<std::optional<comm::StoreServer>>(std::in_place, host, port));
+      .def(nb::new_([](const std::string& host, int port, const std::string& secret) {
+             return Server(std::make_shared<std::optional<comm::StoreServer>>(std::in_place, host,
+                                                                              port, secret));
            }),
-           "host"_a = "127.0.0.1", "port"_a = 0)
+           "host"_a = "127.0.0.1", "port"_a = 0, "secret"_a = "")
       .def_prop_ro("port",
                    [](const Server& self) {
                      if (!*self) fail<InvalidArgument>("the store is closed");
@@ -142,12 +142,14 @@ void bind_world(nb::module_& module) {
           "timeout", [](const WorldOptions& self) { return self.timeout.count(); },
           [](WorldOptions& self, double seconds) { self.timeout = comm::Seconds(seconds); })
       .def_rw("prefix", &WorldOptions::prefix)
+      .def_rw("secret", &WorldOptions::secret)
       .def_rw("serve_store", &WorldOptions::serve_store);
 
   nb::class_<comm::Launch>(module, "Launch")
       .def_ro("launcher", &comm::Launch::launcher)
       .def_ro("local_rank", &comm::Launch::local_rank)
       .def_ro("local_size", &comm::Launch::local_size)
+      .def_ro("tells_local_size", &comm::Launch::tells_local_size)
       .def_prop_ro("world", [](const comm::Launch& self) { return self.world; });
   module.def("read_launch_environment", comm::read_launch_environment);
 

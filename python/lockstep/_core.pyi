@@ -71,7 +71,7 @@ class ReduceOp(enum.Enum):
 
 @final
 class StoreServer:
-    def __init__(self, host: str = "127.0.0.1", port: int = 0) -> None: ...
+    def __init__(self, host: str = "127.0.0.1", port: int = 0, secret: str = "") -> None: ...
     @property
     def port(self) -> int: ...
     def close(self) -> None: ...
@@ -85,6 +85,7 @@ class WorldOptions:
     size: int
     timeout: float
     prefix: str
+    secret: str
     serve_store: bool
 
 @final
@@ -95,6 +96,8 @@ class Launch:
     def local_rank(self) -> int: ...
     @property
     def local_size(self) -> int: ...
+    @property
+    def tells_local_size(self) -> bool: ...
     @property
     def world(self) -> WorldOptions: ...
 
@@ -397,7 +400,7 @@ class LoadFormat(enum.Enum):
 @final
 class Rendezvous:
     def __init__(
-        self, host: str, port: int, process: int, processes: int, prefix: str = ""
+        self, host: str, port: int, process: int, processes: int, prefix: str = "", secret: str = ""
     ) -> None: ...
 
 @final

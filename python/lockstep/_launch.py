@@ -15,11 +15,6 @@ T = TypeVar("T")
 _FOLLOWER_GRACE_SECONDS = 5
 
 
-def attempt() -> str:
-    """For a store prefix. torchrun's store keeps its keys when it restarts the processes."""
-    return "attempt-" + os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-
-
 def required_variable(name: str) -> str:
     if not (value := os.environ.get(name)):
         raise _core.InvalidArgument(f"{name} is not set; every rank needs it")
@@ -50,7 +45,7 @@ def data_parallel_options(data_parallel_size: object) -> dict[str, Any]:
         port=number_variable("VLLM_DP_MASTER_PORT", 1, 65535),
         process=number_variable("VLLM_DP_RANK", 0, size - 1),
         processes=size,
-        prefix=f"{attempt()}/replicas",
+        prefix="replicas",
     )
     return {"data_parallel_size": size, "rendezvous": rendezvous}
 

@@ -40,8 +40,10 @@ def _start_engine(peers: Peers, nnodes: int, keywords: Mapping[str, Any]) -> _co
     shares = [share for share in peers.agree("VerlEngine", prepare) if share is not None]
     options.gpu_memory_utilization = min(shares, default=None)
     if len(peers.ranks) > 1:
-        host, port = peers.meeting.host, peers.meeting.port
-        options.rendezvous = _core.Rendezvous(host, port, peers.index, len(peers.ranks), "engine")
+        meeting = peers.meeting
+        options.rendezvous = _core.Rendezvous(
+            meeting.host, meeting.port, peers.index, len(peers.ranks), "engine", meeting.secret
+        )
     return _core.Engine(options)
 
 

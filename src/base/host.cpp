@@ -1,6 +1,7 @@
 #include "base/host.h"
 
 #include <sched.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/env.h"
 #include "base/hash.h"
 #include "base/range.h"
 
@@ -58,7 +60,10 @@ std::optional<int64_t> cpu_quota(const fs::path& folder) {
 
 std::optional<int64_t> memory_headroom(const fs::path& folder) {
   const bool is_v1 = fs::exists(folder / "memory.limit_in_bytes");
-  const auto limit = read_number(folder / (is_v1 ? "memory.limit_in_bytes" : "memory.max"));
+  auto limit = read_number(folder / (is_v1 ? "memory.limit_in_bytes" : "memory.max"));
+  // Past this one the kernel throttles the job.
+  if (const auto high = read_number(folder / "memory.high"))
+    limit = std::min(*high, limit.value_or(*high));
   if (!limit) return std::nullopt;
   int64_t used =
       read_number(folder / (is_v1 ? "memory.usage_in_bytes" : "memory.current")).value_or(0);
@@ -87,8 +92,29 @@ uint64_t affinity_hash() {
   return hash_bytes({reinterpret_cast<const char*>(&mask), sizeof mask}).low;
 }
 
+std::vector<uint64_t> usable_devices(std::string_view stem) {
+  std::vector<uint64_t> numbers;
+  std::error_code missing;
+  const fs::path folder = env("LOCKSTEP_DEV_DIR").value_or("/dev");
+  for (const fs::path& file : fs::directory_iterator(folder, missing)) {
+    const std::string name = file.filename();
+    if (!name.starts_with(stem) || name.find_first_of("0123456789") != stem.size()) continue;
+    // Like open(), access() asks the cgroup, but it does not wake the device.
+    struct stat status{};
+    if (::access(file.c_str(), R_OK | W_OK) == 0 && ::stat(file.c_str(), &status) == 0) {
+      numbers.push_back(status.st_rdev);
+    }
+  }
+  return numbers;
+}
+
 uint64_t visible_devices_hash() {
-  uint64_t sum = 0;  // The order of the variables doesn't count.
+  uint64_t sum = 0;  // The order of the devices and variables doesn't count.
+  // Slurm confines each task to its own GPUs, and then numbers those from 0 in every task.
+  for (const char* stem : {"nvidia", "davinci"}) {
+    for (const uint64_t number : usable_devices(stem))
+      sum += hash_bytes(std::to_string(number)).low;
+  }
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view assignment = *entry;
     if (assignment.substr(0, assignment.find('=')).ends_with("_VISIBLE_DEVICES"))

@@ -175,6 +175,23 @@ Fd connect_local(const std::string& name) { return open_local(name, &::connect);
 
 bool is_local(const Fd& socket) { return get_option(socket, SO_DOMAIN) == AF_UNIX; }
 
+bool is_own_user(const Fd& socket) {
+  ucred peer{};
+  socklen_t length = sizeof peer;
+  return is_local(socket) &&
+         ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
+         peer.uid == ::geteuid();
+}
+
+bool is_own_host(const Fd& socket) {
+  try {
+    const std::string peer = address_of(socket, &::getpeername).host;
+    return peer == local_address(socket).host || peer == "127.0.0.1" || peer == "::ffff:127.0.0.1";
+  } catch (const CommError&) {
+    return false;  // It has hung up already.
+  }
+}
+
 Fd accept_from(const Fd& listener) {
   Fd socket(::accept4(listener.get(), nullptr, nullptr, kSocketFlags));
   if (!socket && (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS)) {

@@ -62,6 +62,11 @@ Fd listen_local(const std::string& name);
 Fd connect_local(const std::string& name);
 bool is_local(const Fd& socket);
 
+/// Whether the other end is a process of this user, which only a Unix socket can tell.
+bool is_own_user(const Fd& socket);
+/// Whether the other end of a TCP connection is on this host.
+bool is_own_host(const Fd& socket);
+
 /// Empty if no connection waits. Throws if descriptors have run out.
 Fd accept_from(const Fd& listener);
 

@@ -8,7 +8,9 @@ lockstep_module(comm
     fabric.cpp
     group.cpp
     group_bytes.cpp
+    handshake.cpp
     host_backend.cpp
+    job_secret.cpp
     lane.cpp
     launch.cpp
     lease.cpp
@@ -26,4 +28,5 @@ lockstep_module(comm
     watcher.cpp
     world.cpp
   DEPENDS lockstep_tensor)
+target_link_libraries(lockstep_comm PRIVATE OpenSSL::Crypto)
 lockstep_shared_library(comm FILE lockstep_comm MODULES tensor comm)

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/plugins.h"
 #include "comm/host_backend.h"
+#include "comm/job_secret.h"
 #include "comm/setup.h"
 #include "comm/world.h"
 

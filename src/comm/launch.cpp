@@ -59,10 +59,10 @@ std::optional<int> slurm_tasks_on_node() {
                         require("SLURM_NODEID"));
 }
 
-int local_size(const Launcher& launcher, const Launch& launch) {
-  const int least = launch.local_rank + 1;
-  if (launcher.local_size == nullptr) return slurm_tasks_on_node().value_or(least);
-  return env(launcher.local_size) ? number(launcher.local_size, least, launch.world.size) : least;
+std::optional<int> local_size(const Launcher& launcher, const Launch& launch) {
+  if (launcher.local_size == nullptr) return slurm_tasks_on_node();
+  if (!env(launcher.local_size)) return std::nullopt;
+  return number(launcher.local_size, launch.local_rank + 1, launch.world.size);
 }
 
 Launch read(const Launcher& launcher) {
@@ -71,7 +71,9 @@ Launch read(const Launcher& launcher) {
   world.size = number(launcher.size, 1, INT_MAX);
   world.rank = number(launcher.rank, 0, world.size - 1);
   if (env(launcher.local_rank)) launch.local_rank = number(launcher.local_rank, 0, world.size - 1);
-  launch.local_size = local_size(launcher, launch);
+  const std::optional<int> told = local_size(launcher, launch);
+  launch.local_size = told.value_or(world.size);
+  launch.tells_local_size = told.has_value();
 
   if (!env("MASTER_ADDR") || !env("MASTER_PORT")) {
     fail<InvalidArgument>(
@@ -81,8 +83,9 @@ Launch read(const Launcher& launcher) {
   world.host = require("MASTER_ADDR");
   world.port = number("MASTER_PORT", 1, 65535);
   world.serve_store = env("TORCHELASTIC_USE_AGENT_STORE") != "True";
-  // The agent's store keeps its keys when it restarts the ranks.
-  world.prefix = "attempt-" + env("TORCHELASTIC_RESTART_COUNT").value_or("0");
+  // Each of torchrun's agents counts restarts for itself, so no such count can go into the prefix.
+  // The rendezvous tells one attempt from another.
+  world.prefix = "launched";
   return launch;
 }
 

@@ -5,8 +5,9 @@
 
 namespace lockstep::comm {
 
+void wire_fields(auto& archive, Challenge& m) { archive(m.nonce); }
 void wire_fields(auto& archive, Hello& m) {
-  archive(m.token, m.rank, m.size, m.pid, m.host, m.timeout_seconds, m.visible_devices);
+  archive(m.token, m.rank, m.size, m.pid, m.host, m.timeout_seconds, m.visible_devices, m.proof);
 }
 void wire_fields(auto& archive, Stall& m) { archive(m.call, m.awaited); }
 void wire_fields(auto& archive, Heartbeat& m) { archive(m.stall); }
@@ -37,9 +38,9 @@ void Link::flush() {
   }
 }
 
-std::optional<Control> Link::receive() {
+std::optional<Control> Link::receive(size_t max_bytes) {
   while (true) {
-    if (std::optional<Control> message = parse_frame()) return message;
+    if (std::optional<Control> message = parse_frame(max_bytes)) return message;
     net::Received received = net::receive_some(socket_, input_);
     closed_by_peer_ = closed_by_peer_ || received.closed;
     if (received.count == 0) return std::nullopt;
@@ -47,13 +48,12 @@ std::optional<Control> Link::receive() {
   }
 }
 
-std::optional<Control> Link::parse_frame() {
+std::optional<Control> Link::parse_frame(size_t max_bytes) {
   constexpr size_t kPrefix = sizeof(uint64_t);
-  constexpr size_t kMaxFrameBytes = size_t{4} << 20;
   const std::string_view bytes = input_;
   if (bytes.size() < kPrefix) return std::nullopt;
   const auto length = wire::decode<uint64_t>(bytes.substr(0, kPrefix));
-  if (length > kMaxFrameBytes) fail("a control message claims to be {} bytes long", length);
+  if (length > max_bytes) fail("a control message claims to be {} bytes long", length);
   if (bytes.size() < kPrefix + length) return std::nullopt;
 
   auto message = wire::decode<Control>(bytes.substr(kPrefix, length));

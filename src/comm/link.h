@@ -10,9 +10,14 @@
 
 namespace lockstep::comm {
 
-/// The first message in each direction.
+/// The first message in each direction. See Handshake.
+struct Challenge {
+  std::string nonce;
+};
+
+/// The second.
 struct Hello {
-  /// From the card of the rank that accepts, which only members of the job have read.
+  /// From the card of the rank that accepts. It is new in each attempt to meet.
   uint64_t token = 0;
   int rank = 0;
   int size = 0;
@@ -20,6 +25,7 @@ struct Hello {
   std::string host;
   double timeout_seconds = 0;
   uint64_t visible_devices = 0;
+  std::string proof;
 };
 
 /// Where a rank has been waiting for a while.
@@ -56,11 +62,13 @@ struct Closed {
   uint64_t progress = 0;
 };
 
-using Control = std::variant<Hello, Heartbeat, Failure, Goodbye, Parcel, Closed>;
+using Control = std::variant<Challenge, Hello, Heartbeat, Failure, Goodbye, Parcel, Closed>;
 
 /// A control connection between two ranks. It never blocks.
 class Link {
  public:
+  static constexpr size_t kMaxMessageBytes = size_t{4} << 20;
+
   Link() = default;
   explicit Link(Fd socket) : socket_(std::move(socket)) {}
 
@@ -71,8 +79,8 @@ class Link {
   /// Queues what the socket doesn't take at once.
   void send(Control message);
   void flush();
-  /// The next message, if all of it has arrived. Throws Error if it is malformed.
-  std::optional<Control> receive();
+  /// The next message, if all of it has arrived. Throws Error if it is malformed or too long.
+  std::optional<Control> receive(size_t max_bytes = kMaxMessageBytes);
 
  private:
   struct Frame {
@@ -80,7 +88,7 @@ class Link {
     Fd attachment;
   };
 
-  std::optional<Control> parse_frame();
+  std::optional<Control> parse_frame(size_t max_bytes);
 
   Fd socket_;
   std::deque<Frame> output_;

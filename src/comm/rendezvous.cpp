@@ -1,7 +1,5 @@
 #include "comm/rendezvous.h"
 
-#include <sys/random.h>
-
 #include <list>
 #include <numeric>
 
@@ -9,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/wire.h"
+#include "comm/handshake.h"
 #include "comm/setup.h"
 #include "comm/store_client.h"
 
@@ -16,8 +15,10 @@ namespace lockstep::comm {
 namespace {
 
 /// Rises with every change to what ranks send each other.
-constexpr uint32_t kProtocolVersion = 2;
+constexpr uint32_t kProtocolVersion = 3;
 constexpr size_t kMaxStrangers = 256;
+/// An old card may lead to a host that is gone, or to a port that now has another owner.
+constexpr Seconds kPatienceWithLeader{3};
 constexpr std::string_view kNoStore = "no store has answered there";
 
 /// What a rank leaves in the store, so that higher ranks can connect to it.
@@ -41,14 +42,19 @@ Card read_card(const std::string& bytes, int rank) {
 }
 
 /// Each rank connects to all lower ranks, and then accepts all higher ones. Rank 0's card has a
-/// fixed key, and its token is in the keys of the others, so no earlier job's cards are mistaken
-/// for this one's.
+/// fixed key, and its token is in the keys of the others. A rank goes on only once a living rank 0
+/// has confirmed that token, so the ranks agree on the attempt whatever earlier ones have left in
+/// the store.
 ///
-/// There are no deadlines here: the watcher keeps them, and cancels every wait when one passes.
+/// The watcher keeps the job's deadline, and cancels every wait when it passes.
 class Rendezvous {
  public:
   Rendezvous(const WorldOptions& options, Setup& setup, Meeting& meeting)
-      : options_(options), setup_(setup), meeting_(meeting), wait_(setup.channel()) {
+      : options_(options),
+        setup_(setup),
+        meeting_(meeting),
+        secret_(options.secret),
+        wait_(setup.channel()) {
     setup_.channel().set_hooks({.abort = [cancel = cancel_] { cancel->set(); }});
   }
 
@@ -66,9 +72,11 @@ class Rendezvous {
       while (!setup_.watcher()->has_met(higher)) admit_callers();
     }
     if (!is_last) store_->remove(key_of(options_.rank));
+    point_out_weak_secret();
   }
 
-  /// Why the last attempt to reach the store or rank 0 failed, unless a later one succeeded.
+  /// Why the last attempt to reach the store or rank 0 failed, unless a later one succeeded, or
+  /// else why a caller was turned away.
   const std::string& obstacle() const { return obstacle_; }
 
  private:
@@ -92,19 +100,21 @@ class Rendezvous {
     store_.emplace(StoreClient::Options{{options_.host, options_.port},
                                         fmt::format("lockstep/{}/", options_.prefix),
                                         Seconds::max(),
-                                        cancel_});
+                                        cancel_,
+                                        secret_});
     if (obstacle_ == kNoStore) obstacle_.clear();
     if (!std::exchange(announced_, true)) store_->announce();
     meeting_.address = env("LOCKSTEP_HOST_IP").value_or(store_->local_host());
     if (options_.rank == 0) return;
     const Card leader = read_card(store_->get(key_of(0)), 0);
-    greet(0, leader);
+    greet(0, leader, Deadline::after(kPatienceWithLeader));
     job_ = leader.token;
   }
 
   void serve_store() {
     try {
-      meeting_.server = std::make_unique<StoreServer>(options_.host, options_.port);
+      meeting_.server =
+          std::make_unique<StoreServer>(options_.host, options_.port, options_.secret);
     } catch (const net::AddressTaken&) {
       return;
     } catch (const CommError& error) {
@@ -126,65 +136,70 @@ class Rendezvous {
   }
 
   // Reaching a rank's Unix socket is the test of whether memory can be shared with it.
-  Link dial(int rank, const Card& card) const {
-    if (Fd socket = net::connect_local(card.socket_name())) return Link(std::move(socket));
+  static Fd dial(int rank, const Card& card, const net::Limit& until) {
+    if (Fd socket = net::connect_local(card.socket_name())) return socket;
     try {
-      return Link(net::connect_tcp(card.address, limit()));
+      return net::connect_tcp(card.address, until);
     } catch (const CommError& error) {
       fail<CommError>("{}; if that is the wrong address for rank {}, set LOCKSTEP_HOST_IP there",
                       error.what(), rank);
     }
   }
 
-  void greet(int rank, const Card& card) {
-    Link link = dial(rank, card);
-    introduce_self(link, card.token);
-    std::optional<Hello> hello;
-    while (!hello) {
-      net::wait_for(link.socket(), POLLIN, limit());
-      hello = read_hello(link, card.token);
-      if (!link.socket()) fail<CommError>("rank {} closed the connection", rank);
+  Handshake shake_hands(Handshake::Role role, Fd socket, const Card& card) const {
+    Hello self = setup_.watcher()->self();
+    self.token = card.token;
+    return {role, std::move(socket), std::move(self), wire::encode(card), secret_};
+  }
+
+  /// `deadline` is for the rank's first sign of life.
+  void greet(int rank, const Card& card, Deadline deadline = Deadline::never()) {
+    using enum Handshake::State;
+    const net::Limit at_first{deadline, cancel_.get()};
+    Handshake call = shake_hands(Handshake::Role::kCaller, dial(rank, card, at_first), card);
+    Handshake::State state = kUnderWay;
+    while (state == kUnderWay) {
+      if (!net::wait_for(call.socket(), POLLIN, call.was_challenged() ? limit() : at_first)) {
+        fail<CommError>("rank {} does not answer at {}", rank, to_string(card.address));
+      }
+      state = call.advance();
     }
-    enrol(*hello, std::move(link));
+    if (state == kBroken) fail<CommError>("rank {} closed the connection", rank);
+    if (state == kRefused) throw InvalidArgument(describe_refusal(options_.rank, rank));
+    enrol(call.peer(), call.take_link());
   }
 
   void admit_callers() {
     std::vector<pollfd> fds;
     for (const Fd& listener : listeners_) fds.push_back({listener.get(), POLLIN, 0});
-    for (const Link& caller : callers_) fds.push_back({caller.socket().get(), POLLIN, 0});
+    for (const Handshake& caller : callers_) fds.push_back({caller.socket().get(), POLLIN, 0});
     net::wait_any(fds, limit());
 
     for (const Fd& listener : listeners_) {
-      if (Fd socket = net::accept_from(listener)) callers_.emplace_back(std::move(socket));
+      Fd socket = net::accept_from(listener);
+      if (socket)
+        callers_.push_back(shake_hands(Handshake::Role::kListener, std::move(socket), card_));
     }
-    for (Link& caller : callers_) {
-      const std::optional<Hello> hello = read_hello(caller, card_.token);
-      if (!hello) continue;
-      introduce_self(caller, card_.token);
-      enrol(*hello, std::exchange(caller, {}));
-    }
-    callers_.remove_if([](const Link& caller) { return !caller.socket(); });
+    callers_.remove_if([&](Handshake& caller) { return settle(caller); });
     while (callers_.size() > kMaxStrangers) callers_.pop_front();
   }
 
-  /// Closes the link if the other end has, or turns out to be no member of this job.
-  static std::optional<Hello> read_hello(Link& link, uint64_t token) {
-    try {
-      const std::optional<Control> message = link.receive();
-      const Hello* hello = message ? std::get_if<Hello>(&*message) : nullptr;
-      if (hello != nullptr && hello->token == token) return *hello;
-      if (!message && !link.closed_by_peer()) return std::nullopt;
-    } catch (const Error& error) {
-      log::debug("dropped a stray connection: {}", error.what());
+  /// Returns whether the handshake is over. One that fails must not harm the job.
+  bool settle(Handshake& caller) {
+    const Handshake::State state = caller.advance();
+    if (state == Handshake::State::kDone) enrol(caller.peer(), caller.take_link());
+    if (state == Handshake::State::kRefused && obstacle_.empty()) {
+      obstacle_ = describe_refusal(options_.rank, caller.peer().rank);
+      log::warning("{}", obstacle_);
     }
-    link = {};
-    return std::nullopt;
+    return state != Handshake::State::kUnderWay;
   }
 
-  void introduce_self(Link& link, uint64_t token) const {
-    Hello hello = setup_.watcher()->self();
-    hello.token = token;
-    link.send(std::move(hello));
+  void point_out_weak_secret() const {
+    const bool spans_hosts = std::ssize(setup_.watcher()->local_ranks()) < options_.size;
+    if (options_.rank != 0 || !spans_hosts || secret_.guessable_source().empty()) return;
+    log::info("the job's secret is {}, which others may guess; on a network that they share, {}",
+              secret_.guessable_source(), kSecretRemedy);
   }
 
   void enrol(const Hello& hello, Link link) {
@@ -206,6 +221,7 @@ class Rendezvous {
   const WorldOptions& options_;
   Setup& setup_;
   Meeting& meeting_;
+  JobSecret secret_;
   Channel::Wait wait_;
   std::shared_ptr<net::Event> cancel_ = std::make_shared<net::Event>();
   std::optional<StoreClient> store_;
@@ -214,7 +230,7 @@ class Rendezvous {
   uint64_t job_ = 0;
   Card card_;
   Fd listeners_[2];
-  std::list<Link> callers_;
+  std::list<Handshake> callers_;
 };
 
 }  // namespace
@@ -248,12 +264,6 @@ Meeting rendezvous(const WorldOptions& options, const std::shared_ptr<Watcher>& 
     fail<CommError>("{} ({})", error.what(), obstacle);
   }
   return meeting;
-}
-
-uint64_t random_token() {
-  uint64_t token = 0;
-  if (::getrandom(&token, sizeof token, 0) != sizeof token) fail_errno("cannot get random bytes");
-  return token;
 }
 
 }  // namespace lockstep::comm

@@ -20,6 +20,4 @@ struct Meeting {
 /// ranks are linked. Throws CommError, having failed the job.
 Meeting rendezvous(const WorldOptions& options, const std::shared_ptr<Watcher>& watcher);
 
-uint64_t random_token();
-
 }  // namespace lockstep::comm

@@ -45,8 +45,18 @@ void Backoff::pause(const net::Event* cancel) {
 
 StoreClient::StoreClient(Options options)
     : options_(std::move(options)), socket_(net::connect_tcp(options_.address, limit())) {
-  // The answer proves that a store is listening.
-  ask<int64_t>(Verb::kValidate, kMagic, Verb::kCount);
+  const auto gate =
+      ask<uint8_t>(Verb::kValidate, kMagic, Verb::kCheck, Keys{std::string(kGateKey)});
+  if (gate != kPresent && gate != kAbsent) lose_connection("it doesn't speak the protocol");
+  if (gate == kPresent) prove_secret();
+}
+
+void StoreClient::prove_secret() {
+  const std::string proof = options_.secret.sign(statement(ask<std::string>(Verb::kChallenge)));
+  if (ask<uint8_t>(Verb::kProve, proof) == kAdmitted) return;
+  fail<InvalidArgument>(
+      "the store at {} turned this process away, since the two have no secret in common; {}",
+      to_string(options_.address), kSecretRemedy);
 }
 
 void StoreClient::announce() {
@@ -164,14 +174,15 @@ std::string StoreClient::full_key(std::string_view key) const {
   return checked_blob(fmt::format("/{}{}", options_.prefix, key));
 }
 
-std::unique_ptr<Store> connect_store(const std::string& host, int port, Seconds timeout) {
+std::unique_ptr<Store> connect_store(const std::string& host, int port, Seconds timeout,
+                                     const std::string& secret) {
   check_port(port);
   check_timeout(timeout);
   const Deadline deadline = Deadline::after(timeout);
   for (Backoff backoff;; backoff.pause(nullptr)) {
     try {
-      auto client =
-          std::make_unique<StoreClient>(StoreClient::Options{{host, port}, "", timeout, nullptr});
+      auto client = std::make_unique<StoreClient>(
+          StoreClient::Options{{host, port}, "", timeout, nullptr, JobSecret(secret)});
       client->announce();
       return client;
     } catch (const CommError& error) {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/socket.h"
+#include "comm/job_secret.h"
 #include "comm/store_protocol.h"
 #include "lockstep/comm/store.h"
 
@@ -33,9 +34,10 @@ class StoreClient final : public Store {
     Seconds timeout = kDefaultTimeout;
     /// Once set, it makes every call throw.
     std::shared_ptr<const net::Event> cancel;
+    JobSecret secret;
   };
 
-  /// Makes one attempt to connect.
+  /// Makes one attempt to connect. Throws InvalidArgument if the store turns the secret down.
   explicit StoreClient(Options options);
 
   /// Counts this client as torch's own do: a torch server may wait until all of its job have come.
@@ -58,6 +60,7 @@ class StoreClient final : public Store {
   /// Sends the fields and reads the reply. The caller holds the mutex.
   template <typename Reply, typename... Fields>
   Reply ask(const Fields&... fields);
+  void prove_secret();
   void write(Verb op, std::string_view key, std::string_view value);
   void await_key(const std::string& key);
   void send(std::string_view bytes);

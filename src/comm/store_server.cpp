@@ -16,9 +16,11 @@ namespace lockstep::comm {
 
 class StoreServer::Impl {
  public:
-  explicit Impl(const net::Address& address)
+  Impl(const net::Address& address, const JobSecret& secret)
       : listener_(net::listen_tcp(address)),
         port_(net::local_address(listener_).port),
+        trusts_own_host_(secret.trusts_own_host()),
+        table_(secret),
         thread_(start_thread("lockstep-store", [this] { run(); })) {}
 
   ~Impl() {
@@ -38,7 +40,7 @@ class StoreServer::Impl {
     StoreSession session;
   };
 
-  /// Connections that never spoke the protocol must not use up the process's descriptors.
+  /// Connections that were never admitted must not use up the process's descriptors.
   static constexpr int kMaxStrangers = 128;
 
   void run() {
@@ -65,6 +67,7 @@ class StoreServer::Impl {
     auto polled = fds.begin() + 2;
     for (Client& client : clients_) {
       if ((polled++->revents & ~POLLOUT) != 0 && !read_requests(client)) client.socket.reset();
+      if (client.session.turned_away) report_intruder();
     }
     clients_.remove_if([](const Client& client) { return !client.socket; });
     for (Client& client : clients_) {
@@ -82,22 +85,41 @@ class StoreServer::Impl {
       table_.serve(client.session);
       return true;
     } catch (const Error& error) {
-      const auto level = client.session.validated ? log::Level::kWarning : log::Level::kDebug;
+      const auto level = is_stranger(client) ? log::Level::kDebug : log::Level::kWarning;
       log::write(level, fmt::format("the store dropped a connection: {}", error.what()));
       return false;
     }
   }
 
+  static bool is_stranger(const Client& client) {
+    return !client.session.validated || client.session.challenge.has_value();
+  }
+
+  // Only once, or a stranger could fill the log.
+  void report_intruder() {
+    if (std::exchange(has_reported_, true)) return;
+    log::warning(
+        "the store on port {} turned away a process that lacks the job's secret; if that was a "
+        "rank, {}",
+        port_, kSecretRemedy);
+  }
+
   void accept_client() {
-    const auto is_stranger = [](const Client& client) { return !client.session.validated; };
     if (std::ranges::count_if(clients_, is_stranger) >= kMaxStrangers) {
       clients_.erase(std::ranges::find_if(clients_, is_stranger));
     }
-    if (Fd socket = net::accept_from(listener_)) clients_.push_back({std::move(socket)});
+    Client client{net::accept_from(listener_)};
+    if (!client.socket) return;
+    if (!trusts_own_host_ || !net::is_own_host(client.socket)) {
+      client.session.challenge = random_secret();
+    }
+    clients_.push_back(std::move(client));
   }
 
   Fd listener_;
   int port_;
+  bool trusts_own_host_;
+  bool has_reported_ = false;
   StoreTable table_;
   std::list<Client> clients_;
   net::Event stop_;
@@ -105,9 +127,9 @@ class StoreServer::Impl {
   std::thread thread_;
 };
 
-StoreServer::StoreServer(const std::string& host, int port) {
+StoreServer::StoreServer(const std::string& host, int port, const std::string& secret) {
   if (port != 0) check_port(port);
-  impl_ = std::make_unique<Impl>(net::Address{host, port});
+  impl_ = std::make_unique<Impl>(net::Address{host, port}, JobSecret(secret));
 }
 
 StoreServer::~StoreServer() = default;

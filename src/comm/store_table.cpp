@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "base/wire.h"
-#include "comm/store_protocol.h"
 
 namespace lockstep::comm {
 namespace {
@@ -15,6 +14,7 @@ using namespace store_protocol;
 
 // These bound the memory that one connection can tie up.
 constexpr size_t kMaxBufferBytes = 8 * kMaxBlobBytes;
+constexpr size_t kMaxBytesAtGate = 256;
 constexpr size_t kMaxKeys = 1 << 17;
 
 struct Incomplete {
@@ -24,7 +24,8 @@ struct Incomplete {
 template <typename T>
 void reply(StoreSession& session, const T& value) {
   session.output += wire::encode(value);
-  if (session.output.size() > kMaxBufferBytes) fail("it doesn't read its answers");
+  if (session.output.size() > (session.challenge ? kMaxBytesAtGate : kMaxBufferBytes))
+    fail("it doesn't read its answers");
 }
 
 }  // namespace
@@ -33,7 +34,7 @@ void reply(StoreSession& session, const T& value) {
 /// effect only after its last argument has been read.
 class StoreTable::Request {
  public:
-  explicit Request(std::string_view bytes) : bytes_(bytes) {}
+  Request(std::string_view bytes, size_t max_bytes) : bytes_(bytes), max_bytes_(max_bytes) {}
 
   size_t length() const { return used_; }
 
@@ -59,19 +60,20 @@ class StoreTable::Request {
 
   std::string_view take(size_t count) {
     used_ += count;
-    if (used_ > kMaxBufferBytes) fail("a request is longer than {} bytes", kMaxBufferBytes);
+    if (used_ > max_bytes_) fail("a request is longer than {} bytes", max_bytes_);
     if (used_ > bytes_.size()) throw Incomplete{used_};
     return bytes_.substr(used_ - count, count);
   }
 
   std::string_view bytes_;
+  size_t max_bytes_;
   size_t used_ = 0;
 };
 
 void StoreTable::serve(StoreSession& session) {
   std::string_view rest = session.input;
   while (rest.size() >= session.needed) {
-    Request request(rest);
+    Request request(rest, session.challenge ? kMaxBytesAtGate : kMaxBufferBytes);
     try {
       answer(request, session);
       rest.remove_prefix(request.length());
@@ -92,6 +94,7 @@ void StoreTable::serve_wait(StoreSession& session) const {
 void StoreTable::answer(Request& request, StoreSession& session) {
   const auto op = request.number<Verb>();
   if (!session.validated && op != Verb::kValidate) fail("it is no client of a store");
+  if (session.challenge && op != Verb::kValidate) return answer_at_gate(op, request, session);
   switch (op) {
     case Verb::kValidate:
       if (request.number<uint32_t>() != kMagic) fail("it is no client of a store");
@@ -116,8 +119,25 @@ void StoreTable::answer(Request& request, StoreSession& session) {
     case Verb::kMultiSet: return multi_set(request);
     case Verb::kCancelWait: session.awaited.reset(); return reply(session, kCancelled);
     case Verb::kPing: return reply(session, request.number<uint32_t>());
+    case Verb::kChallenge:
+    case Verb::kProve: break;
   }
   fail("the operation {} is unknown", static_cast<int>(op));
+}
+
+void StoreTable::answer_at_gate(Verb op, Request& request, StoreSession& session) const {
+  if (session.turned_away) fail("it has had its chance");
+  if (op == Verb::kCheck && request.blobs() == std::vector{std::string(kGateKey)}) {
+    return reply(session, kPresent);
+  }
+  if (op == Verb::kChallenge) return reply(session, *session.challenge);
+  if (op == Verb::kProve && secret_.verify(statement(*session.challenge), request.blob())) {
+    session.challenge.reset();
+    return reply(session, kAdmitted);
+  }
+  session.turned_away = true;
+  if (op != Verb::kProve) fail("it has not proved that it holds the job's secret");
+  reply(session, kRefused);
 }
 
 std::string_view StoreTable::value_of(const std::string& key) const {

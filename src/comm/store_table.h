@@ -6,6 +6,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "comm/job_secret.h"
+#include "comm/store_protocol.h"
+
 namespace lockstep::comm {
 
 /// One client of the store, as the protocol sees it.
@@ -15,12 +18,18 @@ struct StoreSession {
   /// A request that came in pieces isn't parsed again until the input is this long.
   size_t needed = 1;
   bool validated = false;
+  /// Set until the client has proved that it holds the job's secret.
+  std::optional<std::string> challenge;
+  /// It has given a wrong proof, or tried to do without one.
+  bool turned_away = false;
   std::optional<std::vector<std::string>> awaited;
 };
 
 /// The store's content and its answers to requests, without any I/O.
 class StoreTable {
  public:
+  explicit StoreTable(JobSecret secret = {}) : secret_(std::move(secret)) {}
+
   /// Answers the complete requests in the session's input. Throws Error at one that is malformed.
   void serve(StoreSession& session);
   /// Answers the session's wait if its keys now exist.
@@ -30,6 +39,7 @@ class StoreTable {
   class Request;
 
   void answer(Request& request, StoreSession& session);
+  void answer_at_gate(store_protocol::Verb op, Request& request, StoreSession& session) const;
   std::string_view value_of(const std::string& key) const;
   bool contains_all(const std::vector<std::string>& keys) const;
   std::string compare_set(Request& request);
@@ -37,6 +47,7 @@ class StoreTable {
   void append(Request& request);
   void multi_set(Request& request);
 
+  JobSecret secret_;
   std::unordered_map<std::string, std::string> values_;
 };
 

@@ -67,13 +67,14 @@ std::shared_ptr<Store> World::Impl::connect_store(const std::string& prefix,
   net::Address address{options_.host, options_.port};
   if (options_.size == 1) {
     const std::lock_guard lock(mutex_);
-    if (!meeting_.server) meeting_.server = std::make_unique<StoreServer>();
+    if (!meeting_.server)
+      meeting_.server = std::make_unique<StoreServer>("127.0.0.1", 0, options_.secret);
     address = {"127.0.0.1", meeting_.server->port()};
   }
   // Waits here outlast the watcher's, which can say who is to blame.
   return std::make_shared<StoreClient>(
       StoreClient::Options{address, fmt::format("lockstep/{}/{}/", options_.prefix, prefix),
-                           options_.timeout * 1.25, std::move(cancel)});
+                           options_.timeout * 1.25, std::move(cancel), JobSecret(options_.secret)});
 }
 
 void World::Impl::make(const std::vector<int>& ranks, const std::string& what,

@@ -17,7 +17,7 @@ struct Assignment {
 
 void wire_fields(auto& a, Assignment& m) {
   a(m.version, m.options, m.world.host, m.world.port, m.world.prefix, m.world.rank, m.world.size,
-    m.world.serve_store);
+    m.world.serve_store, m.world.secret);
 }
 
 int ranks_per_process(int ranks, const comm::Launch& launch) {
@@ -47,9 +47,11 @@ LocalJob::LocalJob(const EngineOptions& options,
     world = {.host = rendezvous->host,
              .port = rendezvous->port,
              .rank = rendezvous->process * own_ranks,
-             .prefix = rendezvous->prefix};
+             .prefix = rendezvous->prefix,
+             .secret = rendezvous->secret};
   } else if (ranks > 1) {
-    world.port = store_.emplace().port();
+    world.secret = comm::random_secret();
+    world.port = store_.emplace(world.host, 0, world.secret).port();
     world.serve_store = false;
   }
   world.size = ranks;

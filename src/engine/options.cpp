@@ -25,7 +25,7 @@ void require_count(std::string_view name, std::optional<int64_t> value, int64_t 
 }
 
 void validate(const Rendezvous& rendezvous, const EngineOptions& options) {
-  const auto& [host, port, process, processes, prefix] = rendezvous;
+  const auto& [host, port, process, processes, prefix, secret] = rendezvous;
   if (options.external_launcher)
     fail<InvalidArgument>("an engine has a rendezvous or an external launcher, not both");
   const int dp = options.data_parallel_size;

@@ -1,10 +1,9 @@
 #include "engine/platform_choice.h"
 
-#include <algorithm>
-#include <filesystem>
+#include <cstdlib>
 #include <future>
 
-#include "base/env.h"
+#include "base/host.h"
 #include "base/log.h"
 #include "base/plugins.h"
 #include "engine/platforms.h"
@@ -25,16 +24,7 @@ bool are_gpus_hidden() {
 }
 
 // The driver's /proc would also list the GPUs that a container has not been given.
-bool has_gpu_device_file() {
-  constexpr std::string_view kStem = "nvidia";
-  std::error_code missing;
-  const std::filesystem::directory_iterator files(env("LOCKSTEP_DEV_DIR").value_or("/dev"),
-                                                  missing);
-  return std::any_of(begin(files), end(files), [&](const std::filesystem::path& file) {
-    const std::string name = file.filename();
-    return name.starts_with(kStem) && name.find_first_of("0123456789") == kStem.size();
-  });
-}
+bool has_gpu_device_file() { return !usable_devices("nvidia").empty(); }
 
 std::optional<std::string> obstacle_to_cuda(EngineOptions options) {
   if (!plugins::has_file(kCudaPlatform)) return kNoCudaPlugin;

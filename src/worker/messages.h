@@ -126,7 +126,9 @@ void wire_fields(auto& a, EncodedImage& m) { a(m.bytes); }
 void wire_fields(auto& a, RgbImage& m) { a(m.width, m.height, m.pixels); }
 void wire_fields(auto& a, ImageReference& m) { a(m.text); }
 void wire_fields(auto& a, Box& m) { a(m.offset, m.extent); }
-void wire_fields(auto& a, Rendezvous& m) { a(m.host, m.port, m.process, m.processes, m.prefix); }
+void wire_fields(auto& a, Rendezvous& m) {
+  a(m.host, m.port, m.process, m.processes, m.prefix, m.secret);
+}
 void wire_fields(auto& a, Chunk& m) {
   a(m.first_row, m.rows, m.position, m.table_offset, m.adapter);
 }

@@ -23,6 +23,20 @@ TEST(Host, TakesTheTightestCgroupV2Ancestor) {
   EXPECT_EQ(available_host_memory(root.path()), 3500);
 }
 
+TEST(Host, StaysBelowTheLimitAtWhichTheKernelThrottles) {
+  const TempDir root;
+  root.write("proc/self/cgroup", "0::/job\n");
+  root.write("sys/fs/cgroup/job/memory.current", "1000\n");
+  for (const auto& [high, max, expected] : {std::tuple{"3000", "max", 2000},
+                                            {"3000", "5000", 2000},
+                                            {"7000", "5000", 4000},
+                                            {"max", "5000", 4000}}) {
+    root.write("sys/fs/cgroup/job/memory.high", high);
+    root.write("sys/fs/cgroup/job/memory.max", max);
+    EXPECT_EQ(available_host_memory(root.path()), expected) << high << " and " << max;
+  }
+}
+
 TEST(Host, ReadsCgroupV1) {
   const TempDir root;
   root.write("proc/self/cgroup", "4:memory:/job\n3:cpu,cpuacct:/job\n");

@@ -23,7 +23,15 @@ lockstep_test(comm
   SOURCES coordinator_test.cpp group_test.cpp queue_test.cpp world_test.cpp
   DEPENDS comm_job)
 add_dependencies(comm_test store_backend future_plugin)
+
+# These reach into the library, and into the torch plugin.
+lockstep_test(comm_guards
+  SOURCES scoped_variables_test.cpp secret_test.cpp
+  DEPENDS comm_job lockstep_comm)
+target_include_directories(comm_guards_test PRIVATE "${PROJECT_SOURCE_DIR}/plugins")
+
 if(TARGET gloo_plugin)
+  add_dependencies(comm_guards_test gloo_plugin)
   add_dependencies(comm_test gloo_plugin)
   add_dependencies(comm_rank gloo_plugin)
 endif()

@@ -41,6 +41,7 @@ class Rank {
     if (command == "store") return run_on_store(words);
     if (command == "fork") return fork_idle_child();
     if (command == "die_at_first_attempt") return die_at_first_attempt(words.next<int>());
+    if (command == "device") return std::to_string(world_.value().device_index());
     if (command == "read") return coordinator_.value().queue().read().value_or("(end)");
     if (command == "write") {
       coordinator_.value().queue().write(words.next());
@@ -63,9 +64,9 @@ class Rank {
     launch.world.warn_after = launch.world.timeout / 2;
     if (command == "stateless") {
       stateless_ = Group::stateless(launch.world, options);
-      return fmt::format("{} {}/{} {}/{} {}", launch.launcher, stateless_->rank(),
+      return fmt::format("{} {}/{} {}/{} attempt-{}", launch.launcher, stateless_->rank(),
                          stateless_->size(), launch.local_rank, launch.local_size,
-                         launch.world.prefix);
+                         env("TORCHELASTIC_RESTART_COUNT").value_or("0"));
     }
     world_.emplace(launch.world);
     coordinator_.emplace(

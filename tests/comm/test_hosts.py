@@ -59,3 +59,26 @@ def test_a_cut_link_is_an_error_by_the_timeout(hosts):
         assert time.monotonic() - cut < 4
         for rank in ranks:
             rank.finish()
+
+
+NO_SECRET = {"LOCKSTEP_JOB_SECRET": ""}
+
+
+def test_without_a_secret_no_rank_of_another_host_gets_in(hosts):
+    with job(3, [hosts[0], hosts[0], hosts[1]], env=NO_SECRET) as ranks:
+        answers = ask_all(ranks, "join auto 1")
+        assert "rank 2 did not connect" in answers[0]  # Rank 1 needs none.
+        assert "turned this process away" in answers[2] and "LOCKSTEP_JOB_SECRET" in answers[2]
+        assert "turned away a process that lacks the job's secret" in ranks[0].finish()
+
+
+@pytest.mark.parametrize(
+    "variable", ["TORCHELASTIC_RUN_ID", "OMPI_MCA_orte_precondition_transports", "SLURM_JOB_ID"]
+)
+def test_a_launchers_ranks_get_in_and_those_of_its_other_job_do_not(hosts, variable):
+    own, other = (NO_SECRET | {variable: name} for name in ("4711", "4712"))
+    with job(2, hosts, 29500, own) as ranks, job(2, hosts, 29500, other) as [_, intruder]:
+        ranks[0].tell("join auto 60")
+        assert "have no secret in common" in intruder.ask("join auto 60")
+        assert ranks[1].ask("join auto 60") == ranks[0].answer() == "ok 1 local"
+        assert ask_all(ranks, "all_reduce 1 int32 sum") == ["ok 3"] * 2

@@ -1,5 +1,6 @@
 """Real torch, torchrun and mpirun, and a plugin that is built against an installed Lockstep."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -10,7 +11,8 @@ from datetime import timedelta
 import pytest
 from support.cli import lockstep, to_jsonl
 from support.paths import BUILD, ROOT
-from support.ranks import PROGRAM, ask_all, free_port, job
+from support.processes import running
+from support.ranks import PROGRAM, Rank, ask_all, free_port, job
 from support.tiny_models import save_model
 from torch.distributed import DistStoreError, TCPStore
 
@@ -100,6 +102,49 @@ def test_torchrun_restarts_a_job_whose_rank_was_killed():
     for attempt in (0, 1):
         assert all(f"ok torchrun {r}/3 {r}/3 attempt-{attempt}" in lines for r in range(3))
     assert lines.count("ok 6") == 3
+
+
+# Fails once, before it starts Lockstep, on the host whose folder holds the file "fail".
+FLAKY = 'if rm "$1/fail" 2>/dev/null; then exit 1; fi; shift; exec "$@"'
+
+
+def test_agents_that_count_restarts_differently_meet_again(tmp_path):
+    (tmp_path / "fail").touch()
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nnodes=2"]
+    torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    torchrun += ["--local-addr=127.0.0.1", "--max-restarts=1"]
+
+    def agent(folder):
+        ours = [PROGRAM, "stateless auto 30", "all_reduce 9 int32 sum"]
+        return run(*torchrun, "sh", "-c", FLAKY, "sh", folder, *ours)
+
+    with ThreadPoolExecutor() as pool:
+        steady, flaky = pool.map(agent, [tmp_path / "other", tmp_path])
+    assert steady[-2].endswith("attempt-0") and flaky[-2].endswith("attempt-1")
+    assert steady[-1] == flaky[-1] == "ok 3"
+
+
+def test_tasks_that_are_confined_to_their_own_gpus_each_take_their_first(tmp_path):
+    """As under Slurm, where all have CUDA_VISIBLE_DEVICES=0. Other devices stand in for GPUs."""
+    allowed = [{0: "null"}, {1: "zero"}, {0: "null"}, {0: "zero"}]
+    env = {"WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for rank, devices in enumerate(allowed):
+            (folder := tmp_path / str(rank)).mkdir()
+            for number in range(2):
+                (folder / f"nvidia{number}").symlink_to("/dev/" + devices.get(number, "denied"))
+            own = {"RANK": str(rank), "CUDA_VISIBLE_DEVICES": "0", "LOCKSTEP_DEV_DIR": str(folder)}
+            ranks.append(Rank(stack.enter_context(running([PROGRAM], env | own))))
+        assert ask_all(ranks, "join auto 60") == ["ok 4 local"] * 4
+        assert ask_all(ranks, "device") == ["ok 0", "ok 0", "ok 1", "ok 1"]
+
+
+def test_mpirun_gives_each_job_a_random_secret():
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2]
+    show = [*mpirun, "printenv", "OMPI_MCA_orte_precondition_transports"]
+    first, second = (set(run(*show, env={"OMPI_MCA_oob_tcp_if_include": "lo"})) for _ in range(2))
+    assert len(first) == len(second) == 1 and first != second
 
 
 def test_mpirun():

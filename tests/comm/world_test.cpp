@@ -189,6 +189,18 @@ TEST(World, IgnoresWhatAFailedJobLeftInTheStore) {
   });
 }
 
+TEST(World, DoesNotWaitAtAnOldCardWhosePortHasASilentNewOwner) {
+  const StoreServer store;
+  EXPECT_ERROR(World({.port = store.port(), .size = 2, .timeout = 100ms}), CommError, "rank 1");
+  const std::string card = connect_store("127.0.0.1", store.port())->get("lockstep//leader");
+  const Fd squatter =
+      net::listen_tcp({"127.0.0.1", wire::decode<int>(card.substr(card.size() - 4))});
+  run_threads(2, [&](int rank) {
+    if (rank == 0) net::wait_for(squatter, POLLIN, {Deadline::after(kGenerous)});
+    const World world({.port = store.port(), .rank = rank, .size = 2, .timeout = kGenerous});
+  });
+}
+
 TEST(World, MakingAGroupWithARankThatHasLeftFails) {
   run_job(2, [](World& world) {
     if (world.rank() == 1) return;
@@ -225,6 +237,16 @@ TEST(Launch, PrefersTheInnermostLauncher) {
   const Launch launch = launch_with({{"SLURM_PROCID", "0"}, {"RANK", "3"}, {"WORLD_SIZE", "4"}});
   EXPECT_EQ(launch.launcher, "torchrun");
   EXPECT_EQ(launch.world.rank, 3);
+}
+
+TEST(Launch, NeverGuessesTooFewRanksOnAHost) {
+  for (const char* rank : {"0", "3", "7"}) {
+    const Launch launch = launch_with({{"RANK", rank}, {"LOCAL_RANK", rank}, {"WORLD_SIZE", "8"}});
+    EXPECT_EQ(launch.local_size, 8);
+    EXPECT_FALSE(launch.tells_local_size);
+  }
+  EXPECT_TRUE(launch_with({{"RANK", "0"}, {"WORLD_SIZE", "8"}, {"LOCAL_WORLD_SIZE", "4"}})
+                  .tells_local_size);
 }
 
 TEST(Launch, NamesTheVariableThatIsWrong) {

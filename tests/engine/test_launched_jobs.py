@@ -37,6 +37,7 @@ def on_two_hosts(*args, second_args=(), second_env=None):
     """One process on each, as srun would start them."""
     with two_hosts() as hosts, contextlib.ExitStack() as stack:
         env = {"SLURM_NTASKS": "2", "MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500"}
+        env["SLURM_JOB_ID"] = "4711"
         words = command(*args, "--external-launcher")
         first = running(hosts[0].command(*words), env | {"SLURM_PROCID": "0"})
         env |= {"SLURM_PROCID": "1"} | (second_env or {})

@@ -33,6 +33,7 @@ endfunction()
 lockstep_fuzz_target(requests DEPENDS lockstep_protocol)
 lockstep_fuzz_target(safetensors DEPENDS lockstep_weights lockstep::lockstep
   PARTS engine/safetensors_reader.cpp tensor/tensor.cpp weights/safetensors.cpp)
-lockstep_fuzz_target(store DEPENDS lockstep_comm PARTS comm/store_table.cpp)
+lockstep_fuzz_target(store DEPENDS lockstep_comm PARTS comm/job_secret.cpp comm/store_table.cpp)
+target_link_libraries(fuzz_store PRIVATE OpenSSL::Crypto)
 lockstep_fuzz_target(template DEPENDS lockstep_text)
 lockstep_fuzz_target(tokenizer DEPENDS lockstep_text)

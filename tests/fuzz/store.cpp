@@ -25,8 +25,8 @@ struct Outcome {
   bool operator==(const Outcome&) const = default;
 };
 
-Outcome converse(comm::StoreTable& table, std::string_view requests, size_t piece) {
-  comm::StoreSession session;
+Outcome converse(comm::StoreTable& table, std::string_view requests, size_t piece,
+                 comm::StoreSession session = {}) {
   for (size_t sent = 0; sent < requests.size(); sent += piece) {
     session.input += requests.substr(sent, piece);
     try {
@@ -53,7 +53,14 @@ void check_next_client_is_served(comm::StoreTable& table) {
   require(converse(table, requests, requests.size()) == expected, "the next client is served");
 }
 
+void check_gate_holds(std::string_view input) {
+  comm::StoreTable table(comm::JobSecret("unguessable"));
+  converse(table, input, input.size(), {.challenge = "fresh"});
+  require(count_keys(table) == encoded(int64_t{0}), "nothing is set without the secret");
+}
+
 void check_store(std::string_view input) {
+  check_gate_holds(input);
   comm::StoreTable table;
   const Outcome whole = converse(table, input, input.size());
   if (!input.starts_with(encoded(Verb::kValidate, kMagic))) {

@@ -47,11 +47,15 @@ def ask_all(ranks, command):
 @contextlib.contextmanager
 def job(size, hosts=None, port=None, env=None):
     """Ranks that have yet to join. `hosts` has one entry for each."""
-    shared = (env or {}) | {
-        "WORLD_SIZE": str(size),
-        "MASTER_ADDR": hosts[0].address if hosts else "127.0.0.1",
-        "MASTER_PORT": str(port or free_port()),
-    }
+    shared = (
+        ({"LOCKSTEP_JOB_SECRET": "for tests"} if hosts else {})
+        | (env or {})
+        | {
+            "WORLD_SIZE": str(size),
+            "MASTER_ADDR": hosts[0].address if hosts else "127.0.0.1",
+            "MASTER_PORT": str(port or free_port()),
+        }
+    )
     with contextlib.ExitStack() as stack:
         commands = [host.command(PROGRAM) for host in hosts] if hosts else [[PROGRAM]] * size
         yield [

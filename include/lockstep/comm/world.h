@@ -28,6 +28,10 @@ struct WorldOptions {
   /// Called once with the first cause of a failure, from any thread. It must not block, throw or
   /// close the world.
   std::function<void(const std::string& cause)> on_failure;
+  /// Every rank proves that it holds this before it may join. The default is LOCKSTEP_JOB_SECRET.
+  /// Without either, the ranks of one host and user trust each other, and those of different hosts
+  /// need the same launcher; see docs/groups.md.
+  std::string secret;
 };
 
 /// One rank's membership of a job. It watches every other rank on a thread of its own. The first
@@ -53,7 +57,7 @@ class LOCKSTEP_API World {
   /// The ranks that can share memory with this one, itself among them, in rising order.
   std::vector<int> local_ranks() const;
   /// This rank's place among the local ranks that see the same accelerators. A launcher narrows
-  /// those with a variable whose name ends in _VISIBLE_DEVICES.
+  /// those with a variable whose name ends in _VISIBLE_DEVICES, or by denying their device files.
   int device_index() const;
   /// "rank 1 (pid 4312 on node-a)"
   std::string describe(int rank) const;
@@ -83,9 +87,11 @@ class LOCKSTEP_API World {
 struct Launch {
   std::string launcher;  ///< "torchrun", "mpirun" or "srun".
   int local_rank = 0;
+  /// How many processes it started on this host. Unless it has told, the most that there can be,
+  /// which is the world's size. World::local_ranks() counts them.
   int local_size = 1;
-  /// The rank, size and store, and a prefix that changes with each restart. A process that starts
-  /// further ranks may change the rank and size.
+  bool tells_local_size = false;
+  /// The rank, size and store. A process that starts further ranks may change the rank and size.
   WorldOptions world;
 };
 

@@ -6,11 +6,12 @@ No collective of torch is used, so the other ranks take no part and its backend 
 import ipaddress
 import json
 import os
+import secrets
 import socket
 import time
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from lockstep import _core
 
 _POLL_SECONDS = 0.01
+_CENSUS_SECONDS = 3
 
 
 @dataclass
@@ -28,39 +30,35 @@ class Meeting:
 
     host: str
     port: int
+    secret: str = field(repr=False)  # Empty stands for LOCKSTEP_JOB_SECRET.
     server: _core.StoreServer | None = None
 
 
 class _Board:
-    """Notes in torch's store. Each is read once and removed, so the same ranks can meet again."""
+    """Notes in torch's store, which keeps those of the ranks that torchrun has restarted."""
 
-    def __init__(self, ranks: Sequence[int], timeout: float) -> None:
+    def __init__(self, name: str) -> None:
         assert dist.group.WORLD is not None
         self.store = dist.group.WORLD.get_group_store()
-        self._ranks = list(ranks)
-        self._timeout = timeout
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store outlives restarts.
-        self._prefix = f"lockstep/{restart}/{','.join(map(str, ranks))}"
+        self._prefix = f"lockstep/{name}"
 
     def post(self, topic: object, note: object) -> None:
         self.store.set(f"{self._prefix}/{topic}", json.dumps(note))
 
+    def read(self, topic: object) -> Any:
+        """None if there is no such note. get() would wait for it, deaf to Ctrl-C."""
+        return json.loads(self.store.compare_set(f"{self._prefix}/{topic}", "null", "null"))
+
     def remove(self, topic: object) -> None:
         self.store.delete_key(f"{self._prefix}/{topic}")
 
-    def take(self, topic: object, author: int) -> Any:
-        key = f"{self._prefix}/{topic}"
-        deadline = time.monotonic() + self._timeout
-        while not self.store.check([key]):  # Unlike store.wait(), this lets Ctrl-C through.
-            if time.monotonic() > deadline:
-                raise _core.CommError(
-                    f"rank {author} did not join the ranks {self._ranks} within "
-                    f"{self._timeout:g} s; every one of them must make this call"
-                )
-            time.sleep(_POLL_SECONDS)
-        note = self.store.get(key)
-        self.remove(topic)
-        return json.loads(note)
+
+def _polls(seconds: float) -> Iterator[None]:
+    deadline = time.monotonic() + seconds
+    yield
+    while time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        yield
 
 
 def _network_identity() -> str:
@@ -101,36 +99,86 @@ def _address_for(cards: list[dict[str, str]], store: Store) -> str:
     raise _core.CommError("no address of this host is known to the others; set LOCKSTEP_HOST_IP")
 
 
-def _serve(board: _Board, others: Sequence[int]) -> Meeting:
+def _absence(rank: int, ranks: Sequence[int], timeout: float) -> _core.CommError:
+    return _core.CommError(
+        f"rank {rank} did not join the ranks {list(ranks)} within {timeout:g} s; "
+        "every one of them must make this call"
+    )
+
+
+def _collect_cards(board: _Board, ranks: Sequence[int], timeout: float) -> Iterator[dict[str, str]]:
+    """The cards that answer a new invitation, and so none from an earlier attempt."""
+    invitation = uuid.uuid4().hex
+    board.post("invitation", invitation)
+    try:
+        for rank in ranks[1:]:
+            topic = f"{invitation}/{rank}"
+            card = next(filter(None, (board.read(topic) for _ in _polls(timeout))), None)
+            if card is None:
+                raise _absence(rank, ranks, timeout)
+            yield card
+    finally:
+        board.remove("invitation")
+
+
+def _serve(board: _Board, ranks: Sequence[int], timeout: float) -> Meeting:
+    # A secret that the user has chosen is better, since it never passes through torch's store.
+    secret = "" if os.environ.get("LOCKSTEP_JOB_SECRET") else secrets.token_hex(16)
     cards = []
     try:
-        for rank in others:
-            cards.append(board.take(rank, author=rank))
+        for card in _collect_cards(board, ranks, timeout):
+            cards.append(card)
         host = _address_for(cards, board.store)
-        server = _core.StoreServer(host, 0)
+        server = _core.StoreServer(host, 0, secret)
     except _core.Error as error:
         for card in cards:
             board.post(card["reply_to"], {"error": str(error)})
         raise
     for card in cards:
-        board.post(card["reply_to"], {"host": host, "port": server.port})
-    return Meeting(host, server.port, server)
+        board.post(card["reply_to"], {"host": host, "port": server.port, "secret": secret})
+    return Meeting(host, server.port, secret, server)
 
 
-def _join(board: _Board, first: int) -> Meeting:
+def _join(board: _Board, ranks: Sequence[int], timeout: float) -> Meeting:
+    """Answers every invitation that it sees, since the first may be a dead process's."""
     reply_to = uuid.uuid4().hex
     card = {"network": _network_identity(), "address": _own_address(board.store)}
-    board.post(dist.get_rank(), card | {"reply_to": reply_to})
+    posted = set()
     try:
-        reply = board.take(reply_to, author=first)
+        for _ in _polls(timeout):
+            invitation = board.read("invitation")  # First, or it might be for the next meeting.
+            if reply := board.read(reply_to):
+                break
+            if invitation and (topic := f"{invitation}/{dist.get_rank()}") not in posted:
+                posted.add(topic)
+                board.post(topic, card | {"reply_to": reply_to})
+        else:
+            raise _absence(ranks[0], ranks, timeout)
     finally:
-        board.remove(dist.get_rank())
+        for topic in (*posted, reply_to):
+            board.remove(topic)
     if "error" in reply:
-        raise _core.CommError(f"rank {first}: {reply['error']}")
-    return Meeting(reply["host"], reply["port"])
+        raise _core.CommError(f"rank {ranks[0]}: {reply['error']}")
+    return Meeting(**reply)
 
 
 def meet(ranks: Sequence[int], timeout: float) -> Meeting:
     """Called by all of these global ranks."""
-    board = _Board(ranks, timeout)
-    return _serve(board, ranks[1:]) if dist.get_rank() == ranks[0] else _join(board, ranks[0])
+    board = _Board(",".join(map(str, ranks)))
+    return (_serve if dist.get_rank() == ranks[0] else _join)(board, ranks, timeout)
+
+
+def count_ranks_on_host() -> int:
+    """The trainer's ranks on this host, where no launcher tells.
+
+    All that start an engine call this at about the same time. One that doesn't may be anywhere, and
+    is counted, so that the host is never given out twice.
+    """
+    board, here = _Board("hosts"), _network_identity()
+    board.post(dist.get_rank(), here)
+    hosts = dict.fromkeys(range(dist.get_world_size()))
+    for _ in _polls(_CENSUS_SECONDS):
+        hosts = {rank: host or board.read(rank) for rank, host in hosts.items()}
+        if all(hosts.values()):
+            break
+    return sum(host in (here, None) for host in hosts.values())

@@ -1,5 +1,6 @@
 """Maps SGLang's engine arguments to the engine's options."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 
 from lockstep import _core
 from lockstep._options import engine_options, platform_for, set_once
+from lockstep._verl.bootstrap import count_ranks_on_host
 
 _RENAMED = {
     "model_path": "model",
@@ -49,11 +51,11 @@ def timeout_of(keywords: Mapping[str, Any]) -> float:
     return float(timeout) if is_valid else _core.EngineOptions().timeout
 
 
-def _trainer_ranks_on_host(nnodes: int) -> int:
-    try:
-        return _core.read_launch_environment().local_size
-    except _core.InvalidArgument:  # No launcher tells, as under Ray or multiprocessing.
-        return -(-dist.get_world_size() // nnodes)
+def _trainer_ranks_on_host() -> int:
+    with contextlib.suppress(_core.InvalidArgument):  # No launcher, as under Ray.
+        if (launch := _core.read_launch_environment()).tells_local_size:
+            return launch.local_size
+    return count_ranks_on_host()
 
 
 def _choose_device(given: dict[str, Any], place_on_host: int) -> None:
@@ -86,7 +88,7 @@ def verl_options(keywords: Mapping[str, Any], ranks: list[int], nnodes: int) -> 
     if options.external_launcher or options.rendezvous is not None:
         raise _core.InvalidArgument("the mesh takes the place of external_launcher and rendezvous")
 
-    neighbours = _trainer_ranks_on_host(nnodes)
+    neighbours = _trainer_ranks_on_host()
     if options.threads is None:
         options.threads = max(1, _core.allowed_cpus() // neighbours)
     if options.platform == "auto":

@@ -82,7 +82,7 @@ class Peers:
         options.host, options.port = self.meeting.host, self.meeting.port
         options.rank, options.size = self.index, len(ranks)
         options.timeout = timeout
-        options.prefix = "trainer"
+        options.prefix, options.secret = "trainer", self.meeting.secret
         self._world = _core.World(options)
         members = list(range(len(ranks)))
         name = f"trainer ranks {self.ranks}"

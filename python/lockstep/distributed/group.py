@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Self
 
-from lockstep import _arrays, _core, _launch, _options
+from lockstep import _arrays, _core, _options
 from lockstep._arrays import Array
 
 __all__ = ["ProcessGroup", "stateless_init_process_group"]
@@ -236,7 +236,7 @@ def world_options(host: str, port: int, rank: int, size: int, prefix: str) -> _c
     options = _core.WorldOptions()
     for name, value in {"host": host, "port": port, "rank": rank, "size": size}.items():
         _options.assign(options, name, value)
-    options.prefix = f"{_launch.attempt()}{prefix}"
+    options.prefix = prefix
     return options
 
 
@@ -260,14 +260,18 @@ def stateless_init_process_group(
     *,
     prefix: str = "",
     device: int | None = None,
+    secret: str = "",
 ) -> ProcessGroup:
     """A group that is unrelated to any other in the process. Returns when all have joined.
 
     Rank 0 serves the store at that address, unless one is there. Groups that form at the same time
     on one store need different prefixes. On a platform with devices, this member takes the one
     numbered `device`; by default its place among the host's members that see the same devices.
+
+    Members on several hosts need one `secret`, LOCKSTEP_JOB_SECRET or launcher.
     """
-    world = world_options(host, port, rank, world_size, f"/stateless/{prefix}")
+    world = world_options(host, port, rank, world_size, f"stateless/{prefix}")
+    world.secret = secret
     world.timeout = seconds(timeout)
     group_options = _core.GroupOptions(backend, backend_options(options), platform, device)
     return ProcessGroup(_core.Group.stateless(world, group_options))

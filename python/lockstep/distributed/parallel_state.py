@@ -40,6 +40,7 @@ __all__ = [
 class _Environment:
     world: _core.World
     local_rank: int
+    device: int
     backend: str
     platform: str
     world_group: "GroupCoordinator" = field(init=False)
@@ -78,7 +79,7 @@ class GroupCoordinator(Collectives):
             torch_distributed_backend or environment.backend,
             backend_options(options),
             environment.platform,
-            local_rank,
+            environment.device if local_rank == environment.local_rank else local_rank,
         )
         self._coordinator = core = _core.Coordinator(
             environment.world,
@@ -177,12 +178,14 @@ def init_distributed_environment(
             )
         return
     options, launchers_local_rank = _find_world(world_size, rank, distributed_init_method)
-    options.prefix += "/distributed"
+    options.prefix = "distributed"
     options.timeout = seconds(timeout)
     world = _core.World(options)
-    candidates = local_rank, launchers_local_rank, world.device_index()
+    # A launcher's local rank is no device's number where each rank sees only its own.
+    device = local_rank if local_rank >= 0 else world.device_index()
+    candidates = local_rank, launchers_local_rank, device
     local_rank = next(candidate for candidate in candidates if candidate >= 0)
-    _environment = _Environment(world, local_rank, backend, platform)
+    _environment = _Environment(world, local_rank, device, backend, platform)
     try:
         _environment.world_group = GroupCoordinator(
             [range(world.size)], local_rank, backend, True, group_name="world"
