@@ -38,6 +38,7 @@ def named(pattern):
 def test_flags():
     flag = r"(?<![\w-])--[a-z][a-z0-9-]*[a-z0-9]"
     helps = "".join(lockstep(*command.split(), "--help").stdout for command in COMMANDS)
+    helps = re.sub(r"--\[no-\](\S+)", r"--\1 --no-\1", helps)
     assert "--resume" in named(flag)
     assert named(flag) - set(re.findall(flag, helps)) == set()
 
