@@ -109,12 +109,16 @@ class LOCKSTEP_API Engine {
   /// The same in pieces. Until it is over, this thread's other calls that need the weights throw.
   WeightUpdate begin_update(const ControlOptions& options = {});
   /// From a whole checkpoint, in a folder or on the hub, that is checked before the first write.
-  int64_t update_weights_from_disk(const std::string& model, const ControlOptions& options = {});
+  /// Throws ModelError if its config or tokenizer is not the engine's, or the hub cannot be asked.
+  int64_t update_weights_from_disk(const std::string& model, const ControlOptions& options = {},
+                                   const std::string& revision = "main");
   /// From the WeightSender of member `src`. If that dies, this throws CommError and the engine
   /// lives.
   int64_t receive_weights(comm::Group& group, int src = 0, const ControlOptions& options = {});
   /// 0 at the start, and one more with each commit.
   int64_t weight_version() const;
+  /// The hub commit of that version. Empty if it came from another folder or from tensors.
+  std::string model_commit() const;
   /// Of the weights and all adapters, and the same on every layout; see digest(). Throws NotServing
   /// while weights are missing.
   std::string weights_digest();
@@ -145,6 +149,10 @@ class LOCKSTEP_API Engine {
   void reset_prefix_cache();
 
   const EnginePlan& plan() const;
+  /// The configs, tokenizer files and weights in plan().model_path that the engine started from.
+  std::vector<std::string> model_files() const;
+  /// Throws ModelError if one of those is no longer as it was when the engine read it.
+  void check_model_files() const;
   /// The one in the options, or the one that was drawn.
   int64_t seed() const;
   EngineStats stats() const;

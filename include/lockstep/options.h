@@ -49,12 +49,13 @@ struct Rendezvous {
   std::string secret;  ///< As in comm::WorldOptions.
 };
 
-/// See docs/cli.md, where most are flags. Of these only model, dtype, quantization, load_format,
-/// seed, logprobs_mode, generation_config, max_model_len, lora_modules and platform can change an
-/// output.
+/// See docs/cli.md, where most are flags. Of these only model, revision, dtype, quantization,
+/// load_format, seed, logprobs_mode, generation_config, max_model_len, lora_modules and platform
+/// can change an output.
 struct EngineOptions {
   std::string model = "HuggingFaceTB/SmolLM2-135M-Instruct";  ///< A folder or a hub name.
-  std::string dtype = "auto";  ///< "bfloat16" (which is "auto") or "float32".
+  std::string revision = "main";  ///< Of a hub name: a branch, a tag or a commit.
+  std::string dtype = "auto";     ///< "bfloat16" (which is "auto") or "float32".
   Quantization quantization = Quantization::kNone;
   LoadFormat load_format = LoadFormat::kAuto;
   std::optional<int64_t> seed;  ///< By default random, and logged.

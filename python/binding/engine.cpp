@@ -153,6 +153,7 @@ void bind_options(nb::module_& module) {
   nb::class_<O>(module, "EngineOptions")
       .def(nb::init<>())
       .def_rw("model", &O::model)
+      .def_rw("revision", &O::revision)
       .def_rw("dtype", &O::dtype)
       .def_rw("quantization", &O::quantization)
       .def_rw("load_format", &O::load_format)
@@ -291,10 +292,12 @@ void bind_weights(nb::class_<OwnedEngine>& engine) {
       running_argument);
   engine.def(
       "update_weights_from_disk",
-      [](Self self, const std::string& model, RunningRequests running) {
-        return call(self, &Engine::update_weights_from_disk, model, control(running));
+      [](Self self, const std::string& model, RunningRequests running,
+         const std::string& revision) {
+        return call(self, &Engine::update_weights_from_disk, model, control(running), revision);
       },
-      "model"_a, running_argument);
+      "model"_a, running_argument, "revision"_a = "main");
+  engine.def("model_commit", [](Self self) { return call(self, &Engine::model_commit); });
   engine.def(
       "receive_weights",
       [](Self self, const GroupMember& from, int src, RunningRequests running) {

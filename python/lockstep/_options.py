@@ -71,7 +71,6 @@ _ALREADY_SO: dict[str, tuple[object, ...]] = {
     "distributed_executor_backend": ("mp",),
     "swap_space": (0,),
     "cpu_offload_gb": (0,),
-    "revision": ("main",),
 }
 
 # With these, vLLM reserves memory. Here it comes with each adapter or image, so any amount fits.

@@ -105,11 +105,18 @@ class Client:
         return int(self._call("PUT", f"/weights?update_id={update_id}")["weight_version"])
 
     def update_weights_from_disk(
-        self, path: str | os.PathLike[str], *, running: Running = "finish"
+        self, path: str | os.PathLike[str], *, running: Running = "finish", revision: str = "main"
     ) -> int:
         """The path is the server's."""
-        reply = self._post("/update_weights_from_disk", model_path=os.fspath(path), mode=running)
+        reply = self._post(
+            "/update_weights_from_disk", model_path=os.fspath(path), mode=running, revision=revision
+        )
         return int(reply["weight_version"])
+
+    @property
+    def model_commit(self) -> str | None:
+        commit: str | None = self._call("GET", "/get_model_commit")["model_commit"]
+        return commit
 
     @property
     def weight_version(self) -> int:

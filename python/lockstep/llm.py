@@ -132,12 +132,21 @@ class LLM:
         return WeightUpdate(self._host, running)
 
     def update_weights_from_disk(
-        self, path: str | os.PathLike[str], *, running: Running = "finish"
+        self, path: str | os.PathLike[str], *, running: Running = "finish", revision: str = "main"
     ) -> int:
         """From a checkpoint, in a folder or on the hub, that is checked before the first write."""
         with weights.refused_together(self._host):
             model, choice = os.fspath(path), _options.running_requests(running)
-        return self._host.call(lambda engine: engine.update_weights_from_disk(model, choice))
+            if not isinstance(revision, str):
+                raise _core.InvalidArgument(f"revision cannot be {revision!r}")
+        return self._host.call(
+            lambda engine: engine.update_weights_from_disk(model, choice, revision)
+        )
+
+    @property
+    def model_commit(self) -> str | None:
+        """The hub commit of the weights that are being served, if they came from the hub."""
+        return self._host.call(_core.Engine.model_commit) or None
 
     def receive_weights(
         self, group: ProcessGroup, src: int = 0, *, running: Running = "finish"

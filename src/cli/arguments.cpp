@@ -164,6 +164,7 @@ constexpr int kAnyNumber = 1 << 24;
 void add_engine_flags(CLI::App& command, EngineOptions& o) {
   Flags flags(command, kEngineHeading);
   flags.add("-m,--model", o.model, "A folder or a hub name")->option_text("NAME");
+  flags.add("--revision", o.revision, "Of a hub name: a branch, a tag or a commit");
   flags.add("--tp,--tensor-parallel-size", o.tensor_parallel_size, "Ranks that share the model");
   flags.add("--dp,--data-parallel-size", o.data_parallel_size, "Replicas of the model");
   flags.add("--etp,--expert-tensor-parallel-size", o.expert_tensor_parallel_size,
@@ -178,7 +179,7 @@ void add_engine_flags(CLI::App& command, EngineOptions& o) {
             "Tokens in one step (512 on a CPU)");
   flags.add("--kv-cache-tokens", o.kv_cache_tokens, "Per replica (what memory allows)");
   flags.add("--gpu-memory-utilization", o.gpu_memory_utilization,
-            "The most to take of the free memory (0.9 on a GPU)");
+            "The share to take of the free memory (0.9 on a GPU)");
   flags.add("--enable-prefix-caching", o.enable_prefix_caching, "Reuse the KV of shared prefixes");
   flags.add("--enforce-eager", o.enforce_eager, "Launch op by op, not as a graph");
   flags.add("--load-format", o.load_format, kLoadFormats, "dummy makes up random weights");

@@ -186,6 +186,8 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
   if (resumed != nullptr) {
     check_same_job(*resumed, manifest, *options.output);
     engine_options.seed = resumed->at("seed").as_int();
+    if (!engine_options.max_model_len)
+      engine_options.max_model_len = static_cast<int>(resumed->at("max_model_len").as_int());
   }
 
   const Stopwatch loading;
@@ -193,13 +195,14 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
   check_token_flags(options.defaults.params, engine.plan().vocab_size);
   RowDefaults defaults = with_model_sampling(options.defaults, engine);
   if (output->is_resumable()) {
-    describe_engine(engine, engine_options, defaults, manifest);
+    describe_engine(engine, defaults, manifest);
     output->set_manifest(manifest);
     files.check_spared(hashed_files(engine, manifest));
   }
   JobReport report;
   if (resumed != nullptr) {
-    check_same_job(*resumed, manifest, *options.output);
+    check_same_job(bring_up_to_date(*resumed, manifest, engine, engine_options), manifest,
+                   *options.output);
     defaults.rows_set_generation_prompt = rows_set_generation_prompt(*resumed);
     report.resumed = skip_done_rows(*output, input, defaults, engine);
     log::info("resuming {} after {} rows", *options.output, report.resumed.rows);

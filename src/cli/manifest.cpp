@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <set>
 
 #include "base/error.h"
@@ -38,16 +39,6 @@ Json hash_file(const fs::path& path) {
   return fmt::format("{:016x}{:016x}", hash.high, hash.low);
 }
 
-std::set<std::string> weight_files(const fs::path& folder) {
-  if (fs::exists(folder / "model.safetensors")) return {"model.safetensors"};
-  std::set<std::string> shards;
-  const Json index = read_model_json(folder / "model.safetensors.index.json").value();
-  for (const auto& [tensor, shard] : index.at("weight_map").as_object()) {
-    shards.insert(shard.as_string());
-  }
-  return shards;
-}
-
 Json hash_files(const fs::path& folder, const std::set<std::string>& names) {
   Json::Object hashes;
   for (const std::string& name : names) {
@@ -59,18 +50,11 @@ Json hash_files(const fs::path& folder, const std::set<std::string>& names) {
 }
 
 // Contents, not the name: a trainer saves each checkpoint over the last, and folders get moved.
-Json hash_model(const fs::path& folder, LoadFormat load_format) {
-  std::set<std::string> names = {"config.json",
-                                 "generation_config.json",
-                                 "tokenizer.json",
-                                 "tokenizer_config.json",
-                                 "chat_template.jinja",
-                                 "chat_template.json",
-                                 "preprocessor_config.json",
-                                 "processor_config.json",
-                                 "special_tokens_map.json"};
-  if (load_format != LoadFormat::kDummy) names.merge(weight_files(folder));
-  return hash_files(folder, names);
+Json hash_model(const Engine& engine) {
+  const std::vector<std::string> names = engine.model_files();
+  Json hashes = hash_files(engine.plan().model_path, {names.begin(), names.end()});
+  engine.check_model_files();  // Or these would be of other files than the engine has read.
+  return hashes;
 }
 
 Json hash_adapters(const Engine& engine) {
@@ -96,6 +80,19 @@ std::string describe_change(const std::string& key, const Json& before, const Js
                        before[name].is_null() ? "new" : "another");
   }
   return of_model ? "the model has lost a file" : "an adapter is missing";
+}
+
+// The key of a config that version 0.1.0 read otherwise than transformers does, if it has one.
+std::optional<std::string> misread_rope_key(const Json& config) {
+  constexpr const char* kOriginal = "original_max_position_embeddings";
+  if (config["text_config"].is_object()) return misread_rope_key(config["text_config"]);
+  const Json& older = config["rope_scaling"];
+  if (older == Json(Json::Object()) && config["rope_parameters"].is_object()) return "rope_scaling";
+  const Json& rope = older.is_null() ? config["rope_parameters"] : older;
+  const bool is_scaled = rope.is_object() && rope.find("factor") != nullptr;
+  if (is_scaled && !config[kOriginal].is_null() && config[kOriginal] != rope[kOriginal])
+    return kOriginal;
+  return std::nullopt;
 }
 
 }  // namespace
@@ -125,8 +122,7 @@ Json describe_job(const Input& input, const RowDefaults& defaults, const EngineO
   return manifest;
 }
 
-void describe_engine(const Engine& engine, const EngineOptions& options,
-                     const RowDefaults& defaults, Json& manifest) {
+void describe_engine(const Engine& engine, const RowDefaults& defaults, Json& manifest) {
   const EnginePlan& plan = engine.plan();
   manifest.set("seed", engine.seed());
   manifest.set("platform", plan.platform);
@@ -140,12 +136,33 @@ void describe_engine(const Engine& engine, const EngineOptions& options,
   manifest.set("model_sampling", describe_model_sampling(defaults, /*is_chat=*/false));
   manifest.set("model_chat_sampling", describe_model_sampling(defaults, /*is_chat=*/true));
   manifest.set("tokenizer_eos_id", plan.tokenizer_eos_id ? Json(*plan.tokenizer_eos_id) : Json());
-  manifest.set(kModelFiles, hash_model(plan.model_path, options.load_format));
+  manifest.set(kModelFiles, hash_model(engine));
   manifest.set(kAdapters, hash_adapters(engine));
 }
 
 bool rows_set_generation_prompt(const Json& recorded) {
   return recorded.find(kGenerationPrompt) != nullptr;
+}
+
+Json bring_up_to_date(Json recorded, const Json& current, const Engine& engine,
+                      const EngineOptions& options) {
+  if (rows_set_generation_prompt(recorded)) return recorded;
+  const Json config = read_model_json(fs::path(engine.plan().model_path) / "config.json").value();
+  if (const std::optional<std::string> key = misread_rope_key(config)) {
+    fail<InvalidArgument>(
+        "cannot resume: version 0.1.0 misread {} in this model's config.json, so its "
+        "rows are of another model. Start again with --overwrite",
+        *key);
+  }
+  // It read this template from a folder, but never fetched it from the hub.
+  constexpr const char* kForTools = "additional_chat_templates/tool_use.jinja";
+  const Json& hash = current[kModelFiles][kForTools];
+  if (hash.is_null() || !fs::is_directory(options.model)) return recorded;
+  Json::Object files = recorded.at(kModelFiles).as_object();
+  files.emplace_back(kForTools, hash);
+  std::ranges::sort(files, {}, [](const auto& file) { return file.first; });
+  recorded.set(kModelFiles, std::move(files));
+  return recorded;
 }
 
 std::vector<fs::path> hashed_files(const Engine& engine, const Json& manifest) {

@@ -18,6 +18,8 @@ lockstep_module(engine
     request.cpp
     router.cpp
     safetensors_reader.cpp
+    served_model.cpp
+    tokenizer_difference.cpp
     weight_stream.cpp
     worker_process.cpp
   DEPENDS lockstep_cpu lockstep_worker)

@@ -51,7 +51,7 @@ std::string digest_of(std::span<const NamedTensor> tensors, const weights::Preci
   weights::Digest sum;
   std::set<std::string> names;
   for (const NamedTensor& given : tensors) {
-    if (weights::is_derived(given.name)) continue;
+    if (weights::is_unused(given.name)) continue;
     for (const NamedTensor& tensor : weights::unfuse(given)) {
       const auto [name, shape, box] = weights::describe(tensor);
       if (box.extent != shape)

@@ -8,6 +8,7 @@
 #include "engine/options.h"
 #include "engine/output_stream.h"
 #include "engine/platform_choice.h"
+#include "weights/hub_cache.h"
 
 namespace lockstep {
 namespace {
@@ -55,28 +56,25 @@ EngineOptions resolve_for_job(const EngineOptions& options) {
   }
 }
 
-// Reads it while the ranks read the weights.
-worker::TokenizerSource start_loading_tokenizer(const std::string& folder) {
-  const auto loading = std::async(std::launch::async, text::Tokenizer::load, folder).share();
-  return [loading] { return loading.get(); };
-}
-
 }  // namespace
 
 Engine::Impl::Impl(const EngineOptions& options)
-    : Impl(options, start_loading_tokenizer(options.model)) {}
-
-Engine::Impl::Impl(const EngineOptions& options, const worker::TokenizerSource& tokenizer)
-    : driver(options, tokenizer),
-      intake(driver.plan(), tokenizer()),
+    : model(std::async(std::launch::async, [options] { return engine::ServedModel(options); })),
+      driver(options, [loading = model] { return loading.get().tokenizer(); }),
+      intake(driver.plan(), model.get().tokenizer()),
       model_sampling(options.model, options.generation_config),
       seed(choose_seed(options)),
-      next_seed_index(first_seed_index(options)) {}
+      next_seed_index(first_seed_index(options)) {
+  model.get().check_files_unchanged();
+  if (options.load_format != LoadFormat::kDummy) commit = {0, weights::commit_of(options.model)};
+  if (!commit.second.empty()) log::info("the model's commit is {}", commit.second);
+}
 
 Engine::Engine(const EngineOptions& options)
     : impl_(std::make_shared<Impl>(resolve_for_job(options))) {
   engine::point_out_gpu(options);
   for (const auto& [name, source] : options.lora_modules) load_adapter(name, source);
+  impl_->has_started = true;
 }
 
 Engine::~Engine() { shutdown(); }
@@ -142,6 +140,8 @@ std::string Engine::apply_chat_template(const Chat& chat) const {
 
 TokenizerInfo Engine::tokenizer_info() const { return impl_->intake.tokenizer_info(); }
 const EnginePlan& Engine::plan() const { return impl_->driver.plan(); }
+std::vector<std::string> Engine::model_files() const { return impl_->model.get().files(); }
+void Engine::check_model_files() const { impl_->model.get().check_files_unchanged(); }
 int64_t Engine::seed() const { return impl_->seed; }
 EngineStats Engine::stats() const { return impl_->dispatcher().stats(); }
 void Engine::check_health() const { impl_->dispatcher().check_health(); }

@@ -4,11 +4,13 @@
 #include "engine/engine_impl.h"
 #include "weights/adapter_folder.h"
 #include "weights/hub.h"
+#include "weights/hub_cache.h"
 
 namespace lockstep {
 namespace {
 
 using Kind = worker::Control::Kind;
+using weights::Unconfirmed;
 
 // The sole right to make control calls.
 class Turn {
@@ -113,14 +115,31 @@ int64_t Engine::update_weights(std::span<const NamedTensor> tensors, const Contr
       .status.weight_version;
 }
 
-int64_t Engine::update_weights_from_disk(const std::string& model, const ControlOptions& options) {
-  std::string folder;
+int64_t Engine::update_weights_from_disk(const std::string& model, const ControlOptions& options,
+                                         const std::string& revision) {
+  worker::Control control{.kind = Kind::kLoad};
   read_or_abandon(*this, [&] {
-    folder = std::filesystem::absolute(weights::resolve_model(model, weights::ModelFiles::kAll));
+    control.folder = std::filesystem::absolute(
+        weights::resolve_model(model, weights::ModelFiles::kAll, {revision, Unconfirmed::kNever}));
+    const weights::ModelFolder folder(control.folder);
+    impl_->model.get().check_fits(folder);
+    impl_->model_sampling.check_same(folder.path());
+    folder.check_unchanged();
+    control.file_hashes = folder.hashes();
   });
-  return Turn(impl_->dispatcher(), options)
-      .call({{.kind = Kind::kLoad, .folder = folder}})
-      .status.weight_version;
+  Turn turn(impl_->dispatcher(), options);
+  const int64_t version = turn.call({control}).status.weight_version;
+  const std::string commit = weights::commit_of(control.folder);
+  if (!commit.empty()) log::info("the weights of version {} are commit {}", version, commit);
+  const std::scoped_lock lock(impl_->commit_mutex);
+  impl_->commit = {version, commit};
+  return version;
+}
+
+std::string Engine::model_commit() const {
+  const int64_t version = weight_version();
+  const std::scoped_lock lock(impl_->commit_mutex);
+  return impl_->commit.first == version ? impl_->commit.second : "";
 }
 
 int64_t Engine::weight_version() const { return impl_->dispatcher().status().weight_version; }
@@ -132,10 +151,15 @@ std::string Engine::weights_digest() {
 int64_t Engine::load_adapter(const std::string& name, const std::string& source,
                              const ControlOptions& options) {
   worker::Control control{.kind = Kind::kPutAdapter, .adapter = name, .source = source};
+  weights::Revision revision;
+  if (impl_->has_started) {
+    const bool replaces = impl_->dispatcher().status().adapters.contains(name);
+    revision.use_cache = replaces ? Unconfirmed::kNever : Unconfirmed::kIfOffline;
+  }
   std::optional<weights::AdapterFolder> files;
   read_or_abandon(*this, [&] {
-    control.folder =
-        std::filesystem::absolute(weights::resolve_model(source, weights::ModelFiles::kAdapter));
+    control.folder = std::filesystem::absolute(
+        weights::resolve_model(source, weights::ModelFiles::kAdapter, revision));
     files.emplace(control.folder);
   });
   const AdapterTensors adapter = files->adapter();

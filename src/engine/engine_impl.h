@@ -1,10 +1,13 @@
 #pragma once
 
 #include <atomic>
+#include <future>
+#include <mutex>
 
 #include "engine/driver.h"
 #include "engine/generation_config.h"
 #include "engine/intake.h"
+#include "engine/served_model.h"
 #include "lockstep/engine.h"
 
 namespace lockstep {
@@ -16,14 +19,18 @@ class Engine::Impl {
 
   engine::Dispatcher& dispatcher() { return driver.dispatcher(); }
 
+  /// It is read while the ranks read the weights.
+  const std::shared_future<engine::ServedModel> model;
   engine::Driver driver;
   const engine::Intake intake;
   const engine::ModelSampling model_sampling;
   const int64_t seed;
   std::atomic<uint64_t> next_seed_index;
+  bool has_started = false;  ///< Whether the adapters of the options have been loaded.
 
- private:
-  Impl(const EngineOptions& options, const worker::TokenizerSource& tokenizer);
+  std::mutex commit_mutex;
+  /// The last version that came from disk, and its commit.
+  std::pair<int64_t, std::string> commit;
 };
 
 }  // namespace lockstep

@@ -83,6 +83,11 @@ Json::Object read_sampling_settings(const Json& config) {
   return settings.as_object();
 }
 
+SamplingParams with_settings(SamplingParams params, const Json::Object& settings) {
+  for (const auto& [name, value] : settings) set_sampling_field(params, name, value);
+  return params;
+}
+
 }  // namespace
 
 ModelSampling::ModelSampling(const std::filesystem::path& folder, GenerationConfig scope)
@@ -107,8 +112,27 @@ ModelSampling::ModelSampling(const std::filesystem::path& folder, GenerationConf
 SamplingParams ModelSampling::apply(bool is_chat, SamplingParams params) const {
   if (scope_ == GenerationConfig::kAuto && !is_chat) return params;
   if (!refusal_.empty()) throw InvalidArgument(refusal_);
-  for (const auto& [name, value] : settings_) set_sampling_field(params, name, value);
-  return params;
+  return with_settings(std::move(params), settings_);
+}
+
+void ModelSampling::check_same(const std::filesystem::path& folder) const {
+  if (scope_ == GenerationConfig::kNeutral || !refusal_.empty()) return;
+  const std::filesystem::path path = folder / "generation_config.json";
+  const std::optional<Json> config = read_model_json(path);
+  if (!config) return;
+  try {
+    const Json ours = to_json(with_settings({}, settings_));
+    const Json theirs = to_json(with_settings({}, read_sampling_settings(*config)));
+    for (const auto& [name, value] : theirs.as_object()) {
+      if (value == ours[name]) continue;
+      fail<InvalidArgument>("{} is {}, not {}", name, value.excerpt(), ours[name].excerpt());
+    }
+  } catch (const InvalidArgument& error) {
+    fail<ModelError>(
+        "{} has other sampling settings than the engine: {}. An engine whose option "
+        "generation_config is neutral does without them",
+        path.string(), error.what());
+  }
 }
 
 }  // namespace lockstep::engine

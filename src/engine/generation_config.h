@@ -16,6 +16,8 @@ class ModelSampling {
 
   /// See Engine::default_params().
   SamplingParams apply(bool is_chat, SamplingParams params) const;
+  /// Throws ModelError, naming the setting, if an update's folder has others than those in use.
+  void check_same(const std::filesystem::path& folder) const;
 
  private:
   GenerationConfig scope_;

@@ -104,7 +104,9 @@ EngineOptions resolve_options(EngineOptions options, weights::ModelFiles most) {
   const bool is_dummy = options.load_format == LoadFormat::kDummy;
   const ModelFiles files =
       std::min(most, is_dummy ? ModelFiles::kConfigAndTokenizer : ModelFiles::kAll);
-  options.model = std::filesystem::absolute(weights::resolve_model(options.model, files));
+  options.model =
+      std::filesystem::absolute(weights::resolve_model(options.model, files, {options.revision}));
+  options.revision = EngineOptions().revision;  // A folder has no other.
   if (options.platform == "auto") options.platform = choose_platform(options);
   return options;
 }

@@ -41,6 +41,8 @@ class Processor {
   /// Squares of tile_size(), each of which the vision encoder takes alone.
   std::vector<RgbImage> tiles(RgbImage image) const;
 
+  bool operator==(const Processor&) const = default;
+
  private:
   Processor(const Json& config, const Json& image_seq_len);
 

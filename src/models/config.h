@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,17 +12,34 @@ namespace lockstep::models {
 
 /// Typed reads from an object in config.json. Null counts as absent, and a field with no fallback
 /// is required. All throw InvalidArgument, naming the field.
+///
+/// A config and its sections remember their reads. That gives the model's settings, whatever the
+/// file's spelling, and the keys that nothing has read.
 class Config {
  public:
   /// Keeps every product of two sizes and a layer count far from overflow.
   static constexpr int kMaxSize = 1 << 22;
   static constexpr int kMaxLayers = 4096;
 
-  explicit Config(const Json& object) : object_(object) {}
+  /// Each value that was read, or its default, as JSON.
+  using Settings = std::map<std::string, std::string>;
+
+  struct UnreadKey {
+    const Json& section;
+    std::string prefix;  ///< Such as "text_config.".
+    std::string key;
+  };
+
+  explicit Config(const Json& object);
 
   bool has(std::string_view key) const { return !object_[key].is_null(); }
   bool is_set_to_null(std::string_view key) const;
+  bool is_empty() const { return object_.as_object().empty(); }
   Config section(std::string_view key) const;
+  /// Empty if it is absent. Its settings go by `name`, which is one for all spellings.
+  Config optional_section(std::string_view key, std::string_view name) const;
+  /// For keys that are only checked, or are another spelling of a setting.
+  Config unrecorded() const;
 
   /// From 1 to `limit`.
   int size(std::string_view key, std::optional<int> fallback = {}, int limit = kMaxSize) const;
@@ -34,10 +53,27 @@ class Config {
   std::vector<int64_t> integers(std::string_view key) const;
   std::vector<std::string> texts(std::string_view key) const;
 
+  /// For a setting that several keys decide.
+  void record(std::string_view name, const Json& value) const;
+  const Settings& settings() const;
+  /// Of all the sections that were opened.
+  std::vector<UnreadKey> unread_keys() const;
+
  private:
+  struct Reading;
+
+  Config(const Json& object, std::shared_ptr<Reading> reading, std::string prefix);
+
+  template <typename T, typename Convert>
+  T read(std::string_view key, const std::optional<T>& fallback, const Convert& convert) const;
+  template <typename T, typename Convert>
+  std::vector<T> read_list(std::string_view key, const Convert& convert) const;
   int integer(std::string_view key, std::optional<int> fallback, int least, int most) const;
 
   const Json& object_;
+  std::shared_ptr<Reading> reading_;
+  std::string prefix_;
+  bool records_ = true;
 };
 
 }  // namespace lockstep::models

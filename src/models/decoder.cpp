@@ -1,11 +1,15 @@
 #include "models/decoder.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace lockstep::models {
 namespace {
 
 using namespace layers;
+
+constexpr int kPositionLimit = 1 << 24;  // The last that float32 counts exactly.
 
 std::string layer_name(const DecoderConfig& c, int index) {
   return fmt::format("{}.layers.{}", c.prefix, index);
@@ -82,7 +86,7 @@ class DecoderEnds : public Model {
   }
 
  protected:
-  Value record_angles(Recorder& r) const { return r.rotary_angles(config_.rope); }
+  Value record_angles(Recorder& r) const { return r.rotary_angles(config_.rope.angles); }
 
   Value record_embedding(Recorder& r) const {
     return r.scale(vocabulary_.record_embedding(r), config_.embedding_scale);
@@ -154,19 +158,18 @@ class PredictionLayer : public DecoderEnds {
 }  // namespace
 
 DecoderConfig read_decoder(const Config& config, int default_max_positions) {
-  constexpr int kMaxPositions = 1 << 24;  // The last that float32 counts exactly.
-  if (const std::string name = config.text("hidden_act", "silu");
+  if (const std::string name = config.unrecorded().text("hidden_act", "silu");
       name != "silu" && name != "swish") {
     fail<InvalidArgument>("the activation {} is not supported; silu is", name);
   }
-  return {
-      .vocab_size = config.size("vocab_size"),
-      .hidden = config.size("hidden_size"),
-      .layers = config.size("num_hidden_layers", std::nullopt, Config::kMaxLayers),
-      .max_positions = config.size("max_position_embeddings", default_max_positions, kMaxPositions),
-      .norm_epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-6)),
-      .tied = config.flag("tie_word_embeddings", false),
-      .mlp_width = config.size("intermediate_size")};
+  return {.vocab_size = config.size("vocab_size"),
+          .hidden = config.size("hidden_size"),
+          .layers = config.size("num_hidden_layers", std::nullopt, Config::kMaxLayers),
+          .max_positions =
+              config.size("max_position_embeddings", default_max_positions, kPositionLimit),
+          .norm_epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-6)),
+          .tied = config.flag("tie_word_embeddings", false),
+          .mlp_width = config.size("intermediate_size")};
 }
 
 MixtureOfExperts::Config read_experts(const Config& config, int experts, int width) {
@@ -180,9 +183,13 @@ MixtureOfExperts::Config read_experts(const Config& config, int experts, int wid
 }
 
 ModelSpec make_spec(const DecoderConfig& c) {
+  const auto lengthened = [&](double positions) {
+    return static_cast<int>(std::clamp<double>(positions, c.max_positions, kPositionLimit));
+  };
   ModelSpec spec{.vocab_size = c.vocab_size,
                  .hidden_size = c.hidden,
-                 .max_positions = c.max_positions,
+                 .positions = lengthened(c.rope.positions),
+                 .max_positions = lengthened(std::max(c.rope.positions, c.rope.most_positions)),
                  .build = [c](Context& context) { return std::make_unique<Decoder>(context, c); }};
   for (int layer = 0; layer < c.layers; ++layer) spec.has_experts |= c.has_experts(layer);
   if (c.prediction_layers == 0) return spec;

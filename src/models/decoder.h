@@ -7,6 +7,7 @@
 #include "layers/latent_attention.h"
 #include "models/config.h"
 #include "models/model.h"
+#include "models/rope.h"
 
 namespace lockstep::models {
 
@@ -21,7 +22,7 @@ struct DecoderConfig {
   bool tied = false;
   bool takes_images = false;
   std::variant<layers::Attention::Config, layers::LatentAttention::Config> attention;
-  op::RotaryAngles rope;
+  Rope rope;
 
   int mlp_width = 0;
   bool mlp_bias = false;

@@ -60,7 +60,7 @@ DecoderConfig read_deepseek(const Config& config, const Defaults& defaults,
   attention.scale = static_cast<float>(rope.all_dim_scale * rope.all_dim_scale /
                                        std::sqrt(attention.plain_dim + attention.rotary_dim));
   deepseek.attention = attention;
-  deepseek.rope = rope.angles;
+  deepseek.rope = rope;
 
   if (config.size("moe_layer_freq", 1) != 1)
     fail<InvalidArgument>("moe_layer_freq is not supported, unless it is 1");
@@ -105,9 +105,9 @@ ModelSpec read_deepseek_v3(const Config& config) {
   route.normalises = config.flag("norm_topk_prob", true);
   route.group_top = 2;
   read_groups(config, v3.experts.experts, route);
-  v3.prediction_layers =
-      config.count("num_nextn_predict_layers",
-                   config.count("num_mtp_layers", 1, kMaxPredictionLayers), kMaxPredictionLayers);
+  v3.prediction_layers = config.count(
+      "num_nextn_predict_layers",
+      config.unrecorded().count("num_mtp_layers", 1, kMaxPredictionLayers), kMaxPredictionLayers);
   return make_spec(v3);
 }
 

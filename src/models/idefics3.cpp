@@ -113,6 +113,7 @@ ModelSpec read_idefics3(const Config& config) {
   LlamaConfig llama = read_llama_config(text);
   llama.prefix = "model.text_model";
   llama.tied = config.flag("tie_word_embeddings", false);
+  text.record("tie_word_embeddings", llama.tied);
   llama.takes_images = true;
 
   const EncoderConfig encoder = read_encoder(config, llama.hidden);

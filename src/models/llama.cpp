@@ -27,7 +27,7 @@ layers::Attention::Config read_attention(const Config& config, const LlamaDefaul
 LlamaConfig::LlamaConfig(const Config& config, const LlamaDefaults& defaults)
     : DecoderConfig(read_decoder(config, defaults.max_positions)) {
   attention = read_attention(config, defaults);
-  rope = read_rope(config, heads().head_dim, max_positions).angles;
+  rope = read_rope(config, heads().head_dim, max_positions);
 }
 
 LlamaConfig read_llama_config(const Config& config) {

@@ -5,12 +5,12 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/hash.h"
 #include "models/deepseek.h"
 #include "models/granite.h"
 #include "models/idefics3.h"
 #include "models/llama.h"
 #include "models/qwen.h"
+#include "models/unread_keys.h"
 
 namespace lockstep::models {
 namespace {
@@ -33,18 +33,40 @@ constexpr Family kFamilies[] = {
     {"SmolVLMForConditionalGeneration", "smolvlm", read_idefics3},
 };
 
-// A config that was saved without a model names no architecture, only its type.
-const Family& find_family(const Config& config) {
-  const std::vector<std::string> architectures = config.texts("architectures");
-  const std::string name = architectures.empty() ? config.text("model_type", "") : architectures[0];
-  if (name.empty()) fail<InvalidArgument>("it names no architecture and no model_type");
+// A wrapper such as FSDP2 puts its own name before that of the class.
+const Family& family_of_class(const std::string& name) {
   std::vector<std::string_view> known;
   for (const Family& family : kFamilies) {
-    if (name == (architectures.empty() ? family.model_type : family.architecture)) return family;
+    if (name.ends_with(family.architecture)) return family;
     known.push_back(family.architecture);
   }
   fail<InvalidArgument>("the architecture {} is not supported; these are: {}", name,
                         fmt::join(known, ", "));
+}
+
+const Family& family_of_type(std::string_view type) {
+  if (type == "kimi_k2") type = "deepseek_v3";  // Its config names that architecture.
+  std::vector<std::string_view> known;
+  for (const Family& family : kFamilies) {
+    if (type == family.model_type) return family;
+    known.push_back(family.model_type);
+  }
+  fail<InvalidArgument>("the model_type {} is not supported; these are: {}", type,
+                        fmt::join(known, ", "));
+}
+
+// transformers goes by the type and vLLM by the class, so they must agree. A config that was saved
+// without a model has only the type.
+const Family& find_family(const Config& config) {
+  const std::vector<std::string> classes = config.texts("architectures");
+  const std::string type = config.text("model_type", "");
+  if (classes.empty() && type.empty())
+    fail<InvalidArgument>("it names no architecture and no model_type");
+  if (classes.empty()) return family_of_type(type);
+  const Family& family = family_of_class(classes[0]);
+  if (!type.empty() && family_of_type(type).read != family.read)
+    fail<InvalidArgument>("model_type is {}, but the architecture is {}", type, classes[0]);
+  return family;
 }
 
 // Blames the file for what `read` finds wrong. Returns false if there is no such file.
@@ -74,7 +96,7 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   std::vector<TokenId> text_model_eos;
   const bool found = with_config(folder / "config.json", [&](const Json& json) {
     const Config config(json);
-    const Family& family = find_family(config);
+    const Family& family = find_family(config.unrecorded());
     if (config.has("quantization_config")) {
       fail<InvalidArgument>(
           "checkpoints quantised with {} are not supported; use BF16, F16 or F32",
@@ -82,7 +104,9 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
     }
     spec = family.read(config);
     spec.architecture = family.architecture;
-    spec.config_hash = hash_bytes(json.dump()).low;
+    spec.settings = config.settings();
+    spec.settings["model_type"] = family.model_type;
+    spec.unknown_keys = check_unread_keys(config, spec.max_positions);
     add_eos_token_ids(config, spec.vocab_size, spec.eos_token_ids);
     if (spec.vision)
       add_eos_token_ids(config.section("text_config"), spec.vocab_size, text_model_eos);

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -60,11 +61,14 @@ struct ModelSpec {
   std::string architecture;
   int vocab_size = 0;
   int hidden_size = 0;
-  int max_positions = 0;
+  int positions = 0;      ///< The default of max_model_len.
+  int max_positions = 0;  ///< Its limit.
   bool has_experts = false;
   bool drafter_has_experts = false;
   std::vector<TokenId> eos_token_ids;  ///< Of the config and the generation config.
-  uint64_t config_hash = 0;            ///< Lets ranks on several hosts compare their copies.
+  /// All in config.json that decides the arithmetic, whatever its spelling there.
+  std::map<std::string, std::string> settings;
+  std::vector<std::string> unknown_keys;  ///< Of config.json. transformers ignores them too.
   std::function<std::unique_ptr<Model>(layers::Context&)> build;
   /// Set if it has a multi-token-prediction layer: a model whose every token comes with the draft
   /// state that predicted it, from the rows at `states`.

@@ -9,6 +9,10 @@ struct Rope {
   op::RotaryAngles angles;
   /// YaRN's factor for all of a query and a key, which only DeepSeek applies.
   double all_dim_scale = 1;
+  /// The context that the scaling is made for, and the longest that it may be. They differ for
+  /// linear scaling, where some configs have lengthened max_position_embeddings and others not.
+  double positions = 0;
+  double most_positions = 0;
 };
 
 /// For `head_dim` rotated elements, from `rope_parameters` or the older `rope_theta` and

@@ -96,9 +96,10 @@ class Controls {
     const std::string path = read_name(fields, "model_path");
     const bool aborts = fields.flag("abort_all_requests");
     const ControlOptions options = read_mode(fields, exchange, aborts ? "abort" : "finish");
+    const std::string revision = fields.text("revision").value_or("main");
     fields.allow_neutral(Json::parse(kNeutralInDiskUpdates));
     fields.refuse_others();
-    engine_.update_weights_from_disk(path, options);
+    engine_.update_weights_from_disk(path, options, revision);
   }
 
   // Loading under a name that is taken replaces that adapter, whatever load_inplace says.
@@ -163,10 +164,13 @@ class Controls {
 
   Json describe_success() const {
     const char* state = uploads_.is_open() ? "updating" : state_of(engine_);
-    return Json::Object{{"success", true},
-                        {"message", fmt::format("done; the engine's status is {}", state)},
-                        {"status", state},
-                        {"weight_version", engine_.weight_version()}};
+    Json reply = Json::Object{{"success", true},
+                              {"message", fmt::format("done; the engine's status is {}", state)},
+                              {"status", state},
+                              {"weight_version", engine_.weight_version()}};
+    if (const std::string commit = engine_.model_commit(); !commit.empty())
+      reply.set("model_commit", commit);
+    return reply;
   }
 
   Json describe_success(std::string_view key, int64_t value) const {

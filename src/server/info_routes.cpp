@@ -76,6 +76,10 @@ void add_info_routes(Router& router, Services& services) {
   };
   add_value("/get_world_size", "world_size", [&] { return engine.plan().ranks.size(); });
   add_value("/get_weight_version", "weight_version", [&] { return engine.weight_version(); });
+  add_value("/get_model_commit", "model_commit", [&] {
+    const std::string commit = engine.model_commit();
+    return commit.empty() ? Json() : Json(commit);
+  });
   add_value("/is_sleeping", "is_sleeping", [&] { return engine.is_sleeping(); });
   add_value("/is_paused", "is_paused", [&] { return engine.is_paused(); });
 }

@@ -13,6 +13,7 @@ lockstep_module(weights
     inspection.cpp
     ledger.cpp
     loader.cpp
+    model_folder.cpp
     names.cpp
     precision.cpp
     safetensors.cpp

@@ -3,9 +3,15 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/file.h"
+#include "base/hash.h"
 #include "base/io.h"
+#include "base/json.h"
+#include "weights/adapter_folder.h"
+#include "weights/model_folder.h"
 #include "weights/safetensors.h"
 
 namespace lockstep::weights {
@@ -104,10 +110,21 @@ std::set<std::string> distinct_shards(const std::map<std::string, std::string>& 
 }  // namespace
 
 Checkpoint::Checkpoint(const fs::path& folder) {
-  if (is_present(folder / kWeightsFile)) {
+  for (const char* file : {kConfigFile, kAdapterConfigFile, kWeightsFile, kShardIndexFile})
+    stamps_.add(folder / file);
+  if (is_present(folder / kAdapterConfigFile)) {
+    fail<ModelError>(
+        "{} holds an adapter beside the model, which transformers would apply; move {} and {} to a "
+        "folder of their own, and load that as an adapter unless it has been merged",
+        folder.string(), kAdapterConfigFile, kAdapterWeightsFile);
+  }
+  if (const std::optional<std::string> named = named_weights_file(folder)) {
+    is_shard_index(*named) ? add_indexed_shards(folder, *named) : add_shard(folder / *named);
+  } else if (is_present(folder / kWeightsFile)) {
     add_shard(folder / kWeightsFile);
+    if (is_present(folder / kShardIndexFile)) check_shards_agree(folder);
   } else if (is_present(folder / kShardIndexFile)) {
-    add_indexed_shards(folder / kShardIndexFile);
+    add_indexed_shards(folder, kShardIndexFile);
   } else {
     explain_missing_weights(folder);
   }
@@ -120,12 +137,14 @@ Checkpoint Checkpoint::of_file(const fs::path& path) {
 }
 
 void Checkpoint::add_shard(const fs::path& path) {
+  stamps_.add(path);
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (!file) fail_errno<ModelError>("cannot open {}", path.string());
+  const FileStamp stamp = FileStamp::of(file.get(), path);
   const FileHeader header = reading(path, [&] { return read_header(file, path); });
   const auto shard = static_cast<int>(shards_.size());
-  shards_.push_back({path, std::move(file)});
+  shards_.push_back({path, std::move(file), stamp});
 
   for (const HeaderEntry& entry : header.entries) {
     if (entry.dtype != Dtype::kBF16 && entry.dtype != Dtype::kF16 && entry.dtype != Dtype::kF32) {
@@ -141,8 +160,9 @@ void Checkpoint::add_shard(const fs::path& path) {
   }
 }
 
-void Checkpoint::add_indexed_shards(const fs::path& index_path) {
-  const fs::path folder = index_path.parent_path();
+void Checkpoint::add_indexed_shards(const fs::path& folder, const std::string& index_file) {
+  const fs::path index_path = folder / index_file;
+  stamps_.add(index_path);
   const std::map<std::string, std::string> index = read_shard_index(index_path);
   for (const std::string& shard : distinct_shards(index)) add_shard(folder / shard);
 
@@ -156,8 +176,28 @@ void Checkpoint::add_indexed_shards(const fs::path& index_path) {
   for (const auto& [name, tensor] : tensors_) {
     if (!index.contains(name)) {
       fail<ModelError>("{} holds tensor {}, which {} does not list",
-                       shards_[tensor.shard].path.string(), name, kShardIndexFile);
+                       shards_[tensor.shard].path.string(), name, index_file);
     }
+  }
+}
+
+// A save in one form leaves the other's files behind, and their times may be those of a download.
+void Checkpoint::check_shards_agree(const fs::path& folder) {
+  std::set<std::string> names = shard_names(folder / kShardIndexFile);
+  names.erase(kWeightsFile);
+  for (const std::string& name : names) stamps_.add(folder / name);
+  if (std::ranges::none_of(names, [&](const auto& name) { return is_present(folder / name); }))
+    return;
+  try {
+    Checkpoint sharded;
+    sharded.add_indexed_shards(folder, kShardIndexFile);
+    for (const auto& [name, theirs] : sharded.tensors_) {
+      if (!tensors_.contains(name) || !equals(tensors_.at(name), sharded, theirs))
+        fail<ModelError>("they differ in {}", name);
+    }
+  } catch (const ModelError& error) {
+    fail<ModelError>("{} holds two checkpoints, {} and the shards of {} ({}); remove the stale one",
+                     folder.string(), kWeightsFile, kShardIndexFile, error.what());
   }
 }
 
@@ -174,6 +214,67 @@ void Checkpoint::read(const StoredTensor& tensor, int64_t first_element,
     if (read_at(shard.file.get(), offset, out, shard.path) != out.size()) {
       fail<InvalidArgument>("truncated while it was being read");
     }
+  });
+}
+
+bool Checkpoint::equals(const StoredTensor& own, const Checkpoint& other,
+                        const StoredTensor& theirs) const {
+  constexpr int64_t kPieceElements = 1 << 18;
+  if (own.dtype != theirs.dtype || own.shape != theirs.shape) return false;
+  std::string a;
+  std::string b;
+  for (int64_t first = 0; first < own.shape.numel(); first += kPieceElements) {
+    a.resize(std::min(kPieceElements, own.shape.numel() - first) * size_of(own.dtype));
+    b.resize(a.size());
+    read(own, first, std::as_writable_bytes(std::span(a)));
+    other.read(theirs, first, std::as_writable_bytes(std::span(b)));
+    if (a != b) return false;
+  }
+  return true;
+}
+
+std::vector<fs::path> Checkpoint::files() const {
+  std::vector<fs::path> paths(shards_.size());
+  std::ranges::transform(shards_, paths.begin(), &Shard::path);
+  return paths;
+}
+
+uint64_t Checkpoint::identity() const {
+  uint64_t hash = 0;
+  for (const Shard& shard : shards_) {
+    const auto& [device, inode, size, written_ns, changed_ns] = shard.stamp;
+    for (const uint64_t field : {device, inode, static_cast<uint64_t>(changed_ns)})
+      hash = hash_combine(hash, field);
+  }
+  return hash;
+}
+
+std::list<ReadLease> Checkpoint::hold_off_writers() const {
+  std::list<ReadLease> leases;
+  for (const Shard& shard : shards_) leases.emplace_back(shard.file.get());
+  return leases;
+}
+
+void Checkpoint::check_not_written() const {
+  for (const Shard& shard : shards_) {
+    reading(shard.path, [&] {
+      if (!FileStamp::of(shard.file.get(), shard.path).has_same_content(shard.stamp))
+        fail<InvalidArgument>("changed while it was being read");
+    });
+  }
+}
+
+std::optional<std::string> named_weights_file(const fs::path& folder) {
+  const Json config = read_model_json(folder / kConfigFile).value_or(Json::Object());
+  return reading(folder / kConfigFile, [&]() -> std::optional<std::string> {
+    const Json& named = config["transformers_weights"];
+    if (named.is_null()) return std::nullopt;
+    const std::string file = named.is_string() ? named.as_string() : "";
+    if (stays_in_folder(file) && (file.ends_with(".safetensors") || is_shard_index(file)))
+      return file;
+    fail<InvalidArgument>(
+        "transformers_weights is {}, which is no safetensors file or index in the model's folder",
+        named.excerpt());
   });
 }
 

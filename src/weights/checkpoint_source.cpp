@@ -1,5 +1,3 @@
-#include <cstring>
-
 #include "base/error.h"
 #include "weights/checkpoint.h"
 #include "weights/fused_experts.h"
@@ -11,15 +9,16 @@ namespace {
 
 class CheckpointSource : public WeightSource {
  public:
-  CheckpointSource(const std::filesystem::path& folder, const WeightTable& table)
-      : checkpoint_(folder) {
+  CheckpointSource(const Checkpoint& checkpoint, const WeightTable& table)
+      : checkpoint_(checkpoint) {
     const auto& tensors = checkpoint_.tensors();
     for (const auto& [stored_name, tensor] : tensors) {
       if (table.ignores(stored_name)) continue;
       std::string name = canonical_name(stored_name);
       if (const auto alias = table.aliases().find(name); alias != table.aliases().end())
         name = alias->second;
-      if (name != stored_name && tensors.contains(name) && !are_equal(tensor, tensors.at(name))) {
+      if (name != stored_name && tensors.contains(name) &&
+          !checkpoint.equals(tensor, checkpoint, tensors.at(name))) {
         fail<ModelError>(
             "the config ties {} to {}, but in the checkpoint they differ; set "
             "tie_word_embeddings to false",
@@ -37,7 +36,12 @@ class CheckpointSource : public WeightSource {
 
   TensorView read_rows(size_t index, int64_t first, int64_t count,
                        Staging& staging) const override {
-    return read(stored_[index], first, count, staging);
+    const StoredTensor& tensor = stored_[index];
+    Shape shape = tensor.shape;
+    shape[0] = count;
+    const std::span<std::byte> bytes = staging.take(shape.numel() * size_of(tensor.dtype));
+    checkpoint_.read(tensor, first * (shape.numel() / count), bytes);
+    return TensorView::contiguous(bytes.data(), tensor.dtype, shape);
   }
 
  private:
@@ -54,38 +58,16 @@ class CheckpointSource : public WeightSource {
     }
   }
 
-  TensorView read(const StoredTensor& tensor, int64_t first, int64_t count,
-                  Staging& staging) const {
-    Shape shape = tensor.shape;
-    shape[0] = count;
-    const std::span<std::byte> bytes = staging.take(shape.numel() * size_of(tensor.dtype));
-    checkpoint_.read(tensor, first * (shape.numel() / count), bytes);
-    return TensorView::contiguous(bytes.data(), tensor.dtype, shape);
-  }
-
-  bool are_equal(const StoredTensor& a, const StoredTensor& b) const {
-    if (a.dtype != b.dtype || a.shape != b.shape) return false;
-    if (a.shape.ndim() == 0) return true;  // The planner refuses it.
-    Staging staging_a;
-    Staging staging_b;
-    for (const Box& slab : cut_into_slabs(Box::whole(a.shape))) {
-      const TensorView rows_a = read(a, slab.offset[0], slab.extent[0], staging_a);
-      const TensorView rows_b = read(b, slab.offset[0], slab.extent[0], staging_b);
-      if (std::memcmp(rows_a.data, rows_b.data, slab.numel() * size_of(a.dtype)) != 0) return false;
-    }
-    return true;
-  }
-
-  Checkpoint checkpoint_;
+  const Checkpoint& checkpoint_;
   std::vector<TensorPart> offers_;
   std::vector<StoredTensor> stored_;
 };
 
 }  // namespace
 
-std::unique_ptr<WeightSource> open_checkpoint(const std::filesystem::path& folder,
-                                              const WeightTable& table) {
-  return std::make_unique<CheckpointSource>(folder, table);
+std::unique_ptr<WeightSource> make_checkpoint_source(const Checkpoint& checkpoint,
+                                                     const WeightTable& table) {
+  return std::make_unique<CheckpointSource>(checkpoint, table);
 }
 
 }  // namespace lockstep::weights

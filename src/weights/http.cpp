@@ -170,6 +170,9 @@ void HttpClient::perform(const std::string& url, Transfer& transfer) {
     fail<NetworkError>("{}: {}", origin, *cause != '\0' ? cause : curl_easy_strerror(code));
   }
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &transfer.response.status);
+  curl_off_t retry_after = 0;
+  curl_easy_getinfo(curl, CURLINFO_RETRY_AFTER, &retry_after);
+  transfer.response.retry_after_seconds = retry_after;
 }
 
 std::string escape_url_path(std::string_view path) {

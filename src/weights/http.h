@@ -21,6 +21,7 @@ class NetworkError : public ModelError {
 
 struct HttpResponse {
   long status = 0;
+  int64_t retry_after_seconds = 0;  ///< From that header, be it a number or a date.
   std::map<std::string, std::string, std::less<>> headers;  ///< By their names in lower case.
 
   std::optional<std::string> header(std::string_view name) const;

@@ -1,5 +1,7 @@
 #include "weights/hub.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cctype>
 #include <functional>
@@ -12,6 +14,7 @@
 #include "weights/checkpoint.h"
 #include "weights/hub_cache.h"
 #include "weights/hub_client.h"
+#include "weights/model_folder.h"
 
 namespace lockstep::weights {
 namespace {
@@ -30,8 +33,27 @@ long seconds_from(const char* variable, long fallback) {
   return value > 0 ? std::min(value, kLongest) : fallback;
 }
 
+// $NAME and ${NAME}. One that is not set stays as it is, as in huggingface_hub.
+std::string expand_variables(std::string text) {
+  const auto is_in_name = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
+  for (size_t at = text.find('$'); at != std::string::npos; at = text.find('$', at)) {
+    const bool has_braces = text[at + 1] == '{';
+    const size_t begin = at + (has_braces ? 2 : 1);
+    size_t end = begin;
+    while (is_in_name(text[end])) ++end;
+    const char* value = std::getenv(text.substr(begin, end - begin).c_str());
+    if (value == nullptr || (has_braces && text[end] != '}')) {
+      ++at;
+      continue;
+    }
+    text.replace(at, end - at + (has_braces ? 1 : 0), value);
+    at += std::string_view(value).size();
+  }
+  return text;
+}
+
 fs::path path_from(const char* variable, const fs::path& fallback) {
-  const std::string value = env(variable).value_or(fallback);
+  const std::string value = expand_variables(env(variable).value_or(fallback));
   const bool in_home = value == "~" || value.starts_with("~/");
   return in_home ? env("HOME").value_or(".") + value.substr(1) : value;
 }
@@ -53,54 +75,100 @@ bool is_hub_name(std::string_view name) {
   return is_plain_name(name.substr(0, slash)) && is_plain_name(name.substr(slash + 1));
 }
 
-// Calls `obtain` for each file that is needed; it says whether the file is now in `snapshot`.
-// Returns the name of a required file that is not. Small files come first, so that a snapshot with
-// weights has all the rest.
-std::optional<std::string> gather(ModelFiles files, const fs::path& snapshot,
-                                  const std::function<bool(const std::string&)>& obtain) {
-  if (files == ModelFiles::kAdapter) {
-    if (!obtain(kAdapterConfigFile)) return kAdapterConfigFile;
-    if (!obtain(kAdapterWeightsFile)) return kAdapterWeightsFile;
-    return std::nullopt;
-  }
-  if (!obtain("config.json")) return "config.json";
-  obtain("generation_config.json");
-  if (files == ModelFiles::kConfig) return std::nullopt;
+bool is_revision(const std::string& name) {
+  const fs::path parts(name);
+  return !name.empty() && std::all_of(parts.begin(), parts.end(), [](const fs::path& part) {
+    return is_plain_name(part.string());
+  });
+}
 
-  for (const char* file : {"tokenizer_config.json", "special_tokens_map.json",
-                           "chat_template.jinja", "chat_template.json", "tokenizer.json"}) {
-    obtain(file);
-  }
-  if (read_file(snapshot / "config.json").value_or("").find("\"vision_config\"") !=
-      std::string::npos) {
-    obtain("processor_config.json");
-    obtain("preprocessor_config.json");
-  }
-  if (files == ModelFiles::kConfigAndTokenizer || obtain(kWeightsFile)) return std::nullopt;
+bool are_of_adapter(ModelFiles files) { return files >= ModelFiles::kAdapterConfig; }
 
-  if (!obtain(kShardIndexFile)) return fmt::format("{} or {}", kWeightsFile, kShardIndexFile);
-  for (const std::string& shard : shard_names(snapshot / kShardIndexFile)) {
-    if (!obtain(shard)) return shard;
+// Says whether the file is now in the snapshot.
+using Obtain = std::function<bool(const std::string&)>;
+
+std::optional<std::string> gather_weights(const fs::path& snapshot, const Obtain& obtain) {
+  obtain(kAdapterConfigFile);  // Or the model would be served without it.
+  const std::optional<std::string> named = named_weights_file(snapshot);
+  if (named && !obtain(*named)) return named;
+  if (named && !is_shard_index(*named)) return std::nullopt;
+
+  // If there are both, Checkpoint finds out whether one is stale.
+  const std::string index = named.value_or(kShardIndexFile);
+  const bool has_index = obtain(index);
+  const bool has_single = !named && obtain(kWeightsFile);
+  if (!has_index && !has_single) return fmt::format("{} or {}", kWeightsFile, kShardIndexFile);
+  if (!has_index) return std::nullopt;
+  for (const std::string& shard : shard_names(snapshot / index)) {
+    if (!obtain(shard) && !has_single) return shard;
   }
   return std::nullopt;
 }
 
-// The snapshot that refs/main names, if it has all that is needed.
-std::optional<fs::path> find_cached(const RepoCache& cache, ModelFiles files) {
-  const std::optional<std::string> commit = cache.main_commit();
-  if (!commit) return std::nullopt;
-  const auto is_cached = [&](const std::string& file) { return cache.has(*commit, file); };
-  if (gather(files, cache.snapshot(*commit), is_cached)) return std::nullopt;
-  return cache.snapshot(*commit);
+// Calls `obtain` for each file that is of use, and returns the name of a required one that is
+// missing. Small files come first, so that a snapshot with weights has all the rest.
+std::optional<std::string> gather(ModelFiles files, const fs::path& snapshot,
+                                  const Obtain& obtain) {
+  if (are_of_adapter(files)) {
+    if (!obtain(kAdapterConfigFile)) return kAdapterConfigFile;
+    if (files == ModelFiles::kAdapter && !obtain(kAdapterWeightsFile)) return kAdapterWeightsFile;
+    return std::nullopt;
+  }
+  if (!obtain(kConfigFile)) return kConfigFile;
+  obtain(kGenerationConfigFile);
+  if (files == ModelFiles::kConfig) return std::nullopt;
+
+  for (const char* file : kTextFiles) obtain(file);
+  if (read_file(snapshot / kConfigFile).value_or("").find("\"vision_config\"") !=
+      std::string::npos) {
+    for (const char* file : kImageFiles) obtain(file);
+  }
+  return files == ModelFiles::kAll ? gather_weights(snapshot, obtain) : std::nullopt;
 }
 
-fs::path fetch_latest(const std::string& name, ModelFiles files, const HubSettings& settings,
-                      const RepoCache& cache, bool have_fallback) {
+// What the cache alone has of a revision.
+struct Cached {
+  fs::path snapshot;
+  std::optional<std::string> missing;  // A file that the model needs, or is known to have.
+  std::set<std::string> unknown;       // Optional files that the hub was never asked for.
+};
+
+Cached find_cached(const RepoCache& cache, const std::string& revision, ModelFiles files) {
+  const std::optional<std::string> commit = cache.find_commit(revision);
+  if (!commit) return {.missing = fmt::format("the revision {}", revision)};
+  Cached cached{cache.snapshot(*commit)};
+  const auto required = gather(files, cached.snapshot, [&](const std::string& file) {
+    if (cache.has(*commit, file)) return true;
+    const std::optional<bool> exists = cache.exists_on_hub(*commit, file);
+    if (!exists) cached.unknown.insert(file);
+    if (exists.value_or(false)) cached.missing = file;
+    return false;
+  });
+  if (required) cached.missing = required;
+  return cached;
+}
+
+// Older versions of huggingface_hub leave no record of what a whole snapshot lacks.
+fs::path use(const Cached& cached, const std::string& name) {
+  if (!cached.unknown.empty()) {
+    log::warning(
+        "the cache cannot tell whether {} has these files, and goes without them: {}. One "
+        "start that reaches the hub settles it",
+        name, fmt::join(cached.unknown, ", "));
+  }
+  return cached.snapshot;
+}
+
+fs::path fetch_latest(const std::string& name, ModelFiles files, const std::string& revision,
+                      const HubSettings& settings, const RepoCache& cache, bool have_fallback) {
   HubClient hub(name, settings);
-  const std::string commit = hub.main_commit(/*retry=*/!have_fallback);
+  const char* first_file = are_of_adapter(files) ? kAdapterConfigFile : kConfigFile;
+  const bool is_settled = is_commit(revision) && cache.has(revision, first_file);
+  const std::string commit =
+      is_settled ? revision : hub.find_commit(revision, first_file, /*retry=*/!have_fallback);
   const auto obtain = [&](const std::string& file) {
     if (cache.has(commit, file)) return true;
-    if (cache.is_known_absent(commit, file)) return false;
+    if (!cache.exists_on_hub(commit, file).value_or(true)) return false;
     const std::optional<RemoteFile> remote = hub.describe(commit, file);
     if (!remote) {
       cache.mark_absent(commit, file);
@@ -112,8 +180,9 @@ fs::path fetch_latest(const std::string& name, ModelFiles files, const HubSettin
   if (const auto missing = gather(files, cache.snapshot(commit), obtain)) {
     fail<ModelError>("{} has no {} on the hub", name, *missing);
   }
-  // Last, so that an update that breaks off leaves the older snapshot in use.
-  cache.set_main_commit(commit);
+  // Only a whole snapshot takes an older one's place, which offline jobs may depend on.
+  const bool is_whole = files == ModelFiles::kAll || files == ModelFiles::kAdapter;
+  if (is_whole || !cache.find_commit(revision)) cache.set_ref(revision, commit);
   return cache.snapshot(commit);
 }
 
@@ -136,21 +205,33 @@ HubSettings HubSettings::from_environment() {
   return settings;
 }
 
-fs::path fetch_model(const std::string& name, ModelFiles files, const HubSettings& settings) try {
+fs::path fetch_model(const std::string& name, ModelFiles files, const Revision& revision,
+                     const HubSettings& settings) try {
+  if (!is_revision(revision.name))
+    fail<ModelError>("the revision \"{}\" is no branch, tag or commit", revision.name);
   const RepoCache cache(fs::absolute(settings.cache), name);
-  const std::optional<fs::path> cached = find_cached(cache, files);
-  if (settings.offline) {
-    if (cached) return *cached;
-    fail<ModelError>(
-        "{} is neither a folder nor complete in the cache {}, and HF_HUB_OFFLINE is set", name,
-        settings.cache.string());
+  const Cached cached = find_cached(cache, revision.name, files);
+  const Unconfirmed use_cache =
+      is_commit(revision.name) ? Unconfirmed::kIfOfflineOrHubFails : revision.use_cache;
+  if (settings.offline && cached.missing) {
+    fail<ModelError>("{} is not a folder, the cache {} lacks {}, and HF_HUB_OFFLINE is set", name,
+                     settings.cache.string(), *cached.missing);
   }
+  if (settings.offline && use_cache == Unconfirmed::kNever) {
+    fail<ModelError>(
+        "HF_HUB_OFFLINE is set, so the cached {} of {} may be stale; for an update, "
+        "give a commit as the revision, or a folder",
+        revision.name, name);
+  }
+  if (settings.offline) return use(cached, name);
+
+  const bool has_fallback = !cached.missing && use_cache == Unconfirmed::kIfOfflineOrHubFails;
   try {
-    return fetch_latest(name, files, settings, cache, cached.has_value());
+    return fetch_latest(name, files, revision.name, settings, cache, has_fallback);
   } catch (const ModelError& error) {
-    if (!cached) throw;
+    if (!has_fallback) throw;
     log::warning("using the cached copy of {}: {}", name, error.what());
-    return *cached;
+    return use(cached, name);
   }
 } catch (const NetworkError& error) {
   fail<ModelError>("{} is not a folder, and cannot be fetched from {}", name, error.what());
@@ -158,16 +239,19 @@ fs::path fetch_model(const std::string& name, ModelFiles files, const HubSetting
   throw ModelError(error.what());
 }
 
-fs::path resolve_model(const std::string& name, ModelFiles files) {
+fs::path resolve_model(const std::string& name, ModelFiles files, const Revision& revision) {
   std::error_code error;
   const fs::file_status status = fs::status(name, error);
-  if (fs::is_directory(status)) return name;
-  const char* kind = files == ModelFiles::kAdapter ? "adapter" : "model";
+  if (fs::is_directory(status)) {
+    if (revision.name == Revision().name) return name;
+    fail<ModelError>("the revision is {}, but {} is a folder, which has none", revision.name, name);
+  }
+  const char* kind = are_of_adapter(files) ? "adapter" : "model";
   if (fs::exists(status)) fail<ModelError>("{} is a file; give the {}'s folder", name, kind);
   if (!is_hub_name(name)) {
     fail<ModelError>("cannot open the {}'s folder \"{}\": {}", kind, name, error.message());
   }
-  return fetch_model(name, files, HubSettings::from_environment());
+  return fetch_model(name, files, revision, HubSettings::from_environment());
 }
 
 }  // namespace lockstep::weights

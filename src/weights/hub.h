@@ -1,14 +1,15 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <filesystem>
 #include <string>
 
 namespace lockstep::weights {
 
-/// How much of a model is needed. Both kinds of config count as kConfig. kAdapter is all of a
+/// How much of a model is needed. Both kinds of config count as kConfig. The last two are of a
 /// PEFT adapter, which has none of a model's files.
-enum class ModelFiles { kConfig, kConfigAndTokenizer, kAll, kAdapter };
+enum class ModelFiles { kConfig, kConfigAndTokenizer, kAll, kAdapterConfig, kAdapter };
 
 struct HubSettings {
   std::string endpoint = "https://huggingface.co";
@@ -24,13 +25,22 @@ struct HubSettings {
   static HubSettings from_environment();
 };
 
+/// When the cache may stand in for a branch or tag although the hub has not confirmed its commit.
+enum class Unconfirmed : uint8_t { kIfOfflineOrHubFails, kIfOffline, kNever };
+
+struct Revision {
+  std::string name = "main";  ///< A branch, a tag or a commit.
+  Unconfirmed use_cache = Unconfirmed::kIfOfflineOrHubFails;
+};
+
 /// The folder of a model. A folder is returned as it is; anything else must be a hub name, whose
 /// files are fetched into the standard hub cache. Optional files that the model lacks stay absent.
 /// Throws ModelError.
-std::filesystem::path resolve_model(const std::string& name, ModelFiles files);
+std::filesystem::path resolve_model(const std::string& name, ModelFiles files,
+                                    const Revision& revision = {});
 
 /// The same for a hub name, with given settings.
 std::filesystem::path fetch_model(const std::string& name, ModelFiles files,
-                                  const HubSettings& settings);
+                                  const Revision& revision, const HubSettings& settings);
 
 }  // namespace lockstep::weights

@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/io.h"
+#include "base/json.h"
 #include "base/log.h"
 
 namespace lockstep::weights {
@@ -70,6 +71,16 @@ bool is_plain_name(std::string_view name) {
   return !name.empty() && name.front() != '.' && std::ranges::all_of(name, is_plain);
 }
 
+bool is_commit(std::string_view revision) {
+  return revision.size() == 40 && revision.find_first_not_of("0123456789abcdef") == revision.npos;
+}
+
+std::string commit_of(const fs::path& folder) {
+  const fs::path snapshot = (folder / "").lexically_normal().parent_path();
+  const std::string name = snapshot.filename();
+  return snapshot.parent_path().filename() == "snapshots" && is_commit(name) ? name : "";
+}
+
 PartialBlob::PartialBlob(fs::path path)
     : path_(std::move(path)),
       file_(::open(path_.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666)) {
@@ -123,8 +134,9 @@ void PartialBlob::rename_to(const fs::path& target) {
 RepoCache::RepoCache(const fs::path& cache, const std::string& repo)
     : folder_(cache / folder_name(repo)), locks_(cache / ".locks" / folder_name(repo)) {}
 
-std::optional<std::string> RepoCache::main_commit() const {
-  std::string commit = read_file(folder_ / "refs/main").value_or("");
+std::optional<std::string> RepoCache::find_commit(const std::string& revision) const {
+  if (is_commit(revision)) return revision;
+  std::string commit = read_file(folder_ / "refs" / revision).value_or("");
   if (commit.ends_with('\n')) commit.pop_back();
   if (!is_plain_name(commit)) return std::nullopt;
   return commit;
@@ -138,12 +150,22 @@ bool RepoCache::has(const std::string& commit, const std::string& file) const {
   return fs::exists(snapshot(commit) / file);
 }
 
-bool RepoCache::is_known_absent(const std::string& commit, const std::string& file) const {
-  return fs::exists(folder_ / ".no_exist" / commit / file);
+std::optional<bool> RepoCache::exists_on_hub(const std::string& commit,
+                                             const std::string& file) const {
+  if (fs::exists(fs::symlink_status(snapshot(commit) / file))) return true;
+  try {
+    const std::optional<Json> tree = read_model_json(folder_ / "trees" / (commit + ".json"));
+    if (tree && (*tree)["format_version"] == Json(1))
+      return tree->at("files").find(file) != nullptr;
+  } catch (const Error& error) {
+    log::debug("{}", error.what());
+  }
+  if (fs::exists(folder_ / ".no_exist" / commit / file)) return false;
+  return std::nullopt;
 }
 
-void RepoCache::set_main_commit(const std::string& commit) const {
-  if (main_commit() != commit) write_if_possible(folder_ / "refs/main", commit);
+void RepoCache::set_ref(const std::string& revision, const std::string& commit) const {
+  if (find_commit(revision) != commit) write_if_possible(folder_ / "refs" / revision, commit);
 }
 
 void RepoCache::mark_absent(const std::string& commit, const std::string& file) const {

@@ -17,11 +17,11 @@ using Run = std::vector<Copy>;
 // Several huge pages: two threads that fault on the same one would both clear it.
 constexpr int64_t kRunElements = 1 << 22;
 
-std::vector<Run> plan_runs(const WeightTable& table, const WeightSource& source) {
-  const CopyPlan plan = plan_copies(table.parts(), source.offers());
+std::vector<Run> plan_runs(std::span<const TensorPart> needs, const WeightSource& source) {
+  const CopyPlan plan = plan_copies(needs, source.offers());
   if (!plan.incomplete.empty()) {
     const size_t others = plan.incomplete.size() - 1;
-    fail<ModelError>("the checkpoint lacks {}{}", table.parts()[plan.incomplete.front()].name,
+    fail<ModelError>("the checkpoint lacks {}{}", needs[plan.incomplete.front()].name,
                      others > 0 ? fmt::format(" and {} more of the model's tensors", others) : "");
   }
   std::vector<Run> runs;
@@ -51,6 +51,27 @@ TensorView read_slab(const WeightTable& table, const WeightSource& source, const
   return values;
 }
 
+void for_each_slab(std::span<const Run> runs, Platform& platform,
+                   const std::function<void(const Copy&, Staging&)>& visit) {
+  std::vector<std::exception_ptr> errors(runs.size());
+  std::atomic<size_t> next = 0;
+  platform.run_loaders([&] {
+    Staging staging;
+    for (size_t i = next++; i < runs.size(); i = next++) {
+      try {
+        for (const Copy& slab : runs[i]) visit(slab, staging);
+      } catch (...) {
+        errors[i] = std::current_exception();
+        next = runs.size();
+      }
+    }
+  });
+  // All earlier runs have ended, so which error is reported doesn't depend on the threads.
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
+}
+
 }  // namespace
 
 std::vector<Box> cut_into_slabs(const Box& box, bool is_on_device) {
@@ -65,44 +86,31 @@ std::vector<Box> cut_into_slabs(const Box& box, bool is_on_device) {
   return slabs;
 }
 
-uint64_t sample_fingerprint(const WeightTable& table, const WeightSource& source) {
+std::vector<uint64_t> fingerprint_share(const WeightTable& table, const WeightSource& source,
+                                        Platform& platform, int reader, int readers,
+                                        const std::function<void()>& poll) {
   const std::vector<TensorPart> tensors = table.tensors();
-  Staging staging;
-  uint64_t sum = 0;
-  for (const Copy& copy : plan_copies(tensors, source.offers()).copies) {
-    const auto& [name, shape, box] = tensors[copy.need];
-    const Dtype dtype = table.precision().stored(name, shape);
-    const int64_t rows = shape.ndim() == 1 ? shape[0] : 1;  // A vector is read whole.
-    for (const int64_t first : {int64_t{0}, shape[0] - rows}) {
-      const TensorView values = source.read_rows(copy.offer, first, rows, staging);
-      const Shape offset = box.narrow(0, first, rows).offset;
-      sum += hash_combine(copy.need, inspect(values, offset, dtype, true).fingerprint);
-    }
-  }
-  return sum;
+  const std::vector<Run> all = plan_runs(tensors, source);
+  const size_t first = all.size() * reader / readers;
+  const auto own = std::span(all).subspan(first, all.size() * (reader + 1) / readers - first);
+  std::vector<std::atomic<uint64_t>> sums(tensors.size());
+  for_each_slab(own, platform, [&](const Copy& slab, Staging& staging) {
+    poll();
+    const auto& [offset, extent] = slab.box;
+    const TensorPart& tensor = tensors[slab.need];
+    const TensorView rows = source.read_rows(slab.offer, offset[0], extent[0], staging);
+    const Dtype dtype = table.precision().stored(tensor.name, tensor.shape);
+    sums[slab.need] += inspect(rows, offset, dtype, true).fingerprint;
+  });
+  return {sums.begin(), sums.end()};
 }
 
 void read_weights(const WeightTable& table, const WeightSource& source, Platform& platform,
                   const SlabConsumer& consume) {
-  const std::vector<Run> runs = plan_runs(table, source);
-  std::vector<std::exception_ptr> errors(runs.size());
-  std::atomic<size_t> next = 0;
-  platform.run_loaders([&] {
-    Staging staging;
-    for (size_t i = next++; i < runs.size(); i = next++) {
-      try {
-        for (const Copy& slab : runs[i])
-          consume(slab.need, slab.box, read_slab(table, source, slab, staging));
-      } catch (...) {
-        errors[i] = std::current_exception();
-        next = runs.size();
-      }
-    }
-  });
-  // All earlier runs have ended, so which error is reported doesn't depend on the threads.
-  for (const std::exception_ptr& error : errors) {
-    if (error) std::rethrow_exception(error);
-  }
+  for_each_slab(plan_runs(table.parts(), source), platform,
+                [&](const Copy& slab, Staging& staging) {
+                  consume(slab.need, slab.box, read_slab(table, source, slab, staging));
+                });
 }
 
 }  // namespace lockstep::weights

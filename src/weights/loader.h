@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <memory>
 #include <span>
@@ -9,6 +8,8 @@
 #include "weights/weight_table.h"
 
 namespace lockstep::weights {
+
+class Checkpoint;
 
 /// One thread's room for the rows that it reads.
 class Staging {
@@ -34,9 +35,9 @@ class WeightSource {
                                Staging& staging) const = 0;
 };
 
-/// Throws ModelError if the checkpoint is damaged, or holds differing copies of a tied tensor.
-std::unique_ptr<WeightSource> open_checkpoint(const std::filesystem::path& folder,
-                                              const WeightTable& table);
+/// The checkpoint must outlive it. Throws ModelError if that has differing copies of a tied tensor.
+std::unique_ptr<WeightSource> make_checkpoint_source(const Checkpoint& checkpoint,
+                                                     const WeightTable& table);
 
 /// Random values that depend on a tensor's name and shape alone.
 std::unique_ptr<WeightSource> make_dummy_source(const WeightTable& table);
@@ -49,9 +50,12 @@ using SlabConsumer = std::function<void(size_t part, const Box&, const TensorVie
 void read_weights(const WeightTable& table, const WeightSource& source, Platform& platform,
                   const SlabConsumer& consume);
 
-/// Tells checkpoints apart by the first and the last row of every tensor, as they would be stored.
-/// Ranks that read shares from different checkpoints would serve a mixture.
-uint64_t sample_fingerprint(const WeightTable& table, const WeightSource& source);
+/// One of `readers` shares of the fingerprint of each of table.tensors(), as it would be stored.
+/// The shares add up to that of every value. `poll` is called often, on several threads, and may
+/// throw.
+std::vector<uint64_t> fingerprint_share(const WeightTable& table, const WeightSource& source,
+                                        Platform& platform, int reader, int readers,
+                                        const std::function<void()>& poll);
 
 /// Runs of rows that are small enough to be packed from the cache, or on a device large enough to
 /// outweigh a launch.

@@ -9,7 +9,8 @@ namespace {
 
 constexpr std::string_view kInnerWrappers[] = {
     "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod.", "base_layer."};
-constexpr std::string_view kOuterWrappers[] = {"module.", "base_model.model."};
+constexpr std::string_view kOuterWrappers[] = {"module.", "base_model.model.", "pretrained_model."};
+constexpr std::string_view kValueHeads[] = {"v_head.", "value_head."};
 constexpr std::pair<std::string_view, std::string_view> kRenamedEndings[] = {
     {"block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj"},
     {"block_sparse_moe.output_linear.weight", "block_sparse_moe.experts.down_proj"},
@@ -32,7 +33,11 @@ std::string canonical_name(std::string_view name) {
   return result;
 }
 
-bool is_derived(std::string_view name) { return name.ends_with("rotary_emb.inv_freq"); }
+bool is_unused(std::string_view name) {
+  const std::string canonical = canonical_name(name);
+  return canonical.ends_with("rotary_emb.inv_freq") ||
+         std::ranges::any_of(kValueHeads, [&](auto head) { return canonical.starts_with(head); });
+}
 
 std::optional<LoraMatrix> lora_matrix(std::string_view name) {
   constexpr std::string_view kMark = ".lora_";

@@ -11,12 +11,13 @@ inline constexpr std::string_view kVisionModelEmbeddingName =
     "model.text_model.embed_tokens.weight";
 inline constexpr std::string_view kHeadName = "lm_head.weight";
 
-/// Without what FSDP, activation checkpointing, DDP, torch.compile and PEFT add, and as
+/// Without what FSDP, activation checkpointing, DDP, torch.compile, PEFT and TRL add, and as
 /// transformers spells it in memory where Granite's files differ.
 std::string canonical_name(std::string_view name);
 
-/// Whether it is a buffer that follows from the config, which older checkpoints hold.
-bool is_derived(std::string_view name);
+/// Whether it has no bearing on the logits: a buffer that follows from the config, which older
+/// checkpoints hold, or the value head that a PPO trainer saves with its policy.
+bool is_unused(std::string_view name);
 
 struct LoraMatrix {
   std::string module;  ///< Canonical, such as "model.layers.0.mlp.up_proj".

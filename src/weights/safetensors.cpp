@@ -58,13 +58,13 @@ HeaderEntry parse_entry(const std::string& name, const Json& json) try {
   fail<InvalidArgument>("tensor {}: {}", name, error.what());
 }
 
-bool stays_in_folder(const std::string& shard) {
-  const std::filesystem::path path(shard);
-  return !shard.empty() && shard.find('\0') == std::string::npos && path.is_relative() &&
+}  // namespace
+
+bool stays_in_folder(const std::string& file) {
+  const std::filesystem::path path(file);
+  return !file.empty() && file.find('\0') == std::string::npos && path.is_relative() &&
          std::find(path.begin(), path.end(), "..") == path.end();
 }
-
-}  // namespace
 
 int64_t parse_header_length(std::string_view prefix) {
   if (prefix.size() < kHeaderPrefixBytes) {

@@ -32,6 +32,9 @@ int64_t parse_header_length(std::string_view prefix);
 
 SafetensorsHeader parse_header(std::string_view json);
 
+/// Whether a file's name, as a model gives it, leads to a place in that model's folder.
+bool stays_in_folder(const std::string& file);
+
 /// The shard of each tensor, from model.safetensors.index.json. No shard leaves the folder.
 std::map<std::string, std::string> parse_shard_index(std::string_view json);
 

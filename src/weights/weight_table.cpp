@@ -20,7 +20,7 @@ Weight WeightTable::declare(TensorPart part, Layout layout) {
 
 bool WeightTable::ignores(std::string_view name) const {
   const std::string canonical = canonical_name(name);
-  return is_derived(name) || std::ranges::any_of(ignored_, [&](const std::string& prefix) {
+  return is_unused(name) || std::ranges::any_of(ignored_, [&](const std::string& prefix) {
            return canonical.starts_with(prefix);
          });
 }

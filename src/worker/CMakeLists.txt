@@ -3,6 +3,7 @@ lockstep_module(worker
     active_request.cpp
     adapter_config.cpp
     adapter_store.cpp
+    agreed_checkpoint.cpp
     agreement.cpp
     control.cpp
     controller.cpp

@@ -35,6 +35,8 @@ struct Control {
   std::string adapter;  ///< Its name.
   std::string source;
   std::string config_json;
+  /// Of the config and tokenizer that the caller has checked, as in weights::ModelFolder.
+  std::map<std::string, uint64_t> file_hashes;
 };
 
 /// A control call as one process made it, with what cannot be sent to another.

@@ -102,7 +102,7 @@ void Controller::apply(const LocalCall& call, Outcome& outcome) {
       check_holders_reach_all(call);
       weights_.put(call, control.kind == Kind::kPutAndCommit);
       return wake({.kv_cache = false});
-    case Kind::kLoad: weights_.update_from_disk(control.folder); return wake({.kv_cache = false});
+    case Kind::kLoad: weights_.update_from_disk(control); return wake({.kv_cache = false});
     case Kind::kPutAdapter: return put_adapter(call);
     case Kind::kRemoveAdapter: return adapters_.remove(control.adapter);
     case Kind::kDigest: outcome.digest = adapters_.digest(); return;

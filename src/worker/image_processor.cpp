@@ -1,13 +1,13 @@
 #include "worker/image_processor.h"
 
 #include "base/error.h"
-#include "base/hash.h"
+#include "weights/model_folder.h"
 
 namespace lockstep::worker {
 
 std::optional<image::Processor> load_image_processor(const std::filesystem::path& folder) {
   std::error_code ignored;
-  for (const char* file : {"preprocessor_config.json", "processor_config.json"}) {
+  for (const char* file : weights::kImageFiles) {
     if (std::filesystem::exists(folder / file, ignored)) return image::Processor::load(folder);
   }
   return std::nullopt;
@@ -20,12 +20,6 @@ void check_fit(const image::Processor& processor, const models::VisionSpec& visi
       "the image processor makes tiles of {} pixels (max_image_size) and {} tokens "
       "(image_seq_len), but the model takes those of {} and {}",
       processor.tile_size(), processor.tokens_per_tile(), vision.tile_size, vision.tokens());
-}
-
-std::string fingerprint(const std::optional<image::Processor>& processor) {
-  if (!processor) return "absent";
-  const image::Normalization& table = processor->normalization();
-  return fmt::format("{:x}", hash_bytes({reinterpret_cast<const char*>(&table), sizeof table}).low);
 }
 
 }  // namespace lockstep::worker

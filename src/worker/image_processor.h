@@ -15,7 +15,4 @@ std::optional<image::Processor> load_image_processor(const std::filesystem::path
 /// Throws ModelError unless the processor makes the tiles that the encoder takes.
 void check_fit(const image::Processor& processor, const models::VisionSpec& vision);
 
-/// Equal for processors that give the encoder the same input for a tile.
-std::string fingerprint(const std::optional<image::Processor>& processor);
-
 }  // namespace lockstep::worker

@@ -79,7 +79,8 @@ void wire_fields(auto& a, Submit& m) {
 void wire_fields(auto& a, Abort& m) { a(m.id, m.error); }
 void wire_fields(auto& /*a*/, Collect& /*m*/) {}
 void wire_fields(auto& a, Control& m) {
-  a(m.kind, m.level, m.tags.weights, m.tags.kv_cache, m.folder, m.adapter, m.source, m.config_json);
+  a(m.kind, m.level, m.tags.weights, m.tags.kv_cache, m.folder, m.adapter, m.source, m.config_json,
+    m.file_hashes);
 }
 void wire_fields(auto& a, Report& m) { a(m.replica, m.outputs, m.stats, m.ended_samples); }
 void wire_fields(auto& a, Samples& m) { a(m.results, m.logprobs); }
@@ -169,7 +170,7 @@ void wire_fields(auto& a, EngineStats& m) {
   a(m.experts);
 }
 
-// Only the process that has the Engine reads generation_config and lora_modules.
+// Only the process that has the Engine reads revision, generation_config and lora_modules.
 void wire_fields(auto& a, EngineOptions& m) {
   a(m.model, m.dtype, m.quantization, m.load_format, m.seed, m.logprobs_mode,
     m.tensor_parallel_size, m.data_parallel_size, m.expert_tensor_parallel_size, m.threads,

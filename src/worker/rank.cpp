@@ -35,12 +35,8 @@ int drafts_per_step(const EngineOptions& options) {
 }
 
 std::map<std::string, std::string> shared_settings(const EngineOptions& options,
-                                                   const models::ModelSpec& spec,
-                                                   const std::optional<image::Processor>& images) {
-  return {{"the hash of config.json", fmt::format("{:x}", spec.config_hash)},
-          {"the image processor", fingerprint(images)},
-          {"eos_token_id", fmt::format("{}", fmt::join(spec.eos_token_ids, ", "))},
-          {"dtype", weights::Precision(options).describe()},
+                                                   const models::ModelSpec& spec) {
+  return {{"dtype", weights::Precision(options).describe()},
           {"load_format", options.load_format == LoadFormat::kDummy ? "dummy" : "auto"},
           {"logprobs_mode", std::to_string(static_cast<int>(options.logprobs_mode))},
           {"tensor_parallel_size", std::to_string(options.tensor_parallel_size)},
@@ -51,7 +47,7 @@ std::map<std::string, std::string> shared_settings(const EngineOptions& options,
           {"speculative_method", std::to_string(static_cast<int>(options.speculative_method))},
           {"num_speculative_tokens", describe(options.num_speculative_tokens)},
           {"having a trace", fmt::to_string(!options.trace.empty())},
-          {"max_model_len", std::to_string(options.max_model_len.value_or(spec.max_positions))},
+          {"max_model_len", std::to_string(options.max_model_len.value_or(spec.positions))},
           {"max_num_seqs", std::to_string(options.max_num_seqs)},
           {"max_num_batched_tokens", describe(options.max_num_batched_tokens)},
           {"kv_cache_tokens", describe(options.kv_cache_tokens)},
@@ -119,10 +115,15 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
       mesh_(options_.data_parallel_size, options_.tensor_parallel_size),
       everyone_(group_of_everyone(world)) {
   run_together(everyone_, [&] {
+    folder_.emplace(options_.model);
     spec_ = models::read_model_spec(options_.model);
     if (spec_.vision) image_processor_ = load_image_processor(options_.model);
     if (image_processor_) check_fit(*image_processor_, *spec_.vision);
   });
+  if (!spec_.unknown_keys.empty() && world_.rank() == 0) {
+    log::warning("config.json has keys that neither Lockstep nor transformers knows: {}",
+                 fmt::join(spec_.unknown_keys, ", "));
+  }
   const PlatformOptions platform_options = share_host();
   run_together(everyone_, [&] { platform_ = make_platform(platform_options); });
   agree_on_plan(agree_on_adapters(caller != nullptr));
@@ -138,7 +139,8 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
       .peers = shares_experts() ? everyone_ : driven(),
       .holders = shares_experts() ? everyone_ : groups_->tp().host_group(),
       .replica_size = options_.tensor_parallel_size,
-      .device = groups_->device_options()};
+      .device = groups_->device_options(),
+      .host = world_.local_ranks().front()};
   const auto poll = [&world] {
     if (const auto cause = world.failure()) throw CommError(*cause);
   };
@@ -151,9 +153,10 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
   controller_.emplace(*runner_, *weights_, *adapters_, driven(), groups.peers, caller);
   if (!options_.trace.empty()) start_trace();
   run_together(everyone_, [&] {
-    weights_->load(options_);
+    weights_->load(options_, everyone_);
     if (is_leader()) tokenizer_ = get_tokenizer();
     if (tokenizer_) add_tokenizer_eos();
+    folder_->check_unchanged();
   });
 }
 
@@ -218,8 +221,9 @@ AdapterConfigs Rank::agree_on_adapters(bool has_engine) {
 }
 
 void Rank::agree_on_plan(const AdapterConfigs& adapters) {
-  const Introduction own{shared_settings(options_, spec_, image_processor_),
-                         platform_->kernel_sets()};
+  Introduction own{shared_settings(options_, spec_), platform_->kernel_sets()};
+  for (const auto& [file, hash] : folder_->hashes())
+    own.settings["the hash of " + file] = folder_->has(file) ? fmt::format("{:x}", hash) : "none";
   const std::vector<Introduction> ranks = all_gather_value(everyone_, own);
   check_settings(ranks);
   const std::string kernel_set = best_common_kernel_set(ranks);

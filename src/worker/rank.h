@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "lockstep/comm/coordinator.h"
+#include "weights/model_folder.h"
 #include "worker/agreement.h"
 #include "worker/controller.h"
 #include "worker/replica.h"
@@ -58,6 +59,7 @@ class Rank {
   EngineOptions options_;
   comm::Mesh mesh_;
   comm::Group everyone_;
+  std::optional<weights::ModelFolder> folder_;
   models::ModelSpec spec_;
   std::optional<image::Processor> image_processor_;
   EnginePlan plan_;

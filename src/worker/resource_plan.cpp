@@ -106,10 +106,12 @@ void check_options_apply(const models::ModelSpec& spec, const EngineOptions& opt
 }
 
 int resolve_max_model_len(const models::ModelSpec& spec, const EngineOptions& options) {
-  const int length = options.max_model_len.value_or(spec.max_positions);
+  const int length = options.max_model_len.value_or(spec.positions);
   if (length > spec.max_positions) {
-    fail<InvalidArgument>("max_model_len is {}, but the model's max_position_embeddings is {}",
-                          length, spec.max_positions);
+    fail<InvalidArgument>(
+        "max_model_len is {}, but the model's max_position_embeddings, with any scaling of its "
+        "rope, is {}",
+        length, spec.max_positions);
   }
   return length;
 }
@@ -163,7 +165,8 @@ int64_t wanted_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
     fail<ModelError>("the KV of {} tokens does not fit in memory; set max_model_len to {} at most",
                      plan.max_model_len, fitting * kBlockTokens);
   }
-  const int64_t usual = traits.commits_at_start ? fitting : fitting / kDefaultKvDivisor;
+  const bool fills_share = traits.commits_at_start || options.gpu_memory_utilization;
+  const int64_t usual = fills_share ? fitting : fitting / kDefaultKvDivisor;
   return std::clamp(usual, longest, options.max_num_seqs * longest);
 }
 
@@ -179,8 +182,8 @@ int64_t resolve_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
 AdapterConfigs read_adapter_configs(const EngineOptions& options) {
   AdapterConfigs configs;
   for (const auto& [name, source] : options.lora_modules) {
-    configs[name] =
-        weights::read_adapter_config(weights::resolve_model(source, weights::ModelFiles::kAdapter));
+    configs[name] = weights::read_adapter_config(
+        weights::resolve_model(source, weights::ModelFiles::kAdapterConfig));
   }
   return configs;
 }

@@ -7,8 +7,11 @@
 
 #include "base/float_mode.h"
 #include "base/host.h"
+#include "base/log.h"
 #include "weights/fused_experts.h"
 #include "weights/inspection.h"
+#include "weights/model_folder.h"
+#include "worker/agreed_checkpoint.h"
 #include "worker/agreement.h"
 #include "worker/messages.h"
 
@@ -72,6 +75,14 @@ void for_each_in_parallel(size_t count, int threads, const std::function<void(si
   for (std::future<void>& helper : helpers) helper.get();
 }
 
+void warn_of_float16(const weights::Checkpoint& checkpoint) {
+  const auto is_float16 = [](const auto& entry) { return entry.second.dtype == Dtype::kF16; };
+  if (std::ranges::none_of(checkpoint.tensors(), is_float16)) return;
+  log::warning(
+      "the checkpoint is in float16, which the dtype auto rounds to bfloat16; the dtype "
+      "float32 keeps its values exactly");
+}
+
 }  // namespace
 
 WeightStore::WeightStore(Platform& platform, Region& memory, const weights::WeightTable& table,
@@ -83,23 +94,10 @@ WeightStore::WeightStore(Platform& platform, Region& memory, const weights::Weig
       peers_(groups.peers),
       holders_(groups.holders),
       replica_size_(groups.replica_size),
+      host_(groups.host),
       poll_(std::move(poll)),
       ledger_(table.tensors(), table.aliases(), table.draft_prefix()),
       device_route_(groups.device) {}
-
-std::unique_ptr<weights::WeightSource> WeightStore::open(const EngineOptions& options) {
-  std::unique_ptr<weights::WeightSource> source;
-  std::string fingerprint;
-  run_together(peers_, [&] {
-    source = options.load_format == LoadFormat::kDummy
-                 ? weights::make_dummy_source(table_)
-                 : weights::open_checkpoint(options.model, table_);
-    if (peers_.size() > 1)
-      fingerprint = fmt::format("weights {:x}", weights::sample_fingerprint(table_, *source));
-  });
-  require_same(peers_, fingerprint, "disagree on the checkpoint");
-  return source;
-}
 
 void WeightStore::write_all(const weights::WeightSource& source) {
   wake();
@@ -111,16 +109,32 @@ void WeightStore::write_all(const weights::WeightSource& source) {
   platform_.synchronize();
 }
 
-void WeightStore::load(const EngineOptions& options) { write_all(*open(options)); }
+void WeightStore::load(const EngineOptions& options, comm::Group& everyone) {
+  if (options.load_format == LoadFormat::kDummy)
+    return write_all(*weights::make_dummy_source(table_));
+  const AgreedCheckpoint checkpoint(everyone, options.model, {host_, platform_, table_, poll_});
+  if (everyone.rank() == 0 && options.dtype == "auto") warn_of_float16(checkpoint.files());
+  write_all(checkpoint.source());
+  checkpoint.files().stamps().check_unchanged();
+}
 
-void WeightStore::update_from_disk(const std::string& folder) {
-  const std::unique_ptr<weights::WeightSource> source = open({.model = folder});
+void WeightStore::update_from_disk(const Control& control) {
+  const AgreedCheckpoint checkpoint(peers_, control.folder, {host_, platform_, table_, poll_});
   // Reading it all once more costs far less than losing the old version to a bad file.
   run_together(peers_, [&] {
-    weights::read_weights(table_, *source, platform_, [&](auto&&...) { poll_(); });
+    weights::read_weights(table_, checkpoint.source(), platform_, [&](auto&&...) { poll_(); });
+  });
+  // From here on only a write into the open files can do harm, so writers have to wait.
+  const std::list<ReadLease> leases = checkpoint.files().hold_off_writers();
+  run_together(peers_, [&] {
+    weights::ModelFolder(control.folder).check_has_hashes(control.file_hashes);
+    checkpoint.files().stamps().check_unchanged();
   });
   ledger_.begin_writing();
-  run_together(peers_, [&] { write_all(*source); });
+  run_together(peers_, [&] {
+    write_all(checkpoint.source());
+    checkpoint.files().check_not_written();
+  });
   ledger_.commit_all();
 }
 

@@ -19,6 +19,7 @@ class WeightStore {
     comm::Group& holders;  ///< The fewest ranks that have all of the model between them.
     int replica_size = 1;
     comm::GroupOptions device;  ///< For the group over which device tensors travel.
+    int host = 0;               ///< Equal for the ranks of one host.
   };
 
   /// `poll` is called often while loading, on several threads at once, and may throw.
@@ -27,10 +28,10 @@ class WeightStore {
 
   const weights::Ledger& ledger() const { return ledger_; }
 
-  /// Fills the weights at start-up.
-  void load(const EngineOptions& options);
+  /// Fills the weights at start-up, when even replicas that are not peers must have the same.
+  void load(const EngineOptions& options, comm::Group& everyone);
   void put(const LocalCall& call, bool commits);
-  void update_from_disk(const std::string& folder);
+  void update_from_disk(const Control& control);
   void abandon();
 
   /// Gives the memory back; every tensor is then missing.
@@ -45,7 +46,6 @@ class WeightStore {
   std::optional<std::string> find_changed(std::span<const NamedTensor> tensors);
 
  private:
-  std::unique_ptr<weights::WeightSource> open(const EngineOptions& options);
   void write_all(const weights::WeightSource& source);
   std::vector<HeldOffer> collect_offers(comm::Group& group, const LocalCall& call, bool commits);
   void check_device(const NamedTensor& tensor) const;
@@ -65,6 +65,7 @@ class WeightStore {
   comm::Group& peers_;
   comm::Group& holders_;
   int replica_size_;
+  int host_;
   bool is_awake_ = false;
   std::function<void()> poll_;
   weights::Ledger ledger_;

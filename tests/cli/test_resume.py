@@ -182,6 +182,37 @@ def test_a_job_that_version_0_1_0_began_ends_as_it_would_have(name):
     assert Path(name).read_bytes() == whole
 
 
+def as_version_0_1_0_wrote_it():
+    manifest, *rest = SIDE.read_text().splitlines(keepends=True)
+    manifest = json.loads(manifest)
+    del manifest["add_generation_prompt"]
+    manifest["model_files"].pop("additional_chat_templates/tool_use.jinja", None)
+    SIDE.write_text(json.dumps(manifest) + "\n" + "".join(rest))
+
+
+def test_the_template_for_tools_is_recorded_as_it_was_not_in_version_0_1_0(model_copy):
+    template = model_copy / "additional_chat_templates/tool_use.jinja"
+    template.parent.mkdir()
+    template.write_text("one")
+    job = ["generate", "-m", model_copy, "-o", OUT, "--max-tokens", 1, "--resume", "x"]
+    lockstep(*job)
+    template.write_text("another")
+    assert "tool_use.jinja is another" in lockstep(*job, status=2).stderr
+    as_version_0_1_0_wrote_it()
+    lockstep(*job)
+
+
+def test_a_job_keeps_its_length_but_not_a_rope_that_version_0_1_0_misread(model_copy):
+    config = json.loads((model_copy / "config.json").read_text())
+    config |= {"rope_scaling": {}, "rope_parameters": {"rope_theta": 500}}
+    (model_copy / "config.json").write_text(json.dumps(config))
+    job = ["generate", "-m", model_copy, "-o", OUT, "--max-tokens", 1, "--resume", "x"]
+    lockstep(*job, "--max-model-len", 99)
+    lockstep(*job)
+    as_version_0_1_0_wrote_it()
+    assert "misread rope_scaling" in lockstep(*job, status=2).stderr
+
+
 def test_an_edited_output_or_a_later_format_is_refused(job):
     lockstep(*job)
     OUT.write_text(OUT.read_text().split("\n", 1)[1])

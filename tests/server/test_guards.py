@@ -26,6 +26,7 @@ OTHER_ROUTES = [
     *(
         ("GET", f"/{name}")
         for name in """metrics v1/models tokenizer_info get_world_size get_weight_version
+        get_model_commit
         weights/digest is_sleeping is_paused no_such_route""".split()
     ),
 ]

@@ -4,9 +4,11 @@ Small files redirect within the hub. Weights redirect to a second server, the st
 """
 
 import hashlib
+import json
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from time import monotonic
 from urllib.parse import quote, unquote
 
 
@@ -16,6 +18,7 @@ class Request:
     method: str
     path: str
     headers: dict
+    time: float = field(default_factory=monotonic)
 
 
 def etag(name, content):
@@ -31,7 +34,8 @@ class Handler(BaseHTTPRequestHandler):
         path = unquote(self.path)
         authorised = hub.token is None or self.headers["Authorization"] == f"Bearer {hub.token}"
         if hub.outages:
-            self.reply(hub.outages.pop(0))
+            outage = hub.outages.pop(0)
+            self.reply(*outage) if isinstance(outage, tuple) else self.reply(outage)
         elif self.server.role == "storage":
             self.send_weights(hub, hub.files[path[1:]])
         elif not authorised:
@@ -39,13 +43,23 @@ class Handler(BaseHTTPRequestHandler):
         elif path.startswith("/cached/"):
             self.reply(200, body=hub.files[path.removeprefix("/cached/")])
         elif path.startswith(f"/{hub.repo}/resolve/"):
-            self.resolve(hub, path.split("/", 5)[5])
+            self.resolve(hub, *map(unquote, self.path.split("/", 5)[4:]))
+        elif hub.is_mirror and path.startswith(f"/api/models/{hub.repo}/revision/"):
+            siblings = [{"rfilename": name} for name in hub.files]
+            self.reply(200, body=json.dumps({"siblings": siblings}).encode())
         else:
             self.reply(404, {"X-Error-Code": "RepoNotFound"})
 
     do_HEAD = do_GET
 
-    def resolve(self, hub, name):
+    def resolve(self, hub, revision, name):
+        if revision not in (*hub.refs, hub.commit):
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if name in hub.stray_404s:
+            hub.stray_404s.remove(name)
+            return self.reply(404)
+        if name not in hub.files and hub.is_mirror:
+            return self.reply(404)
         headers = {"X-Repo-Commit": hub.commit}
         if name not in hub.files:
             return self.reply(404, headers | {"X-Error-Code": "EntryNotFound"})
@@ -104,9 +118,12 @@ class MockHub:
     def __init__(self, files, tls=None):
         self.files = dict(files)
         self.commit = "a" * 40
+        self.refs = ["main"]  # They all lead to that commit.
+        self.is_mirror = False  # Then a 404 has no headers, and the files can be listed.
+        self.stray_404s = []  # Each name here gets one that has no headers.
         self.token = None
         self.etags = {}  # Overrides, by file name.
-        self.outages = []  # Statuses for the next requests.
+        self.outages = []  # For the next requests: statuses, or pairs of a status and headers.
         self.faults = []  # For the next requests of weights: cut, corrupt, stall or ignore range.
         self.stalled, self.release = threading.Event(), threading.Event()
         self.requests = []

@@ -4,6 +4,7 @@
 #include <rapidcheck/gtest.h>
 #include <sys/stat.h>
 
+#include "base/io.h"
 #include "support/expect_error.h"
 #include "support/temp_dir.h"
 #include "weights/hub.h"
@@ -133,6 +134,52 @@ TEST_F(CheckpointTest, RefusesAnIndexThatDisagreesWithItsShards) {
     write_index(weight_map);
     expect_refused(cause);
   }
+}
+
+TEST_F(CheckpointTest, TakesASingleFileBesideAnIndexUnlessTheShardsDiffer) {
+  dir_.write(kWeightsFile, one_tensor("a", "AAAA"));
+  write_index(R"("a":"1")");
+  EXPECT_EQ(read(Checkpoint(dir_.path()), "a", 0, 4), "AAAA");
+  dir_.write("1", one_tensor("a", "AAAA"));
+  EXPECT_EQ(read(Checkpoint(dir_.path()), "a", 0, 4), "AAAA");
+  dir_.write("1", one_tensor("a", "AAAB"));
+  expect_refused("holds two checkpoints");
+  write_index(R"("a":"1","b":"2")");
+  expect_refused("holds two checkpoints");
+}
+
+TEST_F(CheckpointTest, ReadsTheFileThatTheConfigNames) {
+  const auto name = [&](const std::string& file) {
+    dir_.write("config.json", R"({"transformers_weights":")" + file + "\"}");
+  };
+  dir_.write(kWeightsFile, one_tensor("a", "AAAA"));
+  dir_.write("other.safetensors", one_tensor("a", "BBBB"));
+  dir_.write("other.safetensors.index.json", R"({"weight_map":{"a":"other.safetensors"}})");
+  for (const char* file : {"other.safetensors", "other.safetensors.index.json"}) {
+    name(file);
+    EXPECT_EQ(read(Checkpoint(dir_.path()), "a", 0, 4), "BBBB");
+  }
+  for (const char* file : {"../other.safetensors", "adapter_model.bin"}) {
+    name(file);
+    expect_refused("transformers_weights is");
+  }
+}
+
+TEST_F(CheckpointTest, TellsAShardThatWasReplacedFromOneThatWasWrittenTo) {
+  dir_.write("1", one_tensor("a", "AAAA"));
+  dir_.write("2", one_tensor("b", "BBBB"));
+  write_index(R"("a":"1","b":"2")");
+  const Checkpoint checkpoint(dir_.path());
+  EXPECT_EQ(Checkpoint(dir_.path()).identity(), checkpoint.identity());
+
+  replace_file(dir_.path() / "1", one_tensor("a", "aaaa"));
+  EXPECT_NE(Checkpoint(dir_.path()).identity(), checkpoint.identity());
+  EXPECT_ERROR(checkpoint.stamps().check_unchanged(), ModelError, "1 changed while");
+  checkpoint.check_not_written();
+  EXPECT_EQ(read(checkpoint, "a", 0, 4), "AAAA");
+
+  dir_.write("2", one_tensor("b", "bbbb"));
+  EXPECT_ERROR(checkpoint.check_not_written(), ModelError, "2: changed while");
 }
 
 TEST_F(CheckpointTest, SaysWhatAFolderHasInsteadOfWeights) {

@@ -1,5 +1,5 @@
-// fetch_model NAME config|tokenizer|all|adapter: prints the model's folder, and retries without
-// delay.
+// fetch_model NAME config|tokenizer|all|adapter [REVISION]: prints the model's folder, and retries
+// without a delay of its own.
 
 #include <iostream>
 #include <string_view>
@@ -9,7 +9,7 @@
 
 int main(int argc, char** argv) {
   using namespace lockstep::weights;
-  if (argc != 3) return 64;
+  if (argc != 3 && argc != 4) return 64;
   const std::string_view wanted = argv[2];
   ModelFiles files = ModelFiles::kAll;
   if (wanted == "config") files = ModelFiles::kConfig;
@@ -18,7 +18,7 @@ int main(int argc, char** argv) {
   HubSettings settings = HubSettings::from_environment();
   settings.first_retry_delay = {};
   try {
-    std::cout << fetch_model(argv[1], files, settings).string();
+    std::cout << fetch_model(argv[1], files, {argc == 4 ? argv[3] : "main"}, settings).string();
   } catch (const lockstep::ModelError& error) {
     std::cerr << error.what() << '\n';
     return 2;

@@ -83,6 +83,16 @@ class LoadingRank {
     return contents();
   }
 
+  std::vector<uint64_t> fingerprints(int readers, std::set<std::string> spoilt = {}) {
+    const SpoiltSource source(table_, std::move(spoilt));
+    std::vector<uint64_t> sums(table_.parts().size());
+    for (int reader = 0; reader < readers; ++reader) {
+      const auto share = fingerprint_share(table_, source, *platform_, reader, readers, [] {});
+      std::ranges::transform(sums, share, sums.begin(), std::plus());
+    }
+    return sums;
+  }
+
  private:
   std::vector<std::byte> contents() {
     std::vector<std::byte> bytes(table_.bytes());
@@ -117,6 +127,14 @@ TEST(Loader, ThreeThreadsWriteTheBytesThatOneDoes) {
     EXPECT_LT(std::ranges::count(alone, std::byte{0}), alone.size() / 10);
     EXPECT_TRUE(LoadingRank(3, quantization).load() == alone);
   }
+}
+
+TEST(Loader, AnyNumberOfReadersFindTheSameFingerprints) {
+  LoadingRank rank(2, Quantization::kNone);
+  const std::vector<uint64_t> alone = rank.fingerprints(1);
+  for (const int readers : {2, 7}) EXPECT_EQ(rank.fingerprints(readers), alone);
+  EXPECT_THAT(rank.fingerprints(2, {LoadingRank::name(1)}),
+              testing::ElementsAre(alone[0], testing::Ne(alone[1]), alone[2]));
 }
 
 TEST(Loader, NamesTheFirstBadTensorAndCanLoadAgain) {

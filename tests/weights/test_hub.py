@@ -26,8 +26,8 @@ def hub(tmp_path):
         yield hub
 
 
-def run(env, name=MockHub.repo, files="all"):
-    command = [BIN / "fetch_model", name, files]
+def run(env, name=MockHub.repo, files="all", revision="main"):
+    command = [BIN / "fetch_model", name, files, revision]
     return subprocess.run(
         command, env=os.environ | env, capture_output=True, text=True, timeout=300
     )
@@ -65,8 +65,7 @@ def test_the_image_processor_comes_only_with_a_vision_model(hub):
 def test_an_adapter_has_files_of_its_own(hub):
     adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": WEIGHTS[:99]}
     assert "has no adapter_config.json" in refusal(hub.env, files="adapter")
-    hub.commit = "b" * 40
-    hub.files |= adapter
+    hub.commit, hub.files = "b" * 40, adapter
     assert contents(fetch(hub.env, files="adapter")) == adapter
 
 
@@ -87,6 +86,85 @@ def test_a_new_commit_reuses_unchanged_blobs(hub):
     assert fetch(hub.env | {"HF_HUB_OFFLINE": "1"}) == snapshot
 
 
+@pytest.mark.parametrize("files", ["config", "tokenizer"])
+def test_a_part_of_a_new_commit_leaves_the_whole_old_one_in_use(hub, files):
+    old = fetch(hub.env)
+    hub.commit = "b" * 40
+    assert fetch(hub.env, files=files).name == hub.commit
+    assert (old.parents[1] / "refs/main").read_text() == old.name
+    assert fetch(hub.env | {"HF_HUB_OFFLINE": "1"}) == old
+
+
+def test_a_revision_is_a_branch_a_tag_or_a_commit(hub):
+    old = fetch(hub.env)
+    hub.commit, hub.refs = "b" * 40, ["refs/pr/1"]
+    new = fetch(hub.env, revision="refs/pr/1")
+    assert new.name == (old.parents[1] / "refs/refs/pr/1").read_text() == hub.commit
+    assert (old.parents[1] / "refs/main").read_text() == old.name
+    hub.requests.clear()
+    assert fetch(hub.env, revision=old.name) == old and hub.requests == []
+    assert "has no revision v2" in refusal(hub.env, revision="v2")
+    assert "is no branch, tag or commit" in refusal(hub.env, revision="../main")
+
+
+def test_fetches_the_other_files_that_change_results(hub):
+    del hub.files["model.safetensors"]
+    hub.files["config.json"] = b'{"transformers_weights": "other.safetensors"}'
+    wanted = [
+        "additional_chat_templates/tool_use.jinja",
+        "adapter_config.json",
+        "other.safetensors",
+    ]
+    hub.files |= {name: name.encode() for name in wanted}
+    assert contents(fetch(hub.env)).keys() == {"config.json", "tokenizer.json", *wanted}
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_stray_404_is_not_taken_for_absence(hub, is_mirror):
+    name = "generation_config.json"
+    hub.files[name], hub.is_mirror, hub.stray_404s = b"{ }", is_mirror, [name] * 5
+    assert f"HTTP 404 for {name}" in refusal(hub.env)
+    assert contents(fetch(hub.env)) == FILES | {name: b"{ }"}
+
+
+def test_a_partly_filled_cache_does_not_pass_for_a_whole_one(hub):
+    name = "generation_config.json"
+    hub.files[name] = b"{ }"
+    snapshot, offline = fetch(hub.env), hub.env | {"HF_HUB_OFFLINE": "1"}
+    assert run(offline).stderr == ""
+    (snapshot / name).resolve().unlink()
+    assert f"lacks {name}" in refusal(offline)
+    (snapshot / name).unlink()
+    assert f"goes without them: {name}." in run(offline).stderr
+
+    tree = snapshot.parents[1] / f"trees/{hub.commit}.json"
+    tree.parent.mkdir()
+    tree.write_text(json.dumps({"format_version": 1, "files": {name: {} for name in hub.files}}))
+    assert f"lacks {name}" in refusal(offline)
+    assert name in contents(fetch(hub.env))
+
+
+@pytest.mark.parametrize("header", [{"Retry-After": 1}, {"RateLimit": '"resolvers";r=0;t=1'}])
+def test_waits_as_long_as_the_rate_limit_asks(hub, header):
+    hub.outages = [(429, header)]
+    result = run(hub.env)
+    assert result.returncode == 0 and "HTTP 429; trying again in 1 s" in result.stderr
+    assert hub.requests[1].time - hub.requests[0].time >= 1
+
+
+def test_does_not_wait_for_hours(hub):
+    hub.outages = [(429, {"Retry-After": 7200})]
+    assert "left alone for 7200 s" in refusal(hub.env)
+
+
+def test_variables_in_the_caches_path_are_expanded_as_python_does(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRATCH", str(tmp_path))
+    monkeypatch.setenv("JOB", "7")
+    home = "$SCRATCH/${JOB}x-$JOB-$NO_SUCH_VARIABLE-${JOB-$"
+    snapshot = fetch(hub.env | {"HF_HOME": home, "HF_HUB_CACHE": ""})
+    assert snapshot.parents[2] == Path(os.path.expandvars(home)) / "hub"
+
+
 def with_shards(hub, shards):
     del hub.files["model.safetensors"]
     index = {"weight_map": {f"tensor{i}": name for i, name in enumerate(shards)}}
@@ -97,6 +175,13 @@ def test_fetches_the_shards_that_the_index_names(hub):
     shards = {"1 #?.safetensors": b"one", "sub/2.safetensors": b"two"}
     with_shards(hub, shards)
     assert shards.items() <= contents(fetch(hub.env)).items()
+
+
+def test_fetches_shards_that_lie_beside_a_single_file_to_compare_them(hub):
+    with_shards(hub, {"1.safetensors": b"one", "gone.safetensors": b""})
+    del hub.files["gone.safetensors"]
+    hub.files |= FILES
+    assert {"1.safetensors", "model.safetensors"} <= contents(fetch(hub.env)).keys()
 
 
 def test_no_name_from_the_server_leaves_the_cache(hub):

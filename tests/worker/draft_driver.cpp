@@ -53,7 +53,7 @@ Json run(const std::string& folder, std::span<const TokenId> tokens) {
   ModelRunner runner(spec, options, plan, *platform, groups, nullptr);
   WeightStore weights(*platform, runner.weight_memory(), runner.weight_table(), {alone, alone},
                       [] {});
-  weights.load(options);
+  weights.load(options, alone);
   return predict(runner, tokens, spec.vocab_size);
 }
 

@@ -1,0 +1,153 @@
+#include "engine/served_model.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "engine/tokenizer_difference.h"
+#include "text/chat_template.h"
+#include "weights/checkpoint.h"
+#include "worker/image_processor.h"
+
+namespace lockstep::engine {
+namespace {
+
+using weights::ModelFolder;
+
+[[noreturn]] void refuse(const ModelFolder& next, std::string_view what, std::string_view how) {
+  fail<ModelError>(
+      "the {} in {} is not the engine's: {}. An update changes only the weights, so "
+      "start a new engine for this model",
+      what, next.path().string(), how);
+}
+
+std::string value_of(const std::map<std::string, std::string>& settings, const std::string& key) {
+  return settings.contains(key) ? settings.at(key) : "unset";
+}
+
+// transformers adds the tokens of this older file, unless tokenizer_config.json has its own list.
+void check_added_tokens(const ModelFolder& folder, const text::Tokenizer& tokenizer) {
+  const auto read = [&](const char* file) {
+    Json json = read_model_json(folder.path() / file).value_or(Json());
+    return json.is_object() ? json : Json(Json::Object());
+  };
+  if (!folder.has(weights::kAddedTokensFile) ||
+      read(weights::kTokenizerConfigFile).find("added_tokens_decoder") != nullptr) {
+    return;
+  }
+  const Json added = read(weights::kAddedTokensFile);
+  for (const auto& [token, id] : added.as_object()) {
+    const std::vector<TokenId> ids = tokenizer.encode(token, /*add_special_tokens=*/false);
+    const auto is_token = [&](int64_t one) {
+      return tokenizer.spelling(static_cast<TokenId>(one), /*skip_special_tokens=*/false) == token;
+    };
+    if ((id.is_int() && is_token(id.as_int())) || std::ranges::any_of(ids, is_token)) continue;
+    fail<ModelError>(
+        "{} adds the token {}, which {} lacks; save the tokenizer again with transformers",
+        (folder.path() / weights::kAddedTokensFile).string(), token, weights::kTokenizerFile);
+  }
+}
+
+}  // namespace
+
+ServedModel::ServedModel(const EngineOptions& options) : folder_(options.model) {
+  for (const auto& [file, hash] : folder_.hashes()) {
+    if (folder_.has(file) && file != weights::kAddedTokensFile) files_.push_back(file);
+  }
+  if (options.load_format != LoadFormat::kDummy) {
+    const weights::Checkpoint checkpoint(folder_.path());
+    weight_stamps_ = checkpoint.stamps();
+    for (const auto& path : checkpoint.files())
+      files_.push_back(path.lexically_relative(folder_.path()));
+  }
+  spec_ = models::read_model_spec(folder_.path());
+  tokenizer_ = text::Tokenizer::load(folder_.path());
+  if (tokenizer_) check_added_tokens(folder_, *tokenizer_);
+  templates_ = text::ChatTemplate::load(folder_.path()).info();
+  if (spec_.vision) image_processor_ = worker::load_image_processor(folder_.path());
+}
+
+void ServedModel::check_files_unchanged() const {
+  folder_.check_unchanged();
+  weight_stamps_.check_unchanged();
+}
+
+void ServedModel::check_fits(const ModelFolder& next) const {
+  if (next.hashes() == folder_.hashes()) return;
+  if (next.has(weights::kConfigFile)) check_config(next);
+  check_tokenizer(next);
+  check_templates(next);
+  if (image_processor_) {
+    const std::optional<image::Processor> other = worker::load_image_processor(next.path());
+    if (other && other != image_processor_)
+      refuse(next, "image processor", "it resizes, cuts or normalises otherwise");
+  }
+}
+
+void ServedModel::check_config(const ModelFolder& next) const {
+  const models::ModelSpec other = models::read_model_spec(next.path());
+  std::map<std::string, std::string> either = spec_.settings;
+  either.insert(other.settings.begin(), other.settings.end());
+  std::vector<std::string> changes;
+  for (const auto& [key, any] : either) {
+    const std::string ours = value_of(spec_.settings, key);
+    const std::string theirs = value_of(other.settings, key);
+    if (ours != theirs) changes.push_back(fmt::format("{} is {}, not {}", key, theirs, ours));
+  }
+  if (!changes.empty()) refuse(next, "config", fmt::to_string(fmt::join(changes, "; ")));
+
+  // A folder that leaves a file out loses the ids in it.
+  const auto is_left_out = [&](const char* file) { return folder_.has(file) && !next.has(file); };
+  const bool is_partial = is_left_out(weights::kGenerationConfigFile) ||
+                          is_left_out(weights::kTokenizerConfigFile) ||
+                          is_left_out(weights::kTokenizerFile);
+  const std::set<TokenId> ours = further_eos_ids(spec_);
+  const std::set<TokenId> theirs = further_eos_ids(other);
+  if (is_partial ? std::ranges::includes(ours, theirs) : ours == theirs) return;
+  refuse(next, "config",
+         fmt::format("eos_token_id is {}, not {}", other.eos_token_ids, spec_.eos_token_ids));
+}
+
+// The tokenizer's own ends a sample in any case, and transformers' Trainer adds it to the configs.
+std::set<TokenId> ServedModel::further_eos_ids(const models::ModelSpec& spec) const {
+  std::set<TokenId> ids(spec.eos_token_ids.begin(), spec.eos_token_ids.end());
+  const auto eos = templates_.special_tokens.find("eos_token");
+  if (!tokenizer_ || eos == templates_.special_tokens.end()) return ids;
+  std::erase_if(ids, [&](TokenId id) {
+    return tokenizer_->spelling(id, /*skip_special_tokens=*/false) == eos->second;
+  });
+  return ids;
+}
+
+void ServedModel::check_tokenizer(const ModelFolder& next) const {
+  const auto other = tokenizer_ ? text::Tokenizer::load(next.path()) : nullptr;
+  if (!other) return;
+  check_added_tokens(next, *other);
+  if (const auto difference = find_difference(*tokenizer_, *other, spec_.vocab_size))
+    refuse(next, "tokenizer", *difference);
+}
+
+void ServedModel::check_templates(const ModelFolder& next) const {
+  const TokenizerInfo other = text::ChatTemplate::load(next.path()).info();
+  if (!other.chat_template.empty() && !templates_.chat_template.empty() &&
+      other.chat_template != templates_.chat_template) {
+    refuse(next, "chat template", "its text differs");
+  }
+  const char* for_tools = weights::kToolUseTemplateFile;
+  if (next.has(for_tools) && folder_.has(for_tools) &&
+      next.hashes().at(for_tools) != folder_.hashes().at(for_tools)) {
+    refuse(next, "chat template", fmt::format("the text of {} differs", for_tools));
+  }
+  // Trainers set a pad_token of their own, which no prompt holds.
+  for (const auto& [name, ours] : templates_.special_tokens) {
+    const auto theirs = other.special_tokens.find(name);
+    if (name == "pad_token" || theirs == other.special_tokens.end()) continue;
+    if (theirs->second != ours)
+      refuse(next, "tokenizer", fmt::format("its {} is {}, not {}", name, theirs->second, ours));
+  }
+}
+
+}  // namespace lockstep::engine
