@@ -67,7 +67,10 @@ def main() -> None:
     peer = load_transformers(args.model, args.threads, getattr(torch, args.peer_dtype))
     params = SamplingParams(max_tokens=1, temperature=0)
     ours, theirs = [], []
-    with LLM(args.model, threads=args.threads) as llm, tempfile.TemporaryDirectory() as folder:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        LLM(args.model, threads=args.threads, allowed_local_media_path=folder) as llm,
+    ):
 
         def first_token(image: Path) -> object:
             return llm.chat(chat_about(image), params, use_tqdm=False)

@@ -96,6 +96,9 @@ class LOCKSTEP_API Engine {
   SamplingParams default_params(bool is_chat, SamplingParams params = {}) const;
 
   std::vector<TokenId> tokenize(std::string_view text, bool add_special_tokens = true) const;
+  /// What a request makes of a text. Unlike tokenize(), it adds no BOS to a text that begins with
+  /// one, and throws InvalidArgument, early, if there are more than max_model_len tokens.
+  std::vector<TokenId> tokenize_prompt(std::string_view text, bool add_special_tokens = true) const;
   std::string detokenize(std::span<const TokenId> tokens, bool skip_special_tokens = true) const;
   /// What the token adds in the middle of a text. It may begin or end within a character.
   std::string token_bytes(TokenId token) const;

@@ -22,8 +22,8 @@ struct RgbImage {
   std::vector<uint8_t> pixels;
 };
 
-/// A path, an HTTP or HTTPS URL, a data URL or base64. The engine opens whatever it names, so a
-/// server must not pass on a stranger's.
+/// A path, an HTTP or HTTPS URL, a data URL or base64. EngineOptions says which paths and hosts
+/// it may name.
 struct ImageReference {
   std::string text;
 };

@@ -63,7 +63,8 @@ struct EnginePlan {
   /// The tokenizer's eos_token, if it ends a sample and no config lists it. Only an Engine knows
   /// it.
   std::optional<int> tokenizer_eos_id;
-  std::vector<RankPlan> ranks;  ///< Replica by replica.
+  std::string chat_template_time;  ///< Of a running engine; the same on all ranks.
+  std::vector<RankPlan> ranks;     ///< Replica by replica.
 };
 
 /// What an Engine would do with these options. Of a hub model only config.json is fetched.
@@ -73,6 +74,9 @@ LOCKSTEP_API EnginePlan plan_engine(const EngineOptions& options);
 struct TokenizerInfo {
   std::map<std::string, std::string> special_tokens;  ///< By names such as "eos_token".
   std::string chat_template;                          ///< Empty if there is none.
+  /// The "normalizer", "pre_tokenizer" and "decoder" in use, as in tokenizer.json, whose own
+  /// tokenizer_config.json may have changed. Empty without a tokenizer.
+  std::string stages_json;
 };
 
 /// The time that the first rank has spent in one kind of op.

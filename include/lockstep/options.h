@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace lockstep {
 
@@ -50,8 +51,8 @@ struct Rendezvous {
 };
 
 /// See docs/cli.md, where most are flags. Of these only model, revision, dtype, quantization,
-/// load_format, seed, logprobs_mode, generation_config, max_model_len, lora_modules and platform
-/// can change an output.
+/// load_format, seed, logprobs_mode, generation_config, max_model_len, lora_modules, platform and
+/// those for chats and images can change an output.
 struct EngineOptions {
   std::string model = "HuggingFaceTB/SmolLM2-135M-Instruct";  ///< A folder or a hub name.
   std::string revision = "main";  ///< Of a hub name: a branch, a tag or a commit.
@@ -88,6 +89,16 @@ struct EngineOptions {
 
   /// Adapters to load at the start: for each name, a PEFT folder or a hub name.
   std::map<std::string, std::string> lora_modules;
+
+  /// A Jinja file, or the template's text. By default the model's own.
+  std::string chat_template;
+  /// What a template's strftime_now() prints, as "2026-01-31" or "2026-01-31T09:30:00". By default
+  /// the first rank's local time at the start.
+  std::string chat_template_time;
+  /// Folders that images may come from, besides the working directory.
+  std::vector<std::string> allowed_local_media_path;
+  /// The only hosts that images may come from, or "*". By default all that have public addresses.
+  std::vector<std::string> allowed_media_domains;
 
   std::string trace;  ///< A file that gets the timeline of every rank's ops at shutdown.
   std::string platform = "cpu";

@@ -59,6 +59,7 @@ struct LOCKSTEP_API Chat {
   std::string messages_json;   ///< [{"role": "user", "content": "Hi"}, ...]
   std::string variables_json;  ///< Empty, or an object such as {"tools": [...]}.
   bool add_generation_prompt = true;
+  std::string chat_template;  ///< In place of the engine's, as in EngineOptions.
 
   static Chat of(const std::vector<ChatMessage>& messages);
 };
@@ -80,6 +81,8 @@ struct Request {
   std::string lora;
   /// One for each placeholder in the prompt, in that order.
   std::vector<Image> images;
+  /// For a stranger's request: no image, in a chat or not, may name a file or a URL.
+  bool inline_images_only = false;
   /// Requests share cached prefixes only if this is equal.
   std::string cache_salt;
   /// For a caller that chose `lora` by its AdapterInfo::source: the request fails if another thread

@@ -102,7 +102,8 @@ nb::object to_dict(const EnginePlan& plan) {
               "available_bytes"_a = plan.available_bytes, "parameters"_a = plan.parameters,
               "vocab_size"_a = plan.vocab_size, "max_model_len"_a = plan.max_model_len,
               "kv_cache_tokens"_a = plan.kv_cache_tokens, "takes_images"_a = plan.takes_images,
-              "threads"_a = plan.threads, "ranks"_a = ranks);
+              "chat_template_time"_a = plan.chat_template_time, "threads"_a = plan.threads,
+              "ranks"_a = ranks);
 }
 
 nb::object to_dict(const EngineStats& stats) {
@@ -178,6 +179,10 @@ void bind_options(nb::module_& module) {
       .def_rw("speculative_method", &O::speculative_method)
       .def_rw("num_speculative_tokens", &O::num_speculative_tokens)
       .def_rw("lora_modules", &O::lora_modules)
+      .def_rw("chat_template", &O::chat_template)
+      .def_rw("chat_template_time", &O::chat_template_time)
+      .def_rw("allowed_local_media_path", &O::allowed_local_media_path)
+      .def_rw("allowed_media_domains", &O::allowed_media_domains)
       .def_rw("trace", &O::trace)
       .def_rw("platform", &O::platform)
       .def_rw("first_device", &O::first_device)
@@ -261,6 +266,11 @@ void bind_generation(nb::class_<OwnedEngine>& engine) {
         return without_gil([&] { return self->tokenize(text, add_special_tokens); });
       },
       "text"_a, "add_special_tokens"_a = true);
+  engine.def("tokenizer_info", [](Self self) {
+    const TokenizerInfo info = self->tokenizer_info();
+    return std::map<std::string, std::string>{{"chat_template", info.chat_template},
+                                              {"stages_json", info.stages_json}};
+  });
   engine.def(
       "detokenize",
       [](Self self, const std::vector<TokenId>& tokens, bool skip_special_tokens) {

@@ -17,6 +17,7 @@ struct SglangQuery {
   Json images;
   Json processor;
   Json custom_params;
+  std::string refusal;
 };
 
 SamplingParams parse_sampling_params(nb::handle given) {
@@ -32,8 +33,7 @@ SamplingParams parse_sampling_params(nb::handle given) {
 server::Catalog sglang_catalog(const Engine& engine) {
   return {.adapters = engine.adapters(),
           .max_model_len = engine.plan().max_model_len,
-          .tokenize = [&engine](std::string_view text,
-                                bool add_special) { return engine.tokenize(text, add_special); },
+          .tokenize = std::bind_front(&Engine::tokenize_prompt, &engine),
           .default_params = std::bind_front(&Engine::default_params, &engine)};
 }
 
@@ -46,7 +46,7 @@ std::pair<std::vector<SglangQuery>, bool> read_sglang_call(const Owned<Engine>& 
     Json::Array images;
     for (const Json* image : prompt.images) images.push_back(*image);
     queries.push_back({std::move(prompt.item), std::move(prompt.request), std::move(images),
-                       *prompt.processor, *prompt.custom_params});
+                       *prompt.processor, *prompt.custom_params, std::move(prompt.refusal)});
   };
   const bool is_batch = without_gil([&] {
     server::Fields fields(body);
@@ -80,6 +80,7 @@ void bind_sglang_calls(nb::module_& module) {
   nb::class_<SglangQuery>(module, "SglangPrompt")
       .def_prop_ro("token_ids",
                    [](Self self) { return std::get<std::vector<TokenId>>(self.request.prompt); })
+      .def_ro("refusal", &SglangQuery::refusal)
       .def_prop_ro("params", [](Self self) { return self.request.params; })
       .def_prop_ro("lora", [](Self self) { return self.request.lora; })
       .def_prop_ro("images", [](Self self) { return object_of(self.images); })

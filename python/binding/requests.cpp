@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "binding/binding.h"
+#include "lockstep/image_processor.h"
 #include "lockstep/request.h"
 
 namespace lockstep::python {
@@ -129,6 +130,20 @@ void bind_images(nb::module_& module) {
             return AnyImage{RgbImage{width, height, {first, first + pixels.size()}}};
           },
           "width"_a, "height"_a, "pixels"_a);
+
+  nb::class_<ImageProcessor>(module, "ImageProcessor")
+      .def(nb::new_([](const EngineOptions& options) {
+             return abandonable([options] { return ImageProcessor(options); });
+           }),
+           "options"_a)
+      .def_prop_ro("tile_size", &ImageProcessor::tile_size)
+      .def(
+          "pixel_values",
+          [](const ImageProcessor& self, const AnyImage& given) {
+            const auto values = without_gil([&] { return self.pixel_values(given.content); });
+            return nb::bytes(values.data(), values.size() * sizeof(float));
+          },
+          "image"_a);
 }
 
 void bind_outputs(nb::module_& module) {
@@ -183,8 +198,8 @@ void bind_requests(nb::module_& module) {
   bind_outputs(module);
 
   nb::class_<Chat>(module, "Chat")
-      .def(nb::init<std::string, std::string, bool>(), "messages_json"_a, "variables_json"_a = "",
-           "add_generation_prompt"_a = true);
+      .def(nb::init<std::string, std::string, bool, std::string>(), "messages_json"_a,
+           "variables_json"_a = "", "add_generation_prompt"_a = true, "chat_template"_a = "");
   nb::class_<Request>(module, "Request")
       .def(nb::new_(&make_request), "prompt"_a, "params"_a, nb::kw_only(), "stream"_a = false,
            "seed_index"_a = nb::none(), "logits_processor"_a = nb::none(),

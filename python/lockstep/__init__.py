@@ -13,6 +13,7 @@ from lockstep._core import (
     __version__,
 )
 from lockstep.client import Client
+from lockstep.image_processor import ImageProcessor
 from lockstep.inputs import TextPrompt, TokensPrompt
 from lockstep.llm import LLM
 from lockstep.lora import LoRARequest
@@ -28,6 +29,7 @@ __all__ = [
     "CompletionOutput",
     "EngineError",
     "Error",
+    "ImageProcessor",
     "InvalidArgument",
     "LoRARequest",
     "Logprob",

@@ -257,7 +257,11 @@ class SamplingParams:
 @final
 class Chat:
     def __init__(
-        self, messages_json: str, variables_json: str = "", add_generation_prompt: bool = True
+        self,
+        messages_json: str,
+        variables_json: str = "",
+        add_generation_prompt: bool = True,
+        chat_template: str = "",
     ) -> None: ...
 
 @final
@@ -290,6 +294,13 @@ class Image:
     def of_file(file: bytes) -> Image: ...
     @staticmethod
     def of_rgb(width: int, height: int, pixels: bytes) -> Image: ...
+
+@final
+class ImageProcessor:
+    def __init__(self, options: EngineOptions) -> None: ...
+    @property
+    def tile_size(self) -> int: ...
+    def pixel_values(self, image: Image) -> bytes: ...
 
 @final
 class Request:
@@ -432,6 +443,10 @@ class EngineOptions:
     speculative_method: SpeculativeMethod
     num_speculative_tokens: int | None
     lora_modules: dict[str, str]
+    chat_template: str
+    chat_template_time: str
+    allowed_local_media_path: list[str]
+    allowed_media_domains: list[str]
     trace: str
     platform: str
     first_device: int | None
@@ -492,6 +507,7 @@ class Engine:
 
     def abort(self, id: int) -> None: ...
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+    def tokenizer_info(self) -> dict[str, str]: ...
     def detokenize(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str: ...
     def apply_chat_template(self, chat: Chat) -> str: ...
     def update_weights(
@@ -555,6 +571,8 @@ def memory_tags(tags: object) -> tuple[bool, bool]:
 class SglangPrompt:
     """Its images, processor and custom_params are left as they were given."""
 
+    @property
+    def refusal(self) -> str: ...
     @property
     def token_ids(self) -> list[int]: ...
     @property

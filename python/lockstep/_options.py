@@ -1,5 +1,6 @@
 """Turns keyword arguments into the binding's options. Each is honoured or refused."""
 
+import datetime
 import difflib
 import os
 from collections.abc import Mapping
@@ -127,6 +128,12 @@ def platform_for(device: object) -> object:
     return "torch:npu" if device == "npu" else device
 
 
+def _strings(value: object) -> list[object]:
+    """Takes one name or path, or several. vLLM's default is an empty string."""
+    several = value if isinstance(value, list | tuple) else [value]
+    return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in several if one != ""]
+
+
 def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in keywords.items() if value is not None}
     if "device" in given:
@@ -165,6 +172,10 @@ def engine_options(**keywords: Any) -> _core.EngineOptions:
             value = dtype_name(value)
         elif name == "lora_modules":
             value = _adapters.named_paths(value)
+        elif name in ("allowed_local_media_path", "allowed_media_domains"):
+            value = _strings(value)
+        elif isinstance(value, datetime.date):
+            value = value.strftime("%Y-%m-%dT%H:%M:%S")
         elif isinstance(value, os.PathLike):
             value = os.fspath(value)
         assign(options, name, value)

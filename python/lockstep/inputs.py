@@ -1,7 +1,5 @@
 """The forms that a prompt can take."""
 
-import contextlib
-import json
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict
@@ -25,8 +23,6 @@ class TokensPrompt(TypedDict):
 PromptType = str | TextPrompt | TokensPrompt | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 
-_IMAGE_PARTS = ("image", "image_url", "image_pil", "input_image")
-
 
 class ParsedPrompt(NamedTuple):
     text: str | None
@@ -36,7 +32,7 @@ class ParsedPrompt(NamedTuple):
     images: Sequence[_images.AnyImage] = ()
 
 
-def _text(text: object) -> str:
+def checked_text(text: object) -> str:
     if not isinstance(text, str):
         raise _core.InvalidArgument(f"a prompt's text must be a str, not {type(text).__name__}")
     try:
@@ -66,7 +62,7 @@ def _images_in(data: object) -> list[_images.AnyImage]:
 
 def _parse(prompt: object) -> ParsedPrompt:
     if isinstance(prompt, str | bytes):
-        return ParsedPrompt(_text(prompt), _text(prompt))
+        return ParsedPrompt(checked_text(prompt), checked_text(prompt))
     if not isinstance(prompt, Mapping):
         return ParsedPrompt(None, _token_ids(prompt))
     given = {key: value for key, value in prompt.items() if value is not None}
@@ -76,10 +72,10 @@ def _parse(prompt: object) -> ParsedPrompt:
             f"a prompt has the keys {list(prompt)}; it needs prompt or prompt_token_ids, "
             "and may have multi_modal_data"
         )
-    text = _text(given["prompt"]) if "prompt" in given else None
+    text = checked_text(given["prompt"]) if "prompt" in given else None
     if "prompt_token_ids" in given:
         return ParsedPrompt(text, _token_ids(given["prompt_token_ids"]), images)
-    return ParsedPrompt(text, _text(text), images)
+    return ParsedPrompt(text, checked_text(text), images)
 
 
 def parse_prompts(prompts: Any) -> list[ParsedPrompt]:
@@ -90,56 +86,3 @@ def parse_prompts(prompts: Any) -> list[ParsedPrompt]:
     if several and isinstance(several[0], int):
         return [_parse(several)]
     return [_parse(prompt) for prompt in several]
-
-
-def _is_text(part: object) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
-
-
-def _json_part(part: Any, images: list[_images.AnyImage]) -> dict[str, Any]:
-    """An image that JSON cannot hold moves to `images`, and leaves a bare part behind."""
-    if _is_text(part):
-        return {"type": "text", **part}
-    if not isinstance(part, Mapping) or part.get("type", "image") not in _IMAGE_PARTS:
-        raise _core.InvalidArgument(f"a message's parts must be text or images, not {part!r:.80}")
-    for key in ("image", "image_pil", "path"):
-        image = part.get(key)
-        if image is not None and (key == "image_pil" or not isinstance(image, str)):
-            images.append(image)
-            return {"type": "image"}
-    return dict(part)
-
-
-def _json_message(message: object, images: list[_images.AnyImage]) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
-        raise _core.InvalidArgument(f"a message must be a dict, not {message!r:.80}")
-    parts = message.get("content")
-    if not isinstance(parts, list):
-        return dict(message)
-    if all(map(_is_text, parts)):  # Text templates expect a string.
-        return {**message, "content": "\n".join(part["text"] for part in parts)}
-    return {**message, "content": [_json_part(part, images) for part in parts]}
-
-
-def _to_json(value: object) -> str:
-    try:
-        return _text(json.dumps(value, ensure_ascii=False))
-    except (TypeError, ValueError) as error:
-        raise _core.InvalidArgument(f"a chat must be JSON: {error}") from None
-
-
-def render_chats(
-    engine: _core.Engine, messages: Any, variables: Mapping[str, Any], add_generation_prompt: bool
-) -> list[ParsedPrompt]:
-    """Takes one conversation or several."""
-    is_one = len(messages) > 0 and not isinstance(messages[0], list | tuple)
-    prompts = []
-    for conversation in [messages] if is_one else messages:
-        images: list[_images.AnyImage] = []
-        plain = [_json_message(message, images) for message in conversation]
-        chat = _core.Chat(_to_json(plain), _to_json(variables), add_generation_prompt)
-        text = None
-        with contextlib.suppress(_core.InvalidArgument):  # Its request will fail for that cause.
-            text = engine.apply_chat_template(chat)
-        prompts.append(ParsedPrompt(text, chat, images))
-    return prompts

@@ -4,7 +4,17 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
-from lockstep import _adapters, _core, _generation, _launch, _options, inputs, weights
+from lockstep import (
+    _adapters,
+    _chats,
+    _core,
+    _generation,
+    _launch,
+    _options,
+    _tokenizer,
+    inputs,
+    weights,
+)
 from lockstep.distributed.group import ProcessGroup, core_group
 from lockstep.inputs import Conversation, PromptType
 from lockstep.outputs import RequestOutput
@@ -30,6 +40,7 @@ class LLM:
         """`model` is a folder or a hub name. The options are the long flags, with underscores."""
         self._adapters = _adapters.AdapterCache(options.pop("max_cpu_loras", None))
         resolved = _engine_options({"model": model, **options})
+        self._replaces_template = bool(resolved.chat_template)
         self._host: _launch.Host | _launch.LaunchedHost = (
             _launch.LaunchedHost(resolved) if resolved.external_launcher else _launch.Host(resolved)
         )
@@ -69,17 +80,19 @@ class LLM:
         *,
         lora_request: _adapters.LoRARequests = None,
         return_errors: bool = False,
+        chat_template: str | os.PathLike[str] | None = None,
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """generate() for one conversation or several, through the model's chat template."""
+        """generate() for one conversation or several, through the chat template."""
         variables = dict(chat_template_kwargs or {})
         if tools is not None:
             variables["tools"] = tools
+        template = os.fspath(chat_template or "")
 
         def render(engine: _core.Engine) -> list[inputs.ParsedPrompt]:
-            return inputs.render_chats(engine, messages, variables, add_generation_prompt)
+            return _chats.parse_chats(engine, messages, variables, add_generation_prompt, template)
 
         return self._generate(render, sampling_params, use_tqdm, lora_request, return_errors)
 
@@ -109,10 +122,9 @@ class LLM:
         return self._host.call(lambda engine: engine.detokenize(token_ids, skip_special_tokens))
 
     def get_tokenizer(self) -> Any:
-        """The model's tokenizer as transformers loads it, for scripts that want that interface."""
-        from transformers import AutoTokenizer
-
-        return AutoTokenizer.from_pretrained(self.plan()["model_path"])
+        """A tokenizer of transformers that gives the same ids as tokenize()."""
+        info = self._host.call(_core.Engine.tokenizer_info)
+        return _tokenizer.load_tokenizer(self.plan()["model_path"], info, self._replaces_template)
 
     def update_weights(self, named_tensors: NamedTensors, *, running: Running = "finish") -> int:
         """One transaction. Returns the new version.

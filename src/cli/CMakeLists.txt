@@ -25,6 +25,7 @@ lockstep_module(cli
     op_table.cpp
     output.cpp
     output_file.cpp
+    prompt_settings.cpp
     rates.cpp
     resident_memory.cpp
     result_format.cpp

@@ -204,6 +204,28 @@ void add_engine_flags(CLI::App& command, EngineOptions& o) {
   flags.add("--timeout", o.timeout, "Seconds that a collective waits for a living peer");
 }
 
+void add_chat_flags(CLI::App& command, EngineOptions& o) {
+  Flags flags(command, "Chats");
+  flags.add("--chat-template", o.chat_template, "A Jinja template in place of the model's")
+      ->option_text("FILE");
+  flags.add("--chat-template-time", o.chat_template_time, "The time that it prints (the start's)")
+      ->option_text("YYYY-MM-DD[Thh:mm:ss]");
+}
+
+// Not for the server, which takes only images that are in the request.
+void add_image_flags(CLI::App& command, EngineOptions& o) {
+  Flags flags(command, "Images");
+  flags
+      .add("--allowed-local-media-path", o.allowed_local_media_path,
+           "Rows may name files here too. May be repeated")
+      ->option_text("FOLDER");
+  flags
+      .add("--allowed-media-domains", o.allowed_media_domains,
+           "The hosts that rows may name (all public ones)")
+      ->delimiter(',')
+      ->option_text("HOST,...|*");
+}
+
 void add_sampling_flags(CLI::App& command, RowDefaults& defaults) {
   Flags flags(command, "Sampling");
   for_each_sampling_field(defaults.params, [&](const char* field, auto& member, const char* help) {
@@ -266,6 +288,8 @@ void add_generate(CLI::App& app, Arguments& arguments) {
       ->excludes("--resume");
   flags.add("--stats", o.stats, "Write times and counters here, as JSON")->option_text("FILE");
   add_sampling_flags(command, o.defaults);
+  add_chat_flags(command, arguments.engine);
+  add_image_flags(command, arguments.engine);
   add_engine_flags(command, arguments.engine);
 
   command.callback([&arguments, &command] {
@@ -296,6 +320,7 @@ void add_serve(CLI::App& app, Arguments& arguments) {
   flags.add("--max-queued-requests", o.limits.max_queued_requests, "Samples under way at once");
   flags.add("--client-timeout", o.client_timeout, "Seconds that a client may be silent");
   flags.add("--drain-timeout", o.drain_timeout, "Seconds from SIGTERM to aborting requests");
+  add_chat_flags(command, arguments.engine);
   add_engine_flags(command, arguments.engine);
 
   command.callback([&arguments, &command, &o] {

@@ -8,6 +8,7 @@
 #include "cli/manifest.h"
 #include "cli/model_sampling.h"
 #include "cli/output.h"
+#include "cli/prompt_settings.h"
 #include "cli/resident_memory.h"
 #include "cli/signals.h"
 #include "cli/stopwatch.h"
@@ -174,7 +175,7 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
   // All that can be refused without the model comes before loading it.
   options.defaults.params.validate();
   check_lora_flag(options.defaults.lora, engine_options);
-  const JobFiles files(options, engine_options.trace);
+  const JobFiles files(options, engine_options);
   Input input = open_input(options);
   const std::unique_ptr<Output> output = open_output(options);
   const Json* resumed = output->resumed_manifest();
@@ -189,6 +190,7 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
     if (!engine_options.max_model_len)
       engine_options.max_model_len = static_cast<int>(resumed->at("max_model_len").as_int());
   }
+  complete_prompt_settings(options, resumed, engine_options);
 
   const Stopwatch loading;
   Engine engine = start_engine(engine_options, has_kept_platform);
@@ -196,6 +198,7 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
   RowDefaults defaults = with_model_sampling(options.defaults, engine);
   if (output->is_resumable()) {
     describe_engine(engine, defaults, manifest);
+    describe_chat_template(engine, engine_options, manifest);
     output->set_manifest(manifest);
     files.check_spared(hashed_files(engine, manifest));
   }

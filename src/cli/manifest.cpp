@@ -12,6 +12,7 @@
 #include "base/request_fields.h"
 #include "cli/model_sampling.h"
 #include "cli/option_names.h"
+#include "cli/prompt_settings.h"
 
 namespace lockstep::cli {
 namespace {
@@ -115,6 +116,7 @@ Json describe_job(const Input& input, const RowDefaults& defaults, const EngineO
   manifest.set("logprobs_mode", name_of(options.logprobs_mode, kLogprobsModes));
   manifest.set("generation_config", name_of(options.generation_config, kGenerationConfigs));
   manifest.set("platform", options.platform);
+  describe_prompt_flags(options, manifest);
   if (options.seed) manifest.set("seed", *options.seed);
   if (const auto& summary = input.summary()) {
     manifest.set("input", fmt::format("{} rows, {:016x}", summary->rows, summary->digest));
@@ -186,6 +188,7 @@ void check_same_job(const Json& recorded, const Json& current, const std::string
             : recorded[key];
     // A pipe has no hash of the whole. The rows that were done are checked one by one instead.
     if (before == now || (key == "input" && before.is_null())) continue;
+    if (key == kChatTemplateTime && before.is_null()) continue;  // That job read the clock.
     changes += (changes.empty() ? "" : "; ") + describe_change(key, before, now);
     if (key == "format_version") break;
   }

@@ -63,7 +63,6 @@ Prompt read_prompt(const Json& row, size_t images, const RowDefaults& defaults) 
   return under_key(key, [&]() -> Prompt {
     if (key == "prompt") return read_any_prompt(row[key], images, defaults);
     if (key == "prompt_token_ids") return parse_token_ids(row[key]);
-    for (const Json& message : row[key].as_array()) message.at("role").as_string();
     return Chat{row[key].dump()};
   });
 }

@@ -6,6 +6,7 @@ lockstep_module(engine
     engine.cpp
     engine_control.cpp
     generation_config.cpp
+    image_processor.cpp
     info.cpp
     intake.cpp
     local_job.cpp

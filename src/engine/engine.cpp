@@ -61,7 +61,7 @@ EngineOptions resolve_for_job(const EngineOptions& options) {
 Engine::Impl::Impl(const EngineOptions& options)
     : model(std::async(std::launch::async, [options] { return engine::ServedModel(options); })),
       driver(options, [loading = model] { return loading.get().tokenizer(); }),
-      intake(driver.plan(), model.get().tokenizer()),
+      intake(options, driver.plan(), model.get().tokenizer()),
       model_sampling(options.model, options.generation_config),
       seed(choose_seed(options)),
       next_seed_index(first_seed_index(options)) {
@@ -122,6 +122,10 @@ SamplingParams Engine::default_params(bool is_chat, SamplingParams params) const
 
 std::vector<TokenId> Engine::tokenize(std::string_view text, bool add_special_tokens) const {
   return impl_->intake.tokenizer().encode(text, add_special_tokens);
+}
+
+std::vector<TokenId> Engine::tokenize_prompt(std::string_view text, bool add_special_tokens) const {
+  return impl_->intake.tokenize(text, add_special_tokens);
 }
 
 std::string Engine::detokenize(std::span<const TokenId> tokens, bool skip_special_tokens) const {

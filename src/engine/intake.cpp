@@ -1,6 +1,5 @@
 #include "engine/intake.h"
 
-#include "image/chat_images.h"
 #include "worker/image_processor.h"
 
 namespace lockstep::engine {
@@ -9,12 +8,37 @@ namespace {
 // 1 GiB of them. A request that could exhaust the memory would take all the others with it.
 constexpr double kMaxLogprobs = 1 << 27;
 
+/// In the order of a chat's image parts, of which each bare one takes the next of `given`. If the
+/// counts differ, the prompt will fail for that.
+std::vector<Image> merge_images(std::vector<std::optional<std::string>> named,
+                                std::vector<Image> given) {
+  std::vector<Image> images;
+  auto next = given.begin();
+  for (std::optional<std::string>& reference : named) {
+    if (reference) {
+      images.emplace_back(ImageReference{std::move(*reference)});
+    } else if (next != given.end()) {
+      images.push_back(std::move(*next++));
+    }
+  }
+  std::move(next, given.end(), std::back_inserter(images));
+  return images;
+}
+
+text::ChatTemplate unless_replaced(const text::ChatTemplate& standard, const std::string& given) {
+  return given.empty() ? standard : standard.replaced_by(given);
+}
+
 }  // namespace
 
-Intake::Intake(const EnginePlan& plan, std::shared_ptr<const text::Tokenizer> tokenizer)
+Intake::Intake(const EngineOptions& options, const EnginePlan& plan,
+               std::shared_ptr<const text::Tokenizer> tokenizer)
     : plan_(plan),
       tokenizer_(std::move(tokenizer)),
-      chat_template_(text::ChatTemplate::load(plan.model_path)) {
+      chat_template_(
+          unless_replaced(text::ChatTemplate::load(plan.model_path), options.chat_template)),
+      chat_time_(text::WallTime::parse(plan.chat_template_time)),
+      image_access_(options) {
   if (plan.takes_images) image_processor_ = worker::load_image_processor(plan.model_path);
 }
 
@@ -30,7 +54,7 @@ worker::Submit Intake::accept(Request request) const {
     fail<InvalidArgument>("the logits processor is empty");
   if (!params.stop.empty()) tokenizer();
 
-  auto [prompt, images] = prompt_of(std::move(request.prompt), std::move(request.images));
+  auto [prompt, images] = prompt_of(request);
   check_length(std::ssize(prompt), params.max_tokens);
   check_output_size(std::ssize(prompt), params);
   for (const TokenId token : prompt) check_token(token, "the prompt");
@@ -63,39 +87,58 @@ void Intake::check_token(TokenId token, std::string_view place) const {
                         token, place, plan_.vocab_size - 1);
 }
 
-image::ImagePrompt Intake::prompt_of(Prompt prompt, std::vector<Image> images) const {
-  check_takes(images);
-  std::vector<TokenId> tokens = tokens_of(std::move(prompt), images);
+TokenizerInfo Intake::tokenizer_info() const {
+  TokenizerInfo info = chat_template_.info();
+  if (tokenizer_) info.stages_json = tokenizer_->stages_json();
+  return info;
+}
+
+std::vector<TokenId> Intake::tokenize(std::string_view text, bool add_special_tokens) const {
+  // Whoever is near the limit wants to know by how much to cut.
+  const int64_t most_counted = int64_t{2} * plan_.max_model_len;
+  auto tokens = tokenizer().encode_prompt(text, add_special_tokens, most_counted);
+  if (!tokens) refuse_length(fmt::format("more than {}", most_counted));
+  if (std::ssize(*tokens) > plan_.max_model_len) refuse_length(std::to_string(tokens->size()));
+  return std::move(*tokens);
+}
+
+image::ImagePrompt Intake::prompt_of(Request& request) const {
+  std::vector<Image> images = std::move(request.images);
+  check_takes(images.size());
+  std::vector<TokenId> tokens = tokens_of(std::move(request.prompt), images);
   if (!image_processor_ || (!tokenizer_ && images.empty())) return {std::move(tokens)};
-  return image::place_images(std::move(tokens), std::move(images), *image_processor_, tokenizer(),
-                             plan_.max_model_len);
+  return image::place_images(
+      std::move(tokens), std::move(images),
+      request.inline_images_only ? image::Access::inline_only() : image_access_, *image_processor_,
+      tokenizer(), plan_.max_model_len);
 }
 
 std::vector<TokenId> Intake::tokens_of(Prompt prompt, std::vector<Image>& images) const {
   if (const auto* text = std::get_if<std::string>(&prompt)) {
-    return tokenizer().encode(*text, /*add_special_tokens=*/true);
+    return tokenize(*text, /*add_special_tokens=*/true);
   }
-  if (auto* chat = std::get_if<Chat>(&prompt)) {
-    return tokenizer().encode(render(std::move(*chat), images), /*add_special_tokens=*/false);
+  if (const auto* chat = std::get_if<Chat>(&prompt)) {
+    return tokenize(render(*chat, images), /*add_special_tokens=*/false);
   }
   return std::get<std::vector<TokenId>>(std::move(prompt));
 }
 
-std::string Intake::render(Chat chat) const {
+std::string Intake::render(const Chat& chat) const {
   std::vector<Image> images;
-  return render(std::move(chat), images);
+  return render(chat, images);
 }
 
 // The chat's own images join the others.
-std::string Intake::render(Chat chat, std::vector<Image>& images) const {
-  images = image::take_chat_images(chat, std::move(images));
-  check_takes(images);
-  if (plan_.takes_images) image::put_text_in_parts(chat);
-  return chat_template_.render(chat);
+std::string Intake::render(const Chat& chat, std::vector<Image>& images) const {
+  text::Conversation conversation = text::read_conversation(chat);
+  check_takes(conversation.images.size());
+  images = merge_images(std::exchange(conversation.images, {}), std::move(images));
+  return unless_replaced(chat_template_, chat.chat_template)
+      .render(std::move(conversation), chat_time_);
 }
 
-void Intake::check_takes(const std::vector<Image>& images) const {
-  if (images.empty() || image_processor_) return;
+void Intake::check_takes(size_t images) const {
+  if (images == 0 || image_processor_) return;
   if (plan_.takes_images)
     fail<InvalidArgument>("the request has images, but the model has no preprocessor_config.json");
   fail<InvalidArgument>("the request has images, but {} is a text model", plan_.architecture);
@@ -119,12 +162,14 @@ void Intake::check_output_size(int64_t prompt_length, const SamplingParams& para
   }
 }
 
+void Intake::refuse_length(std::string_view tokens) const {
+  fail<InvalidArgument>("the prompt has {} tokens; max_model_len is {}", tokens,
+                        plan_.max_model_len);
+}
+
 void Intake::check_length(int64_t prompt_length, int64_t max_tokens) const {
   if (prompt_length == 0) fail<InvalidArgument>("the prompt is empty");
-  if (prompt_length > plan_.max_model_len) {
-    fail<InvalidArgument>("the prompt has {} tokens; max_model_len is {}", prompt_length,
-                          plan_.max_model_len);
-  }
+  if (prompt_length > plan_.max_model_len) refuse_length(std::to_string(prompt_length));
   // Stopping at the cache's size instead would let the free memory decide an output. The last token
   // needs no room, since nothing is computed from it.
   const int64_t longest = std::min<int64_t>(prompt_length + max_tokens, plan_.max_model_len);

@@ -4,7 +4,9 @@
 
 #include "base/error.h"
 #include "engine/platform_choice.h"
+#include "image/access.h"
 #include "lockstep/comm/mesh.h"
+#include "text/chat_template.h"
 #include "weights/precision.h"
 
 namespace lockstep::engine {
@@ -81,6 +83,18 @@ void validate_speculation(const EngineOptions& options) {
     fail<InvalidArgument>("num_speculative_tokens needs speculative_method");
 }
 
+void resolve_chat_options(EngineOptions& options) {
+  std::string& time = options.chat_template_time;
+  try {
+    if (!time.empty()) time = text::WallTime::parse(time).to_string();
+  } catch (const InvalidArgument& error) {
+    fail<InvalidArgument>("chat_template_time: {}", error.what());
+  }
+  if (!options.chat_template.empty()) {
+    options.chat_template = text::read_template(options.chat_template);
+  }
+}
+
 }  // namespace
 
 void validate_layout(const EngineOptions& options) {
@@ -100,6 +114,8 @@ EngineOptions resolve_options(EngineOptions options, weights::ModelFiles most) {
   validate_limits(options);
   validate_experts(options);
   validate_speculation(options);
+  image::check_access_options(options);
+  resolve_chat_options(options);
   if (!options.trace.empty()) options.trace = own_trace_path(options);
   const bool is_dummy = options.load_format == LoadFormat::kDummy;
   const ModelFiles files =

@@ -1,7 +1,7 @@
 lockstep_module(image
   SOURCES
+    access.cpp
     base64.cpp
-    chat_images.cpp
     decode.cpp
     jpeg.cpp
     orientation.cpp
@@ -9,6 +9,7 @@ lockstep_module(image
     png.cpp
     processor.cpp
     prompt.cpp
+    public_address.cpp
     resize.cpp
     source.cpp
     webp.cpp

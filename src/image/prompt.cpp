@@ -113,9 +113,6 @@ class Expander {
       : processor_(processor), tokenizer_(tokenizer), max_model_len_(max_model_len) {}
 
   Expansion expand(Image image) {
-    if (const auto* reference = std::get_if<ImageReference>(&image)) {
-      image = EncodedImage{load_reference(reference->text)};
-    }
     const RgbImage pixels = pixels_of(image);
     const Grid grid = processor_.grid(size_of(pixels));
     // Checked image by image, so that a request with thousands doesn't load them all.
@@ -145,8 +142,8 @@ TokenId special_token(const text::Tokenizer& tokenizer, std::string_view spellin
 }  // namespace
 
 ImagePrompt place_images(std::vector<TokenId> tokens, std::vector<Image> images,
-                         const Processor& processor, const text::Tokenizer& tokenizer,
-                         int max_model_len) {
+                         const Access& access, const Processor& processor,
+                         const text::Tokenizer& tokenizer, int max_model_len) {
   const TokenId placeholder = special_token(tokenizer, kPlaceholder);
   const int64_t placeholders = std::ranges::count(tokens, placeholder);
   const bool is_expanded = placeholders >= processor.tokens_per_tile() && !images.empty() &&
@@ -161,7 +158,7 @@ ImagePrompt place_images(std::vector<TokenId> tokens, std::vector<Image> images,
   PromptWriter writer(tokens, placeholder, processor.tokens_per_tile());
   for (size_t index = 0; index < images.size(); ++index) {
     try {
-      Expansion image = expander.expand(std::move(images[index]));
+      Expansion image = expander.expand(load(std::move(images[index]), access));
       const int tiles = image.tiles;
       if (!is_expanded) {
         writer.expand(std::move(image));

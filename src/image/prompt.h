@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "base/hash.h"
+#include "image/access.h"
 #include "image/processor.h"
 #include "lockstep/request.h"
 #include "text/tokenizer.h"
@@ -27,7 +28,7 @@ struct ImagePrompt {
 /// token, so expanding it changes none around it. Throws InvalidArgument, which names the image,
 /// also if the counts differ (with no images too) or the images alone exceed `max_model_len`.
 ImagePrompt place_images(std::vector<TokenId> tokens, std::vector<Image> images,
-                         const Processor& processor, const text::Tokenizer& tokenizer,
-                         int max_model_len);
+                         const Access& access, const Processor& processor,
+                         const text::Tokenizer& tokenizer, int max_model_len);
 
 }  // namespace lockstep::image

@@ -33,8 +33,9 @@ void check_file_size(int64_t bytes) {
   fail("it is larger than the limit of {} MiB", kMaxFileBytes >> 20);
 }
 
-std::string read_image_file(const std::string& path) {
+std::string read_image_file(const std::string& path, const Access& access) {
   if (path.find('\0') != std::string::npos) fail("its path holds a NUL");
+  access.check_path(path);
   // Without O_NONBLOCK, opening a pipe would wait for its writer.
   const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status{};
@@ -46,10 +47,10 @@ std::string read_image_file(const std::string& path) {
   return bytes;
 }
 
-std::string read_file_url(std::string_view url) {
+std::string read_file_url(std::string_view url, const Access& access) {
   url.remove_prefix(std::string_view("file://").size());
   if (starts_with_word(url, "localhost/")) url.remove_prefix(url.find('/'));
-  return read_image_file(weights::unescape_url(url));
+  return read_image_file(weights::unescape_url(url), access);
 }
 
 int timeout_seconds() {
@@ -62,7 +63,7 @@ int timeout_seconds() {
   return seconds;
 }
 
-std::string download(const std::string& url) {
+std::string download(const std::string& url, const Access& access) {
   const int seconds = timeout_seconds();
   const Deadline deadline = Deadline::after(std::chrono::seconds(seconds));
   std::string bytes;
@@ -72,6 +73,7 @@ std::string download(const std::string& url) {
   };
   try {
     weights::HttpClient client(url, /*token=*/"", deadline);
+    client.set_gate(std::bind_front(&Access::check_connection, &access));
     // A second more for silence, so that the deadline is what ends every slow download.
     const long status = client.get(url, 0, append, seconds + 1L).status;
     if (status / 100 != 2) fail("cannot fetch it: the server answers HTTP {}", status);
@@ -95,28 +97,41 @@ std::string read_data_url(std::string_view url) {
 }
 
 // A JPEG's base64 starts with a slash, and many a path is valid base64, so the content decides.
-std::string read_path_or_base64(std::string_view text) {
+std::string read_path_or_base64(std::string_view text, const Access& access) {
   std::optional<std::string> bytes = decode_base64(text);
   const bool fits_a_path = text.size() < PATH_MAX;
   if (bytes && (has_image_signature(*bytes) || !fits_a_path)) return std::move(*bytes);
   if (!fits_a_path) fail("{} is neither a path, a URL nor base64", Json(text).excerpt());
-  return read_image_file(std::string(text));
+  return read_image_file(std::string(text), access);
+}
+
+std::string read_base64(std::string_view text) {
+  std::optional<std::string> bytes = decode_base64(text);
+  if (bytes) return std::move(*bytes);
+  fail("it must be a data URL or base64, since the server opens no file and fetches no URL");
 }
 
 }  // namespace
 
-std::string load_reference(std::string_view reference) try {
+std::string load_reference(std::string_view reference, const Access& access) try {
   if (reference.empty()) fail("it is an empty string");
   check_file_size(std::ssize(reference) / 4 * 3);
-  if (starts_with_word(reference, "http://") || starts_with_word(reference, "https://")) {
-    return download(std::string(reference));
-  }
-  if (starts_with_word(reference, "file://")) return read_file_url(reference);
   if (starts_with_word(reference, "data:")) return read_data_url(reference);
-  return read_path_or_base64(reference);
+  if (access.is_inline_only()) return read_base64(reference);
+  if (starts_with_word(reference, "http://") || starts_with_word(reference, "https://")) {
+    return download(std::string(reference), access);
+  }
+  if (starts_with_word(reference, "file://")) return read_file_url(reference, access);
+  return read_path_or_base64(reference, access);
 } catch (const Error& error) {
   // Whatever went wrong, it is this request's alone.
   throw InvalidArgument(error.what());
+}
+
+Image load(Image image, const Access& access) {
+  const auto* reference = std::get_if<ImageReference>(&image);
+  if (reference == nullptr) return image;
+  return EncodedImage{load_reference(reference->text, access)};
 }
 
 }  // namespace lockstep::image

@@ -6,7 +6,6 @@ lockstep_module(protocol
     protocol/control_fields.cpp
     protocol/fields.cpp
     protocol/job.cpp
-    protocol/messages.cpp
     protocol/openai_requests.cpp
     protocol/sglang_requests.cpp
     protocol/target.cpp

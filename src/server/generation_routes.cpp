@@ -16,10 +16,9 @@ Catalog catalog_of(const Services& services) {
           .adapters = engine.adapters(),
           .max_model_len = engine.plan().max_model_len,
           .kv_cache_tokens = engine.plan().kv_cache_tokens,
-          .takes_images = engine.plan().takes_images,
           .sglang_logprobs_mode = services.options.sglang_logprobs_mode,
           .limits = services.options.limits,
-          .tokenize = std::bind_front(&Engine::tokenize, &engine),
+          .tokenize = std::bind_front(&Engine::tokenize_prompt, &engine),
           .default_params = std::bind_front(&Engine::default_params, &engine)};
 }
 
@@ -35,19 +34,17 @@ Order sglang_order(const Json& body, const Services& services) {
 }
 
 // As in vLLM, a chat's images count as their placeholders.
-std::string text_to_tokenize(Fields& fields, const Catalog& catalog, const Engine& engine) {
+std::string text_to_tokenize(Fields& fields, const Engine& engine) {
   std::optional<std::string> prompt = fields.text("prompt");
   if (prompt.has_value() != fields.take("messages").is_null())
     fail<InvalidArgument>("give either prompt or messages");
-  std::vector<Image> unused;
-  return prompt ? std::move(*prompt)
-                : engine.apply_chat_template(read_chat(fields, catalog, unused));
+  return prompt ? std::move(*prompt) : engine.apply_chat_template(read_chat(fields));
 }
 
 Json tokenize(Fields& fields, const Services& services) {
   const Catalog catalog = catalog_of(services);
   catalog.adapter_of(fields.text("model"));
-  const std::string text = text_to_tokenize(fields, catalog, services.engine);
+  const std::string text = text_to_tokenize(fields, services.engine);
   const bool add_special_tokens =
       fields.flag("add_special_tokens", fields.take("messages").is_null());
   const bool return_names = fields.flag("return_token_strs");

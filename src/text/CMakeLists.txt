@@ -5,6 +5,7 @@ lockstep_module(text
     byte_level.cpp
     chat_template.cpp
     chat_variables.cpp
+    conversation.cpp
     decoder.cpp
     detokenizer.cpp
     jinja/arguments.cpp
@@ -20,14 +21,18 @@ lockstep_module(text
     jinja/printing.cpp
     jinja/strings.cpp
     jinja/value.cpp
+    message_form.cpp
     normalizer.cpp
     output_text.cpp
     post_processor.cpp
     pre_tokenizer.cpp
     regex.cpp
+    template_probe.cpp
     tokenizer.cpp
+    tokenizer_config.cpp
     unicode_versions.cpp
     utf8.cpp
     vocabulary.cpp
+    wall_time.cpp
   DEPENDS lockstep_base)
 target_link_libraries(lockstep_text PRIVATE PkgConfig::pcre2 PkgConfig::utf8proc)

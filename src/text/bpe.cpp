@@ -63,6 +63,7 @@ TokenId Bpe::require_token(std::string_view token) const {
 
 void Bpe::read_merges(const Json::Array& merges) {
   merges_.resize(std::bit_ceil(merges.size() * 3 / 2 + 1));
+  longest_token_with_.fill(4);  // A character that is never merged.
   std::string joined;
   int32_t rank = 0;
   for (const Json& spelling : merges) {
@@ -70,6 +71,9 @@ void Bpe::read_merges(const Json::Array& merges) {
     joined.assign(left).append(right);
     const Merge merge{require_token(left), require_token(right), require_token(joined), rank++};
     merges_[slot_of(merge.left, merge.right)] = merge;
+    for (const uint8_t byte : joined) {
+      longest_token_with_[byte] = std::max(longest_token_with_[byte], joined.size());
+    }
   }
 }
 
@@ -92,6 +96,26 @@ void Bpe::encode(std::string_view word, Scratch& scratch, std::vector<TokenId>& 
   for (const Scratch::Symbol& symbol : scratch.symbols_) {
     if (symbol.id != kNone) ids.push_back(symbol.id);
   }
+}
+
+// A byte is worth at least its share of the longest token that has it. A character that has no
+// token may be dropped or fused, and so counts for nothing.
+bool Bpe::needs_more_tokens(std::string_view word, int64_t room) const {
+  if (std::ssize(word) <= room) return false;
+  if (room < 0) return true;
+  if (ignore_merges_ && vocabulary_.find(word)) return room == 0;
+  const auto share = [&](uint8_t byte) { return 1.0 / longest_token_with_[byte]; };
+  double tokens = 0;
+  while (!word.empty()) {
+    const std::string_view character = utf8::pop_front(word);
+    if (vocabulary_.find(character)) {
+      for (const uint8_t byte : character) tokens += share(byte);
+    } else if (can_spell_in_bytes(character)) {
+      tokens += share('<') * character.size();  // Each is spelled like <0xE4>.
+    }
+    if (tokens > room + 0.5) return true;  // The half is for rounding errors.
+  }
+  return false;
 }
 
 bool Bpe::can_spell_in_bytes(std::string_view character) const {

@@ -43,6 +43,9 @@ class Bpe {
 
   /// Appends the word's tokens to `ids`, in O(n log n) time.
   void encode(std::string_view word, Scratch& scratch, std::vector<TokenId>& ids) const;
+  /// True only if the word must take more than `room` tokens. Encoding takes tens of bytes for each
+  /// of a word's own, and this takes none.
+  bool needs_more_tokens(std::string_view word, int64_t room) const;
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
 
@@ -68,6 +71,7 @@ class Bpe {
   Vocabulary vocabulary_;
   std::vector<Merge> merges_;                            // A hash table with linear probing.
   std::array<std::optional<TokenId>, 256> byte_tokens_;  // With byte fallback: <0x00> and so on.
+  std::array<size_t, 256> longest_token_with_{};  // By byte: the size of that token's spelling.
   std::optional<TokenId> unknown_;
   bool fuse_unknown_;
   bool ignore_merges_;

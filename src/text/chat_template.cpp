@@ -5,23 +5,21 @@
 
 #include "base/error.h"
 #include "base/file.h"
-#include "base/json.h"
 #include "text/chat_variables.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/parser.h"
+#include "text/message_form.h"
+#include "text/template_probe.h"
+#include "text/tokenizer_config.h"
 
 namespace lockstep::text {
 namespace {
 
+constexpr std::string_view kHowToGiveOne = "with --chat-template, or chat_template in Python";
+
 /// Templates by name. Only "default" and "tool_use" are ever chosen.
 using Sources = std::map<std::string, std::string>;
-
-Json read_object(const std::filesystem::path& path) {
-  Json file = read_model_json(path).value_or(Json::Object{});
-  if (!file.is_object()) fail<ModelError>("{} holds no JSON object", path.string());
-  return file;
-}
 
 /// A string, or a list of {"name": ..., "template": ...}.
 Sources sources_in(const Json& field) {
@@ -34,88 +32,115 @@ Sources sources_in(const Json& field) {
   return sources;
 }
 
-Sources read_sources(const std::filesystem::path& folder, const Json& config) {
+Sources read_sources(const std::filesystem::path& folder, const TokenizerConfig& config) {
   Sources sources;
   if (auto text = read_file(folder / "chat_template.jinja")) sources["default"] = *text;
   if (auto text = read_file(folder / "additional_chat_templates" / "tool_use.jinja")) {
     sources["tool_use"] = *text;
   }
   if (sources.empty())
-    sources = sources_in(read_object(folder / "chat_template.json")["chat_template"]);
+    sources = sources_in(read_model_object(folder / "chat_template.json")["chat_template"]);
   return sources.empty() ? sources_in(config["chat_template"]) : sources;
 }
 
-/// bos_token and its kin, each a string or an object with a "content".
-void add_special_tokens(const Json& file, jinja::Namespace& tokens) {
-  for (const auto& [name, value] : file.as_object()) {
-    const Json& text = value.is_object() ? value["content"] : value;
-    if (name.ends_with("_token") && text.is_string()) tokens[name] = text.as_string();
-  }
-}
-
-jinja::Namespace read_special_tokens(const std::filesystem::path& folder, const Json& config) {
-  jinja::Namespace tokens;
-  const Json map = read_object(folder / "special_tokens_map.json");
-  // transformers lets the map override only a config of the older kind.
-  const bool config_is_current = config.find("added_tokens_decoder") != nullptr;
-  add_special_tokens(config_is_current ? map : config, tokens);
-  add_special_tokens(config_is_current ? config : map, tokens);
-  return tokens;
+bool holds_jinja(std::string_view text) {
+  return text.find("{{") != std::string_view::npos || text.find("{%") != std::string_view::npos;
 }
 
 /// A parsed template, or why there is none.
 struct Program {
+  std::string source;
   jinja::Block block;
   std::optional<std::string> error;
 };
 
 Program compile(const std::string& source) {
   try {
-    return {jinja::parse(source)};
+    return {source, jinja::parse(source)};
   } catch (const InvalidArgument& error) {
-    return {.error = fmt::format("cannot parse the model's chat template: {}", error.what())};
+    return {source, {}, fmt::format("cannot parse the chat template: {}", error.what())};
   }
+}
+
+// OpenAI's newer name for `system`. A template that doesn't spell it out was not trained on it.
+void rename_developer_role(const Program& program, Conversation& conversation) {
+  for (const char* literal : {"'developer'", "\"developer\""}) {
+    if (program.source.find(literal) != std::string::npos) return;
+  }
+  for (Json& message : conversation.messages) {
+    if (message["role"] == "developer") message.set("role", "system");
+  }
+}
+
+/// The first form in which the template shows all of the conversation. If it fails in every form,
+/// the plainest one is left to report why.
+MessageForm choose_form(const Conversation& conversation,
+                        const std::function<std::string(const Conversation&)>& render) {
+  std::vector<std::string> least_left_out;
+  for (const MessageForm form : kMessageForms) {
+    const TemplateProbe probe(in_form(conversation, form));
+    std::optional<std::vector<std::string>> left_out;
+    try {
+      left_out = probe.left_out_of(render(probe.twin()));
+    } catch (const InvalidArgument&) {
+      continue;  // The template was written for another form.
+    }
+    if (!left_out) continue;
+    if (left_out->empty()) return form;
+    if (least_left_out.empty() || left_out->size() < least_left_out.size()) {
+      least_left_out = std::move(*left_out);
+    }
+  }
+  if (least_left_out.empty()) return {};
+  fail<InvalidArgument>("the chat template would leave out {}; remove that, or give a template {}",
+                        least_left_out.front(), kHowToGiveOne);
 }
 
 }  // namespace
 
 struct ChatTemplate::State {
-  Program standard{.error = "the model has no chat template; give it a plain prompt instead"};
+  Program standard{.error = fmt::format("the model has no chat template; give it a plain prompt, "
+                                        "or a template {}",
+                                        kHowToGiveOne)};
   std::optional<Program> for_tools;
-  jinja::Namespace special_tokens;
-  std::string source;
+  std::map<std::string, std::string> special_tokens;
 };
 
 ChatTemplate ChatTemplate::load(const std::filesystem::path& folder) {
   auto state = std::make_shared<State>();
   try {
-    const Json config = read_object(folder / "tokenizer_config.json");
-    state->special_tokens = read_special_tokens(folder, config);
+    const TokenizerConfig config = TokenizerConfig::load(folder);
+    state->special_tokens = config.special_tokens();
     for (const auto& [name, source] : read_sources(folder, config)) {
       if (name == "tool_use") state->for_tools = compile(source);
-      if (name != "default") continue;
-      state->standard = compile(source);
-      state->source = source;
+      if (name == "default") state->standard = compile(source);
     }
   } catch (const Error& error) {
     state->standard.error = fmt::format("cannot read the model's chat template: {}", error.what());
   }
-  ChatTemplate result;
-  result.state_ = std::move(state);
-  return result;
+  return ChatTemplate(std::move(state));
 }
 
-std::string ChatTemplate::render(const Chat& chat) const {
-  static const State kNoTemplate;
-  const State& state = state_ ? *state_ : kNoTemplate;
-  jinja::Namespace variables = chat_variables(chat);
-  variables.insert(state.special_tokens.begin(), state.special_tokens.end());
+ChatTemplate ChatTemplate::replaced_by(const std::string& given) const {
+  auto state = std::make_shared<State>();
+  state->standard = compile(read_template(given));
+  state->special_tokens = state_->special_tokens;
+  return ChatTemplate(std::move(state));
+}
 
-  const bool uses_tools = state.for_tools && !variables["tools"].is_none();
-  const Program& program = uses_tools ? *state.for_tools : state.standard;
+std::string ChatTemplate::render(Conversation conversation, const WallTime& time) const {
+  const bool uses_tools = state_->for_tools && !conversation.variables["tools"].is_null();
+  const Program& program = uses_tools ? *state_->for_tools : state_->standard;
   if (program.error) throw InvalidArgument(*program.error);
-  try {
+  const auto run = [&](const Conversation& shaped) {
+    jinja::Namespace variables = chat_variables(shaped, time);
+    for (const auto& [name, text] : state_->special_tokens) variables.try_emplace(name, text);
     return jinja::render(program.block, std::move(variables));
+  };
+  rename_developer_role(program, conversation);
+  const MessageForm form = choose_form(conversation, run);
+  try {
+    return run(in_form(std::move(conversation), form));
   } catch (const jinja::Refusal& refusal) {
     fail<InvalidArgument>("the chat template refuses these messages: {}", refusal.what());
   } catch (const InvalidArgument& error) {
@@ -124,11 +149,17 @@ std::string ChatTemplate::render(const Chat& chat) const {
 }
 
 TokenizerInfo ChatTemplate::info() const {
-  if (!state_) return {};
-  TokenizerInfo info{.chat_template = state_->source};
-  for (const auto& [name, text] : state_->special_tokens)
-    info.special_tokens[name] = text.as_string();
-  return info;
+  return {.special_tokens = state_->special_tokens, .chat_template = state_->standard.source};
+}
+
+std::string read_template(const std::string& given) try {
+  std::optional<std::string> source = holds_jinja(given) ? given : read_file(given);
+  if (!source) fail("{} is neither a file nor a Jinja template", Json(given).excerpt());
+  if (!holds_jinja(*source)) fail("{} holds no Jinja template", given);
+  jinja::parse(*source);
+  return std::move(*source);
+} catch (const Error& error) {
+  fail<InvalidArgument>("chat_template: {}", error.what());
 }
 
 }  // namespace lockstep::text

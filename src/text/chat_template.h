@@ -5,7 +5,8 @@
 #include <string>
 
 #include "lockstep/info.h"
-#include "lockstep/request.h"
+#include "text/conversation.h"
+#include "text/wall_time.h"
 
 namespace lockstep::text {
 
@@ -15,16 +16,25 @@ class ChatTemplate {
  public:
   /// A template that is missing or broken is no error here: it fails only the calls of render().
   static ChatTemplate load(const std::filesystem::path& folder);
+  /// Another template for the same model. `given` is as in read_template().
+  ChatTemplate replaced_by(const std::string& given) const;
 
   /// The prompt, which holds its special tokens already: encode it without adding any. Throws
-  /// InvalidArgument for bad messages and for a template that is missing, broken or refuses them.
-  std::string render(const Chat& chat) const;
+  /// InvalidArgument if the template is missing or broken, refuses the conversation, or would leave
+  /// out any of its texts, tool calls, tools or documents.
+  std::string render(Conversation conversation, const WallTime& time) const;
   TokenizerInfo info() const;
 
  private:
   struct State;
 
+  explicit ChatTemplate(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
   std::shared_ptr<const State> state_;
 };
+
+/// The text of a template that a user gives, as that text or as the name of a file. Throws
+/// InvalidArgument if it cannot be read or parsed.
+std::string read_template(const std::string& given);
 
 }  // namespace lockstep::text

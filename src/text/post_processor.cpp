@@ -1,5 +1,7 @@
 #include "text/post_processor.h"
 
+#include <algorithm>
+
 #include "text/component.h"
 #include "text/vocabulary.h"
 
@@ -25,13 +27,24 @@ void PostProcessor::wrap_in_template(const Json& config) {
     }
     const std::string& name = item.at("SpecialToken").at("id").as_string();
     for (const Json& id : config.at("special_tokens").at(name).at("ids").as_array()) {
-      (num_texts == 0 ? front : after).push_back(token_id_of(id));
+      (num_texts == 0 ? front : after_).push_back(token_id_of(id));
     }
   }
   if (num_texts != 1) {
     fail<InvalidArgument>("TemplateProcessing must hold the text once, not {} times", num_texts);
   }
-  before.insert(before.begin(), front.begin(), front.end());
+  before_.insert(before_.begin(), front.begin(), front.end());
+}
+
+void PostProcessor::wrap(std::vector<TokenId>& ids) const {
+  ids.insert(ids.begin(), before_.begin(), before_.end());
+  ids.insert(ids.end(), after_.begin(), after_.end());
+}
+
+void PostProcessor::wrap_once(std::vector<TokenId>& ids) const {
+  const auto [unmatched, rest] = std::ranges::mismatch(before_, ids);
+  if (unmatched == before_.end()) ids.erase(ids.begin(), rest);
+  wrap(ids);
 }
 
 }  // namespace lockstep::text

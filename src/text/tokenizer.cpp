@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -13,49 +14,49 @@
 #include "text/normalizer.h"
 #include "text/post_processor.h"
 #include "text/pre_tokenizer.h"
+#include "text/tokenizer_config.h"
 #include "text/utf8.h"
 
 namespace lockstep::text {
 namespace {
 
-/// Those of tokenizer.json, then by id those of tokenizer_config.json, which may list more.
-Json::Array added_token_entries(const Json& file, const std::optional<Json>& config) {
-  Json::Array entries;
-  if (!file["added_tokens"].is_null()) entries = file["added_tokens"].as_array();
-  if (!config || !config->is_object() || !(*config)["added_tokens_decoder"].is_object()) {
-    return entries;
-  }
-  Json::Object by_id = config->at("added_tokens_decoder").as_object();
-  std::ranges::sort(by_id, {}, [](const auto& entry) {
-    return std::pair(entry.first.size(), std::string_view(entry.first));
-  });
-  for (auto& [id, entry] : by_id) entries.push_back(std::move(entry));
-  return entries;
-}
+/// Leaves the nest of sinks.
+struct TooManyTokens {};
 
 }  // namespace
 
 struct Tokenizer::Pipeline {
-  Pipeline(const Json& file, const std::optional<Json>& config)
-      : model(file.at("model")),
-        normalizer(file["normalizer"]),
-        added_tokens(added_token_entries(file, config), model.vocabulary(), normalizer),
-        pre_tokenizer(file["pre_tokenizer"]),
+  Pipeline(const Json& file, const TokenizerConfig& config)
+      : stages(config.stages(file)),
+        model(file.at("model")),
+        normalizer(stages["normalizer"]),
+        added_tokens(config.added_tokens(file), model.vocabulary(), normalizer),
+        pre_tokenizer(stages["pre_tokenizer"]),
         post_processor(file["post_processor"]),
-        decoder(file["decoder"]) {}
+        decoder(stages["decoder"]) {}
 
-  void encode(std::string_view text, std::vector<TokenId>& ids) const {
+  /// Throws TooManyTokens soon after there must be more than `limit`.
+  std::vector<TokenId> encode(std::string_view text, int64_t limit) const {
+    utf8::require_valid(text, "the text");
+    std::vector<TokenId> ids;
     Bpe::Scratch scratch;
-    const TokenMatcher::TokenSink on_token = [&](TokenId id) { ids.push_back(id); };
-    const PreTokenizer::Sink on_normalized_text =
-        pre_tokenizer.into([&](Piece word) { model.encode(word.text, scratch, ids); });
+    const TokenMatcher::TokenSink on_token = [&](TokenId id) {
+      if (std::ssize(ids) >= limit) throw TooManyTokens();
+      ids.push_back(id);
+    };
+    const PreTokenizer::Sink on_normalized_text = pre_tokenizer.into([&](Piece word) {
+      if (model.needs_more_tokens(word.text, limit - std::ssize(ids))) throw TooManyTokens();
+      model.encode(word.text, scratch, ids);
+    });
     const PreTokenizer::Sink on_raw_text = [&](Piece raw) {
       added_tokens.in_normalized_text().split({normalizer.apply(raw.text), raw.starts_input},
                                               on_normalized_text, on_token);
     };
     added_tokens.in_raw_text().split({text, true}, on_raw_text, on_token);
+    return ids;
   }
 
+  Json stages;
   Bpe model;
   Normalizer normalizer;
   AddedTokens added_tokens;
@@ -70,7 +71,7 @@ std::shared_ptr<const Tokenizer> Tokenizer::load(const std::filesystem::path& fo
   if (!file) return nullptr;
   std::unique_ptr<const Pipeline> pipeline;
   try {
-    pipeline = std::make_unique<Pipeline>(*file, read_model_json(folder / "tokenizer_config.json"));
+    pipeline = std::make_unique<Pipeline>(*file, TokenizerConfig::load(folder));
   } catch (const InvalidArgument& error) {
     fail<ModelError>("{}: {}", path.string(), error.what());
   }
@@ -87,13 +88,20 @@ Tokenizer::Tokenizer(std::unique_ptr<const Pipeline> pipeline) : pipeline_(std::
 Tokenizer::~Tokenizer() = default;
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
-  utf8::require_valid(text, "the text");
-  const PostProcessor& special = pipeline_->post_processor;
-  std::vector<TokenId> ids;
-  if (add_special_tokens) ids = special.before;
-  pipeline_->encode(text, ids);
-  if (add_special_tokens) ids.insert(ids.end(), special.after.begin(), special.after.end());
+  std::vector<TokenId> ids = pipeline_->encode(text, std::numeric_limits<int64_t>::max());
+  if (add_special_tokens) pipeline_->post_processor.wrap(ids);
   return ids;
+}
+
+std::optional<std::vector<TokenId>> Tokenizer::encode_prompt(std::string_view text,
+                                                             bool add_special_tokens,
+                                                             int64_t limit) const try {
+  std::vector<TokenId> ids = pipeline_->encode(text, limit);
+  if (add_special_tokens) pipeline_->post_processor.wrap_once(ids);
+  if (std::ssize(ids) > limit) return std::nullopt;
+  return ids;
+} catch (const TooManyTokens&) {
+  return std::nullopt;
 }
 
 std::string Tokenizer::decode(std::span<const TokenId> ids, bool skip_special_tokens) const {
@@ -116,5 +124,7 @@ std::string Tokenizer::bytes_of(TokenId id) const {
 }
 
 const Decoder& Tokenizer::decoder() const { return pipeline_->decoder; }
+
+std::string Tokenizer::stages_json() const { return pipeline_->stages.dump(); }
 
 }  // namespace lockstep::text

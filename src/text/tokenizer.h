@@ -26,6 +26,10 @@ class Tokenizer {
 
   /// Throws InvalidArgument unless `text` is UTF-8.
   std::vector<TokenId> encode(std::string_view text, bool add_special_tokens) const;
+  /// The same, but it adds no BOS to a text that begins with one, as a rendered chat does. Nothing
+  /// if there are more than `limit` tokens, which it knows long before it has made them all.
+  std::optional<std::vector<TokenId>> encode_prompt(std::string_view text, bool add_special_tokens,
+                                                    int64_t limit) const;
   /// Always valid UTF-8. An id that the tokenizer lacks decodes to nothing.
   std::string decode(std::span<const TokenId> ids, bool skip_special_tokens) const;
 
@@ -34,6 +38,8 @@ class Tokenizer {
   /// What it adds in the middle of a text, which need not be UTF-8.
   std::string bytes_of(TokenId id) const;
   const Decoder& decoder() const;
+  /// See TokenizerInfo.
+  std::string stages_json() const;
 
  private:
   struct Pipeline;

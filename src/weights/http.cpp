@@ -1,6 +1,7 @@
 #include "weights/http.h"
 
 #include <curl/curl.h>
+#include <netdb.h>
 
 #include <algorithm>
 #include <exception>
@@ -15,22 +16,55 @@ namespace {
 constexpr int kMaxRedirects = 10;
 constexpr long kPartialContent = 206;
 
+std::string part_of(const std::string& url, CURLUPart which) {
+  const std::unique_ptr<CURLU, decltype(&curl_url_cleanup)> parsed(curl_url(), curl_url_cleanup);
+  curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0);
+  char* text = nullptr;
+  curl_url_get(parsed.get(), which, &text, CURLU_DEFAULT_PORT);
+  const std::unique_ptr<char, decltype(&curl_free)> owner(text, curl_free);
+  return text != nullptr ? text : "";
+}
+
 // Signed URLs carry credentials in their query, so messages name only the origin.
 std::string origin_of(const std::string& url) {
-  const std::unique_ptr<CURLU, decltype(&curl_url_cleanup)> parsed(curl_url(), curl_url_cleanup);
-  const auto part = [&](CURLUPart which) {
-    char* text = nullptr;
-    curl_url_get(parsed.get(), which, &text, CURLU_DEFAULT_PORT);
-    const std::unique_ptr<char, decltype(&curl_free)> owner(text, curl_free);
-    return std::string(text != nullptr ? text : "");
-  };
-  curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0);
-  const std::string scheme = part(CURLUPART_SCHEME);
+  const std::string scheme = part_of(url, CURLUPART_SCHEME);
   if (scheme != "http" && scheme != "https") {
     fail<ModelError>("{} is not an http or https address", url.substr(0, url.find('?')));
   }
-  return fmt::format("{}://{}:{}", scheme, part(CURLUPART_HOST), part(CURLUPART_PORT));
+  return fmt::format("{}://{}:{}", scheme, part_of(url, CURLUPART_HOST),
+                     part_of(url, CURLUPART_PORT));
 }
+
+/// Shows a gate the address that libcurl is about to use, so that a name which resolves otherwise
+/// each time gains nothing.
+struct GatedSockets {
+  const std::function<void(const Connection&)>& gate;
+  const std::string& url;
+  std::exception_ptr& failure;
+
+  void install(CURL* curl) {
+    curl_easy_setopt(curl, CURLOPT_OPENSOCKETFUNCTION, &GatedSockets::open);
+    curl_easy_setopt(curl, CURLOPT_OPENSOCKETDATA, this);
+    curl_easy_setopt(curl, CURLOPT_FORBID_REUSE, 1L);  // One to a proxy would serve any host.
+  }
+
+  static curl_socket_t open(void* data, curlsocktype /*purpose*/, curl_sockaddr* peer) {
+    const auto& self = *static_cast<GatedSockets*>(data);
+    try {
+      // libcurl doesn't say whether it uses a proxy, but nothing else has another port than the
+      // URL.
+      char port[NI_MAXSERV] = "";
+      ::getnameinfo(&peer->addr, peer->addrlen, nullptr, 0, port, sizeof port, NI_NUMERICSERV);
+      const bool is_proxy =
+          *port != '\0' && std::stoi(port) != std::stoi(part_of(self.url, CURLUPART_PORT));
+      self.gate({part_of(self.url, CURLUPART_HOST), is_proxy ? nullptr : &peer->addr});
+    } catch (...) {
+      self.failure = std::current_exception();
+      return CURL_SOCKET_BAD;
+    }
+    return ::socket(peer->family, peer->socktype | SOCK_CLOEXEC, peer->protocol);
+  }
+};
 
 // libcurl itself reads the proxy variables, but none of these.
 void trust_configured_authorities(CURL* curl) {
@@ -147,6 +181,8 @@ void HttpClient::perform(const std::string& url, Transfer& transfer) {
   long limit_ms = is_head ? transfer.timeout_seconds * 1000 : 0;  // 0 is no limit.
   if (deadline_) limit_ms = std::max(deadline_->poll_timeout(), 1);
   char cause[CURL_ERROR_SIZE] = "";
+  GatedSockets sockets{gate_, url, transfer.failure};
+  if (gate_) sockets.install(curl);
 
   curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
   curl_easy_setopt(curl, is_head ? CURLOPT_NOBODY : CURLOPT_HTTPGET, 1L);

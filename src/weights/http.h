@@ -11,6 +11,8 @@
 #include "base/deadline.h"
 #include "lockstep/error.h"
 
+struct sockaddr;
+
 namespace lockstep::weights {
 
 /// The server could not be reached, or broke off. Another try may succeed.
@@ -27,6 +29,12 @@ struct HttpResponse {
   std::optional<std::string> header(std::string_view name) const;
 };
 
+/// One that a request, or a redirect of it, is about to make.
+struct Connection {
+  std::string host;                   ///< Of the URL.
+  const sockaddr* address = nullptr;  ///< Of that host. Null if a proxy will connect to it.
+};
+
 /// Requests over one kept connection, with redirects. Throws NetworkError.
 class HttpClient {
  public:
@@ -37,6 +45,9 @@ class HttpClient {
   /// goes on past `deadline`, however steadily the server sends.
   HttpClient(const std::string& home_url, std::string token,
              std::optional<Deadline> deadline = std::nullopt);
+
+  /// `gate` is then asked before each connection, and refuses it by throwing.
+  void set_gate(std::function<void(const Connection&)> gate) { gate_ = std::move(gate); }
 
   /// Follows redirects until one has the header `wanted`. Headers that start with "x-" carry over
   /// from hop to hop, since the hub describes a file in the redirect to its storage.
@@ -54,6 +65,7 @@ class HttpClient {
   std::string home_origin_;
   std::string token_;
   std::optional<Deadline> deadline_;
+  std::function<void(const Connection&)> gate_;
   std::unique_ptr<void, void (*)(void*)> curl_;
 };
 

@@ -170,7 +170,8 @@ void wire_fields(auto& a, EngineStats& m) {
   a(m.experts);
 }
 
-// Only the process that has the Engine reads revision, generation_config and lora_modules.
+// Only the process that has the Engine reads revision, generation_config, lora_modules and the
+// options for chats and images.
 void wire_fields(auto& a, EngineOptions& m) {
   a(m.model, m.dtype, m.quantization, m.load_format, m.seed, m.logprobs_mode,
     m.tensor_parallel_size, m.data_parallel_size, m.expert_tensor_parallel_size, m.threads,

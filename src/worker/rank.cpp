@@ -9,6 +9,7 @@
 #include "base/host.h"
 #include "base/log.h"
 #include "text/chat_template.h"
+#include "text/wall_time.h"
 #include "worker/agreement.h"
 #include "worker/image_processor.h"
 
@@ -98,6 +99,14 @@ std::optional<TokenId> find_tokenizer_eos(const text::Tokenizer& tokenizer,
     if (tokenizer.spelling(id, /*skip_special_tokens=*/false) == eos) return id;
   }
   return std::nullopt;
+}
+
+// Replicas that take their own requests render their own chats, and their clocks and zones differ.
+std::string agree_on_chat_time(comm::Group& everyone, const std::string& given) {
+  require_same(everyone, given.empty() ? std::nullopt : std::optional(given),
+               "disagree on chat_template_time");
+  const std::string chosen = std::ranges::max(all_gather_value(everyone, given));
+  return all_gather_value(everyone, chosen.empty() ? text::WallTime::now().to_string() : chosen)[0];
 }
 
 comm::Group group_of_everyone(comm::World& world) {
@@ -234,6 +243,7 @@ void Rank::agree_on_plan(const AdapterConfigs& adapters) {
                       std::ranges::min(all_gather_value(everyone_, memory)));
   plan_.ranks_per_device = sharers;
   plan_.kernel_set = kernel_set;
+  plan_.chat_template_time = agree_on_chat_time(everyone_, options_.chat_template_time);
 }
 
 sched::Scheduler::Limits Rank::scheduler_limits() const {

@@ -127,7 +127,8 @@ def test_adapters_in_one_batch(tiny, emulator, tmp_path):
 def test_an_image(vlm, emulator, tmp_path):
     tiny_vlm.random_image(60, 50).save(tmp_path / "image.png")
     rows = [{"prompt": "<image>What is this?", "images": [str(tmp_path / "image.png")]}]
-    assert_near_and_the_same_on_two_ranks(rows, ("-m", vlm), emulator)
+    flags = ("-m", vlm, "--allowed-local-media-path", tmp_path)
+    assert_near_and_the_same_on_two_ranks(rows, flags, emulator)
 
 
 def test_scoring_equals_sampling(tiny, emulator):

@@ -14,7 +14,7 @@ using server::Catalog;
 using server::Job;
 using server::Limits;
 
-Catalog make_catalog(bool takes_images) {
+Catalog make_catalog() {
   const auto byte_by_byte = [](std::string_view text, bool /*add_special_tokens*/) {
     return std::vector<TokenId>(text.begin(), text.end());
   };
@@ -22,22 +22,7 @@ Catalog make_catalog(bool takes_images) {
           .adapters = {{.name = "sql", .source = "/sql"}},
           .max_model_len = 4096,
           .kv_cache_tokens = 4096,
-          .takes_images = takes_images,
           .tokenize = byte_by_byte};
-}
-
-// The engine would load what such a part names.
-void check_names_no_image(const Chat& chat) {
-  const auto messages =
-      unless_refused<InvalidArgument>([&] { return Json::parse(chat.messages_json); });
-  if (!messages) return;  // A tool call's arguments may nest too deeply, for the engine too.
-  for (const Json& message : messages->as_array()) {
-    if (message["content"].is_string()) continue;
-    for (const Json& part : message["content"].as_array()) {
-      const bool is_text = part["type"] == "text" && part["text"].is_string();
-      require(part.as_object().size() == (is_text ? 2 : 1), "a part is text or a bare image");
-    }
-  }
 }
 
 void check_job(const Job& job) {
@@ -50,27 +35,22 @@ void check_job(const Job& job) {
       require(top.value_or(0) >= 0 && top <= Limits().max_logprobs, "top tokens are limited");
     }
     require(request.lora.empty() || request.lora == "sql", "only a loaded adapter is named");
-    for (const Image& image : request.images) {
-      require(std::get<ImageReference>(image).text.starts_with("data:"), "images are inline");
-    }
-    if (const auto* chat = std::get_if<Chat>(&request.prompt)) check_names_no_image(*chat);
+    require(request.inline_images_only, "images are inline");
   }
   require(samples == job.samples() && samples <= Limits().max_queued_requests, "samples add up");
 }
 
 void check_body(std::string_view target, std::string_view text) {
-  static const Catalog kForText = make_catalog(false);
-  static const Catalog kForImages = make_catalog(true);
+  static const Catalog kCatalog = make_catalog();
   const auto body = unless_refused<Error>([&] { return server::parse_arguments(target, text); });
   if (!body) return;
-  const auto check = [&](const auto& parse, const Catalog& catalog) {
-    const auto parsed = unless_refused<Error>([&] { return parse(*body, catalog); });
+  const auto check = [&](const auto& parse) {
+    const auto parsed = unless_refused<Error>([&] { return parse(*body, kCatalog); });
     if (parsed) check_job(parsed->job);
   };
-  check(server::parse_completion, kForText);
-  check(server::parse_chat_completion, kForText);
-  check(server::parse_chat_completion, kForImages);
-  check(server::parse_generate, kForImages);
+  check(server::parse_completion);
+  check(server::parse_chat_completion);
+  check(server::parse_generate);
 }
 
 void check_headers(std::string_view lines) {

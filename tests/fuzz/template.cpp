@@ -5,6 +5,8 @@
 #include "text/chat_variables.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/parser.h"
+#include "text/message_form.h"
+#include "text/template_probe.h"
 #include "text/utf8.h"
 
 namespace lockstep::fuzz {
@@ -34,16 +36,31 @@ void check_messages_stay_data(const jinja::Namespace& variables) {
           "tojson gives back the messages");
 }
 
+jinja::Namespace variables_of(const text::Conversation& conversation) {
+  return text::chat_variables(conversation, text::WallTime::parse("2026-01-31"));
+}
+
+void check_probes(const text::Conversation& conversation) {
+  for (const text::MessageForm form : text::kMessageForms) {
+    const text::TemplateProbe probe(text::in_form(conversation, form));
+    const auto left_out =
+        probe.left_out_of(Json(probe.twin().messages).dump() + probe.twin().variables.dump());
+    require(!left_out || left_out->empty(), "a prompt that holds everything leaves nothing out");
+  }
+}
+
 void check_template(std::string_view input) {
   static const jinja::Namespace kPlainChat =
-      text::chat_variables({R"([{"role": "user", "content": " Hé, {{ 1 }}\n"}])"});
+      variables_of(text::read_conversation({R"([{"role": "user", "content": " Hé, {{ 1 }}\n"}])"}));
   const auto [source, messages, extras] = sections<3>(input);
   if (messages.empty()) return check_rendering(source, kPlainChat);
-  const auto variables = unless_refused<InvalidArgument>(
-      [&] { return text::chat_variables({std::string(messages), std::string(extras)}); });
-  if (!variables) return;
-  check_messages_stay_data(*variables);
-  check_rendering(source, *variables);
+  const auto conversation = unless_refused<InvalidArgument>(
+      [&] { return text::read_conversation({std::string(messages), std::string(extras)}); });
+  if (!conversation) return;
+  check_probes(*conversation);
+  const jinja::Namespace variables = variables_of(*conversation);
+  check_messages_stay_data(variables);
+  check_rendering(source, variables);
 }
 
 }  // namespace

@@ -4,9 +4,9 @@
 
 #include <fstream>
 
-#include "image/chat_images.h"
 #include "image/decode.h"
 #include "image/prompt.h"
+#include "image/public_address.h"
 #include "image/source.h"
 
 namespace lockstep::image {
@@ -33,11 +33,22 @@ std::vector<Image> images_of(const Json& request) {
   return images;
 }
 
+Access access_of(const Json& request) {
+  EngineOptions options;
+  for (const Json& folder : request.at("folders").as_array()) {
+    options.allowed_local_media_path.push_back(folder.as_string());
+  }
+  for (const Json& host : request.at("hosts").as_array()) {
+    options.allowed_media_domains.push_back(host.as_string());
+  }
+  return Access(options);
+}
+
 Json place(const Json& request, std::ofstream& out) {
   const std::string& folder = request.at("folder").as_string();
   const Processor processor = Processor::load(folder);
   const ImagePrompt prompt =
-      place_images(ids_of(request.at("ids")), images_of(request), processor,
+      place_images(ids_of(request.at("ids")), images_of(request), access_of(request), processor,
                    *text::Tokenizer::load(folder), int_of(request, "max_model_len"));
   std::vector<int> positions;
   std::vector<uint64_t> hashes;
@@ -54,22 +65,13 @@ Json place(const Json& request, std::ofstream& out) {
       {"ids", prompt.tokens}, {"positions", positions}, {"hashes", hashes}, {"table", table}};
 }
 
-Json chat_images(const Json& request) {
-  Chat chat{request.at("messages").dump()};
-  std::vector<std::string> texts;
-  for (const Image& image : take_chat_images(chat, images_of(request))) {
-    texts.push_back(std::get<ImageReference>(image).text);
-  }
-  put_text_in_parts(chat);
-  return Json::Object{{"messages", Json::parse(chat.messages_json)}, {"images", texts}};
-}
-
 Json answer(const Json& request) {
   const std::string& command = request.at("command").as_string();
-  if (command == "chat_images") return chat_images(request);
+  if (command == "is_private") return has_private_address(request.at("address").as_string());
   std::ofstream out(request.at("out").as_string(), std::ios::binary);
   if (command == "place") return place(request, out);
-  const RgbImage image = decode(load_reference(request.at("image").as_string()));
+  const RgbImage image =
+      decode(load_reference(request.at("image").as_string(), access_of(request)));
   if (command == "decode") return give_pixels(image, out);
   if (command != "resize") fail("unknown command {}", command);
   const Size size{int_of(request, "width"), int_of(request, "height")};

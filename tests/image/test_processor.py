@@ -12,6 +12,8 @@ from support.image_files import data_url, in_base64, saved
 from support.paths import LONG
 from support.tiny_vlm import IMAGE_TOKEN, TILE, random_image
 
+from lockstep import ImageProcessor
+
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
@@ -146,29 +148,11 @@ def test_the_hash_is_of_the_size_and_pixels(ours, tiny):
     assert hashes[0] == hashes[1] and len(set(hashes)) == 3
 
 
-def test_a_chats_images_come_in_the_order_of_its_parts(ours):
-    text = {"type": "text", "text": "image"}
-    parts = [
-        {"type": "image_url", "image_url": {"url": "a", "detail": "low"}},
-        {"type": "image"},
-        {"type": "image", "path": "c"},
-        {"type": "image", "image": None, "text": None},  # As a table of datasets fills it.
-        {"type": "input_image", "image_url": "e"},
-    ]
-    texts = [text, "image", {"type": "input_text", "text": "image"}]
-    messages = [{"role": "system", "content": "Hi"}, {"role": "user", "content": texts + parts}]
-    taken = ours.driver.chat_images(messages=messages, images=["b", "d", "f"])
-    assert taken["images"] == list("abcdef")
-    assert taken["messages"] == [
-        {"role": "system", "content": [{"type": "text", "text": "Hi"}]},
-        {"role": "user", "content": [text] * 3 + [{"type": "image"}] * 5},
-    ]
-    for part, cause in [
-        ({"type": "image_url"}, "names no image"),
-        ({"type": "image_url", "image_url": {"uri": "a"}}, "must be a string"),
-        ({"type": "text", "text": None}, "must be text or images"),
-        ({"type": "video", "path": "a"}, "must be text or images"),
-        (7, "must be text or images"),
-    ]:
-        with pytest.raises(ours.Error, match=cause):
-            ours.driver.chat_images(messages=[{"role": "user", "content": [part]}], images=[])
+def test_a_trainer_gets_the_engines_pixels(tiny):
+    folder, processor = tiny
+    clear = random_image(70, 33).convert("RGBA")
+    clear.putalpha(random_image(70, 33, seed=1).getchannel(0))
+    images = [clear, random_image(20, 50)]
+    wanted = processor(text="<image><image>", images=[images], return_tensors="np")["pixel_values"]
+    for forms in (images, [saved(image) for image in images]):
+        assert_array_equal(ImageProcessor(folder).pixel_values(forms), wanted[0])

@@ -145,6 +145,7 @@ def test_the_command_line_and_each_kind_of_row_agree(vlm, tmp_path):
         {"messages": [{"role": "user", "content": "<image>Why?"}], "images": [str(path)]},
     ]
     flags = ["-m", vlm, "--chat", "--temperature", 0, "--max-tokens", 5, "--logprobs", 0]
+    flags += ["--allowed-local-media-path", tmp_path]
     one_off = json.loads(lockstep("generate", *flags, "--image", path, "Why?").stdout)
     assert IMAGE_TOKEN in one_off["prompt_token_ids"]
     assert [row | {"index": 0} for row in generate(rows, *flags)] == [one_off] * len(rows)
@@ -186,6 +187,7 @@ def test_each_failure_costs_only_its_row(vlm, tmp_path):
     ]
     rows = [ROWS[1] | changes for images, _ in causes for changes in ({}, {"images": images})]
     flags = ["-m", vlm, "--temperature", 0, "--max-tokens", 3]
+    flags += ["--allowed-local-media-path", tmp_path]
     (alone,), mixed = generate(rows[:1], *flags), generate(rows, *flags, "--tp", 2, status=1)
     assert [row["outputs"] for row in mixed[::2]] == [alone["outputs"]] * len(causes)
     for row, (_, cause) in zip(mixed[1::2], causes, strict=True):

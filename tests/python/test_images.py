@@ -23,8 +23,12 @@ CLEAR = Image.merge("RGBA", [*PHOTO.split(), random_image(70, 33, seed=1).getcha
 
 
 @pytest.fixture(scope="module")
-def viewer(vlm):
-    with LLM(vlm, tensor_parallel_size=2, limit_mm_per_prompt={"image": 4}) as llm:
+def viewer(vlm, tmp_path_factory):
+    allowed = {
+        "allowed_local_media_path": tmp_path_factory.getbasetemp(),
+        "allowed_media_domains": ["127.0.0.1"],
+    }
+    with LLM(vlm, tensor_parallel_size=2, limit_mm_per_prompt={"image": 4}, **allowed) as llm:
         yield llm
 
 

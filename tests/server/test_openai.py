@@ -173,7 +173,8 @@ def test_tools_and_their_calls_reach_the_template_as_in_transformers(model, tmp_
     folder = shutil.copytree(model, tmp_path / "model")
     (folder / "chat_template.jinja").write_text(
         "{{ tools | tojson }}{{ mood }}{% for m in messages %}{{ m.role }}:{{ m.content }}"
-        "{% for c in m.tool_calls %}{{ c.function.arguments.city }}{% endfor %}{% endfor %}"
+        "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}"
+        "{% endfor %}{% endfor %}"
     )
 
     def conversation(question, content, arguments):
@@ -215,7 +216,8 @@ def test_inline_images_give_what_files_give(vlm, tmp_path):
         content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Hm"}]
         return {"messages": [{"role": "user", "content": content}], "seed": 1, "max_tokens": 5}
 
-    (row,) = cli.generate([chat(str(tmp_path / "image.png")) | {"logprobs": 0}], "-m", vlm)
+    flags = ["-m", vlm, "--allowed-local-media-path", tmp_path]
+    (row,) = cli.generate([chat(str(tmp_path / "image.png")) | {"logprobs": 0}], *flags)
     with serving(vlm) as server:
         body = chat(f"data:image/png;base64,{encoded}") | {"logprobs": True}
         (choice,) = server.post("/v1/chat/completions", body)["choices"]

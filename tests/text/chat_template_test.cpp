@@ -27,6 +27,10 @@ ChatTemplate load_template(std::string_view text, const std::string& file = "cha
   return ChatTemplate::load(folder.path());
 }
 
+std::string render(const ChatTemplate& chat_template, const Chat& chat) {
+  return chat_template.render(read_conversation(chat), WallTime::parse("2024-02-29T23:05:00"));
+}
+
 std::string run(std::string_view source, int64_t max_steps = jinja::kMaxSteps) {
   return jinja::render(jinja::parse(source), {}, max_steps);
 }
@@ -38,33 +42,69 @@ std::string times(int count, std::string_view text) {
 }
 
 TEST(ChatTemplate, NeverEvaluatesContent) {
-  EXPECT_EQ(load_template("{{ messages[0].content }}").render({kHello}), "{{ 6 * 7 }}");
+  EXPECT_EQ(render(load_template("{{ messages[0].content }}"), {kHello}), "{{ 6 * 7 }}");
 }
 
 TEST(ChatTemplate, ChangesTheValueOfNoNumber) {
   const std::string numbers = "[18446744073709551617, 0.123456789012345678901, 1e999";
-  const auto render = [&](std::string_view source) {
-    return load_template(source).render({kHello, R"({"x": )" + numbers + ", 1.50, NaN]}"});
+  const auto print = [&](std::string_view source) {
+    return render(load_template(source),
+                  {R"([{"role": "assistant"}])", R"({"x": )" + numbers + ", 1.50, NaN]}"});
   };
-  EXPECT_EQ(render("{{ x }}"), numbers + ", 1.5, nan]");
-  EXPECT_EQ(render("{{ x | tojson }}"), numbers + ", 1.5, NaN]");
-  EXPECT_EQ(render("{{ x[0] is integer }} {{ x[0] == 1 }} {{ x[1] < 1 }}"), "True False True");
-  EXPECT_ERROR(render("{{ x[0] + 1 }}"), InvalidArgument, "more than 64 bits");
+  EXPECT_EQ(print("{{ x }}"), numbers + ", 1.5, nan]");
+  EXPECT_EQ(print("{{ x | tojson }}"), numbers + ", 1.5, NaN]");
+  EXPECT_EQ(print("{{ x[0] is integer }} {{ x[0] == 1 }} {{ x[1] < 1 }}"), "True False True");
+  EXPECT_ERROR(print("{{ x[0] + 1 }}"), InvalidArgument, "more than 64 bits");
 }
 
 TEST(ChatTemplate, ReadsAProcessorsFile) {
-  EXPECT_EQ(load_template(R"({"chat_template": "a"})", "chat_template.json").render({kHello}), "a");
+  const ChatTemplate chat =
+      load_template(R"({"chat_template": "a{{ messages[0].content }}"})", "chat_template.json");
+  EXPECT_EQ(render(chat, {kHello}), "a{{ 6 * 7 }}");
+}
+
+TEST(ChatTemplate, PrintsTheTimeThatItIsGiven) {
+  const ChatTemplate chat = load_template("{{ strftime_now('%a %d %b %Y, %H:%M, day %j%z%Z') }}");
+  EXPECT_EQ(render(chat, {R"([{"role": "assistant"}])"}), "Thu 29 Feb 2024, 23:05, day 060");
+  EXPECT_EQ(WallTime::parse("2026-01-31").to_string(), "2026-01-31T00:00:00");
+  for (const char* bad : {"", "2026-02-30", "2026-01-31T24:00:00", "2026-01-31T09:30:00Z", "now"}) {
+    EXPECT_ERROR(WallTime::parse(bad), InvalidArgument, "is not a time such as");
+  }
+}
+
+TEST(ChatTemplate, TakesAnotherAsATextOrAFile) {
+  const TempDir folder;
+  folder.write("own.jinja", "<{{ messages[0].content }}>");
+  folder.write("notes.txt", "Hello");
+  const ChatTemplate none = ChatTemplate::load(folder.path());
+  EXPECT_EQ(render(none.replaced_by(folder.path() / "own.jinja"), {kHello}), "<{{ 6 * 7 }}>");
+  EXPECT_EQ(render(none.replaced_by("{{ messages[0].content }}!"), {kHello}), "{{ 6 * 7 }}!");
+  EXPECT_ERROR(none.replaced_by("chatml"), InvalidArgument, "neither a file nor a Jinja template");
+  EXPECT_ERROR(none.replaced_by(folder.path() / "notes.txt"), InvalidArgument, "holds no Jinja");
+  EXPECT_ERROR(none.replaced_by("{% if %}"), InvalidArgument, "chat_template: line 1");
+}
+
+TEST(Conversation, HasItsImagesInTheOrderOfItsParts) {
+  const Conversation read = read_conversation({R"([{"role": "user", "content": [
+      "x", {"type": "input_text", "text": "x"}, {"type": "text", "text": "x", "image": null},
+      {"type": "image_url", "image_url": {"url": "a", "detail": "low"}}, {"type": "image"},
+      {"type": "image", "path": "c", "text": null}, {"type": "input_image", "image_url": "d"},
+      {"type": "image", "image": {"bytes": "e", "path": "gone.png"}}]}])"});
+  EXPECT_THAT(read.images, testing::ElementsAre("a", std::nullopt, "c", "d", "e"));
+  Json::Array parts(3, text_part("x"));
+  parts.resize(8, Json::Object{{"type", "image"}});
+  EXPECT_EQ(read.messages[0]["content"], Json(parts));
 }
 
 TEST(ChatTemplate, FailsOnlyWhenAskedToRender) {
   const ChatTemplate missing = load_template("{}", "tokenizer_config.json");
-  EXPECT_ERROR(missing.render({kHello}), InvalidArgument, "the model has no chat template");
+  EXPECT_ERROR(render(missing, {kHello}), InvalidArgument, "the model has no chat template");
   const ChatTemplate damaged = load_template("{", "tokenizer_config.json");
-  EXPECT_ERROR(damaged.render({kHello}), InvalidArgument, "tokenizer_config.json: invalid JSON");
+  EXPECT_ERROR(render(damaged, {kHello}), InvalidArgument, "tokenizer_config.json: invalid JSON");
   const ChatTemplate broken = load_template("\n{% if %}");
-  EXPECT_ERROR(broken.render({kHello}), InvalidArgument, "line 2: expected an expression");
+  EXPECT_ERROR(render(broken, {kHello}), InvalidArgument, "line 2: expected an expression");
   const ChatTemplate strict = load_template("{{ raise_exception('No ' ~ messages[0].role) }}");
-  EXPECT_ERROR(strict.render({kHello}), InvalidArgument, "refuses these messages: No user");
+  EXPECT_ERROR(render(strict, {kHello}), InvalidArgument, "refuses these messages: No user");
 }
 
 TEST(ChatTemplate, NamesWhatIsWrongWithARequest) {
@@ -77,9 +117,19 @@ TEST(ChatTemplate, NamesWhatIsWrongWithARequest) {
       {R"([{"role": "assistant"}, {"content": "Hi"}])", "messages[1] has no role"},
       {R"([{"role": 1}])", "messages[0].role must be a string, not 1"},
       {R"([{"role": "user", "text": "Hi"}])", "messages[0] has no content"},
-      {R"([{"role": "user", "content": 3}])", "content must be a string or a list of objects"},
+      {R"([{"role": "user", "content": 3}])", "content must be a string or a list of parts"},
+      {R"([{"role": "user", "content": [7]}])", "content[0] is 7, but a message's parts must be"},
+      {R"([{"role": "user", "content": [{"type": "text"}]}])", "must be text or images"},
+      {R"([{"role": "user", "content": [{"type": "video", "path": "a"}]}])", "text or images"},
+      {R"([{"role": "user", "content": [{"type": "image_url"}]}])", "content[0] names no image"},
+      {R"([{"role": "user", "content": [{"image_url": {"uri": "a"}}]}])", "must be a string or"},
+      {R"([{"role": "user", "content": "", "images": ["a"]}])", "images is not supported"},
+      {R"([{"role": "user", "content": [)" + times(32767, R"("a", )") + R"("a"]}])",
+       "limit is 32768"},
+      {R"([{"role": "assistant", "function_call": {}}])", "function_call is not supported"},
+      {R"([{"role": "assistant", "tool_calls": [{}]}])", "tool_calls[0] names no function"},
   };
-  for (const Case& bad : messages) EXPECT_ERROR(chat.render({bad[0]}), InvalidArgument, bad[1]);
+  for (const Case& bad : messages) EXPECT_ERROR(render(chat, {bad[0]}), InvalidArgument, bad[1]);
   const Case variables[] = {
       {"[]", "variables must be an object"},
       {R"({"tools": {}})", "tools must be a list of objects"},
@@ -87,7 +137,7 @@ TEST(ChatTemplate, NamesWhatIsWrongWithARequest) {
       {R"({"continue_final_message": true})", "continue_final_message is not supported"},
   };
   for (const Case& bad : variables) {
-    EXPECT_ERROR(chat.render({kHello, bad[0]}), InvalidArgument, bad[1]);
+    EXPECT_ERROR(render(chat, {kHello, bad[0]}), InvalidArgument, bad[1]);
   }
 }
 

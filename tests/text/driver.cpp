@@ -26,7 +26,10 @@ Json stream(const Tokenizer& tokenizer, const Json& request) {
 Json render(const Json& request) {
   const Chat chat{request.at("messages").dump(), request.at("variables").dump(),
                   request.at("add_generation_prompt").as_bool()};
-  return ChatTemplate::load(request.at("folder").as_string()).render(chat);
+  const Json& time = request["time"];
+  return ChatTemplate::load(request.at("folder").as_string())
+      .render(read_conversation(chat),
+              time.is_null() ? WallTime::now() : WallTime::parse(time.as_string()));
 }
 
 Json answer(const Json& request, std::shared_ptr<const Tokenizer>& tokenizer) {
@@ -39,6 +42,11 @@ Json answer(const Json& request, std::shared_ptr<const Tokenizer>& tokenizer) {
   if (!tokenizer) fail("no tokenizer is loaded");
   if (command == "encode") {
     return tokenizer->encode(request.at("text").as_string(), request.at("add_special").as_bool());
+  }
+  if (command == "encode_prompt") {
+    const auto ids = tokenizer->encode_prompt(request.at("text").as_string(), true,
+                                              request.at("limit").as_int());
+    return ids ? Json(*ids) : Json();
   }
   if (command == "decode") {
     return tokenizer->decode(ids_of(request.at("ids")), request.at("skip_special").as_bool());

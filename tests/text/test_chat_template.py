@@ -1,21 +1,22 @@
 """Chat prompts are those of transformers' apply_chat_template."""
 
-import importlib.metadata
+import copy
+import itertools
 import json
 import random
+import re
 import unicodedata
 
 import pytest
 from huggingface_hub import snapshot_download
 from jinja2 import TemplateError
+from support.chats import TEMPLATES, TOOLS, call, parts, turn
 from support.paths import TRAINED_MOE
 from text.samples import random_text
 from text.snippets import FAILURES, SNIPPETS, VARIABLES
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-# TRL ships the templates of many published models. It is never imported.
-TEMPLATES = importlib.metadata.distribution("trl").locate_file("trl/chat_templates")
 OUR_FAMILIES = ("deepseek", "llama3", "qwen2", "qwen3", "smollm2")
 
 # The format of Llama 2's template, which TRL lacks.
@@ -40,20 +41,9 @@ DEEPSEEK_V2_STYLE = (
 )
 
 HELLO = [{"role": "user", "content": "Hello"}]
-WEATHER = {
-    "name": "weather",
-    "description": "The weather in a <city>, in °C.",
-    "parameters": {
-        "type": "object",
-        "properties": {
-            "city": {"type": "string", "description": "Such as 'Zürich'"},
-            "days": {"type": "array", "items": {"type": "number"}, "description": "From today"},
-            "unit": {"type": "string", "enum": ["C", "F"], "default": "C", "description": "Unit"},
-        },
-        "required": ["city"],
-    },
-}
-TOOLS = [{"type": "function", "function": WEATHER}]
+# For a template that shows no message.
+SILENCE = [{"role": "user", "content": ""}]
+FAILS = (TemplateError, ArithmeticError, SyntaxError, TypeError, ValueError)
 
 
 def make_model(folder, config=(), files=()):
@@ -73,7 +63,7 @@ def compare(driver, folder, reference, messages, add_generation_prompt=True, **v
         expected = reference.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=add_generation_prompt, **variables
         )
-    except (TemplateError, ArithmeticError, SyntaxError, TypeError, ValueError):
+    except FAILS:
         with pytest.raises(driver.Error):
             driver.render(folder=folder, variables=variables, **request)
         return None
@@ -89,8 +79,7 @@ def without_recent_characters(text):
 def random_tool_use(rng):
     city = without_recent_characters(random_text(rng))
     arguments = {"city": city, "days": [1, 2.5], "exact": True, "near": {"x": None}}
-    function = {"name": "weather", "arguments": rng.choice([arguments, json.dumps(arguments)])}
-    calls = [{"id": "call12345", "type": "function", "function": function}] * rng.choice([1, 1, 2])
+    calls = [call(rng.choice([arguments, json.dumps(arguments)]))] * rng.choice([1, 1, 2])
     result = {"role": "tool", "tool_call_id": "call12345", "content": random_text(rng)}
     content = rng.choice(["", None, random_text(rng)])
     return [{"role": "assistant", "content": content, "tool_calls": calls}] + [result] * len(calls)
@@ -111,8 +100,7 @@ def random_chat(rng):
     messages = [{"role": "system", "content": random_text(rng)}] * rng.randrange(2)
     for _ in range(rng.randint(1, 3)):
         text = random_text(rng) + rng.choice(["", "{{ 6 * 7 }}{% endfor %}"])
-        parts = [{"type": "text", "text": without_recent_characters(text)}]
-        content = parts if rng.random() < 0.1 else text
+        content = parts(without_recent_characters(text)) if rng.random() < 0.1 else text
         messages.append({"role": "user", "content": content})
         if with_tools and rng.random() < 0.7:
             messages += random_tool_use(rng)
@@ -123,14 +111,91 @@ def random_chat(rng):
     return messages[: rng.choice([None, -1])], variables
 
 
+def respell(message, content_form, arguments_as_text):
+    message = copy.deepcopy(message)
+    text = message["content"] or ""
+    text = text if isinstance(text, str) else text[0]["text"]
+    message["content"] = {"given": message["content"], "string": text, "parts": parts(text)}[
+        content_form
+    ]
+    for function in (each["function"] for each in message.get("tool_calls", [])):
+        given = function["arguments"]
+        if isinstance(given, str) and not arguments_as_text:
+            function["arguments"] = json.loads(given)
+        elif isinstance(given, dict) and arguments_as_text:
+            function["arguments"] = json.dumps(given, ensure_ascii=False)
+    return message
+
+
+def with_a_change(chat, place):
+    """`place` is as refusals name it. The calls of a message change together."""
+    chat = copy.deepcopy(chat)
+    if place.startswith("tools"):
+        chat["tools"][0]["function"]["name"] = "changed"
+        return chat
+    message = chat["conversation"][int(re.search(r"\d+", place)[0])]
+    if "tool_calls" in place:
+        for each in message["tool_calls"]:
+            each["function"]["name"] = "changed"
+    elif isinstance(message["content"], list):
+        message["content"][0]["text"] += "changed"
+    else:
+        message["content"] += "changed"
+    return chat
+
+
+def places_in(messages, variables):
+    yield from ["tools[0]"] * ("tools" in variables)
+    for index, message in enumerate(messages):
+        if (
+            message["content"]
+            and str(message["content"]).strip()
+            and message["content"] != parts("")
+        ):
+            yield f"messages[{index}].content"
+        if "tool_calls" in message:
+            yield f"messages[{index}].tool_calls"
+
+
+def compare_in_any_spelling(driver, folder, reference, rng):
+    """Our prompt is transformers' for some spelling of the chat, and depends on each of its parts.
+
+    Or else we name a part on which transformers' prompt doesn't depend. Returns the prompt.
+    """
+    messages, variables = random_chat(rng)
+    options = {"add_generation_prompt": rng.random() < 0.7}
+
+    def theirs(chat):
+        try:
+            return reference.apply_chat_template(**chat, tokenize=False, **options)
+        except FAILS:
+            return None
+
+    def shows(chat, place):
+        return theirs(with_a_change(chat, place)) != theirs(chat)
+
+    chats = [
+        {"conversation": [respell(message, *form) for message in messages], **variables}
+        for form in itertools.product(["string", "given", "parts"], [False, True])
+    ]
+    try:
+        ours = driver.render(folder=folder, messages=messages, variables=variables, **options)
+    except driver.Error as error:
+        if left_out := re.search(r"would leave out ([^,;]+)", str(error)):
+            assert not all(shows(chat, left_out[1]) for chat in chats), error
+        else:
+            assert theirs(chats[0]) is None, error
+        return None
+    chat = next((chat for chat in chats if theirs(chat) == ours), None)
+    assert chat and "'type': 'text'" not in ours, ours
+    for place in places_in(messages, variables):
+        assert shows(chat, place), place
+    return ours
+
+
 def compare_on_random_chats(driver, folder, reference, count):
     rng = random.Random(3)
-    prompts = []
-    for _ in range(count):
-        messages, variables = random_chat(rng)
-        prompts.append(
-            compare(driver, folder, reference, messages, rng.random() < 0.7, **variables)
-        )
+    prompts = [compare_in_any_spelling(driver, folder, reference, rng) for _ in range(count)]
     assert any(prompts), "the template refused every chat"
 
 
@@ -182,14 +247,42 @@ def test_default_model(driver, default_model):
 
 def test_a_long_conversation_is_within_the_limits(driver, tmp_path):
     reference = make_model(tmp_path, {"chat_template": (TEMPLATES / "qwen3.jinja").read_text()})
-    turn = [{"role": role, "content": "word " * 200} for role in ("user", "assistant")]
-    assert compare(driver, tmp_path, reference, turn * 2000)
+    exchange = [turn(role, "word " * 200) for role in ("user", "assistant")]
+    assert compare(driver, tmp_path, reference, exchange * 2000)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "wanted"),
+    [
+        ("gptoss", [turn("developer", "Be brief"), *HELLO], None),
+        ("smollm2", [turn("developer", "Be brief")], [turn("system", "Be brief")]),
+        ("smolvlm", HELLO, [turn("user", parts("Hello"))]),
+        ("smolvlm", [turn("user", parts("a", "b"))], None),
+        ("qwen2_5_vl", [turn("user", parts("a", "b"))], None),
+        ("qwen3", [*HELLO, turn("assistant", None, tool_calls=[call('{"cut off')])], None),
+        (
+            "qwen3",
+            [*HELLO, turn("assistant", None, refusal="No")],
+            [*HELLO, turn("assistant", "No")],
+        ),
+    ],
+)
+def test_messages_take_the_form_that_the_template_reads(driver, tmp_path, name, given, wanted):
+    reference = make_model(tmp_path, {"chat_template": (TEMPLATES / f"{name}.jinja").read_text()})
+    ours = driver.render(folder=tmp_path, messages=given, variables={}, add_generation_prompt=False)
+    assert ours == reference.apply_chat_template(wanted or given, tokenize=False)
+
+
+def test_documents_that_would_be_left_out_are_refused(driver, default_model):
+    request = {"messages": HELLO, "add_generation_prompt": True}
+    with pytest.raises(driver.Error, match=r"would leave out documents\[0\]"):
+        driver.render(folder=default_model, variables={"documents": [{"text": "Rain"}]}, **request)
 
 
 @pytest.mark.parametrize("source", SNIPPETS + FAILURES, ids=lambda source: source[:40])
 def test_language(driver, tmp_path, source):
     reference = make_model(tmp_path, {"chat_template": source})
-    prompt = compare(driver, tmp_path, reference, HELLO, **VARIABLES)
+    prompt = compare(driver, tmp_path, reference, SILENCE, **VARIABLES)
     assert (prompt is None) == (source in FAILURES)
 
 
@@ -205,7 +298,7 @@ def test_white_space_control(driver, tmp_path):
     for _ in range(300):
         reference.chat_template = "".join(random_part() for _ in range(12))
         (tmp_path / "chat_template.jinja").write_text(reference.chat_template)
-        assert compare(driver, tmp_path, reference, HELLO) is not None
+        assert compare(driver, tmp_path, reference, SILENCE) is not None
 
 
 TOKENS = "{{ bos_token }}|{{ eos_token }}|{{ pad_token }}|{{ unk_token is defined }}"
@@ -226,5 +319,5 @@ TOKEN_MAP = {"special_tokens_map.json": json.dumps({"eos_token": {"content": "</
 )
 def test_where_templates_and_tokens_come_from(driver, tmp_path, config, files):
     reference = make_model(tmp_path, config, files)
-    for variables in [{}, {"tools": TOOLS}, {"eos_token": "<mine>"}]:
-        assert compare(driver, tmp_path, reference, HELLO, **variables)
+    for variables in [{}, {"tools": [{"type": "browser"}]}, {"eos_token": "<mine>"}]:
+        assert compare(driver, tmp_path, reference, SILENCE, **variables)

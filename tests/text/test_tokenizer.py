@@ -92,6 +92,15 @@ def test_decoding_whole_and_streamed(driver, reference, count):
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_a_prompt_is_refused_exactly_if_it_is_past_the_limit(driver, reference):
+    runs = [run * 300 for run in ["a", " ", "=", "天", "\x04", "\U0010ffff", "<s>"]]
+    for text in ["x" + text for text in random_texts(50) + runs]:
+        ids = reference.encode(text).ids
+        assert driver.encode_prompt(text=text, limit=len(ids)) == ids, ascii(text)
+        assert driver.encode_prompt(text=text, limit=len(ids) - 1) is None, ascii(text)
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_output_continues_the_prompt(driver, reference):
     ids = reference.encode("Why is the sky blue?").ids
     for cut in range(len(ids)):

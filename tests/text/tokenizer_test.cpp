@@ -11,6 +11,7 @@
 #include "base/json.h"
 #include "support/expect_error.h"
 #include "support/temp_dir.h"
+#include "text/bpe.h"
 #include "text/mutate.h"
 #include "text/output_text.h"
 #include "text/utf8.h"
@@ -52,6 +53,13 @@ std::string edited(std::string_view old, std::string_view replacement) {
 const Tokenizer& tiny() {
   static const std::shared_ptr<const Tokenizer> tokenizer = load_file(kFile);
   return *tokenizer;
+}
+
+TEST(Bpe, SeesThatALongWordCannotFitWithoutEncodingIt) {
+  const Bpe model(Json::parse(kFile).at("model"));
+  EXPECT_TRUE(model.needs_more_tokens(std::string(1000, 'a'), 100));
+  EXPECT_TRUE(model.needs_more_tokens(std::string(1000, '\n'), 100));
+  EXPECT_FALSE(model.needs_more_tokens(std::string(1000, '?'), 100));  // All of it is dropped.
 }
 
 TEST(Tokenizer, EncodesAndDecodes) {

@@ -47,6 +47,8 @@ def parse(engine: _core.Engine, **arguments: Any) -> tuple[list[Query], bool]:
     arguments["sampling_params"] = _map(objects.keep_custom_params, arguments["sampling_params"])
 
     def query(prompt: _core.SglangPrompt) -> Query:
+        if prompt.refusal:
+            return Query(_batch.Failure(prompt.refusal), prompt)
         custom_params = objects.find(prompt.custom_params)
         request = _batch.make_request(
             prompt.token_ids,

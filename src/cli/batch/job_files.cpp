@@ -53,7 +53,7 @@ bool is_stream(const std::string& path) {
 }
 
 // The standard streams count if they are redirected to files, and may share one as with 2>&1.
-JobFiles::JobFiles(const GenerateOptions& options, const std::string& trace) {
+JobFiles::JobFiles(const GenerateOptions& options, const EngineOptions& engine) {
   const std::string output = options.output.value_or("-");
   if (own_descriptor(output) == STDOUT_FILENO) {
     written_.push_back({"the output", "/dev/stdout"});
@@ -64,7 +64,7 @@ JobFiles::JobFiles(const GenerateOptions& options, const std::string& trace) {
   add_output(output, options.resume);
   const bool has_stats_file = options.stats && !is_stream(*options.stats);
   if (has_stats_file) add_written("--stats", *options.stats);
-  if (!trace.empty()) {
+  if (const std::string& trace = engine.trace; !trace.empty()) {
     check_free({"--trace", trace});
     written_.push_back({"--trace", trace});
   }
@@ -74,6 +74,9 @@ JobFiles::JobFiles(const GenerateOptions& options, const std::string& trace) {
   }
   for (const std::string& image : options.defaults.images) {
     if (::access(image.c_str(), F_OK) == 0) check_free({"an image", image});
+  }
+  if (::access(engine.chat_template.c_str(), F_OK) == 0) {
+    check_free({"the chat template", engine.chat_template});
   }
   if (has_stats_file) kStatsFile.check_replaceable(*options.stats);
 }

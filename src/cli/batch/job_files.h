@@ -23,7 +23,7 @@ bool is_stream(const std::string& path);
 class JobFiles {
  public:
   /// Also checks that the job's files can be written.
-  JobFiles(const GenerateOptions& options, const std::string& trace);
+  JobFiles(const GenerateOptions& options, const EngineOptions& engine);
 
   /// For those that are known only once the model is loaded.
   void check_spared(const std::vector<std::filesystem::path>& model_files) const;

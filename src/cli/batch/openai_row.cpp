@@ -34,9 +34,8 @@ server::Catalog batch_catalog(const Engine& engine) {
   return {.adapters = engine.adapters(),
           .max_model_len = engine.plan().max_model_len,
           .kv_cache_tokens = engine.plan().kv_cache_tokens,
-          .takes_images = engine.plan().takes_images,
           .limits = {.max_logprobs = -1},
-          .tokenize = std::bind_front(&Engine::tokenize, &engine)};
+          .tokenize = std::bind_front(&Engine::tokenize_prompt, &engine)};
 }
 
 bool is_openai_key(std::string_view key) {
@@ -63,6 +62,7 @@ Request read_openai_row(const Json& row, const RowDefaults& defaults, server::Ca
     return std::move(parsed.job.queries().front().request);
   });
   if (body["logprobs"].is_null()) request.params.logprobs = defaults.params.logprobs;
+  request.inline_images_only = false;  // The job's flags say what a row may name.
   return request;
 }
 

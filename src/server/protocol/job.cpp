@@ -99,6 +99,7 @@ void Job::add(Query query, const Catalog& catalog) {
         "the images, biases and stop lists of all samples take more than the limit of {} MiB",
         Limits::kExpandedBytes >> 20);
   }
+  query.request.inline_images_only = true;
   queries_.push_back(std::move(query));
 }
 

@@ -19,7 +19,6 @@ struct Catalog {
   std::vector<AdapterInfo> adapters;
   int max_model_len = 0;
   int64_t kv_cache_tokens = 0;
-  bool takes_images = false;
   std::optional<LogprobsMode> sglang_logprobs_mode;
   Limits limits;
   std::function<std::vector<TokenId>(std::string_view text, bool add_special_tokens)> tokenize;
@@ -48,7 +47,7 @@ std::string sample_id(const std::string& query_id, int n, int sample);
 /// The queries of one body, held to the limits as they are added.
 class Job {
  public:
-  /// Throws InvalidArgument, naming the limit.
+  /// Throws InvalidArgument, naming the limit. The engine will open no file or URL for the query.
   void add(Query query, const Catalog& catalog);
 
   std::vector<Query>& queries() { return queries_; }

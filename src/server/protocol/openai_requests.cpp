@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "server/protocol/fields.h"
-#include "server/protocol/messages.h"
 
 namespace lockstep::server {
 namespace {
@@ -152,7 +151,7 @@ OpenAiRequest parse_chat_completion(const Json& body, const Catalog& catalog) {
   }
   request.params.logprobs = read_chat_logprobs(fields);
   parsed.style.logprobs = request.params.logprobs.has_value();
-  request.prompt = read_chat(fields, catalog, request.images);
+  request.prompt = read_chat(fields);
   // These ask for speed or a price, and not for another reply.
   fields.skip({"prediction", "prompt_cache_options", "prompt_cache_retention", "service_tier"});
   fields.allow_neutral(Json::parse(kNeutralInChat));
@@ -161,13 +160,9 @@ OpenAiRequest parse_chat_completion(const Json& body, const Catalog& catalog) {
   return parsed;
 }
 
-Chat read_chat(Fields& fields, const Catalog& catalog, std::vector<Image>& images) {
-  const Json& given = fields.require("messages");
-  Messages messages =
-      under_key("messages", [&] { return parse_messages(given, catalog.takes_images); });
-  images = std::move(messages.images);
+Chat read_chat(Fields& fields) {
   fields.allow_neutral(Json::parse(kNeutralInTemplates));
-  return {std::move(messages.json),
+  return {fields.require("messages").dump(),
           template_variables(fields.take("tools"), read_template_kwargs(fields)),
           fields.flag("add_generation_prompt", true)};
 }

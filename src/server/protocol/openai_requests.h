@@ -37,6 +37,6 @@ OpenAiRequest parse_chat_completion(const Json& body, const Catalog& catalog);
 class Fields;
 
 /// Reads `messages` and the fields that go with it to the chat template.
-Chat read_chat(Fields& fields, const Catalog& catalog, std::vector<Image>& images);
+Chat read_chat(Fields& fields);
 
 }  // namespace lockstep::server

@@ -4,7 +4,6 @@
 #include <deque>
 
 #include "server/protocol/fields.h"
-#include "server/protocol/messages.h"
 
 namespace lockstep::server {
 namespace {
@@ -199,19 +198,31 @@ SglangItem describe_replies(const std::string& id, const SamplingParams& params)
       .logprob_start = params.prompt_logprobs ? params.prompt_logprobs_start : -1};
 }
 
-SglangPrompt read_item(std::vector<TokenId> tokens, const Columns& columns, size_t i,
+SglangPrompt read_item(const Json& given, const char* key, const Columns& columns, size_t i,
                        const Catalog& catalog) {
-  Request request{
-      .prompt = std::move(tokens), .params = columns.params[i], .lora = columns.lora[i]};
+  Request request{.params = columns.params[i], .lora = columns.lora[i]};
   request.params.logprobs_mode = catalog.sglang_logprobs_mode;
-  if (columns.logprobs[i]) ask_for_logprobs(columns, i, catalog, request);
+  std::string refusal;
+  try {
+    request.prompt =
+        under_key(key, [&] { return tokens_of(given, catalog, /*add_special_tokens=*/true); });
+  } catch (const InvalidArgument& error) {
+    if (!given.is_string()) throw;
+    refusal = error.what();
+  }
+  if (columns.logprobs[i] && refusal.empty()) ask_for_logprobs(columns, i, catalog, request);
   SglangItem item = describe_replies(columns.id[i], request.params);
-  return {std::move(item), std::move(request), columns.images[i], columns.processor[i],
-          columns.custom_params[i]};
+  return {std::move(item),      std::move(request),       columns.images[i],
+          columns.processor[i], columns.custom_params[i], std::move(refusal)};
+}
+
+Image image_of(const Json& given) {
+  return ImageReference{(given.is_object() ? given.at("url") : given).as_string()};
 }
 
 // A client may run no code, open no file and name only what is loaded.
 Query client_query(SglangPrompt prompt, const Catalog& catalog) {
+  if (!prompt.refusal.empty()) throw InvalidArgument(prompt.refusal);
   if (!prompt.processor->is_null())
     fail<InvalidArgument>("custom_logit_processor is not supported: no request may run code");
   if (!prompt.custom_params->is_null() && *prompt.custom_params != Json(Json::Object{}))
@@ -221,7 +232,7 @@ Query client_query(SglangPrompt prompt, const Catalog& catalog) {
   if (!request.lora.empty() && !is_loaded)
     fail<InvalidArgument>("lora_path: no adapter {} is loaded", Json(request.lora).excerpt());
   for (const Json* image : prompt.images)
-    request.images.push_back(under_key("image_data", [&] { return inline_image(*image); }));
+    request.images.push_back(under_key("image_data", [&] { return image_of(*image); }));
   return {std::move(prompt.item.id), std::move(request)};
 }
 
@@ -250,8 +261,7 @@ bool read_sglang_prompts(Fields& fields, const Catalog& catalog, size_t max_prom
     const Json& prompt = *prompts.items[i];
     if (prompt.is_string() == text.is_null())
       fail<InvalidArgument>("{} cannot hold {}", key, prompt.excerpt());
-    const auto tokenize = [&] { return tokens_of(prompt, catalog, /*add_special_tokens=*/true); };
-    add(read_item(under_key(key, tokenize), columns, i, catalog));
+    add(read_item(prompt, key, columns, i, catalog));
   }
   return prompts.is_batch;
 }

@@ -30,6 +30,8 @@ struct SglangPrompt {
   std::vector<const Json*> images;
   const Json* processor = nullptr;
   const Json* custom_params = nullptr;
+  /// Why its text cannot be a prompt, if it cannot. A trainer's other prompts may go on.
+  std::string refusal;
 };
 
 /// Calls `add` for each prompt, and returns whether they came as a batch. Throws InvalidArgument,

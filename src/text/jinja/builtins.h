@@ -27,7 +27,7 @@ bool apply_test(std::string_view name, const Value& subject, const Arguments& ar
 std::optional<Value> bind_method(const Value& subject, std::string_view name);
 /// subject.name(arguments)
 Value call_method(const Value& subject, std::string_view name, const Arguments& arguments);
-/// range, dict, raise_exception or strftime_now.
+/// range, dict or raise_exception.
 std::optional<Value> find_global(std::string_view name);
 
 /// Python's dict(...).

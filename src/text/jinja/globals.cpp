@@ -1,6 +1,5 @@
-// The functions that transformers gives every template. The evaluator adds namespace().
-
-#include <ctime>
+// The functions that transformers gives every template. The evaluator adds namespace(), and
+// chat_variables() adds strftime_now().
 
 #include "base/error.h"
 #include "text/jinja/builtins.h"
@@ -30,18 +29,6 @@ Value raise_exception(const Arguments& arguments) {
   throw Refusal(to_string(arguments.bind({{"message"}})[0]));
 }
 
-Value strftime_now(const Arguments& arguments) {
-  const auto [format] = arguments.bind({{"format"}});
-  const std::time_t now = std::time(nullptr);
-  std::tm local{};
-  ::localtime_r(&now, &local);
-  // No conversion without a width prints more than 16 bytes for each of its own.
-  std::string text(16 * format.as_string().size() + 1, '\0');
-  require_within_size_limit(text.size());
-  text.resize(std::strftime(text.data(), text.size(), format.as_string().c_str(), &local));
-  return text;
-}
-
 }  // namespace
 
 Dict make_dict(const Arguments& arguments) {
@@ -68,7 +55,6 @@ std::optional<Value> find_global(std::string_view name) {
   if (name == "dict") return Value::function(make_dict);
   if (name == "raise_exception") return Value::function(raise_exception);
   if (name == "range") return Value::function(range);
-  if (name == "strftime_now") return Value::function(strftime_now);
   return std::nullopt;
 }
 

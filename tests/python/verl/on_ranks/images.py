@@ -57,6 +57,11 @@ def test_positions_count_in_the_expanded_prompt(engine):
     assert scored(None, prompt=ONE) == scored(len(ids) - 1, prompt=ONE) == [(None, ids[-1], None)]
 
 
+def test_a_path_outside_the_working_directory_is_refused(engine):
+    with pytest.raises(InvalidArgument, match="leads outside the folders"):
+        engine.generate(ONE, image_data="../photo.png")
+
+
 def test_a_broken_image_raises_or_fails_alone(engine):
     images = [b"broken", WIDE]
     with pytest.raises(InvalidArgument, match="request 0: image 1: it is not a PNG"):

@@ -1,0 +1,82 @@
+"""Turns conversations into JSON. What they mean is for the engine to say."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from lockstep import _core, _images
+from lockstep.inputs import ParsedPrompt, checked_text
+
+
+def _is_sequence(value: object) -> bool:
+    """pandas reads a list in Parquet as a numpy array, and a column as a Series."""
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+def _json_part(part: Any, images: list[_images.AnyImage]) -> Any:
+    """An image that JSON cannot hold moves to `images`, and leaves a bare part behind."""
+    if not isinstance(part, Mapping) or part.get("type") not in (None, "image", "image_pil"):
+        return part
+    for key in ("image", "image_pil", "path"):
+        image = part.get(key)
+        if image is not None and (key == "image_pil" or not isinstance(image, str)):
+            images.append(image)
+            return {"type": "image"}
+    return part
+
+
+def _json_message(message: Any, images: list[_images.AnyImage]) -> Any:
+    if not isinstance(message, Mapping) or not _is_sequence(message.get("content")):
+        return message
+    return {**message, "content": [_json_part(part, images) for part in message["content"]]}
+
+
+def _without_nones(value: Any) -> Any:
+    """Parquet gives each dict of a column the keys of all the others too."""
+    if isinstance(value, dict):
+        return {key: _without_nones(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nones, value)) if isinstance(value, list) else value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return _without_nones(value.tolist())
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _to_json(value: object) -> str:
+    try:
+        return checked_text(json.dumps(value, ensure_ascii=False, default=_plain))
+    except (TypeError, ValueError) as error:
+        raise _core.InvalidArgument(f"a chat must be JSON: {error}") from None
+
+
+def _conversations(messages: Any) -> list[Any]:
+    if not _is_sequence(messages):
+        raise _core.InvalidArgument(f"messages must be a list, not {messages!r:.80}")
+    given = list(messages)
+    return given if all(map(_is_sequence, given)) else [given]
+
+
+def parse_chats(
+    engine: _core.Engine,
+    messages: Any,
+    variables: Mapping[str, Any],
+    add_generation_prompt: bool,
+    chat_template: str,
+) -> list[ParsedPrompt]:
+    """Takes one conversation or several."""
+    variables_json = _to_json(variables)
+    prompts = []
+    for conversation in _conversations(messages):
+        images: list[_images.AnyImage] = []
+        plain = [_json_message(message, images) for message in conversation]
+        chat = _core.Chat(_to_json(plain), variables_json, add_generation_prompt, chat_template)
+        text = None
+        with contextlib.suppress(_core.InvalidArgument):  # Its request will fail for that cause.
+            text = engine.apply_chat_template(chat)
+        prompts.append(ParsedPrompt(text, chat, images))
+    return prompts

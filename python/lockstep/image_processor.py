@@ -1,0 +1,27 @@
+"""The engine's pixels, for a trainer that scores its rollouts."""
+
+import os
+from typing import Any
+
+from lockstep import _arrays, _core, _images, _options
+
+
+class ImageProcessor:
+    """Processes images with the engine's own code. It loads no weights. See docs/images.md."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        """The arguments are those of LLM."""
+        self._processor = _core.ImageProcessor(_options.engine_options(model=model, **options))
+
+    def pixel_values(self, images: _images.AnyImage) -> _arrays.Array:
+        """For one prompt's image or images: a numpy array of [tiles, 3, height, width]."""
+        import numpy
+
+        values = bytearray()
+        for number, image in enumerate(_images.as_list(images), 1):
+            try:
+                values += self._processor.pixel_values(_images.to_core(image))
+            except _core.InvalidArgument as error:
+                raise _core.InvalidArgument(f"image {number}: {error}") from None
+        edge = self._processor.tile_size
+        return numpy.frombuffer(values, "float32").reshape(-1, 3, edge, edge)
