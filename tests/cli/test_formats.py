@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support.cli import from_jsonl, lockstep, to_jsonl
+from support.paths import ROOT
 from support.server import serving
 
 ASKED = [{"role": "user", "content": "Name a river."}]
@@ -88,6 +89,11 @@ def test_a_format_gives_the_clean_results_and_resumes(model, clean, name):
     os.truncate("out", len(clean) // 2)
     run(model, "-i", name, "-o", "out", "--resume")
     assert Path("out").read_text() == clean
+
+
+@pytest.mark.parametrize(("name", "rows"), [("prompts.csv", 4), ("openai_batch.jsonl", 3)])
+def test_the_examples_run(model, name, rows):
+    assert len(from_jsonl(run(model, "-i", ROOT / "examples" / name).stdout)) == rows
 
 
 @pytest.mark.parametrize("name", ["array.json", "in.csv", "in.jsonl.zst", "in.tsv.gz"])
