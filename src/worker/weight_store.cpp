@@ -146,7 +146,9 @@ void WeightStore::put(const LocalCall& call, bool commits) {
   run_together(peers_, [&] {
     offers = collect_offers(holders, call, commits);
     inspect_offers(holders, offers);
-    offers = admit(std::move(offers), commits);
+    const auto take = [&] { offers = admit(std::move(offers), commits); };
+    // Engines of different dtypes may not refuse the same.
+    call.shard_holders != nullptr ? run_together(holders, take) : take();
   });
   require_same(peers_, ledger_.summary(), "got different updates");
   const auto has_values = [](const HeldOffer& held) { return held.offer.part.box.numel() > 0; };

@@ -10,7 +10,7 @@ import secrets
 import socket
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,16 +37,18 @@ class Meeting:
 class _Board:
     """Notes in torch's store, which keeps those of the ranks that torchrun has restarted."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, check: Callable[[], None] = lambda: None) -> None:
         assert dist.group.WORLD is not None
         self.store = dist.group.WORLD.get_group_store()
         self._prefix = f"lockstep/{name}"
+        self._check = check
 
     def post(self, topic: object, note: object) -> None:
         self.store.set(f"{self._prefix}/{topic}", json.dumps(note))
 
     def read(self, topic: object) -> Any:
         """None if there is no such note. get() would wait for it, deaf to Ctrl-C."""
+        self._check()
         return json.loads(self.store.compare_set(f"{self._prefix}/{topic}", "null", "null"))
 
     def remove(self, topic: object) -> None:
@@ -162,9 +164,14 @@ def _join(board: _Board, ranks: Sequence[int], timeout: float) -> Meeting:
     return Meeting(**reply)
 
 
-def meet(ranks: Sequence[int], timeout: float) -> Meeting:
-    """Called by all of these global ranks."""
-    board = _Board(",".join(map(str, ranks)))
+def meet(
+    ranks: Sequence[int],
+    timeout: float,
+    occasion: int = 0,
+    check: Callable[[], None] = lambda: None,
+) -> Meeting:
+    """Called by all of these global ranks, with one `occasion`. `check` may raise to end a wait."""
+    board = _Board(f"{','.join(map(str, ranks))}/{occasion}", check)
     return (_serve if dist.get_rank() == ranks[0] else _join)(board, ranks, timeout)
 
 

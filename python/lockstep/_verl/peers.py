@@ -23,14 +23,14 @@ _ERROR_TYPES: dict[str, type[Exception]] = {
 }
 
 
-def _describe(error: BaseException) -> list[str]:
+def describe_error(error: BaseException) -> list[str]:
     """The type for peers to raise, and the text."""
     names = [kind.__name__ for kind in type(error).__mro__]
     nearest = next((name for name in names if name in _ERROR_TYPES), "Error")
     return [nearest, str(error) if nearest == names[0] else f"{names[0]}: {error}"]
 
 
-def _rebuild(rank: int, description: Sequence[str]) -> Exception:
+def rebuild_error(rank: int, description: Sequence[str]) -> Exception:
     kind, text = description
     return _ERROR_TYPES[kind](f"rank {rank}: {text}")
 
@@ -61,7 +61,7 @@ def require_agreement(own: Attempt, answers: Sequence[Answer]) -> None:
         raise own.error
     for answer in answers:
         if answer.error is not None:
-            raise _rebuild(answer.rank, answer.error)
+            raise rebuild_error(answer.rank, answer.error)
     first = answers[0]
     for other in answers[1:]:
         if (other.call, other.step) != (first.call, first.step):
@@ -74,10 +74,17 @@ def require_agreement(own: Attempt, answers: Sequence[Answer]) -> None:
 class Peers:
     """Some global ranks, this one among them, that watch each other. All of them construct it."""
 
-    def __init__(self, ranks: Sequence[int], timeout: float) -> None:
+    def __init__(
+        self,
+        ranks: Sequence[int],
+        timeout: float,
+        occasion: int = 0,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        """The last two are as in bootstrap.meet()."""
         self.ranks = list(ranks)
         self.index = self.ranks.index(dist.get_rank())
-        self.meeting = bootstrap.meet(ranks, timeout)
+        self.meeting = bootstrap.meet(ranks, timeout, occasion, check)
         options = _core.WorldOptions()
         options.host, options.port = self.meeting.host, self.meeting.port
         options.rank, options.size = self.index, len(ranks)
@@ -90,7 +97,7 @@ class Peers:
         self._results = _core.MessageQueue(self._world, 0, members[1:], name, slots=2)
 
     def roll_call(self, own: Attempt) -> list[Answer]:
-        error = None if own.error is None else _describe(own.error)
+        error = None if own.error is None else describe_error(own.error)
         answer = Answer(self.ranks[self.index], own.call, own.step, own.note, error)
         answers = self.group.all_gather_bytes(json.dumps(answer).encode())
         return [Answer(*json.loads(answer)) for answer in answers]
@@ -123,7 +130,7 @@ class Peers:
 
     def _send_error(self, error: BaseException) -> None:
         if self._world.failure() is None:
-            self._results.write(json.dumps({"error": _describe(error)}).encode())
+            self._results.write(json.dumps({"error": describe_error(error)}).encode())
 
     def _receive(self) -> Any:
         try:
@@ -136,7 +143,7 @@ class Peers:
             raise _core.CommError(f"rank {self.ranks[0]} has shut down")
         message = json.loads(data)
         if "error" in message:
-            raise _rebuild(self.ranks[0], message["error"])
+            raise rebuild_error(self.ranks[0], message["error"])
         return message["result"]
 
     def fail(self, error: BaseException) -> None:

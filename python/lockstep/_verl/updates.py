@@ -5,16 +5,23 @@ ranks. If the tensors' mesh reaches beyond them, another follows among all ranks
 """
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch.distributed as dist
+
 from lockstep import _adapters, _core
+from lockstep._verl.failures import failures
 from lockstep._verl.peers import Attempt, Peers, require_agreement
 from lockstep._verl.shards import LocalShards
 
 _BATCH = " (with a dict or list)"
 _END = " (at the end of its tensors)"
+_ADAPTER = ""
+# The engine raises these on all ranks that hold shards.
+_REFUSALS = (_core.InvalidArgument, _core.ModelError, _core.NotServing)
 
 Step = tuple[str, LocalShards]
 """What a rank is about to do, in words, and with which tensors."""
@@ -52,7 +59,12 @@ def _steps(named_tensors: Any, load_format: str | None) -> Iterator[Step]:
 def _single_step(named_tensors: Any) -> Iterator[Step]:
     """A generator, so that its errors come within the roll call."""
     pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
-    yield "", _shards_of(pairs)
+    yield _ADAPTER, _shards_of(pairs)
+
+
+def _raising(error: BaseException) -> Iterator[Step]:
+    yield from ()
+    raise error
 
 
 def _describe_adapter(name: Any, config: Any) -> str:
@@ -68,7 +80,8 @@ class Updater:
         self._call = ""
         self._parties: dict[frozenset[int], Peers] = {}  # Connecting is slow, so they are kept.
         self._party: Peers | None = None  # All who take part, if they are more than `peers`.
-        self._previous_party: Peers | None = None
+        self._may_be_awaited = False  # By ranks that a later tensor's mesh would show.
+        self._shared_error: BaseException | None = None  # One that all of the party raise.
 
     def update(self, named_tensors: Any, load_format: str | None) -> int:
         with self._making("update_weights_from_tensor"):
@@ -80,17 +93,39 @@ class Updater:
                 _single_step(named_tensors), lambda: _describe_adapter(name, config)
             )
             text = _adapters.config_json(config)
-            return self._engine.update_adapter(name, text, tensors, shard_holders=holders)
+            with self._raised_by_all(*_REFUSALS):
+                return self._engine.update_adapter(name, text, tensors, shard_holders=holders)
 
     @contextlib.contextmanager
     def _making(self, call: str) -> Iterator[None]:
         self._call = call
-        self._previous_party, self._party = self._party, None
+        self._party = None
+        self._may_be_awaited = len(self._peers.ranks) < dist.get_world_size()
         try:
             yield
-        except _core.CommError as error:
-            self._dismiss(self._party, error)
+        except BaseException as error:
+            self._spread(error)
             raise
+        finally:
+            self._shared_error = None  # Its traceback holds the tensors.
+
+    @contextlib.contextmanager
+    def _raised_by_all(self, *kinds: type[BaseException]) -> Iterator[None]:
+        try:
+            yield
+        except kinds as error:
+            self._shared_error = error
+            raise
+
+    def _spread(self, error: BaseException) -> None:
+        """Ends the waits of the ranks that do not know of the error."""
+        if self._may_be_awaited:
+            self._may_be_awaited = False
+            failures.announce(error)
+            for party in [party for party in self._parties.values() if party is not self._party]:
+                self._dismiss(party, error)
+        if self._party is not None and error is not self._shared_error:
+            self._dismiss(self._party, error)
 
     def close(self) -> None:
         for party in self._parties.values():
@@ -99,15 +134,24 @@ class Updater:
     def _run(self, steps: Iterator[Step]) -> int:
         step, tensors, holders = self._next_step(steps)
         if step == _BATCH:
-            return self._engine.update_weights(tensors, shard_holders=holders)
+            with self._raised_by_all(*_REFUSALS):
+                return self._engine.update_weights(tensors, shard_holders=holders)
         update = self._engine.begin_update()
         try:
             while step != _END:
-                update.put(tensors, holders)
+                try:
+                    with self._raised_by_all(*_REFUSALS):
+                        update.put(tensors, holders)
+                except BaseException as error:
+                    if holders is not None:
+                        raise
+                    steps = _raising(error)  # The other ranks hear of it in the next roll call.
                 del tensors  # The iterator may need the memory for its next item.
                 step, tensors, holders = self._next_step(steps)
-            return update.commit()
+            with self._raised_by_all(*_REFUSALS):
+                return update.commit()
         except BaseException as error:
+            self._spread(error)  # First, since abandoning waits for the holders.
             update.abandon(f"{type(error).__name__}: {error}")
             raise
 
@@ -115,48 +159,62 @@ class Updater:
         self, steps: Iterator[Step], describe: Callable[[], str] = str
     ) -> tuple[str, list[_core.NamedTensor], _core.Group | None]:
         """Returns once every rank has the same step before it, with the same `describe()`."""
-        own, shards = Attempt(self._call), LocalShards()
+        own, shards = Attempt(self._call, note={"failures": failures.count}), LocalShards()
+        is_last = False
         try:
             own.step, shards = next(steps)
-            own.note = sorted(shards.holders)
+            is_last = own.step in (_BATCH, _END, _ADAPTER)
+            own.note["holders"] = sorted(shards.holders)
             own.step += describe()  # After the note, with which its error reaches all holders.
         except BaseException as error:
             own.error = error
         is_wide = self._meet_in_engine(own)
-        if self._party is None:
-            return own.step, shards.tensors, None
-        require_agreement(own, self._party.roll_call(own))
-        return own.step, shards.tensors, self._party.group if is_wide else None
+        if self._party is not None:
+            self._meet_in_party(self._party, own)
+        self._may_be_awaited &= not is_last
+        return own.step, shards.tensors, self._party.group if self._party and is_wide else None
 
     def _meet_in_engine(self, own: Attempt) -> bool:
         """Finds the party, and says whether this step has shards outside the engine.
 
         Errors are left to the party's roll call, if all of the engine's ranks can come to it.
         """
-        try:
-            answers = self._peers.roll_call(own)
-            if any(answer.call != own.call for answer in answers):
-                require_agreement(own, answers)
-            holders = {rank for answer in answers for rank in answer.note or ()}
-            if outsiders := holders.difference(self._peers.ranks):
-                self._widen_party(outsiders)
-            if self._party is None:
-                require_agreement(own, answers)
-        except BaseException as error:
-            # Before any tensor has shown its mesh, the likeliest to be waiting are last time's.
-            self._dismiss(self._party or self._previous_party, error)
-            raise
+        answers = self._peers.roll_call(own)
+        if any(answer.call != own.call for answer in answers):
+            require_agreement(own, answers)
+        failures.count = max(answer.note["failures"] for answer in answers)
+        holders = {rank for answer in answers for rank in answer.note.get("holders", ())}
+        if outsiders := holders.difference(self._peers.ranks):
+            self._widen_party(outsiders)
+        if self._party is None:
+            require_agreement(own, answers)
         return bool(outsiders)
+
+    def _meet_in_party(self, party: Peers, own: Attempt) -> None:
+        try:
+            answers = party.roll_call(own)
+        except _core.CommError as error:
+            self._dismiss(party, error)
+            failures.check(party.ranks)
+            raise
+        with self._raised_by_all(BaseException):
+            require_agreement(own, answers)
 
     def _widen_party(self, outsiders: set[int]) -> None:
         ranks = frozenset(outsiders).union((self._party or self._peers).ranks)
         if ranks not in self._parties:
-            self._parties[ranks] = Peers(sorted(ranks), self._timeout)
+            check = functools.partial(failures.check, ranks)
+            try:
+                self._parties[ranks] = Peers(sorted(ranks), self._timeout, failures.count, check)
+            except _core.CommError:
+                check()
+                self._may_be_awaited = False  # The others are not in this update.
+                raise
         self._party = self._parties[ranks]
 
-    def _dismiss(self, party: Peers | None, error: BaseException) -> None:
+    def _dismiss(self, party: Peers, error: BaseException) -> None:
         """Its ranks all get an error, and connect anew for the next update."""
-        self._party = None
-        if party is not None:
-            party.fail(error)
-            self._parties.pop(frozenset(party.ranks)).close()
+        if party is self._party:
+            self._party = None
+        party.fail(error)
+        self._parties.pop(frozenset(party.ranks)).close()

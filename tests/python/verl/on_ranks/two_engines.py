@@ -105,14 +105,33 @@ def test_an_iterator_that_raises_reaches_the_other_engine(engine, state, from_di
     assert identity(engine) == from_disk
 
 
-def test_an_engine_that_fails_before_it_has_seen_a_tensor(state, from_disk):
-    with start(trainer.make_mesh(dp=4, tp=1)["tp"], load_format="dummy") as engine:
-        engine.update_weights_from_tensor(state)
+@pytest.fixture
+def single():
+    """An engine on each rank, whose timeout would outlast the test."""
+    with start(trainer.make_mesh(dp=4, tp=1)["tp"], load_format="dummy", timeout=3600) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize("failing_rank", [0, 3])
+def test_an_engine_that_fails_before_it_has_seen_a_tensor(single, state, from_disk, failing_rank):
+    """It tries again at once, which must not complete the others' first attempt."""
+    for version in (1, 2):  # Before the ranks have ever met, and after.
+        with pytest.raises(OSError, match="the disk is gone"):
+            single.update_weights_from_tensor(failing_at(0, trainer.scaled(state, 2), failing_rank))
+        assert single.update_weights_from_tensor(state) == version
+        assert identity(single) == from_disk
         dist.barrier()
-        with pytest.raises((OSError, lockstep.CommError), match="the disk is gone"):
-            engine.update_weights_from_tensor(failing_at(0, state, rank=3))
-        engine.update_weights_from_tensor(state)
-        assert identity(engine) == from_disk
+
+
+@pytest.mark.parametrize("index", [0, 5])
+def test_a_plain_tensor_that_one_engine_refuses(single, state, from_disk, index):
+    pairs = [pair for pair in state.items() if pair[0] != "model.norm.weight"]
+    norm = checkpoint()["model.norm.weight"]
+    pairs.insert(index, ("model.norm.weight", norm * torch.nan if RANK == 2 else norm))
+    with pytest.raises(lockstep.InvalidArgument, match="model.norm.weight holds NaN"):
+        single.update_weights_from_tensor(iter(pairs))
+    single.update_weights_from_tensor(state)
+    assert identity(single) == from_disk
 
 
 def test_an_engine_waits_for_one_that_never_updates_only_until_the_timeout(state):

@@ -27,7 +27,7 @@ def test_each_host_counts_its_ranks_if_the_launcher_does_not_tell(monkeypatch):
 
 def test_ranks_meet_whatever_their_counts_of_restarts_and_the_notes_of_the_dead(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(dist.get_rank()))
-    board = bootstrap._Board("0,1")
+    board = bootstrap._Board("0,1/0")
     board.post("invitation", "old")
     board.post("old/1", {"network": "gone", "address": "10.0.0.2", "reply_to": "nobody"})
     dist.barrier()
