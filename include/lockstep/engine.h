@@ -89,6 +89,9 @@ class LOCKSTEP_API Engine {
   std::vector<RequestOutput> generate(std::vector<Request> requests);
   /// Ends a request with what it has so far and FinishReason::kAbort, unless it has ended already.
   void abort(RequestId id);
+  /// The most memory that submit() takes to decode the request's images, going by their headers.
+  /// It loads them for that, and leaves what is wrong with them for submit() to refuse.
+  int64_t decoding_bytes(const Request& request) const;
 
   /// What a request starts from before its caller's own settings: `params`, and over them those of
   /// generation_config.json that the option generation_config gives to such a prompt. Throws
@@ -164,6 +167,10 @@ class LOCKSTEP_API Engine {
   /// Throws that too, and whatever else submit() would for any request of this thread.
   void check_serving() const;
 
+  /// Replicas that share experts across processes wait for each other in control calls and in
+  /// shutdown(), without a deadline. Those waits call `poll` a few times a second. If it throws,
+  /// the job fails on every rank, and the call throws the same. Set it before other threads call.
+  void poll_while_waiting_for_replicas(std::function<void()> poll);
   /// Aborts what is running, delivers those outputs and ends the workers. Repeatable.
   void shutdown();
 

@@ -43,7 +43,14 @@ ControlOptions control(RunningRequests running) { return {running, poll_signals}
 
 OwnedEngine start_engine(const EngineOptions& options) {
   OwnedEngine engine(abandonable([options] { return std::make_shared<Engine>(options); }));
-  close_at_exit(engine.shared(), [](void* self) { static_cast<Engine*>(self)->shutdown(); });
+  engine->poll_while_waiting_for_replicas(poll_signals);
+  close_at_exit(engine.shared(), [](void* self) {
+    try {
+      static_cast<Engine*>(self)->shutdown();
+    } catch (const nb::python_error&) {
+      return;  // Ctrl-C has ended this wait, and the exit goes on.
+    }
+  });
   return engine;
 }
 

@@ -11,7 +11,6 @@
 namespace lockstep::engine {
 namespace {
 
-constexpr std::chrono::milliseconds kPollInterval{50};
 constexpr const char* kShutDown = "the engine has been shut down";
 
 int64_t total_load(const EngineStats& stats) {
@@ -149,7 +148,7 @@ void Dispatcher::begin_turn(const ControlOptions& options, const std::string& ad
 
 void Dispatcher::wait(Lock& lock, const ControlOptions& options,
                       const std::function<bool()>& is_ready) {
-  while (!changed_.wait_for(lock, kPollInterval, [&] { return end_ || is_ready(); })) {
+  while (!changed_.wait_for(lock, PeerWait::kPollInterval, [&] { return end_ || is_ready(); })) {
     lock.unlock();
     if (options.poll) options.poll();
     lock.lock();
@@ -165,10 +164,15 @@ worker::Outcome Dispatcher::call(const worker::LocalCall& call) {
   for (Mailbox<worker::Command>& commands : port_.commands) commands.push(call.control);
   lock.unlock();
   // Even in a failure this waits for the rank's thread, which may be reading the caller's tensors.
-  const std::optional<worker::Outcome> outcome = port_.caller.outcomes.pop();
+  std::optional<worker::Outcome> outcome;
+  const std::exception_ptr interruption = port_.peer_wait.until([&] {
+    outcome = port_.caller.outcomes.pop_within(PeerWait::kPollInterval);
+    return outcome || port_.caller.outcomes.is_drained();
+  });
   lock.lock();
-  if (!outcome) {
+  if (!outcome || interruption) {
     changed_.wait(lock, [&] { return end_.has_value(); });
+    if (interruption) std::rethrow_exception(interruption);
     throw EngineError(*end_);
   }
 

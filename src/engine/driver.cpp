@@ -11,7 +11,8 @@ int replicas_to_drive(const EngineOptions& options) {
 
 }  // namespace
 
-Driver::Driver(const EngineOptions& options, worker::TokenizerSource tokenizer) {
+Driver::Driver(const EngineOptions& options, worker::TokenizerSource tokenizer)
+    : has_rendezvous_(options.rendezvous.has_value()) {
   port_.commands.resize(replicas_to_drive(options));
   port_.tokenizer = std::move(tokenizer);
   try {
@@ -38,7 +39,8 @@ void Driver::start_job(const EngineOptions& options) {
   }
   std::promise<EnginePlan> started;
   std::future<EnginePlan> plan = started.get_future();
-  rank_thread_ = std::jthread(&Driver::host_rank, this, options, std::move(started));
+  rank_life_ =
+      std::async(std::launch::async, &Driver::host_rank, this, options, std::move(started));
   plan_ = plan.get();
 }
 
@@ -58,17 +60,34 @@ void Driver::host_rank(const EngineOptions& options, std::promise<EnginePlan> st
   port_.caller.outcomes.close();
 }
 
-void Driver::shutdown() {
+void Driver::poll_while_waiting_for_replicas(std::function<void()> poll) {
+  if (!has_rendezvous_ || !port_.shares_experts) return;
+  const auto fail_job = [this] {
+    const std::lock_guard lock(job_mutex_);
+    if (!job_) return;
+    comm::World& world = job_->world();
+    world.fail(world.describe(world.rank()) + " was interrupted in a call that all replicas make");
+  };
+  port_.peer_wait = {std::move(poll), fail_job};
+}
+
+std::exception_ptr Driver::shutdown() {
   dispatcher_->check_not_delivering();
-  std::call_once(shut_down_, [this] {
+  std::exception_ptr interruption;
+  std::call_once(shut_down_, [&] {
     dispatcher_->close();
     close_commands();
     // A rank that follows must not wait for its leader, whose process may be waiting for ours.
     if (port_.commands.empty()) job_->world().close();
-    rank_thread_.join();
+    interruption = port_.peer_wait.until([this] {
+      return rank_life_.wait_for(PeerWait::kPollInterval) == std::future_status::ready;
+    });
+    rank_life_.get();
     delivery_thread_.join();
+    const std::lock_guard lock(job_mutex_);
     job_.reset();
   });
+  return interruption;
 }
 
 void Driver::close_commands() {

@@ -21,19 +21,23 @@ class Driver {
 
   const EnginePlan& plan() const { return plan_; }
   Dispatcher& dispatcher() { return *dispatcher_; }
-  void shutdown();
+  void poll_while_waiting_for_replicas(std::function<void()> poll);
+  /// Returns what that poll threw, if anything.
+  std::exception_ptr shutdown();
 
  private:
   void start_job(const EngineOptions& options);
   void host_rank(const EngineOptions& options, std::promise<EnginePlan> started);
   void close_commands();
 
+  const bool has_rendezvous_;
   DriverPort port_;
+  std::mutex job_mutex_;  // One thread may be interrupted while another shuts down.
   std::optional<LocalJob> job_;
   EnginePlan plan_;
   std::optional<Dispatcher> dispatcher_;
   std::once_flag shut_down_;
-  std::jthread rank_thread_;
+  std::future<void> rank_life_;
   std::jthread delivery_thread_;
 };
 

@@ -77,7 +77,7 @@ Engine::Engine(const EngineOptions& options)
   impl_->has_started = true;
 }
 
-Engine::~Engine() { shutdown(); }
+Engine::~Engine() { impl_->driver.shutdown(); }
 
 RequestId Engine::submit(Request request, OutputCallback on_output, uint64_t* images_read) {
   if (!on_output) fail<InvalidArgument>("the output callback is empty");
@@ -120,6 +120,10 @@ SamplingParams Engine::default_params(bool is_chat, SamplingParams params) const
   return impl_->model_sampling.apply(is_chat, std::move(params));
 }
 
+int64_t Engine::decoding_bytes(const Request& request) const {
+  return impl_->intake.decoding_bytes(request);
+}
+
 std::vector<TokenId> Engine::tokenize(std::string_view text, bool add_special_tokens) const {
   return impl_->intake.tokenizer().encode(text, add_special_tokens);
 }
@@ -150,7 +154,14 @@ int64_t Engine::seed() const { return impl_->seed; }
 EngineStats Engine::stats() const { return impl_->dispatcher().stats(); }
 void Engine::check_health() const { impl_->dispatcher().check_health(); }
 void Engine::check_serving() const { impl_->dispatcher().check_serving(); }
-void Engine::shutdown() { impl_->driver.shutdown(); }
+
+void Engine::poll_while_waiting_for_replicas(std::function<void()> poll) {
+  impl_->driver.poll_while_waiting_for_replicas(std::move(poll));
+}
+
+void Engine::shutdown() {
+  if (const auto interruption = impl_->driver.shutdown()) std::rethrow_exception(interruption);
+}
 
 void follow_engine(const EngineOptions& options) {
   if (!options.external_launcher) fail<InvalidArgument>("follow_engine() needs external_launcher");

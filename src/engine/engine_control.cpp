@@ -59,7 +59,13 @@ struct WeightUpdate::State {
   State(std::shared_ptr<engine::Dispatcher> owner, const ControlOptions& options)
       : dispatcher(std::move(owner)), turn(std::in_place, *dispatcher, options) {}
 
-  ~State() { abandon("it was dropped before its commit"); }
+  ~State() {
+    try {
+      abandon("it was dropped before its commit");
+    } catch (...) {
+      log::debug("the wait to abandon an update was interrupted");
+    }
+  }
 
   int64_t call(worker::LocalCall local) {
     const std::lock_guard lock(mutex);

@@ -1,5 +1,9 @@
 #include "engine/intake.h"
 
+#include <algorithm>
+
+#include "image/decode.h"
+#include "image/source.h"
 #include "worker/image_processor.h"
 
 namespace lockstep::engine {
@@ -73,6 +77,30 @@ worker::Submit Intake::accept(Request request) const {
           .processor_argument = std::move(request.processor_argument)};
 }
 
+// They are decoded one after the other, until one is refused.
+int64_t Intake::decoding_bytes(const Request& request) const {
+  if (!image_processor_) return 0;
+  int64_t most = 0;
+  try {
+    std::vector<Image> images = request.images;
+    if (const auto* chat = std::get_if<Chat>(&request.prompt))
+      images = merge_images(text::read_conversation(*chat).images, std::move(images));
+    for (Image& given : images) {
+      const Image loaded = image::load(std::move(given), access_for(request));
+      const auto* file = std::get_if<EncodedImage>(&loaded);
+      most = std::max(most, file != nullptr ? image::decoding_bytes(file->bytes)
+                                            : std::ssize(std::get<RgbImage>(loaded).pixels));
+    }
+  } catch (const InvalidArgument&) {
+    return most;
+  }
+  return most;
+}
+
+image::Access Intake::access_for(const Request& request) const {
+  return request.inline_images_only ? image::Access::inline_only() : image_access_;
+}
+
 const text::Tokenizer& Intake::tokenizer() const {
   if (!tokenizer_) {
     fail<InvalidArgument>(
@@ -107,10 +135,8 @@ image::ImagePrompt Intake::prompt_of(Request& request) const {
   check_takes(images.size());
   std::vector<TokenId> tokens = tokens_of(std::move(request.prompt), images);
   if (!image_processor_ || (!tokenizer_ && images.empty())) return {std::move(tokens)};
-  return image::place_images(
-      std::move(tokens), std::move(images),
-      request.inline_images_only ? image::Access::inline_only() : image_access_, *image_processor_,
-      tokenizer(), plan_.max_model_len);
+  return image::place_images(std::move(tokens), std::move(images), access_for(request),
+                             *image_processor_, tokenizer(), plan_.max_model_len);
 }
 
 std::vector<TokenId> Intake::tokens_of(Prompt prompt, std::vector<Image>& images) const {

@@ -17,6 +17,8 @@ class Intake {
 
   /// Leaves the id and a missing seed to the caller. Throws InvalidArgument.
   worker::Submit accept(Request request) const;
+  /// See Engine::decoding_bytes().
+  int64_t decoding_bytes(const Request& request) const;
 
   /// Throws InvalidArgument if the model has none.
   const text::Tokenizer& tokenizer() const;
@@ -30,6 +32,7 @@ class Intake {
  private:
   image::ImagePrompt prompt_of(Request& request) const;
   std::string render(const Chat& chat, std::vector<Image>& images) const;
+  image::Access access_for(const Request& request) const;
   void check_takes(size_t images) const;
   std::vector<TokenId> tokens_of(Prompt prompt, std::vector<Image>& images) const;
   void check_output_size(int64_t prompt_length, const SamplingParams& params) const;

@@ -57,6 +57,7 @@ void lead_for_driver(comm::World& world, worker::Rank& rank, int tp_size, Driver
                           [&, i] { receive_all(links[i].reports, port.reports); });
     }
     rank.add_stats(port.first_stats);
+    port.shares_experts = rank.shares_experts();
     port.on_ready(rank.plan());
     rank.lead(port.commands[0], [&](Report report) { port.reports.push(std::move(report)); });
   });

@@ -3,6 +3,7 @@
 #include <deque>
 #include <functional>
 
+#include "engine/peer_wait.h"
 #include "lockstep/comm/world.h"
 #include "worker/rank.h"
 
@@ -14,8 +15,10 @@ struct DriverPort {
   Mailbox<worker::Report> reports;
   worker::CallerPort caller;
   worker::TokenizerSource tokenizer;
-  EngineStats first_stats;  ///< Set before on_ready, so that no reader finds the lists missing.
+  EngineStats first_stats;      ///< Set before on_ready, so that no reader finds the lists missing.
+  bool shares_experts = false;  ///< Set before on_ready too.
   std::function<void(const EnginePlan&)> on_ready;
+  PeerWait peer_wait;
 };
 
 /// The life of one rank in a connected world, until the driver closes its commands. A rank has a

@@ -18,4 +18,9 @@ StoredImage decode_jpeg(std::string_view bytes);
 StoredImage decode_png(std::string_view bytes);
 StoredImage decode_webp(std::string_view bytes);
 
+/// These read only the header.
+Size measure_jpeg(std::string_view bytes);
+Size measure_png(std::string_view bytes);
+Size measure_webp(std::string_view bytes);
+
 }  // namespace lockstep::image

@@ -15,12 +15,13 @@ struct Format {
   size_t offset;
   std::string_view signature;
   StoredImage (*decode)(std::string_view) = nullptr;  // Without one, it is refused by its name.
+  Size (*measure)(std::string_view) = nullptr;
 };
 
 constexpr Format kFormats[] = {
-    {"PNG", 0, "\x89PNG", decode_png},
-    {"JPEG", 0, "\xFF\xD8\xFF", decode_jpeg},
-    {"WebP", 8, "WEBP", decode_webp},
+    {"PNG", 0, "\x89PNG", decode_png, measure_png},
+    {"JPEG", 0, "\xFF\xD8\xFF", decode_jpeg, measure_jpeg},
+    {"WebP", 8, "WEBP", decode_webp, measure_webp},
     {"GIF", 0, "GIF8"},
     {"BMP", 6, "\0\0\0\0\x36"sv},
     {"TIFF", 0, "II*\0"sv},
@@ -39,19 +40,30 @@ const Format* format_of(std::string_view bytes) {
   return found == std::end(kFormats) ? nullptr : found;
 }
 
-}  // namespace
-
-bool has_image_signature(std::string_view bytes) { return format_of(bytes) != nullptr; }
-
-RgbImage decode(std::string_view bytes) {
+const Format& supported_format_of(std::string_view bytes) {
   if (bytes.empty()) fail<InvalidArgument>("it is an empty file");
   const Format* format = format_of(bytes);
   if (format == nullptr) fail<InvalidArgument>("it is not a PNG, JPEG or WebP file");
   if (format->decode == nullptr) {
     fail<InvalidArgument>("{} files are not supported; save it as PNG, JPEG or WebP", format->name);
   }
-  StoredImage stored = format->decode(bytes);
+  return *format;
+}
+
+}  // namespace
+
+bool has_image_signature(std::string_view bytes) { return format_of(bytes) != nullptr; }
+
+RgbImage decode(std::string_view bytes) {
+  StoredImage stored = supported_format_of(bytes).decode(bytes);
   return turn_upright(std::move(stored.image), stored.orientation);
+}
+
+int64_t decoding_bytes(std::string_view bytes) {
+  // Beside the result, a WebP has two RGBA canvases, and a progressive JPEG its coefficients.
+  constexpr int64_t kBytesPerPixel = kChannels + 8;
+  const auto [width, height] = supported_format_of(bytes).measure(bytes);
+  return kBytesPerPixel * width * height;
 }
 
 RgbImage pixels_of(const Image& image) {

@@ -43,9 +43,14 @@ class JpegReader {
   JpegReader& operator=(const JpegReader&) = delete;
   ~JpegReader() { jpeg_destroy_decompress(&jpeg_); }
 
-  StoredImage read(std::string_view bytes) {
+  Size measure(std::string_view bytes) {
     call([&] { read_header(bytes); });
     check_size(jpeg_.image_width, jpeg_.image_height);
+    return {static_cast<int>(jpeg_.image_width), static_cast<int>(jpeg_.image_height)};
+  }
+
+  StoredImage read(std::string_view bytes) {
+    measure(bytes);
     const Orientation turn = orientation();
     const bool is_cmyk = jpeg_.out_color_space == JCS_CMYK;
     if (!is_cmyk) jpeg_.out_color_space = JCS_RGB;
@@ -114,5 +119,6 @@ class JpegReader {
 }  // namespace
 
 StoredImage decode_jpeg(std::string_view bytes) { return JpegReader().read(bytes); }
+Size measure_jpeg(std::string_view bytes) { return JpegReader().measure(bytes); }
 
 }  // namespace lockstep::image

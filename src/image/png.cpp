@@ -20,19 +20,24 @@ class PngReader {
   PngReader& operator=(const PngReader&) = delete;
   ~PngReader() { png_destroy_read_struct(&png_, &info_, nullptr); }
 
-  StoredImage read() {
+  Size measure() {
     if (info_ == nullptr) throw std::bad_alloc();
     call([&] { read_header(); });
     const int64_t width = png_get_image_width(png_, info_);
     const int64_t height = png_get_image_height(png_, info_);
     check_size(width, height);
+    return {static_cast<int>(width), static_cast<int>(height)};
+  }
+
+  StoredImage read() {
+    const auto [width, height] = measure();
     call([&] { ask_for_8_bit_rgb(); });
 
-    RgbImage image = make_image({static_cast<int>(width), static_cast<int>(height)});
+    RgbImage image = make_image({width, height});
     if (png_get_channels(png_, info_) == kChannels) {
       read_rows(image.pixels, height);
     } else {
-      std::vector<uint8_t> rgba(width * height * 4);
+      std::vector<uint8_t> rgba(int64_t{width} * height * 4);
       read_rows(rgba, height);
       lay_over_white(rgba, image.pixels);
     }
@@ -102,5 +107,6 @@ class PngReader {
 }  // namespace
 
 StoredImage decode_png(std::string_view bytes) { return PngReader(bytes).read(); }
+Size measure_png(std::string_view bytes) { return PngReader(bytes).measure(); }
 
 }  // namespace lockstep::image

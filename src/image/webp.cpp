@@ -33,6 +33,10 @@ Orientation orientation_of(const WebPDemuxer* file) {
 
 }  // namespace
 
+Size measure_webp(std::string_view bytes) {
+  return read_size({reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size()});
+}
+
 // The decoder for animations takes a still image as one of one frame, and gives RGBA by default.
 StoredImage decode_webp(std::string_view bytes) {
   const WebPData data{reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size()};

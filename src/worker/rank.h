@@ -32,6 +32,9 @@ class Rank {
   /// What only a rank knows: the experts' load and the time in each op.
   void add_stats(EngineStats& stats);
   bool is_leader() const { return mesh_.tp_rank(world_.rank()) == 0; }
+  bool shares_experts() const {
+    return spec_.uses_experts(options_) && options_.data_parallel_size > 1;
+  }
 
   /// Schedules the replica's requests until the mailbox is closed. That must outlive the rank.
   void lead(Mailbox<Command>& commands, std::function<void(Report)> report);
@@ -48,9 +51,6 @@ class Rank {
   comm::Group& driven();
   const image::Processor* image_processor() const {
     return image_processor_ ? &*image_processor_ : nullptr;
-  }
-  bool shares_experts() const {
-    return spec_.uses_experts(options_) && options_.data_parallel_size > 1;
   }
   Replica::Config replica_config(std::function<void(Report)> report);
   sched::Scheduler::Limits scheduler_limits() const;

@@ -1,6 +1,7 @@
 """One LLM in each process, where every replica holds experts that the others need."""
 
 import json
+import signal
 import time
 
 import pytest
@@ -219,6 +220,23 @@ def test_a_killed_replica_is_named_and_no_process_stays(moe_a, call, victim_rank
         assert any(f"pid {pid}" in error for pid in lost), error
         survivor.finish()
         wait_until(lambda: not any(map(is_alive, pids)), seconds=10)
+
+
+@pytest.mark.parametrize("call", ["llm.weights_digest()", "update", "llm.shutdown()"])
+def test_ctrl_c_in_a_wait_for_replicas_ends_every_rank(moe_a, call):
+    with started(2, moe_a.folder, timeout=3600, **PAIRS) as (other, waiter):
+        pids = all_pids([other, waiter])
+        other.tell("generate_without_end()")
+        call = update_command(moe_a) if call == "update" else call
+        waiter.tell(f"print('null', flush=True) or {call}")
+        assert waiter.answer() is None and waiter.is_waiting(seconds=0.5)
+        waiter.process.send_signal(signal.SIGINT)
+        assert waiter.answer() == "interrupted"
+        error = other.answer()["error"]
+        assert f"pid {waiter.pid}" in error and "was interrupted" in error
+        other.finish()
+        waiter.finish()
+        wait_until(lambda: not any(map(is_alive, pids)))
 
 
 def test_replicas_of_a_dense_model_never_wait_for_each_other(a, b):

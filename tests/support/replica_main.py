@@ -51,7 +51,10 @@ def soak(numbers, folders, seed):
 if __name__ == "__main__":
     for line in sys.stdin:
         try:
-            outcome = eval(line)
+            # From a string, even a KeyboardInterrupt that is caught would set the exit status.
+            outcome = eval(compile(line, "<command>", "eval"))
         except Error as error:
             outcome = {"error": str(error)}
+        except KeyboardInterrupt:
+            outcome = "interrupted"
         print(json.dumps(outcome), flush=True)
