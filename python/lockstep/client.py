@@ -89,7 +89,7 @@ class Client:
 
         A dict or list goes in one upload, whose names and shapes are checked before the first
         write. An iterator goes tensor by tensor. If the update fails after a write, the server
-        refuses requests until all tensors have come again.
+        refuses requests until all tensors have come again. Senders take turns.
         """
         pairs = each_pair(named_tensors)
         if isinstance(named_tensors, Collection):

@@ -316,6 +316,8 @@ void add_serve(CLI::App& app, Arguments& arguments) {
       ->option_text("NAME");
   flags.add("--enable-control", o.access.enable_control, "Allow weight updates, sleep and pause");
   flags.add("--max-body-bytes", o.limits.max_body_bytes, "Of any request but a weight upload");
+  flags.add("--client-memory-bytes", o.limits.client_memory_bytes,
+            "For all clients' bodies, outputs and replies");
   flags.add("--max-logprobs", o.limits.max_logprobs, "Top tokens per position; -1 is no limit");
   flags.add("--max-queued-requests", o.limits.max_queued_requests, "Samples under way at once");
   flags.add("--client-timeout", o.client_timeout, "Seconds that a client may be silent");
@@ -331,7 +333,7 @@ void add_serve(CLI::App& app, Arguments& arguments) {
       o.sglang_logprobs_mode = arguments.engine.logprobs_mode;
     arguments.run = [options = o, engine = arguments.engine] {
       // A launcher passes SIGTERM on to all, and the first process needs the others to drain.
-      if (follows(engine)) defer_termination();
+      if (follows(engine)) defer_termination(options.longest_drain());
       return lead_or_follow(engine, [&] { return serve(options, engine); });
     };
   });

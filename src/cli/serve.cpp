@@ -15,8 +15,9 @@ int serve(server::ServerOptions options, const EngineOptions& engine_options) {
 
   Fd socket = server::listen(options);
   Engine engine(engine_options);
-  defer_termination();
-  server::serve(engine, std::move(socket), options, [] { return interrupt_status() != 0; });
+  defer_termination(options.longest_drain());
+  server::serve(engine, std::move(socket), options,
+                {.should_drain = [] { return interrupt_status() != 0; }, .fail_after = fail_after});
   return kExitDone;
 }
 

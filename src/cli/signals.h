@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 namespace lockstep::cli {
 
 /// Makes SIGINT and SIGTERM end the program at once with status 128 + the signal, whatever it is
@@ -11,8 +13,12 @@ void install_signal_handlers();
 /// stop in good order. It still ends at a second signal, or if stopping takes a second.
 void defer_interrupts();
 
-/// From now on the first SIGTERM only sets interrupt_status(), however long stopping takes.
-void defer_termination();
+/// From now on the first SIGTERM only sets interrupt_status(). The program fails if it has not
+/// ended this long after it.
+void defer_termination(double seconds);
+
+/// Unless the program ends sooner, it fails with this cause, whatever its threads are waiting for.
+void fail_after(double seconds, std::string cause);
 
 /// The exit status that a deferred signal asks for, or 0.
 int interrupt_status();

@@ -1,9 +1,11 @@
 // lockstep-worker: one rank of an engine. The engine starts it; nobody else should.
 
 #include <poll.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <iostream>
 #include <iterator>
@@ -32,6 +34,9 @@ int main(int argc, char** argv) {
     std::cerr << "lockstep-worker is started by the Lockstep engine; run lockstep instead\n";
     return 2;
   }
+  // A worker that is stopped could not follow its parent. The signal also comes when the thread
+  // that started us ends, so it must be a harmless one.
+  ::prctl(PR_SET_PDEATHSIG, SIGCONT);
   std::thread(exit_with_parent, std::atoi(argv[2] + kParentFlag.size())).detach();
   const std::string assignment(std::istreambuf_iterator<char>(std::cin), {});
   return lockstep::engine::run_worker(assignment);

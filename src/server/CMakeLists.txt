@@ -15,6 +15,8 @@ lockstep_module(protocol
 lockstep_module(server
   SOURCES
     control_routes.cpp
+    control_turns.cpp
+    footprint.cpp
     generation.cpp
     generation_queue.cpp
     generation_routes.cpp
@@ -22,6 +24,8 @@ lockstep_module(server
     http/event_loop.cpp
     http/exchange.cpp
     http/listener.cpp
+    http/memory_budget.cpp
+    http/request_body.cpp
     http/worker_pool.cpp
     info_routes.cpp
     metrics.cpp
@@ -31,6 +35,7 @@ lockstep_module(server
     replies/sglang_format.cpp
     replies/text_offsets.cpp
     replies/token_names.cpp
+    reply_writer.cpp
     router.cpp
     server.cpp
     weight_uploads.cpp

@@ -36,9 +36,7 @@ SafetensorsReader::Read body_reader(Exchange& exchange, EventLoop& loop) {
   };
 }
 
-UploadPart read_upload(Exchange& exchange, EventLoop& loop) {
-  const Json arguments = parse_arguments(exchange.head().target, "");
-  Fields fields(arguments);
+UploadPart read_upload(Fields& fields, Exchange& exchange, EventLoop& loop) {
   UploadPart part{fields.flag("begin"), fields.flag("more"), fields.integer("update_id"),
                   read_mode(fields, exchange, "finish")};
   fields.refuse_others();
@@ -51,11 +49,10 @@ class Controls {
  public:
   using Call = void (Controls::*)(Fields&, const Exchange&);
 
-  Controls(Services& services, WeightUploads& uploads)
-      : services_(services), engine_(services.engine), uploads_(uploads) {}
+  explicit Controls(Services& services)
+      : services_(services), engine_(services.engine), uploads_(services.uploads) {}
 
   Json run(Call call, Fields& fields, const Exchange& exchange) {
-    check_no_update_is_open();
     (this->*call)(fields, exchange);
     return describe_success();
   }
@@ -104,7 +101,6 @@ class Controls {
 
   // Loading under a name that is taken replaces that adapter, whatever load_inplace says.
   Json load_adapter(Fields& fields, const Exchange& exchange) {
-    check_no_update_is_open();
     const std::string name = read_name(fields, "lora_name");
     const std::string path = read_name(fields, "lora_path");
     const ControlOptions options = read_mode(fields, exchange, "finish");
@@ -124,17 +120,17 @@ class Controls {
 
   Json digest(Fields& fields) {
     fields.refuse_others();
-    check_no_update_is_open();
     const std::string digest = engine_.weights_digest();
     return Json::Object{{"digest", digest}, {"weight_version", engine_.weight_version()}};
   }
 
-  Json upload(Exchange& exchange) {
+  Json upload(const Json& arguments, Exchange& exchange) {
+    Fields fields(arguments);
     UploadPart part;
     try {
-      part = read_upload(exchange, services_.loop);
+      part = read_upload(fields, exchange, services_.loop);
     } catch (const std::exception&) {
-      uploads_.abandon("one of its uploads failed");
+      if (arguments["update_id"] == uploads_.id()) uploads_.abandon("one of its uploads failed");
       throw;
     }
     return describe_success("update_id", uploads_.put(part));
@@ -153,13 +149,6 @@ class Controls {
     const ControlOptions options = read_mode(fields, exchange, "finish");
     fields.refuse_others();
     engine_.sleep(level, tags, options);
-  }
-
-  void check_no_update_is_open() const {
-    if (!uploads_.is_open()) return;
-    throw HttpError(Status::kConflict,
-                    "weight update {} is open; end it with its last PUT /weights, or with DELETE",
-                    uploads_.id());
   }
 
   Json describe_success() const {
@@ -210,10 +199,10 @@ constexpr std::pair<const char*, Controls::Call> kCalls[] = {
 
 }  // namespace
 
-void add_control_routes(Router& router, Services& services, GenerationQueue& queue,
-                        WeightUploads& uploads) {
-  const auto controls = std::make_shared<Controls>(services, uploads);
-  WorkerPool& pool = services.control;
+void add_control_routes(Router& router, Services& services, GenerationQueue& queue) {
+  const auto controls = std::make_shared<Controls>(services);
+  ControlTurns& turns = services.turns;
+  Executor& pool = turns.calls();
   for (const auto& [path, call] : kCalls) {
     router.add_json("POST", path, Access::kControl, pool,
                     std::bind_front(&Controls::run, controls, call));
@@ -225,14 +214,16 @@ void add_control_routes(Router& router, Services& services, GenerationQueue& que
   router.add_json("GET", "/weights/digest", Access::kClient, pool,
                   [controls](Fields& fields, const Exchange&) { return controls->digest(fields); });
   router.add_json(
-      "DELETE", "/weights", Access::kControl, pool,
+      "DELETE", "/weights", Access::kControl, turns.parts(),
       [controls](Fields& fields, const Exchange&) { return controls->abandon_upload(fields); });
-  router.add("PUT", "/weights", Access::kControl, [&pool, controls](const ExchangePtr& exchange) {
-    reply_from(pool, exchange, [controls, exchange] { return controls->upload(*exchange).dump(); });
+  router.add("PUT", "/weights", Access::kControl, [&turns, controls](const ExchangePtr& exchange) {
+    const Json arguments = parse_arguments(exchange->head().target, "");
+    reply_from(arguments["update_id"].is_null() ? turns.calls() : turns.parts(), exchange,
+               [=] { return controls->upload(arguments, *exchange).dump(); });
   });
   router.add_post("/abort_request", Access::kControl,
-                  [&queue](const ExchangePtr& exchange, const std::string& body) {
-                    abort_requests(queue, *exchange, body);
+                  [&queue](const ExchangePtr& exchange, const BodyPtr& body) {
+                    abort_requests(queue, *exchange, body->text);
                   });
 }
 

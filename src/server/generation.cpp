@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "server/replies/errors.h"
-#include "server/router.h"
+#include "server/footprint.h"
 
 namespace lockstep::server {
 namespace {
@@ -19,12 +18,6 @@ std::exception_ptr failure_of(const RequestOutput& output) {
   return nullptr;
 }
 
-std::string event_stream(const std::vector<std::string>& events) {
-  std::string text;
-  for (const std::string& event : events) text += "data: " + event + "\n\n";
-  return text;
-}
-
 }  // namespace
 
 Generation::Generation(Services& services, ExchangePtr exchange, Order order, Task on_finished)
@@ -32,24 +25,39 @@ Generation::Generation(Services& services, ExchangePtr exchange, Order order, Ta
       exchange_(std::move(exchange)),
       order_(std::move(order)),
       on_finished_(std::move(on_finished)),
+      writer_(std::make_shared<ReplyWriter>(services.printers, exchange_, std::move(order_.format),
+                                            order_.job.stream)),
+      memory_(exchange_->take(order_.job.bytes())),
       progress_(order_.job.queries().size()) {}
 
 void Generation::start() {
-  submit();
   exchange_->on_end([weak = weak_from_this()] {
     if (const auto self = weak.lock()) self->on_exchange_end();
   });
+  exchange_->on_evicted([weak = std::weak_ptr(writer_)](const std::exception_ptr& cause) {
+    if (const auto writer = weak.lock()) writer->fail(cause);
+  });
+  // Once the body and its parsed form have given their memory back.
+  services_.loop.post([self = shared_from_this()] { self->reserve_and_submit(); });
 }
 
-void Generation::submit() {
+void Generation::reserve_and_submit() {
   stage_ = Stage::kSubmitting;
+  exchange_->reserve(order_.bytes_to_run + order_.bytes_to_submit,
+                     [self = shared_from_this()](const LeasePtr& memory, const auto& error) {
+                       error ? self->on_submitted(error) : self->submit(memory);
+                     });
+}
+
+void Generation::submit(const LeasePtr& memory) {
   const auto was_let_in = std::make_shared<bool>();
   services_.workers.run(
       [this, was_let_in] {
         *was_let_in = services_.gate.unless_closed([this] { submit_on_worker(); });
       },
-      [self = shared_from_this(), was_let_in](const std::exception_ptr& error) {
-        self->on_submitted(*was_let_in, error);
+      [self = shared_from_this(), was_let_in, memory](const std::exception_ptr& error) {
+        memory->resize(0);
+        *was_let_in || error ? self->on_submitted(error) : self->wait_for_resume();
       });
 }
 
@@ -67,33 +75,30 @@ void Generation::submit_on_worker() {
   }
 }
 
-void Generation::on_submitted(bool was_let_in, const std::exception_ptr& error) {
-  if (!was_let_in && !error) {
-    stage_ = Stage::kPaused;
-    if (!pause_deadline_) pause_deadline_ = Deadline::after(kPauseWait);
-    return;
-  }
+void Generation::on_submitted(const std::exception_ptr& error) {
+  if (error) fail(error);
   stage_ = Stage::kRunning;
-  if (error) error_ = error;
+  memory_->grow(order_.bytes_to_run);
   for (size_t i = 0; i < ids_.size(); ++i) {
-    if (error_ || progress_[i].is_aborted) services_.engine.abort(ids_[i]);
+    if (progress_[i].is_aborted) services_.engine.abort(ids_[i]);
   }
-  if (order_.job.stream && !error_) {
-    is_streaming_ = true;
-    exchange_->begin_stream("text/event-stream");
-  }
-  advance();
+  writer_->start(order_.job.samples());
+  finish_if_ended();
 }
 
-void Generation::tick() { stage_ == Stage::kPaused ? check_pause() : advance(); }
+void Generation::wait_for_resume() {
+  stage_ = Stage::kPaused;
+  if (!pause_deadline_) pause_deadline_ = Deadline::after(kPauseWait);
+}
 
-void Generation::check_pause() {
+void Generation::tick() {
+  if (stage_ != Stage::kPaused) return;
   const auto refuse = [this](const HttpError& error) {
-    on_submitted(false, std::make_exception_ptr(error));
+    on_submitted(std::make_exception_ptr(error));
   };
   if (std::ranges::all_of(progress_, &Progress::is_aborted))
     return refuse({Status::kGone, "the request was aborted while it waited for a pause to end"});
-  if (!services_.gate.is_closed()) return submit();
+  if (!services_.gate.is_closed()) return reserve_and_submit();
   if (pause_deadline_->passed())
     refuse({Status::kConflict, "the engine is paused until POST /resume"});
 }
@@ -109,6 +114,11 @@ int Generation::abort(const std::optional<std::string>& id) {
   return aborted;
 }
 
+void Generation::fail(const std::exception_ptr& error) {
+  writer_->fail(error);
+  abort(std::nullopt);
+}
+
 void Generation::on_exchange_end() {
   note_usage();
   abort(std::nullopt);
@@ -119,16 +129,19 @@ void Generation::on_output(size_t query, RequestOutput output) {
   measure(progress, output);
   progress.has_ended = output.status != RequestStatus::kRunning;
   if (progress.has_ended) ++ended_;
-  note_failure(failure_of(output));
-  progress.unsent.output.append(std::move(output));
-  changed_.insert(query);
-  advance();
+  count_engine_memory(progress, output);
+  if (const std::exception_ptr failure = failure_of(output)) fail(failure);
+  writer_->add({query, std::move(output), progress.seconds});
+  finish_if_ended();
 }
 
-void Generation::note_failure(const std::exception_ptr& failure) {
-  if (!failure || error_) return;
-  error_ = failure;
-  abort(std::nullopt);
+void Generation::count_engine_memory(Progress& progress, const RequestOutput& output) {
+  progress.prompt_tokens += std::ssize(output.prompt_token_ids);
+  int64_t bytes = 0;
+  for (const CompletionOutput& sample : output.outputs)
+    bytes += footprint::in_engine(sample, progress.prompt_tokens);
+  memory_->grow(progress.has_ended ? -progress.engine_bytes : bytes);
+  progress.engine_bytes += bytes;
 }
 
 void Generation::measure(Progress& progress, const RequestOutput& output) {
@@ -143,7 +156,7 @@ void Generation::measure(Progress& progress, const RequestOutput& output) {
 
   Metrics& metrics = services_.metrics;
   const double now = exchange_->seconds();
-  const double before = std::exchange(progress.unsent.seconds, now);
+  const double before = std::exchange(progress.seconds, now);
   if (output.status == RequestStatus::kFinished) metrics.request_latency.observe(now);
   if (tokens == 0) return;
   if (std::exchange(progress.has_begun, true)) {
@@ -153,56 +166,12 @@ void Generation::measure(Progress& progress, const RequestOutput& output) {
   }
 }
 
-std::vector<News> Generation::take_news() {
-  std::vector<News> all;
-  for (const size_t query : std::exchange(changed_, {})) {
-    News& unsent = progress_[query].unsent;
-    all.push_back({query, std::exchange(unsent.output, {}), unsent.seconds});
-  }
-  return all;
-}
-
-void Generation::send_news() {
-  is_printing_ = true;
-  const auto text = std::make_shared<std::string>();
-  services_.printers.run(
-      [text, format = order_.format, all = take_news()]() mutable {
-        for (News& news : all) *text += event_stream(format->events(std::move(news)));
-      },
-      [text, self = shared_from_this()](const std::exception_ptr& error) {
-        self->is_printing_ = false;
-        self->exchange_->write(*text);
-        self->note_failure(error);
-        self->advance();
-      });
-}
-
-void Generation::advance() {
-  if (stage_ != Stage::kRunning || is_printing_) return;
-  const bool has_ended = ended_ == ids_.size();
-  const bool has_news = is_streaming_ && !changed_.empty() && !error_ && !exchange_->is_over();
-  // A slow client gets fewer and larger pieces.
-  if (has_news && (has_ended || !exchange_->is_backed_up())) return send_news();
-  if (!has_ended) return;
+void Generation::finish_if_ended() {
+  if (stage_ != Stage::kRunning || ended_ < ids_.size()) return;
   stage_ = Stage::kFinished;
   note_usage();
-  if (!exchange_->is_over()) conclude();
+  writer_->finish(usage_);
   on_finished_();
-}
-
-void Generation::conclude() {
-  if (!is_streaming_) return error_ ? exchange_->reply(error_reply(error_)) : reply_whole();
-  const Reply failure = error_ ? error_reply(error_) : Reply();
-  const auto last = error_ ? std::vector{failure.body} : order_.format->last_events(usage_);
-  exchange_->write(event_stream(last) + event_stream({"[DONE]"}));
-  exchange_->end_stream(failure.status);
-}
-
-void Generation::reply_whole() {
-  reply_from(services_.printers, exchange_,
-             [format = order_.format, news = take_news(), usage = usage_]() mutable {
-               return format->whole(std::move(news), usage);
-             });
 }
 
 void Generation::note_usage() {

@@ -2,13 +2,12 @@
 
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
 #include "server/http/exchange.h"
 #include "server/protocol/job.h"
-#include "server/replies/reply_format.h"
+#include "server/reply_writer.h"
 #include "server/services.h"
 
 namespace lockstep::server {
@@ -16,59 +15,60 @@ namespace lockstep::server {
 struct Order {
   Job job;
   std::shared_ptr<ReplyFormat> format;
+  int64_t bytes_to_run = 0;  ///< See footprint.h for these two.
+  int64_t bytes_to_submit = 0;
 };
 
-/// One request's way through the engine to its reply. For the event loop's thread.
+/// One request's way through the engine. For the event loop's thread.
 class Generation : public std::enable_shared_from_this<Generation> {
  public:
   /// `on_finished` is called once the engine has nothing left of it.
   Generation(Services& services, ExchangePtr exchange, Order order, Task on_finished);
 
   void start();
-  /// Looks whether a pause has ended, or a slow client has caught up.
+  /// Looks whether a pause has ended.
   void tick();
   /// Aborts the prompts with this id, or all, and returns how many had not ended.
   int abort(const std::optional<std::string>& id);
+  /// Replies with this error now, whatever the engine still does.
+  void fail(const std::exception_ptr& error);
 
  private:
   enum class Stage { kSubmitting, kPaused, kRunning, kFinished };
 
   struct Progress {
-    News unsent;
+    double seconds = 0;  ///< Of its latest output.
+    int64_t prompt_tokens = 0;
+    int64_t engine_bytes = 0;
     bool has_begun = false;
     bool has_ended = false;
     bool is_aborted = false;
   };
 
-  void submit();
+  void reserve_and_submit();
+  void submit(const LeasePtr& memory);
   void submit_on_worker();
-  void on_submitted(bool was_let_in, const std::exception_ptr& error);
-  void check_pause();
-  void note_failure(const std::exception_ptr& failure);
+  void on_submitted(const std::exception_ptr& error);
+  void wait_for_resume();
   void on_output(size_t query, RequestOutput output);
   void measure(Progress& progress, const RequestOutput& output);
+  void count_engine_memory(Progress& progress, const RequestOutput& output);
   void on_exchange_end();
-  void advance();
-  std::vector<News> take_news();
-  void send_news();
-  void conclude();
-  void reply_whole();
+  void finish_if_ended();
   void note_usage();
 
   Services& services_;
   const ExchangePtr exchange_;
   Order order_;
   Task on_finished_;
+  const std::shared_ptr<ReplyWriter> writer_;
+  const LeasePtr memory_;  // Of the job, and of what the engine keeps.
   Stage stage_ = Stage::kSubmitting;
   std::optional<Deadline> pause_deadline_;
   std::vector<RequestId> ids_;  // The worker's, while it submits.
   std::vector<Progress> progress_;
-  std::set<size_t> changed_;  // The queries with unsent output.
   size_t ended_ = 0;
   Usage usage_;
-  std::exception_ptr error_;
-  bool is_streaming_ = false;
-  bool is_printing_ = false;  // Then the format is a printer's.
 };
 
 }  // namespace lockstep::server

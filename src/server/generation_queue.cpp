@@ -1,19 +1,28 @@
 #include "server/generation_queue.h"
 
+#include <algorithm>
+
+#include "server/footprint.h"
+#include "server/http/request_body.h"
 #include "server/replies/errors.h"
 
 namespace lockstep::server {
 
 void GenerationQueue::add(const ExchangePtr& exchange, std::function<Order()> parse) {
   const auto order = std::make_shared<Order>();
-  auto parse_if_wanted = [order, exchange, make = std::move(parse)] {
-    if (!exchange->is_over()) *order = make();
+  const auto parse_and_measure = [order, &engine = services_.engine, make = std::move(parse)] {
+    *order = make();
+    for (const Query& query : order->job.queries()) {
+      order->bytes_to_run += footprint::to_run(query.request, engine.plan().max_model_len);
+      order->bytes_to_submit =
+          std::max(order->bytes_to_submit, footprint::to_submit(query.request, engine));
+    }
   };
-  services_.workers.run(std::move(parse_if_wanted),
-                        [this, order, exchange](const std::exception_ptr& error) {
-                          if (error) return exchange->reply(error_reply(error));
-                          if (!exchange->is_over()) admit(exchange, std::move(*order));
-                        });
+  run_within_budget(services_.workers, exchange, parse_and_measure,
+                    [this, order, exchange](const std::exception_ptr& error) {
+                      if (error) return exchange->reply(error_reply(error));
+                      if (!exchange->is_over()) admit(exchange, std::move(*order));
+                    });
 }
 
 void GenerationQueue::admit(const ExchangePtr& exchange, Order order) {
@@ -43,6 +52,10 @@ int GenerationQueue::abort(const std::optional<std::string>& id) {
   int aborted = 0;
   for (const auto& [key, generation] : generations_) aborted += generation->abort(id);
   return aborted;
+}
+
+void GenerationQueue::fail_all(const std::exception_ptr& error) {
+  for (const auto& [key, generation] : std::map(generations_)) generation->fail(error);
 }
 
 void GenerationQueue::tick() {

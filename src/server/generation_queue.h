@@ -19,6 +19,8 @@ class GenerationQueue {
   void add(const ExchangePtr& exchange, std::function<Order()> parse);
   /// Aborts the prompts with this id, or all, and returns how many that were.
   int abort(const std::optional<std::string>& id);
+  /// Replies to all with this error, without waiting for the engine.
+  void fail_all(const std::exception_ptr& error);
   /// Several times a second.
   void tick();
   bool is_empty() const { return generations_.empty(); }

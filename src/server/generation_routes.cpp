@@ -1,3 +1,4 @@
+#include "server/footprint.h"
 #include "server/protocol/openai_requests.h"
 #include "server/protocol/sglang_requests.h"
 #include "server/protocol/target.h"
@@ -8,7 +9,7 @@
 namespace lockstep::server {
 namespace {
 
-using ParseOrder = Order (*)(const Json& body, const Services& services);
+using ParseOrder = Order (*)(const Json& body, const Catalog& catalog, const Services& services);
 
 Catalog catalog_of(const Services& services) {
   const Engine& engine = services.engine;
@@ -23,13 +24,13 @@ Catalog catalog_of(const Services& services) {
 }
 
 template <auto kParse>
-Order openai_order(const Json& body, const Services& services) {
-  auto [job, style] = kParse(body, catalog_of(services));
+Order openai_order(const Json& body, const Catalog& catalog, const Services& services) {
+  auto [job, style] = kParse(body, catalog);
   return {std::move(job), openai_format(std::move(style), services.token_names)};
 }
 
-Order sglang_order(const Json& body, const Services& services) {
-  auto [job, items, is_batch] = parse_generate(body, catalog_of(services));
+Order sglang_order(const Json& body, const Catalog& catalog, const Services& /*services*/) {
+  auto [job, items, is_batch] = parse_generate(body, catalog);
   return {std::move(job), sglang_format(std::move(items), is_batch)};
 }
 
@@ -41,7 +42,7 @@ std::string text_to_tokenize(Fields& fields, const Engine& engine) {
   return prompt ? std::move(*prompt) : engine.apply_chat_template(read_chat(fields));
 }
 
-Json tokenize(Fields& fields, const Services& services) {
+Json tokenize(Fields& fields, const Exchange& exchange, const Services& services) {
   const Catalog catalog = catalog_of(services);
   catalog.adapter_of(fields.text("model"));
   const std::string text = text_to_tokenize(fields, services.engine);
@@ -50,7 +51,9 @@ Json tokenize(Fields& fields, const Services& services) {
   const bool return_names = fields.flag("return_token_strs");
   fields.refuse_others();
 
+  exchange.require_memory(footprint::to_tokenize(text));
   const std::vector<TokenId> tokens = services.engine.tokenize(text, add_special_tokens);
+  exchange.require_memory(footprint::to_print(tokens) * (return_names ? 2 : 1));
   Json reply = Json::Object{{"count", tokens.size()}, {"max_model_len", catalog.max_model_len}};
   reply.set("tokens", tokens);
   if (!return_names) return reply;
@@ -60,12 +63,13 @@ Json tokenize(Fields& fields, const Services& services) {
   return reply;
 }
 
-Json detokenize(Fields& fields, const Services& services) {
+Json detokenize(Fields& fields, const Exchange& exchange, const Services& services) {
   catalog_of(services).adapter_of(fields.text("model"));
   const Json& given = fields.require("tokens");
   const std::vector<TokenId> tokens = under_key("tokens", [&] { return parse_token_ids(given); });
   const bool skip_special_tokens = fields.flag("skip_special_tokens");
   fields.refuse_others();
+  exchange.require_memory(footprint::to_print(tokens));
   return Json::Object{{"prompt", services.engine.detokenize(tokens, skip_special_tokens)}};
 }
 
@@ -73,9 +77,12 @@ Json detokenize(Fields& fields, const Services& services) {
 
 void add_generation_routes(Router& router, Services& services, GenerationQueue& queue) {
   const auto add = [&](const char* path, ParseOrder parse) {
-    const auto on_body = [&services, &queue, parse](const ExchangePtr& exchange, std::string body) {
-      queue.add(exchange, [&services, parse, exchange, text = std::move(body)] {
-        return parse(parse_arguments(exchange->head().target, text), services);
+    const auto on_body = [&services, &queue, parse](const ExchangePtr& exchange,
+                                                    const BodyPtr& body) {
+      queue.add(exchange, [&services, parse, exchange, body] {
+        Catalog catalog = catalog_of(services);
+        catalog.require_memory = std::bind_front(&Exchange::require_memory, exchange.get());
+        return parse(parse_arguments(exchange->head().target, body->text), catalog, services);
       });
     };
     router.add_post(path, Access::kClient, on_body);
@@ -85,9 +92,13 @@ void add_generation_routes(Router& router, Services& services, GenerationQueue& 
   add("/generate", sglang_order);
 
   router.add_json("POST", "/tokenize", Access::kClient, services.workers,
-                  [&](Fields& fields, const Exchange&) { return tokenize(fields, services); });
+                  [&](Fields& fields, const Exchange& exchange) {
+                    return tokenize(fields, exchange, services);
+                  });
   router.add_json("POST", "/detokenize", Access::kClient, services.workers,
-                  [&](Fields& fields, const Exchange&) { return detokenize(fields, services); });
+                  [&](Fields& fields, const Exchange& exchange) {
+                    return detokenize(fields, exchange, services);
+                  });
 }
 
 }  // namespace lockstep::server

@@ -65,7 +65,7 @@ void add_info_routes(Router& router, Services& services) {
     exchange->reply({.body = Json(Json::Object{{"status", state_of(engine)}}).dump()});
   });
   router.add("GET", "/metrics", Access::kClient, [&](const ExchangePtr& exchange) {
-    exchange->reply({.body = services.metrics.print(engine),
+    exchange->reply({.body = services.metrics.print(engine, services.budget, services.turns),
                      .content_type = "text/plain; version=0.0.4; charset=utf-8"});
   });
   add_model_routes(router, services);

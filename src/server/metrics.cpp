@@ -12,10 +12,14 @@ void describe(std::string_view name, std::string_view type, std::string_view hel
   out += fmt::format("# HELP lockstep_{0} {1}\n# TYPE lockstep_{0} {2}\n", name, help, type);
 }
 
+void print_value(std::string_view name, auto value, std::string_view help, std::string& out) {
+  describe(name, name.ends_with("_total") ? "counter" : "gauge", help, out);
+  out += fmt::format("lockstep_{} {}\n", name, value);
+}
+
 void print_engine(const Engine& engine, std::string& out) {
   const auto add = [&](std::string_view name, auto value, std::string_view help) {
-    describe(name, name.ends_with("_total") ? "counter" : "gauge", help, out);
-    out += fmt::format("lockstep_{} {}\n", name, value);
+    print_value(name, value, help, out);
   };
   const EngineStats stats = engine.stats();
   const int64_t kv_tokens = engine.plan().kv_cache_tokens * std::ssize(stats.requests_per_replica);
@@ -57,11 +61,16 @@ void Histogram::print(std::string_view name, std::string_view help, std::string&
   out += fmt::format("lockstep_{0}_sum {1}\nlockstep_{0}_count {2}\n", name, sum_, count);
 }
 
-std::string Metrics::print(const Engine& engine) const {
+std::string Metrics::print(const Engine& engine, const MemoryBudget& budget,
+                           const ControlTurns& turns) const {
   std::string out;
   print_engine(engine, out);
-  describe("num_requests_queued", "gauge", "Samples that count toward --max-queued-requests.", out);
-  out += fmt::format("lockstep_num_requests_queued {}\n", queued_samples);
+  print_value("num_requests_queued", queued_samples,
+              "Samples that count toward --max-queued-requests.", out);
+  print_value("client_memory_bytes", budget.used(), "What counts toward --client-memory-bytes.",
+              out);
+  print_value("num_requests_waiting_for_memory", budget.waiting(), "They lack room in that.", out);
+  print_value("num_control_calls_waiting", turns.waiting(), "They wait for their turn.", out);
   describe("http_requests_total", "counter", "Requests that have ended.", out);
   for (const auto& [labels, count] : requests) {
     out += fmt::format("lockstep_http_requests_total{{route=\"{}\",status=\"{}\"}} {}\n",

@@ -8,6 +8,8 @@
 #include <utility>
 
 #include "lockstep/engine.h"
+#include "server/control_turns.h"
+#include "server/http/memory_budget.h"
 
 namespace lockstep::server {
 
@@ -34,7 +36,8 @@ struct Metrics {
   Histogram request_latency;
 
   /// In Prometheus's text format.
-  std::string print(const Engine& engine) const;
+  std::string print(const Engine& engine, const MemoryBudget& budget,
+                    const ControlTurns& turns) const;
 };
 
 }  // namespace lockstep::server

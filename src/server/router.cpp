@@ -41,10 +41,10 @@ void Router::add_post(const std::string& path, Access access, const BodyHandler&
 }
 
 void Router::add_json(const std::string& method, const std::string& path, Access access,
-                      WorkerPool& pool, const JsonHandler& handler) {
-  const auto on_body = [&pool, handler](const ExchangePtr& exchange, std::string body) {
-    reply_from(pool, exchange, [exchange, handler, text = std::move(body)] {
-      const Json arguments = parse_arguments(exchange->head().target, text);
+                      Executor& executor, const JsonHandler& handler) {
+  const auto on_body = [&executor, handler](const ExchangePtr& exchange, const BodyPtr& body) {
+    reply_from(executor, exchange, [exchange, handler, body] {
+      const Json arguments = parse_arguments(exchange->head().target, body->text);
       Fields fields(arguments);
       return handler(fields, *exchange).dump();
     });
@@ -54,9 +54,9 @@ void Router::add_json(const std::string& method, const std::string& path, Access
 
 Router::Handler Router::with_body(const BodyHandler& handler) const {
   return [handler, limit = services_.options.limits.max_body_bytes](const ExchangePtr& exchange) {
-    exchange->read_body(limit, [handler, exchange](std::string body, const auto& error) {
+    read_body(exchange, limit, [handler, exchange](const BodyPtr& body, const auto& error) {
       if (error) return exchange->reply(error_reply(error));
-      reply_to_errors(*exchange, [&] { handler(exchange, std::move(body)); });
+      reply_to_errors(*exchange, [&] { handler(exchange, body); });
     });
   };
 }
@@ -79,8 +79,9 @@ void Router::route(const ExchangePtr& exchange, const Methods* methods) const {
   const RequestHead& head = exchange->head();
   const std::string method = head.method == "HEAD" ? "GET" : head.method;
   const bool exists = methods != nullptr && methods->contains(method);
-  check_access(head, exists ? methods->at(method).access : Access::kClient,
-               services_.options.access);
+  const Access access = exists ? methods->at(method).access : Access::kClient;
+  check_access(head, access, services_.options.access);
+  if (access == Access::kControl) exchange->mark_as_control();
   if (methods == nullptr) throw HttpError(Status::kNotFound, "there is no such route");
   if (refusal_) std::rethrow_exception(refusal_);
   if (exists) return methods->at(method).handler(exchange);
@@ -97,12 +98,11 @@ void Router::record(const Exchange& exchange, const std::string& path) {
             status, exchange.seconds(), exchange.log_note);
 }
 
-void reply_from(WorkerPool& pool, const ExchangePtr& exchange, std::function<std::string()> work) {
+void reply_from(Executor& executor, const ExchangePtr& exchange,
+                std::function<std::string()> work) {
   const auto body = std::make_shared<std::string>();
-  auto work_if_wanted = [body, exchange, make = std::move(work)] {
-    if (!exchange->is_over()) *body = make();
-  };
-  pool.run(std::move(work_if_wanted), [body, exchange](const std::exception_ptr& error) {
+  const auto print = [body, make = std::move(work)] { *body = make(); };
+  run_within_budget(executor, exchange, print, [body, exchange](const std::exception_ptr& error) {
     exchange->reply(error ? error_reply(error) : Reply{.body = std::move(*body)});
   });
 }

@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "server/http/exchange.h"
+#include "server/http/request_body.h"
 #include "server/protocol/fields.h"
 #include "server/services.h"
 
@@ -15,7 +15,7 @@ namespace lockstep::server {
 class Router {
  public:
   using Handler = std::function<void(const ExchangePtr&)>;
-  using BodyHandler = std::function<void(const ExchangePtr&, std::string body)>;
+  using BodyHandler = std::function<void(const ExchangePtr&, const BodyPtr&)>;
   /// It must call refuse_others() before it acts.
   using JsonHandler = std::function<Json(Fields&, const Exchange&)>;
 
@@ -28,9 +28,9 @@ class Router {
   void add_status(const std::string& path, const std::function<Json()>& describe);
   /// A POST whose handler runs on the loop once the body has come.
   void add_post(const std::string& path, Access access, const BodyHandler& handler);
-  /// A route from JSON to JSON that runs on a pool.
-  void add_json(const std::string& method, const std::string& path, Access access, WorkerPool& pool,
-                const JsonHandler& handler);
+  /// A route from JSON to JSON that runs off the loop.
+  void add_json(const std::string& method, const std::string& path, Access access,
+                Executor& executor, const JsonHandler& handler);
 
   void dispatch(const ExchangePtr& exchange, const std::exception_ptr& error);
   /// From now on every request gets this error.
@@ -52,7 +52,8 @@ class Router {
   std::exception_ptr refusal_;
 };
 
-/// Runs `work` on the pool, unless the client leaves first, and replies with its result or error.
-void reply_from(WorkerPool& pool, const ExchangePtr& exchange, std::function<std::string()> work);
+/// Runs `work` within the budget, unless the client leaves first, and replies with its result or
+/// error.
+void reply_from(Executor& executor, const ExchangePtr& exchange, std::function<std::string()> work);
 
 }  // namespace lockstep::server

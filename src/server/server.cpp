@@ -14,8 +14,11 @@ namespace {
 using Seconds = std::chrono::duration<double>;
 
 constexpr std::chrono::milliseconds kTick{100};
-// From aborting the last requests to closing on the clients that have not taken their replies.
-constexpr std::chrono::seconds kLastWords{5};
+// The last steps of a drain: for the engine to end the requests that were aborted, for clients to
+// take their replies, and for the ranks to exit. After a failure only the last two are left.
+constexpr Seconds kToAbort{3};
+constexpr Seconds kToReply{1};
+constexpr Seconds kToExit{2};
 
 void validate(const ServerOptions& options) {
   const auto require = [](bool holds, const char* flag, const char* rule) {
@@ -23,6 +26,8 @@ void validate(const ServerOptions& options) {
   };
   require(options.port >= 0 && options.port <= UINT16_MAX, "--port", "from 0 to 65535");
   require(options.limits.max_body_bytes > 0, "--max-body-bytes", "above 0");
+  require(options.limits.client_memory_bytes >= 1 << 20, "--client-memory-bytes",
+          "1048576 or more");
   require(options.limits.max_logprobs >= -1, "--max-logprobs", "0 or more, or -1 for no limit");
   require(options.limits.max_queued_requests > 0, "--max-queued-requests", "above 0");
   require(options.client_timeout > 0, "--client-timeout", "above 0");
@@ -52,23 +57,26 @@ class HeapTrimmer {
 /// The parts of a running server, and its way from serving through draining to its end.
 class Server {
  public:
-  Server(Engine& engine, Fd socket, const ServerOptions& options)
-      : services_{engine, options, loop_},
-        uploads_(engine, options.client_timeout),
+  Server(Engine& engine, Fd socket, const ServerOptions& options, const Supervisor& supervisor)
+      : supervisor_(supervisor),
+        budget_(options.limits.client_memory_bytes,
+                [this](Task task) { loop_.post(std::move(task)); }),
+        services_{engine, options, loop_, budget_},
         listener_(loop_, std::move(socket),
-                  {Seconds(options.client_timeout), std::bind_front(&Router::dispatch, &router_)}) {
+                  {budget_, Seconds(options.client_timeout),
+                   std::bind_front(&Router::dispatch, &router_)}) {
     add_generation_routes(router_, services_, queue_);
     add_info_routes(router_, services_);
-    add_control_routes(router_, services_, queue_, uploads_);
+    add_control_routes(router_, services_, queue_);
   }
 
   /// The engine's callbacks post to the loop, so it has to end first.
   ~Server() { services_.engine.shutdown(); }
 
-  void run(const std::function<bool()>& should_drain) try {
+  void run() try {
     loop_.run(kTick, [&] {
       notice_failure();
-      if (!drain_deadline_ && should_drain()) begin_drain(stopping());
+      if (!drain_deadline_ && supervisor_.should_drain()) begin_drain(stopping());
       return tick();
     });
     if (failure_) std::rethrow_exception(failure_);
@@ -90,9 +98,11 @@ class Server {
     if (failure_) return;
     try {
       services_.engine.check_health();
-    } catch (const EngineError&) {
+    } catch (const EngineError& error) {
       failure_ = std::current_exception();
       begin_drain(failure_);
+      close_deadline_ = Deadline::after(kToReply);
+      supervisor_.fail_after((kToReply + kToExit).count(), error.what());
     }
   }
 
@@ -107,6 +117,7 @@ class Server {
   bool tick() {
     listener_.tick();
     queue_.tick();
+    budget_.tick();
     end_forsaken_update();
     const bool is_idle = queue_.is_empty() && services_.is_idle();
     heap_.tick(is_idle);
@@ -116,36 +127,50 @@ class Server {
   }
 
   void end_forsaken_update() {
-    if (!services_.control.is_idle() || !uploads_.is_open()) return;
-    if (!drain_deadline_ && !uploads_.has_expired()) return;
+    WeightUploads& uploads = services_.uploads;
+    if (!services_.control.is_idle() || !uploads.is_open()) return;
+    if (!drain_deadline_ && !uploads.has_expired()) return;
     const char* cause = drain_deadline_ ? "the server is shutting down"
                                         : "its next part did not come in time (--client-timeout)";
-    services_.control.run([this, cause] { uploads_.displace(cause); }, [](const auto& /*none*/) {});
+    services_.turns.parts().run([&uploads, cause] { uploads.displace(cause); },
+                                [](const auto& /*none*/) {});
   }
 
   // Requests that were kept through a pause or a sleep would never finish.
   void end_lingering_requests() {
     const Engine& engine = services_.engine;
-    if (failure_ || engine.is_paused() || engine.is_sleeping() || drain_deadline_->passed()) {
+    if (engine.is_paused() || engine.is_sleeping() || drain_deadline_->passed()) {
       queue_.abort(std::nullopt);
-      if (!close_deadline_) close_deadline_ = Deadline::after(kLastWords);
+      if (!abort_deadline_) abort_deadline_ = Deadline::after(kToAbort);
+    }
+    if (!close_deadline_ && abort_deadline_ && abort_deadline_->passed()) {
+      queue_.fail_all(std::make_exception_ptr(HttpError(
+          Status::kUnavailable,
+          "the server is shutting down, and the engine has not ended this request in time")));
+      close_deadline_ = Deadline::after(kToReply);
     }
     if (close_deadline_ && close_deadline_->passed()) listener_.close_all();
   }
 
+  const Supervisor& supervisor_;
+  MemoryBudget budget_;  // It outlives the loop, whose last tasks may hold memory.
   EventLoop loop_;
   Services services_;
   Router router_{services_};
   GenerationQueue queue_{services_};
-  WeightUploads uploads_;
   Listener listener_;
   std::exception_ptr failure_;
   std::optional<Deadline> drain_deadline_;
+  std::optional<Deadline> abort_deadline_;
   std::optional<Deadline> close_deadline_;
   HeapTrimmer heap_;
 };
 
 }  // namespace
+
+double ServerOptions::longest_drain() const {
+  return drain_timeout + (kToAbort + kToReply + kToExit).count();
+}
 
 Fd listen(const ServerOptions& options) {
   validate(options);
@@ -166,12 +191,11 @@ Fd listen(const ServerOptions& options) {
   return socket;
 }
 
-void serve(Engine& engine, Fd socket, const ServerOptions& options,
-           const std::function<bool()>& should_drain) {
+void serve(Engine& engine, Fd socket, const ServerOptions& options, const Supervisor& supervisor) {
   const std::string address = net::to_string(net::local_address(socket));
-  Server server(engine, std::move(socket), options);
+  Server server(engine, std::move(socket), options, supervisor);
   log::info("listening on http://{}", address);
-  server.run(should_drain);
+  server.run();
 }
 
 }  // namespace lockstep::server

@@ -1,7 +1,9 @@
 #pragma once
 
 #include "lockstep/engine.h"
+#include "server/control_turns.h"
 #include "server/http/event_loop.h"
+#include "server/http/memory_budget.h"
 #include "server/http/worker_pool.h"
 #include "server/metrics.h"
 #include "server/pause_gate.h"
@@ -19,15 +21,18 @@ struct Services {
   Engine& engine;
   const ServerOptions& options;
   EventLoop& loop;
+  MemoryBudget& budget;
   const TokenNames token_names{engine};
   PauseGate gate{engine};
   Metrics metrics;
+  WeightUploads uploads{engine, options.client_timeout};
   /// They parse, tokenize and submit.
   WorkerPool workers{loop, kWorkers};
   /// They turn outputs into JSON, which must not wait behind new requests' images.
   WorkerPool printers{loop, kWorkers};
-  /// Control calls take turns, and wait for requests. So they must not take the workers.
+  /// Control calls wait for requests, so they must not take the workers. They go through `turns`.
   WorkerPool control{loop, 1};
+  ControlTurns turns{control, uploads};
 };
 
 }  // namespace lockstep::server

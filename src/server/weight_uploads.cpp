@@ -1,6 +1,5 @@
 #include "server/weight_uploads.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -8,25 +7,15 @@
 #include "server/protocol/http_error.h"
 
 namespace lockstep::server {
-namespace {
-
-// Then it is from a trainer that died between its parts, and has started over.
-bool repeats(const std::vector<NamedTensor>& outline, const std::set<std::string>& names) {
-  const auto is_sent = [&](const NamedTensor& tensor) { return names.contains(tensor.name); };
-  return std::ranges::count_if(outline, is_sent) == std::ssize(names);
-}
-
-}  // namespace
 
 int WeightUploads::put(const UploadPart& part) {
-  check_joins(part);
-  if (part.begins) displace("another upload began");
+  part.update_id ? check_joins(part) : check_begins(part);
   try {
     if (part.read) {
       SafetensorsReader reader(part.read);
       write(part, reader);
     } else if (!update_) {
-      fail<InvalidArgument>("the body is empty, and no update is open to commit");
+      fail<InvalidArgument>("the body is empty, and there is no update_id to commit");
     }
     if (!part.has_more) {
       update_->commit();
@@ -51,40 +40,34 @@ void WeightUploads::abandon(const std::string& cause) {
 }
 
 void WeightUploads::displace(const std::string& cause) {
-  if (update_ && !is_joined_by_id_) displaced_names_ = names_;
+  if (update_ && !is_joined_by_id_) may_have_stray_part_ = true;
   abandon(cause);
 }
 
 void WeightUploads::check_joins(const UploadPart& part) const {
-  if (!part.update_id) return;
   if (part.begins) fail<InvalidArgument>("give either begin or update_id");
   if (*part.update_id == id_ && update_) return;
   throw HttpError(Status::kConflict, "weight update {} is not open: {}", *part.update_id,
                   *part.update_id == id_ ? last_end_ : "another has begun, or it never did");
 }
 
-void WeightUploads::check_unnamed_part(const std::vector<NamedTensor>& outline) {
-  if (update_) {
-    if (repeats(outline, names_)) displace("its tensors are being sent again");
-    return;
-  }
-  if (repeats(outline, std::exchange(displaced_names_, {}))) return;
-  throw HttpError(Status::kConflict,
-                  "this may be the rest of a weight update that was abandoned; send that one from "
-                  "its start, or add begin=1");
+// A sender that leaves out the id has waited for its own update to end.
+void WeightUploads::check_begins(const UploadPart& part) {
+  check_invariant(!update_, "senders take turns");
+  if (part.begins || !std::exchange(may_have_stray_part_, false)) return;
+  throw HttpError(
+      Status::kConflict,
+      "this may be the rest of a weight update that was abandoned; give each part after "
+      "the first its update_id, or add begin=1 if this is the first");
 }
 
 // The update begins only once the header is known to be one, since it may abort requests.
 void WeightUploads::write(const UploadPart& part, SafetensorsReader& reader) {
-  const std::vector<NamedTensor> outline = reader.outline();
-  if (!part.update_id && !part.begins) check_unnamed_part(outline);
   if (!update_) {
     update_ = engine_.begin_update(part.options);
     ++id_;
-    names_.clear();
   }
-  for (const NamedTensor& tensor : outline) names_.insert(tensor.name);
-  update_->put(outline);
+  update_->put(reader.outline());
   while (const std::optional<NamedTensor> shard = reader.next()) update_->put({&*shard, 1});
 }
 

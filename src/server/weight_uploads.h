@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <set>
 #include <string>
 
 #include "base/deadline.h"
@@ -11,9 +10,9 @@ namespace lockstep::server {
 
 /// The arguments of one PUT /weights.
 struct UploadPart {
-  bool begins = false;           ///< It never joins an update that is open.
+  bool begins = false;           ///< Its sender says that it is the first of its update.
   bool has_more = false;         ///< The update stays open.
-  std::optional<int> update_id;  ///< It joins this update, or is refused.
+  std::optional<int> update_id;  ///< It joins this update, or is refused. Without one it begins.
   ControlOptions options;
   SafetensorsReader::Read read;  ///< Empty if there is no body.
 };
@@ -24,7 +23,8 @@ class WeightUploads {
  public:
   WeightUploads(Engine& engine, double idle_seconds) : engine_(engine), idle_limit_(idle_seconds) {}
 
-  /// Returns the update's id. If it throws, the update that it joined is over.
+  /// A part without an id must wait until no update is open. Returns the update's id. If it throws,
+  /// the update that it joined is over.
   int put(const UploadPart& part);
   /// For a cause that the update's sender knows of.
   void abandon(const std::string& cause);
@@ -38,7 +38,7 @@ class WeightUploads {
 
  private:
   void check_joins(const UploadPart& part) const;
-  void check_unnamed_part(const std::vector<NamedTensor>& outline);
+  void check_begins(const UploadPart& part);
   void write(const UploadPart& part, SafetensorsReader& reader);
 
   Engine& engine_;
@@ -46,8 +46,7 @@ class WeightUploads {
   std::optional<WeightUpdate> update_;
   int id_ = 0;
   bool is_joined_by_id_ = false;
-  std::set<std::string> names_;
-  std::set<std::string> displaced_names_;
+  bool may_have_stray_part_ = false;
   Deadline deadline_ = Deadline::never();
   std::string last_end_;
 };

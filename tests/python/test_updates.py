@@ -2,6 +2,7 @@
 
 import random
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -123,6 +124,25 @@ FAULTS = [
     (lambda name, tensor: (None, tensor), "name must be a str"),
     (lambda name, tensor: tensor, "expected pairs"),
 ]
+
+
+def test_two_threads_that_send_weights_take_turns(llm, a, b):
+    first, *others = b.tensors.items()
+    senders = [
+        lambda: llm.update_weights(a.tensors),
+        lambda: llm.update_weights(iter(a.tensors.items())),
+        lambda: llm.update_weights_from_disk(a.folder),
+    ]
+    with ThreadPoolExecutor() as pool:
+        for turn, sender in enumerate(senders):
+            with llm.weight_update() as update:
+                update.put(*first)
+                second = pool.submit(sender)
+                with pytest.raises(TimeoutError):
+                    second.result(0.2)
+                update.put_all(others)
+            assert (update.version, second.result(60)) == (2 * turn + 1, 2 * turn + 2)
+            assert (bits(llm), llm.weights_digest()) == (a.bits, a.digest)
 
 
 def test_a_fault_at_each_tensor_in_turn_never_mixes_versions(llm, a, b):

@@ -203,12 +203,14 @@ def test_what_safetensors_saves_can_come_in_parts(controlled, pool, new_bits):
     assert (opened["status"], opened["weight_version"]) == ("updating", 0)
     held = pool.submit(rollout, controlled.client)
     controlled.wait_for(num_requests_waiting=1)
-    assert "is open" in controlled.post("/sleep", status=409)
+    digesting = pool.submit(controlled.client.weights_digest)
+    controlled.wait_for(num_control_calls_waiting=1)
 
     data = save(dict(others))
     in_chunks = (data[start : start + 1000] for start in range(0, len(data), 1000))
-    assert controlled.call("PUT", "/weights", in_chunks)["weight_version"] == 1
-    assert bits(held.result(60)) == new_bits
+    rest = f"/weights?update_id={opened['update_id']}"
+    assert controlled.call("PUT", rest, in_chunks)["weight_version"] == 1
+    assert (bits(held.result(60)), digesting.result(60)) == (new_bits, digest(NEW))
 
 
 @pytest.mark.parametrize(
@@ -254,27 +256,70 @@ def test_a_trainer_that_dies_between_parts_holds_up_nobody(model, new_bits):
         late = server.call("PUT", f"/weights?update_id={stale}", save(NEW), status=409)
         assert "did not come in time" in late
 
-        server.call("PUT", "/weights?more=1", part)
-        assert server.call("PUT", "/weights", save(NEW))["weight_version"] == 1
+        server.call("PUT", "/weights?more=1&begin=1", part)
+        assert server.client.update_weights(NEW) == 1
         assert_serves(server.client, NEW, new_bits, 1)
 
 
-def test_the_rest_of_a_displaced_update_is_not_taken_for_a_whole_one(controlled, new_bits):
-    first, *others = OLD.items()
-    controlled.call("PUT", "/weights?more=1", save(dict([first])))
-    controlled.client.update_weights(NEW)
-    assert "add begin=1" in controlled.call("PUT", "/weights", save(dict(others)), status=409)
+def test_a_part_without_its_id_is_not_taken_for_a_whole_update(model):
+    first, *others = NEW.items()
+    with serving(model, "--enable-control", "--client-timeout", 1) as server:
+        server.call("PUT", "/weights?more=1", save(dict([first])))
+        assert "update_id" in server.call("PUT", "/weights", save(dict(others)), status=409)
+        assert server.client.weight_version == 0
+
+
+def in_a_pause(client):
+    client.pause()
+    version = client.update_weights(iter(OLD.items()))
+    client.resume()
+    return version
+
+
+SENDERS = {
+    "dict": lambda server, _: server.client.update_weights(OLD),
+    "iterator": lambda server, _: server.client.update_weights(iter(OLD.items())),
+    "curl": lambda server, _: server.call("PUT", "/weights", save(OLD))["weight_version"],
+    "disk": lambda server, folder: server.client.update_weights_from_disk(folder),
+    "paused": lambda server, _: in_a_pause(server.client),
+}
+
+
+def test_two_senders_take_turns(controlled, model, pool, old_bits):
+    def interrupted_by(sender, second):
+        for index, pair in enumerate(NEW.items()):
+            yield pair
+            if index == 3:
+                second += [pool.submit(controlled.client.weights_digest)]
+                controlled.wait_for(num_control_calls_waiting=1)
+                second += [pool.submit(sender, controlled, model)]
+                controlled.wait_for(num_control_calls_waiting=2)
+
+    for turn, sender in enumerate(SENDERS.values()):
+        second = []
+        assert controlled.client.update_weights(interrupted_by(sender, second)) == 2 * turn + 1
+        assert [call.result(60) for call in second] == [digest(NEW), 2 * turn + 2]
+        assert_serves(controlled.client, OLD, old_bits, 2 * turn + 2)
+
+
+def test_an_upload_whose_client_leaves_before_its_turn_is_not_made(controlled, new_bits):
+    update_id = controlled.call("PUT", "/weights?more=1", save(NEW))["update_id"]
+    with pytest.raises(CommError, match="timed out"):
+        Client(controlled.url, timeout=0.3).update_weights({"model.norm.weight": np.ones(16)})
+    wait_until(lambda: "PUT /weights 499" in controlled.log())
+    controlled.call("PUT", f"/weights?update_id={update_id}")
     assert_serves(controlled.client, NEW, new_bits, 1)
 
 
 def test_a_part_with_a_bad_query_ends_its_update(controlled, new_bits):
     first, *others = NEW.items()
     controlled.call("PUT", "/weights?more=1", save(dict([first])))
-    controlled.call("PUT", "/weights?mor=1", save(dict(others)), status=400)
-    assert "no update is open" in controlled.call("PUT", "/weights", status=400)
+    controlled.call("PUT", "/weights?update_id=1&mor=1", save(dict(others)), status=400)
+    assert "uploads failed" in controlled.call("PUT", "/weights?update_id=1", status=409)
 
     controlled.call("PUT", "/weights?more=1", save(NEW))
-    controlled.call("PUT", "/weights", iter([]))  # Chunked, and empty.
+    controlled.call("PUT", "/weights?update_id=7&mor=1", status=400)  # Another's.
+    controlled.call("PUT", "/weights?update_id=2", iter([]))  # Chunked, and empty.
     assert_serves(controlled.client, NEW, new_bits, 1)
 
 

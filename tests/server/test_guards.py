@@ -8,7 +8,7 @@ import time
 import pytest
 from support import cli
 from support.processes import wait_until
-from support.server import read_reply, serving
+from support.server import post_head, read_reply, serving
 
 CONTROL_ROUTES = [
     ("PUT", "/weights"),
@@ -35,7 +35,7 @@ CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
 
 
 def head(length, extra=""):
-    return f"POST /v1/completions HTTP/1.1\r\n{extra}Content-Length: {length}\r\n\r\n".encode()
+    return post_head("/v1/completions", length, extra)
 
 
 def request(body):
@@ -54,6 +54,7 @@ def test_it_listens_on_loopback_alone(server):
     [
         (["--host", "0.0.0.0", "--port", 0, "--enable-control"], "needs --api-key"),
         (["--api-key", ""], "--api-key is empty"),
+        (["--client-memory-bytes", 1024], "--client-memory-bytes must be 1048576 or more"),
         (["--port", 65536], "--port must be from 0 to 65535"),
     ],
 )
@@ -120,7 +121,6 @@ def test_a_web_page_cannot_drive_it(controlled):
         ({"logprobs": 21}, "the limit is 20 (--max-logprobs)"),
         ({"prompt_logprobs": -1}, "the limit is 20 (--max-logprobs)"),
         ({"logprobs": 20, "n": 100, "max_tokens": 8000}, "limit of 8388608 log-probabilities"),
-        ({"n": 1024, "stop": ["a" * 4096] * 256}, "limit of 1024 MiB"),
         ({"user": json.loads("[" * 65 + "]" * 65)}, "limit of 64 levels"),
         ({"prompt": [1] * 131073}, "max_model_len is 131072"),
         ({"prompt": [1] * 131072, "echo": True}, "fills max_model_len (131072)"),
@@ -182,7 +182,7 @@ def test_one_connection_serves_requests_in_order(server):
         connection.sendall(head(len(text), "Expect: 100-continue\r\n"))
         assert replies.readline() + replies.readline() == b"HTTP/1.1 100 Continue\r\n\r\n"
         old_style = request(PROMPT | {"stream": True}).replace(b"HTTP/1.1", b"HTTP/1.0")
-        connection.sendall(text + b"HEAD /health HTTP/1.1\r\n\r\n" + old_style)
+        connection.sendall(text + b"\r\nHEAD /health HTTP/1.1\r\n\r\n" + old_style)
         _, whole, health, stream = replies.read().split(b"HTTP/1.1 200 OK\r\n")
     assert b'"usage"' in whole and health.endswith(b"\r\n\r\n")
     assert b"chunked" not in stream and stream.endswith(b"}\n\ndata: [DONE]\n\n")
@@ -220,13 +220,27 @@ def test_silent_clients_cannot_use_up_the_connections(model):
         server.post("/v1/completions", PROMPT)
 
 
+def test_stalled_clients_cannot_use_up_the_connections(model):
+    few_files = ["prlimit", "--nofile=128"]
+    with (
+        serving(model, "--client-timeout", 600, launcher=few_files) as server,
+        contextlib.ExitStack() as stack,
+    ):
+        for _ in range(70):
+            stack.enter_context(server.connect()).sendall(head(10) + b"{")
+        assert server.client.status() == "ok"
+
+
+@pytest.mark.parametrize("last_words", [b"", b"\r\n", request(PROMPT)], ids=["", "crlf", "request"])
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_frees_the_kv(server, stream):
+def test_a_disconnect_frees_the_kv(server, stream, last_words):
     before = server.metrics()["generation_tokens_total"]
     with server.connect() as connection:
         body = {"prompt": "a", "max_tokens": 100_000, "ignore_eos": True, "stream": stream}
         connection.sendall(request(body))
         wait_until(lambda: server.metrics()["kv_cache_tokens_in_use"] > 0)
+        connection.sendall(last_words)
+        assert server.metrics()["num_requests_running"] == 1
     server.wait_until_idle()
     assert server.metrics()["generation_tokens_total"] - before < body["max_tokens"]
 

@@ -1,5 +1,6 @@
 """What an operator sees: metrics, the log, signals and failures."""
 
+import contextlib
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -58,10 +59,49 @@ def test_a_drain_that_cannot_finish_gives_partial_outputs(model, is_paused):
         assert server.exit_status() == 0
 
 
-def test_sigint_does_not_wait(model):
-    with serving(model) as server, server.endless():
+@contextlib.contextmanager
+def stopped_worker(server):
+    """It must have gone by the end."""
+    (worker,) = children(server.process.pid)
+    handle = os.pidfd_open(worker)
+    try:
+        signal.pidfd_send_signal(handle, signal.SIGSTOP)
+        yield
+        wait_until(lambda: not is_alive(worker))
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(handle, signal.SIGKILL)
+        os.close(handle)
+
+
+def test_a_drain_does_not_wait_for_a_stuck_rank(model):
+    flags = ["--tp", 2, "--drain-timeout", 0, "--timeout", 3600]
+    with serving(model, *flags) as server, stopped_worker(server), ThreadPoolExecutor() as pool:
+        stuck = pool.submit(server.post, "/generate", {"text": "a"}, status=503)
+        server.wait_for(num_requests_queued=1)
+        server.process.terminate()
+        assert "has not ended this request" in stuck.result(60)
+        assert server.exit_status() == 3 and "--drain-timeout" in server.log()
+
+
+def test_sigint_does_not_wait_and_leaves_no_worker(model):
+    with serving(model, "--tp", 2) as server, server.endless(), stopped_worker(server):
         server.process.send_signal(signal.SIGINT)
         assert server.exit_status() == 130
+
+
+@pytest.mark.parametrize("rank_dies", [False, True])
+def test_an_unread_stream_delays_neither_a_drain_nor_a_failure(model, rank_dies):
+    flags = ["--tp", 2, "--client-timeout", 3600, "--drain-timeout", 3600 if rank_dies else 0]
+    body = {"prompt": "<|endoftext|>" * 1200, "n": 1024, "max_tokens": 0, "echo": True}
+    with serving(model, *flags) as server, server.stream("/v1/completions", body):
+        server.wait_until_idle()
+        if rank_dies:
+            os.kill(children(server.process.pid)[0], signal.SIGKILL)
+        else:
+            server.process.terminate()
+        assert server.exit_status() == (3 if rank_dies else 0)
+        assert "POST /v1/completions 499" in server.log()
 
 
 @pytest.mark.parametrize("layout", ["--tp=2", "--dp=2"])

@@ -99,11 +99,11 @@ async def thousand_streams(server, rng, tokens):
     body = {"max_tokens": tokens, "ignore_eos": True, "stream": True, "return_token_ids": True}
     async with open_session(server) as session:
         # An open update holds them back, so that all are open at once.
-        server.call("PUT", "/weights?more=1", save(tiny_weights()))
+        update_id = server.call("PUT", "/weights?more=1", save(tiny_weights()))["update_id"]
         requests = (session.post(ROUTE, json=body | {"prompt": [i] * 20}) for i in range(1000))
         responses = await asyncio.gather(*requests)
         assert server.metrics()["num_requests_waiting"] == 1000
-        server.call("PUT", "/weights")
+        server.call("PUT", f"/weights?update_id={update_id}")
 
         dropped = set(rng.sample(range(1000), 333))
         drops = [rng.randrange(3) if index in dropped else None for index in range(1000)]

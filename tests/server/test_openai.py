@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import json
 import shutil
 
@@ -241,6 +242,24 @@ def test_inline_images_give_what_files_give(vlm, tmp_path):
         assert server.post("/v1/chat/completions", body)["usage"]["prompt_tokens"] < len(
             row["prompt_token_ids"]
         )
+
+
+def test_an_image_counts_as_its_pixels(vlm):
+    from PIL import Image
+    from support.image_files import in_base64, saved
+
+    with serving(vlm, "--client-memory-bytes", 16 << 20) as server:
+        for kind, (side, status) in itertools.product(
+            ["PNG", "JPEG", "WEBP"], [(100, 200), (1500, 413)]
+        ):
+            url = "data:;base64," + in_base64(saved(Image.new("RGB", (side, side)), kind))
+            message = {
+                "role": "user",
+                "content": [{"type": "image_url", "image_url": {"url": url}}],
+            }
+            chat = {"messages": [message], "max_tokens": 1}
+            server.post("/v1/chat/completions", chat, status=status)
+            server.post("/generate", {"text": "<image>", "image_data": url}, status=status)
 
 
 def test_each_adapter_is_a_model(tmp_path):

@@ -110,6 +110,10 @@ def last(stream):
     return event
 
 
+def post_head(path, length, extra=""):
+    return f"POST {path} HTTP/1.1\r\n{extra}Content-Length: {length}\r\n\r\n".encode()
+
+
 def read_reply(connection):
     """The status and body of the next reply on a socket."""
     response = http.client.HTTPResponse(connection)

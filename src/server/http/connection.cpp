@@ -8,12 +8,14 @@
 #include <boost/beast/http/buffer_body.hpp>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/read.hpp>
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <limits>
 
 #include "base/ascii.h"
+#include "server/http/pace.h"
 #include "server/protocol/limits.h"
 
 namespace lockstep::server {
@@ -28,6 +30,7 @@ using Parser = http::request_parser<http::buffer_body>;
 
 // Beast reads no more at a time than its buffer has room for. It also bounds a chunk's header.
 constexpr size_t kInputBytes = 64 << 10;
+constexpr size_t kFirstReadBytes = 512;
 
 RequestHead head_of(const Parser& parser) {
   const auto& message = parser.get();
@@ -38,6 +41,16 @@ RequestHead head_of(const Parser& parser) {
   if (const auto length = parser.content_length()) head.content_length = *length;
   if (parser.is_done()) head.content_length = 0;
   return head;
+}
+
+// With the connection's own state. Both the parser and the exchange keep the fields.
+size_t bytes_of(const Parser& parser) {
+  constexpr size_t kStateBytes = 4 << 10;
+  constexpr size_t kNodeBytes = 128;
+  size_t bytes = parser.get().target().size();
+  for (const auto& field : parser.get())
+    bytes += kNodeBytes + field.name_string().size() + field.value().size();
+  return kStateBytes + 2 * bytes;
 }
 
 class BeastConnection final : public Connection,
@@ -52,16 +65,13 @@ class BeastConnection final : public Connection,
     peer_ = socket_.remote_endpoint(error).address().to_string();
   }
 
-  void read_head() {
-    input_.shrink_to_fit();
-    parser_.emplace();
-    parser_->header_limit(Limits::kHeadBytes);
-    parser_->body_limit(std::numeric_limits<uint64_t>::max());  // Each route has its own.
-    idle_since_ = Clock::now();
-    read_deadline_ = Deadline::after(options_.timeout);
-    http::async_read_header(
-        socket_, input_, *parser_,
-        [self = shared_from_this()](ErrorCode error, size_t) { self->on_head(error); });
+  void open() {
+    account_ = std::make_shared<Account>(
+        options_.budget, [weak = weak_from_this()](const std::exception_ptr& cause) {
+          if (const auto self = weak.lock()) self->evict(cause);
+        });
+    memory_ = account_->take(0);
+    await_request();
   }
 
   void read(std::span<std::byte> buffer, OnRead done) override {
@@ -70,6 +80,9 @@ class BeastConnection final : public Connection,
     input_.reserve(std::min(buffer.size(), kInputBytes));
     parser_->get().body() = {.data = buffer.data(), .size = buffer.size()};
     read_deadline_ = Deadline::after(options_.timeout);
+    is_reading_ = true;
+    reading_pace_.begin_wait();
+    recount();
     http::async_read(socket_, input_, *parser_,
                      [self = shared_from_this(), room = buffer.size(), done = std::move(done)](
                          ErrorCode error, size_t) { self->on_body(error, room, done); });
@@ -80,9 +93,11 @@ class BeastConnection final : public Connection,
     keeps_alive_ = keeps_alive_ && parser_->is_done() && parser_->keep_alive() &&
                    parser_->get().version() >= 11;
     is_reply_whole_ = !is_stream;
-    std::string text = format_head(reply, is_stream);
-    if (exchange_->head().method != "HEAD") text += reply.body;
-    queue(std::move(text));
+    std::string head = format_head(reply, is_stream);
+    if (exchange_->head().method == "HEAD") return queue(std::move(head));
+    if (reply.body.size() <= kInputBytes) return queue(head + reply.body);
+    queue(std::move(head));
+    queue(std::move(reply.body));
   }
 
   void send_piece(std::string_view piece) override {
@@ -94,9 +109,14 @@ class BeastConnection final : public Connection,
 
   void check_deadlines() override {
     if (is_closed() || write_deadline_.passed()) return close();
-    if (!read_deadline_.passed()) return;
-    has_timed_out_ = true;
-    socket_.cancel();  // If the read is between two of its steps, the next check gets it.
+    if (departure_check_.passed() && has_peer_left()) return close();
+    if (read_deadline_.passed()) return cancel_read(read_failure_ ? read_failure_ : timeout());
+    if (options_.budget.is_short() && is_stalled()) drop(too_slow());
+  }
+
+  bool is_stalled() const override {
+    if (exchange_ && exchange_->is_control()) return false;
+    return reading_pace_.is_stalled() || writing_pace_.is_stalled();
   }
 
   std::optional<Clock::time_point> idle_since() const override { return idle_since_; }
@@ -110,29 +130,107 @@ class BeastConnection final : public Connection,
   }
 
  private:
-  void on_head(ErrorCode error) {
+  void await_request() {
+    parser_.emplace();
+    parser_->header_limit(Limits::kHeadBytes);
+    parser_->body_limit(std::numeric_limits<uint64_t>::max());  // Each route has its own.
+    idle_since_ = Clock::now();
+    read_deadline_ = Deadline::after(options_.timeout);
+    head_bytes_ = 0;
+    skip_line_ends();
+  }
+
+  // Some clients send one after a body, which HTTP allows and Beast does not.
+  void skip_line_ends() {
+    const std::string_view input(static_cast<const char*>(input_.data().data()), input_.size());
+    input_.consume(std::min(input.find_first_not_of("\r\n"), input.size()));
+    if (input_.size() > 0) return read_head();
+    if (input_.capacity() > kFirstReadBytes) input_.shrink_to_fit();
+    socket_.async_read_some(input_.prepare(kFirstReadBytes),
+                            [self = shared_from_this()](ErrorCode error, size_t count) {
+                              if (error || self->read_failure_) return self->close();
+                              self->input_.commit(count);
+                              self->skip_line_ends();
+                            });
+    recount();
+  }
+
+  void read_head() {
+    head_bytes_ = 2 * Limits::kHeadBytes;  // What the input may grow to meanwhile.
+    recount();
+    is_reading_ = true;
+    reading_pace_ = {};
+    reading_pace_.begin_wait();
+    http::async_read_header(
+        socket_, input_, *parser_,
+        [self = shared_from_this()](ErrorCode error, size_t) { self->on_head(error); });
+  }
+
+  void end_read(size_t count) {
     read_deadline_ = Deadline::never();
+    is_reading_ = false;
+    reading_pace_.end_wait(count);
+    recount();
+  }
+
+  void on_head(ErrorCode error) {
+    head_bytes_ = bytes_of(*parser_);
+    end_read(0);
     if (is_closed() || (error && !parser_->got_some())) return close();
     idle_since_.reset();
-    exchange_ = std::make_shared<Exchange>(*this, error ? RequestHead() : head_of(*parser_), peer_);
+    exchange_ = std::make_shared<Exchange>(*this, account_,
+                                           error ? RequestHead() : head_of(*parser_), peer_);
     expects_continue_ = boost::beast::iequals(parser_->get()[http::field::expect], "100-continue");
+    departure_check_ = Deadline::after(std::chrono::seconds(1));  // Its body may have to wait.
     if (!error && parser_->is_done()) watch_for_departure();
     options_.on_request(ExchangePtr(exchange_), explain(error, "head"));
   }
 
   void on_body(ErrorCode error, size_t room, const OnRead& done) {
-    read_deadline_ = Deadline::never();
+    const size_t count = room - parser_->get().body().size;
+    end_read(count);
+    departure_check_ = Deadline::after(std::chrono::seconds(1));
     if (error == http::error::need_buffer) error = {};
     if (!error && parser_->is_done()) watch_for_departure();
-    done(room - parser_->get().body().size, explain(error, "body"));
+    done(count, explain(error, "body"));
+  }
+
+  std::exception_ptr timeout() const {
+    return std::make_exception_ptr(HttpError(
+        Status::kRequestTimeout, "the request's {} did not come within {} s (--client-timeout)",
+        exchange_ ? "body" : "head", options_.timeout.count()));
+  }
+
+  static std::exception_ptr too_slow() {
+    return std::make_exception_ptr(
+        HttpError(Status::kRequestTimeout,
+                  "the request took more than {} s for a MiB while others waited for memory "
+                  "(--client-memory-bytes)",
+                  Pace::kPatience.count()));
+  }
+
+  void cancel_read(const std::exception_ptr& cause) {
+    read_failure_ = cause;
+    read_deadline_ = Deadline(Clock::now());
+    socket_.cancel();  // If the read is between two of its steps, the next check gets it.
+  }
+
+  // A client that does not read cannot be told why.
+  void drop(const std::exception_ptr& cause) { is_reading_ ? cancel_read(cause) : close(); }
+
+  void evict(const std::exception_ptr& cause) {
+    if (is_closed()) return;
+    if (is_reading_ || is_writing_ || !exchange_) return drop(cause);
+    ExchangePtr(exchange_)->evict(cause);
+  }
+
+  void recount() {
+    memory_->resize(static_cast<int64_t>(head_bytes_ + input_.capacity() + queued_.capacity() +
+                                         writing_.capacity()));
   }
 
   std::exception_ptr explain(ErrorCode error, std::string_view part) const {
-    if (has_timed_out_) {
-      return std::make_exception_ptr(HttpError(
-          Status::kRequestTimeout, "the request's {} did not come within {} s (--client-timeout)",
-          part, options_.timeout.count()));
-    }
+    if (read_failure_) return read_failure_;
     if (!error) return nullptr;
     if (error == http::error::header_limit) {
       return std::make_exception_ptr(
@@ -143,16 +241,21 @@ class BeastConnection final : public Connection,
         HttpError(Status::kBadRequest, "the request's {} is broken: {}", part, error.message()));
   }
 
-  // A socket that is readable and has nothing to read has been closed. If it has the next request,
-  // only a failed write can tell.
+  // Even behind input that has not been read.
+  bool has_peer_left() {
+    pollfd watch{.fd = socket_.native_handle(), .events = POLLRDHUP};
+    return exchange_ && !is_reading_ && ::poll(&watch, 1, 0) > 0;
+  }
+
+  // A socket becomes readable when it is closed. If it does with a line end or the next request, it
+  // stays so, and each check has to look.
   void watch_for_departure() {
+    departure_check_ = Deadline::never();
     const auto on_readable = [self = shared_from_this(),
                               watched = std::weak_ptr(exchange_)](ErrorCode error) {
       if (error || !self->exchange_ || self->exchange_ != watched.lock()) return;
-      char byte = 0;
-      const ssize_t count = ::recv(self->socket_.native_handle(), &byte, 1, MSG_PEEK);
-      if (count < 0 && errno == EAGAIN) return self->watch_for_departure();
-      if (count <= 0) self->close();
+      if (self->has_peer_left()) return self->close();
+      self->departure_check_ = Deadline(Clock::now());
     };
     socket_.async_wait(Socket::wait_read, on_readable);
   }
@@ -178,11 +281,13 @@ class BeastConnection final : public Connection,
       queued_ += bytes;
     }
     if (!is_writing_) write_more();
+    recount();
   }
 
   void write_more() {
     if (writing_.empty()) writing_.swap(queued_);
     is_writing_ = true;
+    writing_pace_.begin_wait();
     write_deadline_ = Deadline::after(options_.timeout);
     socket_.async_write_some(asio::buffer(writing_) + written_,
                              [self = shared_from_this()](ErrorCode error, size_t count) {
@@ -192,19 +297,25 @@ class BeastConnection final : public Connection,
 
   void on_written(ErrorCode error, size_t count) {
     is_writing_ = false;
+    writing_pace_.end_wait(count);
     write_deadline_ = Deadline::never();
     if (error || is_closed()) return close();
     written_ += count;
     if (written_ < writing_.size()) return write_more();
     std::string().swap(writing_);  // Clearing would keep a large reply's memory.
     written_ = 0;
-    if (!queued_.empty()) return write_more();
+    recount();
+    if (!queued_.empty()) {
+      write_more();
+      return ExchangePtr(exchange_)->notify_writable();
+    }
+    writing_pace_ = {};
     if (std::exchange(is_reply_whole_, false)) end_exchange();
   }
 
   void end_exchange() {
     std::exchange(exchange_, nullptr)->end(/*was_delivered=*/true);
-    if (keeps_alive_ && !has_timed_out_) return read_head();
+    if (keeps_alive_ && !read_failure_) return await_request();
     ::shutdown(socket_.native_handle(), SHUT_WR);
     idle_since_ = Clock::now();
     write_deadline_ = Deadline::after(options_.timeout);
@@ -218,25 +329,33 @@ class BeastConnection final : public Connection,
                             [self = shared_from_this()](ErrorCode error, size_t) {
                               error ? self->close() : self->discard_input();
                             });
+    recount();
   }
 
   const ConnectionOptions& options_;
   Socket socket_;
   std::string peer_;
+  std::shared_ptr<Account> account_;
+  LeasePtr memory_;  // Of the head and the buffers.
   ExchangePtr exchange_;
   std::optional<Clock::time_point> idle_since_;
   bool keeps_alive_ = true;
+  Deadline departure_check_ = Deadline::never();
 
   boost::beast::flat_buffer input_{kInputBytes};
   std::optional<Parser> parser_;
+  size_t head_bytes_ = 0;
   bool expects_continue_ = false;
+  bool is_reading_ = false;
+  Pace reading_pace_;
   Deadline read_deadline_ = Deadline::never();
-  bool has_timed_out_ = false;
+  std::exception_ptr read_failure_;
 
   std::string queued_;
   std::string writing_;
   size_t written_ = 0;
   bool is_writing_ = false;
+  Pace writing_pace_;
   bool is_chunked_ = false;
   bool is_reply_whole_ = false;
   Deadline write_deadline_ = Deadline::never();
@@ -247,7 +366,7 @@ class BeastConnection final : public Connection,
 std::shared_ptr<Connection> Connection::start(EventLoop& loop, Fd socket,
                                               const ConnectionOptions& options) {
   const auto connection = std::make_shared<BeastConnection>(loop, std::move(socket), options);
-  connection->read_head();
+  connection->open();
   return connection;
 }
 

@@ -11,6 +11,7 @@
 namespace lockstep::server {
 
 struct ConnectionOptions {
+  MemoryBudget& budget;
   /// For a request's head, for each piece of its body, and for taking some of the reply.
   std::chrono::duration<double> timeout;
   /// Gets each request once its head has come, or with an error if that is broken or too slow.
@@ -28,6 +29,8 @@ class Connection {
   virtual void check_deadlines() = 0;
   /// Since when it has had no request to serve, if it has none.
   virtual std::optional<Clock::time_point> idle_since() const = 0;
+  /// Whether its client is so slow to send or to read that it must make way if others lack room.
+  virtual bool is_stalled() const = 0;
   /// The next reply is its last.
   virtual void stop_keeping_alive() = 0;
   virtual void close() = 0;

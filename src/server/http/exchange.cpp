@@ -3,54 +3,44 @@
 #include <algorithm>
 #include <future>
 
+#include "server/protocol/limits.h"
+
 namespace lockstep::server {
 namespace {
 
-// Each piece has to come within the timeout, so this also sets the least speed of a client.
-constexpr size_t kPieceBytes = 64 << 10;
-// Larger, since each piece of an upload costs two changes of thread.
+// Each piece of an upload costs two changes of thread.
 constexpr size_t kBlockingPieceBytes = 1 << 20;
 
-std::exception_ptr too_large(int64_t limit) {
-  return std::make_exception_ptr(
-      HttpError(Status::kContentTooLarge,
-                "the body is larger than the limit of {} bytes (--max-body-bytes)", limit));
+std::exception_ptr client_has_left() {
+  return std::make_exception_ptr(HttpError(Status::kClientLeft, "the client has left"));
 }
 
 }  // namespace
 
-struct Exchange::Body {
-  int64_t limit = 0;
-  std::function<void(std::string, const std::exception_ptr&)> done;
-  std::string bytes;
-};
+Exchange::Exchange(Transport& transport, std::shared_ptr<Account> account, RequestHead head,
+                   std::string peer)
+    : transport_(&transport),
+      account_(std::move(account)),
+      head_(std::move(head)),
+      peer_(std::move(peer)) {}
 
-Exchange::Exchange(Transport& transport, RequestHead head, std::string peer)
-    : transport_(&transport), head_(std::move(head)), peer_(std::move(peer)) {}
+void Exchange::reserve(int64_t bytes, OnLease done) {
+  if (is_over_) return done(nullptr, client_has_left());
+  const bool has_short_body = head_.content_length && *head_.content_length <= Limits::kHeadBytes;
+  if (is_control_ && has_short_body) return done(take(bytes), nullptr);
+  const Claimant newcomer =
+      account_->budget().is_small(bytes) ? Claimant::kSmallNewcomer : Claimant::kLargeNewcomer;
+  account_->reserve(bytes, std::exchange(is_newcomer_, false) ? newcomer : Claimant::kUnderWay,
+                    std::move(done));
+}
+
+void Exchange::require_memory(int64_t bytes) const {
+  if (bytes > allowed_bytes_) throw MemoryShortfall(bytes);
+}
 
 void Exchange::read(std::span<std::byte> buffer, OnRead done) {
   if (transport_ != nullptr) return transport_->read(buffer, std::move(done));
-  done(0, std::make_exception_ptr(HttpError(Status::kClientLeft, "the client has left")));
-}
-
-void Exchange::read_body(int64_t limit,
-                         std::function<void(std::string, const std::exception_ptr&)> done) {
-  if (std::cmp_greater(head_.content_length.value_or(0), limit)) return done("", too_large(limit));
-  read_more(std::make_shared<Body>(Body{limit, std::move(done)}));
-}
-
-void Exchange::read_more(const std::shared_ptr<Body>& body) {
-  const size_t size = body->bytes.size();
-  const size_t expected = head_.content_length ? *head_.content_length - size : kPieceBytes;
-  body->bytes.resize(size + std::min(expected, kPieceBytes));
-  const auto on_read = [self = shared_from_this(), body, size](size_t count,
-                                                               const std::exception_ptr& error) {
-    body->bytes.resize(size + count);
-    if (std::ssize(body->bytes) > body->limit) return body->done("", too_large(body->limit));
-    if (error || count == 0) return body->done(std::move(body->bytes), error);
-    self->read_more(body);
-  };
-  read(std::as_writable_bytes(std::span(body->bytes).subspan(size)), on_read);
+  done(0, client_has_left());
 }
 
 size_t Exchange::read_blocking(EventLoop& loop, std::span<std::byte> buffer) {
@@ -90,6 +80,24 @@ void Exchange::end_stream(Status outcome) {
   transport_->send_piece("");
 }
 
+void Exchange::cut() {
+  if (transport_ != nullptr) transport_->close();
+}
+
+void Exchange::when_writable(Task task) {
+  if (transport_ == nullptr) return;
+  on_writable_ = std::move(task);
+  notify_writable();
+}
+
+void Exchange::notify_writable() {
+  if (on_writable_ && !transport_->is_backed_up()) std::exchange(on_writable_, nullptr)();
+}
+
+void Exchange::evict(const std::exception_ptr& cause) const {
+  if (on_evicted_) on_evicted_(cause);
+}
+
 void Exchange::on_end(Task task) {
   if (is_over_) return task();
   on_end_.push_back(std::move(task));
@@ -99,6 +107,8 @@ void Exchange::end(bool was_delivered) {
   transport_ = nullptr;
   is_over_ = true;
   if (!was_delivered) outcome_ = Status::kClientLeft;
+  on_writable_ = nullptr;
+  if (account_->is_waiting()) account_->refuse(client_has_left());
   const std::vector<Task> tasks = std::exchange(on_end_, {});
   for (auto task = tasks.rbegin(); task != tasks.rend(); ++task) (*task)();
 }

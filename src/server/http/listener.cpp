@@ -97,10 +97,15 @@ bool Listener::accept_waiting() try {
   return false;
 }
 
-// Silent clients must not be able to keep others out.
+// Silent and stalled clients must not be able to keep others out.
 bool Listener::make_room() {
   const auto& oldest = *std::ranges::min_element(connections_, {}, idle_since);
-  if (has_idled(oldest)) oldest->close();
+  if (has_idled(oldest)) {
+    oldest->close();
+  } else if (const auto stalled = std::ranges::find_if(connections_, &Connection::is_stalled);
+             stalled != connections_.end()) {
+    (*stalled)->close();
+  }
   return std::erase_if(connections_, std::mem_fn(&Connection::is_closed)) > 0;
 }
 

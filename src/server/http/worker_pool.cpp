@@ -9,7 +9,7 @@ WorkerPool::WorkerPool(EventLoop& loop, int threads) : loop_(loop) {
 
 WorkerPool::~WorkerPool() { items_.close(); }
 
-void WorkerPool::run(Task work, std::function<void(const std::exception_ptr&)> done) {
+void WorkerPool::run(Task work, Done done) {
   ++unfinished_;
   items_.push({std::move(work), std::move(done)});
 }

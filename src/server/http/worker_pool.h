@@ -10,22 +10,32 @@
 
 namespace lockstep::server {
 
-/// Threads for what would hold up the event loop. Its methods are for the loop's thread.
-class WorkerPool {
+/// Runs work off the event loop.
+class Executor {
  public:
-  WorkerPool(EventLoop& loop, int threads);
-  /// Waits for the work that it has.
-  ~WorkerPool();
+  using Done = std::function<void(const std::exception_ptr&)>;
+
+  virtual ~Executor() = default;
 
   /// Runs `work` on a worker, in order, and then `done` on the loop with what it threw, if
   /// anything. Both are destroyed on the loop.
-  void run(Task work, std::function<void(const std::exception_ptr&)> done);
+  virtual void run(Task work, Done done) = 0;
+};
+
+/// Threads for what would hold up the event loop. Its methods are for the loop's thread.
+class WorkerPool final : public Executor {
+ public:
+  WorkerPool(EventLoop& loop, int threads);
+  /// Waits for the work that it has.
+  ~WorkerPool() override;
+
+  void run(Task work, Done done) override;
   bool is_idle() const { return unfinished_ == 0; }
 
  private:
   struct Item {
     Task work;
-    std::function<void(const std::exception_ptr&)> done;
+    Done done;
   };
 
   void serve();

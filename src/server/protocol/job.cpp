@@ -31,17 +31,22 @@ double logprobs_in_reply(const Request& request, int max_model_len) {
          (prompt * per_position(params.prompt_logprobs) + output * per_position(params.logprobs));
 }
 
-double expanded_bytes(const Request& request) {
+// Images, biases and stop lists are copied for each prompt or sample that shares them.
+int64_t expanded_bytes(const Request& request) {
   constexpr size_t kMapNodeBytes = 48;
   const SamplingParams& params = request.params;
   size_t per_sample = params.logit_bias.size() * kMapNodeBytes;
   per_sample += (params.stop_token_ids.size() + params.logprob_token_ids.size()) * sizeof(TokenId);
   for (const std::string& stop : params.stop) per_sample += sizeof(std::string) + stop.size();
-  size_t per_prompt = request.cache_salt.size();
+  size_t per_prompt = 2 * sizeof(Query) + request.cache_salt.size();
+  if (const auto* tokens = std::get_if<std::vector<TokenId>>(&request.prompt))
+    per_prompt += tokens->size() * sizeof(TokenId);
+  if (const auto* chat = std::get_if<Chat>(&request.prompt))
+    per_prompt += chat->messages_json.size() + chat->variables_json.size();
   for (const Image& image : request.images) {
     per_prompt += sizeof image + std::get<ImageReference>(image).text.size();
   }
-  return static_cast<double>(per_prompt + per_sample * params.n);
+  return static_cast<int64_t>(per_prompt + per_sample * params.n);
 }
 
 }  // namespace
@@ -93,12 +98,8 @@ void Job::add(Query query, const Catalog& catalog) {
         "the reply could hold more than the limit of {} log-probabilities; lower max_tokens or n",
         Limits::kLogprobsPerReply);
   }
-  expanded_bytes_ += expanded_bytes(query.request);
-  if (expanded_bytes_ > Limits::kExpandedBytes) {
-    fail<InvalidArgument>(
-        "the images, biases and stop lists of all samples take more than the limit of {} MiB",
-        Limits::kExpandedBytes >> 20);
-  }
+  bytes_ += expanded_bytes(query.request);
+  catalog.require_memory(bytes_);
   query.request.inline_images_only = true;
   queries_.push_back(std::move(query));
 }

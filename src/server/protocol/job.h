@@ -25,6 +25,8 @@ struct Catalog {
   /// Engine::default_params().
   std::function<SamplingParams(bool is_chat, SamplingParams)> default_params =
       [](bool /*is_chat*/, SamplingParams params) { return params; };
+  /// Hears how much memory the job has taken so far, and may throw.
+  std::function<void(int64_t bytes)> require_memory = [](int64_t) {};
 
   /// The adapter that a model's name stands for, or "" for the base model. Throws HttpError.
   std::string adapter_of(const std::optional<std::string>& model) const;
@@ -53,6 +55,7 @@ class Job {
   std::vector<Query>& queries() { return queries_; }
   const std::vector<Query>& queries() const { return queries_; }
   int64_t samples() const { return samples_; }
+  int64_t bytes() const { return bytes_; }
 
   bool stream = false;
 
@@ -60,7 +63,7 @@ class Job {
   std::vector<Query> queries_;
   int64_t samples_ = 0;
   double logprobs_ = 0;
-  double expanded_bytes_ = 0;
+  int64_t bytes_ = 0;
 };
 
 /// A text or a list of ids, or a list of either.

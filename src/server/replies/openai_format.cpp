@@ -1,8 +1,5 @@
 #include "server/replies/openai_format.h"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <ctime>
 #include <map>
 
@@ -22,10 +19,16 @@ Json usage_json(const Usage& usage) {
 }
 
 // Each choice is printed at once: a tree of them all would take several times the text's memory.
-std::string with_choices(const Json& envelope, const std::vector<std::string>& choices) {
+std::string before_choices(const Json& envelope) {
   std::string text = envelope.dump();
   text.pop_back();
-  return fmt::format("{},\"choices\":[{}]}}", text, fmt::join(choices, ","));
+  return text + ",\"choices\":[";
+}
+
+constexpr const char* kAfterChoices = "]}";
+
+std::string with_choices(const Json& envelope, const std::string& choices) {
+  return before_choices(envelope) + choices + kAfterChoices;
 }
 
 /// A whole reply is made as a stream of one piece would be, so that the two cannot differ.
@@ -34,19 +37,13 @@ class OpenAiFormat final : public ReplyFormat {
   OpenAiFormat(OpenAiStyle style, const TokenNames& names)
       : style_(std::move(style)), names_(names), logprobs_(names, style_.tokens_as_ids) {}
 
-  std::string whole(std::vector<News> all, const Usage& usage) override {
-    std::vector<std::string> choices;
-    for (News& news : all) {
-      keep_prompt(news);
-      for (const CompletionOutput& sample : news.output.outputs) {
-        choices.push_back(choice(news.query, sample, /*is_stream=*/false).dump());
-      }
-    }
-    Json reply = envelope(/*is_stream=*/false, usage.weight_version);
-    reply.set("usage", usage_json(usage));
-    if (style_.is_chat) add_prompt(0, reply);
-    return with_choices(reply, choices);
+  std::string whole_part(News news, const Usage& usage) override {
+    keep_prompt(news);
+    const std::string before = text_offsets_.empty() ? whole_start(usage) : ",";
+    return before + choice(news.query, news.output.outputs.front(), /*is_stream=*/false).dump();
   }
+
+  std::string whole_end() const override { return kAfterChoices; }
 
   std::vector<std::string> events(News news) override {
     keep_prompt(news);
@@ -54,7 +51,7 @@ class OpenAiFormat final : public ReplyFormat {
     for (const CompletionOutput& sample : news.output.outputs) {
       Json chunk = envelope(/*is_stream=*/true, sample.weight_version);
       if (style_.is_chat && text_offsets_.empty()) add_prompt(0, chunk);
-      events.push_back(with_choices(chunk, {choice(news.query, sample, true).dump()}));
+      events.push_back(with_choices(chunk, choice(news.query, sample, true).dump()));
     }
     return events;
   }
@@ -63,7 +60,15 @@ class OpenAiFormat final : public ReplyFormat {
     if (!style_.include_usage) return {};
     Json chunk = envelope(/*is_stream=*/true, usage.weight_version);
     chunk.set("usage", usage_json(usage));
-    return {with_choices(chunk, {})};
+    return {with_choices(chunk, "")};
+  }
+
+  bool repeats_samples() const override { return false; }
+
+  int64_t bytes() const override {
+    int64_t sum = 0;
+    for (const auto& text : style_.echoed_texts) sum += text ? std::ssize(*text) : 0;
+    return sum;
   }
 
  private:
@@ -71,6 +76,13 @@ class OpenAiFormat final : public ReplyFormat {
     std::vector<TokenId> tokens;
     std::vector<PositionLogprobs> logprobs;
   };
+
+  std::string whole_start(const Usage& usage) {
+    Json reply = envelope(/*is_stream=*/false, usage.weight_version);
+    reply.set("usage", usage_json(usage));
+    if (style_.is_chat) add_prompt(0, reply);
+    return before_choices(reply);
+  }
 
   // It comes once, and each of its samples may need it later.
   void keep_prompt(News& news) {

@@ -23,14 +23,22 @@ struct News {
   double seconds = 0;  ///< From the request's arrival to the latest of it.
 };
 
-/// Turns one request's outputs into JSON: all at once, or as the events of a stream.
+/// Turns one request's outputs into JSON: one value, or the events of a stream.
 class ReplyFormat {
  public:
   virtual ~ReplyFormat() = default;
 
-  virtual std::string whole(std::vector<News> all, const Usage& usage) = 0;
+  /// The value's text, in order. The news has one whole sample, and a query's first has its prompt.
+  virtual std::string whole_part(News news, const Usage& usage) = 0;
+  virtual std::string whole_end() const = 0;
+
   virtual std::vector<std::string> events(News news) = 0;
   virtual std::vector<std::string> last_events(const Usage& usage) = 0;
+  /// Whether each event has all of its sample so far, which the format then keeps.
+  virtual bool repeats_samples() const = 0;
+
+  /// What it keeps of the request.
+  virtual int64_t bytes() const = 0;
 };
 
 }  // namespace lockstep::server

@@ -1,8 +1,5 @@
 #include "server/replies/sglang_format.h"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <algorithm>
 
 #include "server/replies/sglang_reply.h"
@@ -23,16 +20,17 @@ class SglangFormat final : public ReplyFormat {
     }
   }
 
-  std::string whole(std::vector<News> all, const Usage& /*usage*/) override {
-    std::vector<std::string> replies;
-    for (const News& news : all) {
-      for (const CompletionOutput& sample : news.output.outputs) {
-        replies.push_back(
-            sglang_reply(items_[news.query], news.output, sample, news.seconds).dump());
-      }
-    }
-    return is_list_ ? fmt::format("[{}]", fmt::join(replies, ",")) : replies.front();
+  std::string whole_part(News news, const Usage& /*usage*/) override {
+    const CompletionOutput sample = std::move(news.output.outputs.front());
+    news.output.outputs.clear();
+    const size_t query = news.query;
+    if (sample.index == 0) so_far_[query] = std::move(news);
+    const char* before = query > 0 || sample.index > 0 ? "," : is_list_ ? "[" : "";
+    const News& all = so_far_[query];
+    return before + sglang_reply(items_[query], all.output, sample, all.seconds).dump();
   }
+
+  std::string whole_end() const override { return is_list_ ? "]" : ""; }
 
   std::vector<std::string> events(News news) override {
     std::vector<int> changed(news.output.outputs.size());
@@ -52,6 +50,10 @@ class SglangFormat final : public ReplyFormat {
   }
 
   std::vector<std::string> last_events(const Usage& /*usage*/) override { return {}; }
+  bool repeats_samples() const override { return true; }
+  int64_t bytes() const override {
+    return std::ssize(items_) * int64_t{sizeof(News) + sizeof(SglangItem)};
+  }
 
  private:
   const std::vector<SglangItem> items_;
