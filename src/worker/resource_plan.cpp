@@ -143,6 +143,11 @@ int64_t blocks_that_fit(const EnginePlan& plan, double share) {
   return blocks;
 }
 
+// Free memory comes and goes, and the advice should still hold at the next start.
+int64_t advisable_tokens(int64_t fitting_blocks) {
+  return (fitting_blocks - fitting_blocks / 20) * kBlockTokens;
+}
+
 // What the cache has if gpu_memory_utilization leaves room for it.
 int64_t wanted_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
                          const PlatformTraits& traits) {
@@ -151,8 +156,8 @@ int64_t wanted_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
     if (*options.kv_cache_tokens <= fitting * kBlockTokens)
       return ceil_div(*options.kv_cache_tokens, kBlockTokens);
     fail<ModelError>(
-        "a KV cache of {} tokens does not fit in memory; kv_cache_tokens can be {} at most",
-        *options.kv_cache_tokens, fitting * kBlockTokens);
+        "a KV cache of {} tokens does not fit in memory; set kv_cache_tokens to {} at most",
+        *options.kv_cache_tokens, advisable_tokens(fitting));
   }
   if (traits.commits_at_start) {
     const std::optional<double> share = options.gpu_memory_utilization;
@@ -163,7 +168,7 @@ int64_t wanted_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
   const int64_t longest = ceil_div(plan.max_model_len, kBlockTokens);
   if (longest > fitting) {
     fail<ModelError>("the KV of {} tokens does not fit in memory; set max_model_len to {} at most",
-                     plan.max_model_len, fitting * kBlockTokens);
+                     plan.max_model_len, advisable_tokens(fitting));
   }
   const bool fills_share = traits.commits_at_start || options.gpu_memory_utilization;
   const int64_t usual = fills_share ? fitting : fitting / kDefaultKvDivisor;

@@ -1,9 +1,10 @@
-"""Whatever a message tells the user to pass, set, install or run exists."""
+"""Whatever a message tells the user to pass, set, install or run exists, and helps."""
 
 import ast
 import re
 
 from support.cli import lockstep
+from support.mock_cuda import MOCK_GPU
 from support.paths import ROOT
 
 CPP_STRING = r'"((?:[^"\\\n]|\\.)*)"'
@@ -58,3 +59,13 @@ def test_packages():
 def test_scripts_and_pages():
     paths = named(r"\b(?:scripts|docs|examples)/[\w./-]*\w")
     assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_advised_cache_still_fits_when_a_little_memory_has_gone(model):
+    def info(tokens, memory, status):
+        env = MOCK_GPU | {"LOCKSTEP_MOCK_GPU_BYTES": str(memory)}
+        flags = ["-m", model, "--platform", "cuda", "--kv-cache-tokens", tokens]
+        return lockstep("info", *flags, env=env, status=status)
+
+    refusal = info(10**10, 4000 << 20, status=2).stderr
+    info(re.search(r"set kv_cache_tokens to (\d+)", refusal)[1], 3950 << 20, status=0)
