@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import select
 import signal
 import socket
@@ -67,7 +68,8 @@ def test_an_input_that_changes_fails_the_job(model, change, status, cause):
         ("--trace pipe", "not a regular file"),
         ("--trace model/config.json", "is not a trace"),
         ("--stats model/config.json", "is not a job's statistics"),
-        ("-o model/config.json --overwrite", "both a file of the model and the output"),
+        # Where files can be leased, the loader is the first to see that the job has opened it.
+        ("-o model/config.json --overwrite", "config.json (cannot be both|was open for writing)"),
         ("-o cat.png --overwrite", "only text files"),
         ("-o notes", "is not a job's side file"),
         ("-o piped", "not a regular file"),
@@ -85,7 +87,7 @@ def test_no_written_file_replaces_another(model_copy, flags, cause):
     os.mkfifo("piped.resume")
     before = contents()
     job = ["generate", "-m", model_copy, "-i", "in.jsonl", *flags.split()]
-    assert cause in lockstep(*job, status=2).stderr
+    assert re.search(cause, lockstep(*job, status=2).stderr)
     assert contents() == before
 
 

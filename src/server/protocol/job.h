@@ -24,7 +24,7 @@ struct Catalog {
   std::function<std::vector<TokenId>(std::string_view text, bool add_special_tokens)> tokenize;
   /// Engine::default_params().
   std::function<SamplingParams(bool is_chat, SamplingParams)> default_params =
-      [](bool /*is_chat*/, SamplingParams params) { return params; };
+      [](bool /*is_chat*/, const SamplingParams& params) { return params; };
   /// Hears how much memory the job has taken so far, and may throw.
   std::function<void(int64_t bytes)> require_memory = [](int64_t) {};
 
