@@ -269,7 +269,7 @@ std::optional<std::string> named_weights_file(const fs::path& folder) {
   return reading(folder / kConfigFile, [&]() -> std::optional<std::string> {
     const Json& named = config["transformers_weights"];
     if (named.is_null()) return std::nullopt;
-    const std::string file = named.is_string() ? named.as_string() : "";
+    std::string file = named.is_string() ? named.as_string() : "";
     if (stays_in_folder(file) && (file.ends_with(".safetensors") || is_shard_index(file)))
       return file;
     fail<InvalidArgument>(

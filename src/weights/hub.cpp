@@ -89,7 +89,7 @@ using Obtain = std::function<bool(const std::string&)>;
 
 std::optional<std::string> gather_weights(const fs::path& snapshot, const Obtain& obtain) {
   obtain(kAdapterConfigFile);  // Or the model would be served without it.
-  const std::optional<std::string> named = named_weights_file(snapshot);
+  std::optional<std::string> named = named_weights_file(snapshot);
   if (named && !obtain(*named)) return named;
   if (named && !is_shard_index(*named)) return std::nullopt;
 

@@ -81,6 +81,14 @@ TEST_P(ControlTest, ABadBatchLeavesTheOldVersionServing) {
   EXPECT_EQ(engine.weight_version(), 0);
 }
 
+TEST_P(ControlTest, KnowsWhetherItsFilesAreStillThoseThatItRead) {
+  const Engine engine(options());
+  EXPECT_THAT(engine.model_files(), testing::ElementsAre("config.json"));
+  engine.check_model_files();
+  std::ofstream(options().model + "/config.json") << kConfig;
+  EXPECT_ERROR(engine.check_model_files(), ModelError, "config.json changed");
+}
+
 TEST_P(ControlTest, AfterAHalfDoneStreamEveryTensorMustComeAgain) {
   Engine engine(options(2));
   OutputStream kept = engine.submit(endless_stream());
