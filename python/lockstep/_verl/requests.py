@@ -57,6 +57,7 @@ def parse(engine: _core.Engine, **arguments: Any) -> tuple[list[Query], bool]:
             logits_processor=processors.resolve(objects.find(prompt.processor), custom_params),
             processor_argument=custom_params,
             lora=prompt.lora,
+            lora_source=prompt.lora_source,
         )
         return Query(request, prompt)
 

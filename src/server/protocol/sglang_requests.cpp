@@ -83,14 +83,17 @@ std::vector<const Json*> list_images(const Json& given) {
 }
 
 // By an adapter's name, or by the path that it was loaded from. Nothing is opened.
-std::string adapter_name(const Json& lora_path, const Catalog& catalog) {
-  if (lora_path.is_null() || lora_path == Json("")) return "";
-  for (const auto label : {&AdapterInfo::name, &AdapterInfo::source}) {
-    const auto found = std::ranges::find(catalog.adapters, lora_path.as_string(), label);
-    if (found != catalog.adapters.end()) return found->name;
-  }
-  return lora_path.as_string();
+void choose_adapter(const std::string& lora_path, const Catalog& catalog, Request& request) {
+  request.lora = lora_path;
+  if (lora_path.empty() || std::ranges::count(catalog.adapters, lora_path, &AdapterInfo::name) > 0)
+    return;
+  const auto found = std::ranges::find(catalog.adapters, lora_path, &AdapterInfo::source);
+  if (found == catalog.adapters.end()) return;
+  request.lora = found->name;
+  request.lora_source = lora_path;
 }
+
+std::string text_or_empty(const Json& value) { return value.is_null() ? "" : value.as_string(); }
 
 /// Reads each field once, however many prompts share it.
 class Columns {
@@ -112,10 +115,8 @@ class Columns {
         top(integers("top_logprobs_num", 0)),
         listed(token_lists("token_ids_logprob")),
         images(image_lists("image_data", prompts.is_batch)),
-        lora(plain<std::string>("lora_path",
-                                [&](const Json& value) { return adapter_name(value, catalog); })),
-        id(plain<std::string>(
-            "rid", [](const Json& value) { return value.is_null() ? "" : value.as_string(); })) {}
+        lora(plain<std::string>("lora_path", text_or_empty)),
+        id(plain<std::string>("rid", text_or_empty)) {}
 
  private:
   template <typename T, typename Read>
@@ -200,7 +201,8 @@ SglangItem describe_replies(const std::string& id, const SamplingParams& params)
 
 SglangPrompt read_item(const Json& given, const char* key, const Columns& columns, size_t i,
                        const Catalog& catalog) {
-  Request request{.params = columns.params[i], .lora = columns.lora[i]};
+  Request request{.params = columns.params[i]};
+  choose_adapter(columns.lora[i], catalog, request);
   request.params.logprobs_mode = catalog.sglang_logprobs_mode;
   std::string refusal;
   try {

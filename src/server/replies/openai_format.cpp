@@ -154,6 +154,8 @@ class OpenAiFormat final : public ReplyFormat {
     if (!style_.return_token_ids) return;
     choice.set("token_ids", sample.token_ids);
     choice.set("token_weight_versions", sample.token_weight_versions);
+    if (sample.adapter_version != 0)
+      choice.set("token_adapter_versions", sample.token_adapter_versions);
   }
 
   const OpenAiStyle style_;

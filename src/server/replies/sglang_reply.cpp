@@ -46,6 +46,10 @@ void add_logprobs(std::string_view side, const SglangItem& item,
     meta_info.set(fmt::format("{}_token_ids_logprobs", side), std::move(listed));
 }
 
+void add_if_mixed(const char* key, const std::vector<int64_t>& versions, Json& meta_info) {
+  if (!versions.empty() && versions.front() != versions.back()) meta_info.set(key, versions);
+}
+
 }  // namespace
 
 Json sglang_reply(const SglangItem& item, const RequestOutput& output,
@@ -59,9 +63,8 @@ Json sglang_reply(const SglangItem& item, const RequestOutput& output,
                                 {"e2e_latency", seconds},
                                 {"weight_version", sample.weight_version}};
   if (sample.adapter_version != 0) meta_info.set("adapter_version", sample.adapter_version);
-  const std::vector<int64_t>& versions = sample.token_weight_versions;
-  if (!versions.empty() && versions.front() != versions.back())
-    meta_info.set("token_weight_versions", versions);
+  add_if_mixed("token_weight_versions", sample.token_weight_versions, meta_info);
+  add_if_mixed("token_adapter_versions", sample.token_adapter_versions, meta_info);
   if (item.input_logprobs) {
     const size_t last = std::max<size_t>(prompt.size(), 1) - 1;
     const size_t start = item.logprob_start < 0 ? last : std::min<size_t>(item.logprob_start, last);
