@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -32,6 +33,7 @@ struct AdapterInfo {
   std::string folder;   ///< Where that was read, also for a hub name.
   int64_t max_rank = 0;
   int64_t parameters = 0;
+  std::set<std::string> files;  ///< Those in `folder` that its outputs depend on.
 
   bool operator==(const AdapterInfo&) const = default;
 };

@@ -105,7 +105,8 @@ class LOCKSTEP_API Engine {
   std::string detokenize(std::span<const TokenId> tokens, bool skip_special_tokens = true) const;
   /// What the token adds in the middle of a text. It may begin or end within a character.
   std::string token_bytes(TokenId token) const;
-  std::string apply_chat_template(const Chat& chat) const;
+  /// As for a request that names the adapter `lora`, which may have a template of its own.
+  std::string apply_chat_template(const Chat& chat, const std::string& lora = "") const;
   TokenizerInfo tokenizer_info() const;
 
   /// One transaction, checked whole before the first write; see WeightUpdate. Returns the version.
@@ -157,7 +158,8 @@ class LOCKSTEP_API Engine {
   const EnginePlan& plan() const;
   /// The configs, tokenizer files and weights in plan().model_path that the engine started from.
   std::vector<std::string> model_files() const;
-  /// Throws ModelError if one of those is no longer as it was when the engine read it.
+  /// Throws ModelError if one of those, or of the adapters' files, is no longer as it was when the
+  /// engine read it.
   void check_model_files() const;
   /// The one in the options, or the one that was drawn.
   int64_t seed() const;

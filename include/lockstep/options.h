@@ -51,8 +51,8 @@ struct Rendezvous {
 };
 
 /// See docs/cli.md, where most are flags. Of these only model, revision, dtype, quantization,
-/// load_format, seed, logprobs_mode, generation_config, max_model_len, lora_modules, platform and
-/// those for chats and images can change an output.
+/// load_format, seed, logprobs_mode, generation_config, follow_saved_tokenizers, max_model_len,
+/// lora_modules, platform and those for chats and images can change an output.
 struct EngineOptions {
   std::string model = "HuggingFaceTB/SmolLM2-135M-Instruct";  ///< A folder or a hub name.
   std::string revision = "main";  ///< Of a hub name: a branch, a tag or a commit.
@@ -65,6 +65,9 @@ struct EngineOptions {
   std::optional<int64_t> seed_stream;
   LogprobsMode logprobs_mode = LogprobsMode::kRaw;
   GenerationConfig generation_config = GenerationConfig::kAuto;  ///< See default_params().
+  /// Samples also end at the tokenizer's eos_token, and an adapter's requests follow the tokenizer
+  /// that was saved beside it. `--resume` turns it off for a job that was begun without.
+  bool follow_saved_tokenizers = true;
 
   int tensor_parallel_size = 1;
   int data_parallel_size = 1;

@@ -286,7 +286,10 @@ void bind_generation(nb::class_<OwnedEngine>& engine) {
       "tokens"_a, "skip_special_tokens"_a = true);
   engine.def(
       "apply_chat_template",
-      [](Self self, const Chat& chat) { return self->apply_chat_template(chat); }, "chat"_a);
+      [](Self self, const Chat& chat, const std::string& lora) {
+        return without_gil([&] { return self->apply_chat_template(chat, lora); });
+      },
+      "chat"_a, "lora"_a = "");
 }
 
 void bind_weights(nb::class_<OwnedEngine>& engine) {

@@ -114,10 +114,11 @@ class AdapterCache:
         if capacity is not None and not (isinstance(capacity, int) and capacity > 0):
             raise _core.InvalidArgument(f"max_cpu_loras cannot be {capacity!r}")
         self._capacity = capacity
-        self._admission = threading.Lock()  # Held by one call while it loads what it needs.
+        self._loading = threading.Lock()
         self._loaded: dict[str, tuple[int, str]] = {}  # In the order of their last use.
+        self._changed = threading.Condition()  # Of the next two.
         self._users: Counter[str] = Counter()
-        self._users_changed = threading.Condition()
+        self._queue: dict[object, Counter[str]] = {}  # The calls that are not users yet, in order.
 
     @contextlib.contextmanager
     def serving(
@@ -132,38 +133,60 @@ class AdapterCache:
             return
         # Before any lock, which a forked child or a thread with an open update would never get.
         engine.check_serving()
+        wanted = _to_load(requests)
         with contextlib.ExitStack() as stack:
-            with self._admission:
-                for request in _to_load(requests):
-                    self._load(engine, request)
-                stack.enter_context(self._using(names))
-                self._evict(engine)
+            with self._first_in_queue(names):
+                stale = {one.lora_name for one in wanted if self._is_stale(engine, one)}
+                with self._changed:
+                    self._changed.wait_for(lambda: stale.isdisjoint(self._users))
+                with self._loading:
+                    for request in wanted:
+                        self._load(engine, request)
+                    stack.enter_context(self._using(names))
+                    self._evict(engine)
             yield choices
 
     @contextlib.contextmanager
+    def _first_in_queue(self, names: Counter[str]) -> Iterator[None]:
+        """Among the calls that share a name. Or new users could keep a replacement out for ever."""
+        ticket = object()
+
+        def is_first() -> bool:
+            return next(call for call, its in self._queue.items() if its & names) is ticket
+
+        try:
+            with self._changed:
+                self._queue[ticket] = names
+                self._changed.wait_for(is_first)
+            yield
+        finally:
+            with self._changed:
+                self._queue.pop(ticket, None)
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
     def _using(self, names: Counter[str]) -> Iterator[None]:
-        with self._users_changed:
+        with self._changed:
             self._users += names
         try:
             yield
         finally:
-            with self._users_changed:
+            with self._changed:
                 self._users -= names
-                self._users_changed.notify_all()
+                self._changed.notify_all()
+
+    def _is_stale(self, engine: _core.Engine, request: LoRARequest) -> bool:
+        identity, loaded = _identity(request), self._loaded.get(request.lora_name)
+        source = engine.adapters().get(request.lora_name, {}).get("source")
+        if loaded is None:
+            return request.load_inplace or source != identity[1]
+        # A trainer's tensors, which have no source, take the place of the folder's.
+        return request.load_inplace or loaded != identity or source not in (identity[1], "")
 
     def _load(self, engine: _core.Engine, request: LoRARequest) -> None:
         name, identity = request.lora_name, _identity(request)
-        path = identity[1]
-        source = engine.adapters().get(name, {}).get("source")
-        if name in self._loaded:
-            # A trainer's tensors, which have no source, take the place of the folder's.
-            is_current = self._loaded[name] == identity and source in (path, "")
-        else:
-            is_current = source == path
-        if request.load_inplace or not is_current:
-            with self._users_changed:
-                self._users_changed.wait_for(lambda: name not in self._users)
-            engine.load_adapter(name, path)
+        if self._is_stale(engine, request):
+            engine.load_adapter(name, identity[1])
         self._loaded.pop(name, None)
         self._loaded[name] = identity
 

@@ -62,7 +62,6 @@ def _conversations(messages: Any) -> list[Any]:
 
 
 def parse_chats(
-    engine: _core.Engine,
     messages: Any,
     variables: Mapping[str, Any],
     add_generation_prompt: bool,
@@ -75,8 +74,13 @@ def parse_chats(
         images: list[_images.AnyImage] = []
         plain = [_json_message(message, images) for message in conversation]
         chat = _core.Chat(_to_json(plain), variables_json, add_generation_prompt, chat_template)
-        text = None
-        with contextlib.suppress(_core.InvalidArgument):  # Its request will fail for that cause.
-            text = engine.apply_chat_template(chat)
-        prompts.append(ParsedPrompt(text, chat, images))
+        prompts.append(ParsedPrompt(None, chat, images))
     return prompts
+
+
+def prompt_text(engine: _core.Engine, prompt: ParsedPrompt, lora: str) -> str | None:
+    """A chat's depends on its adapter, which may have a template of its own."""
+    if isinstance(prompt.content, _core.Chat):
+        with contextlib.suppress(_core.InvalidArgument):  # Its request will fail for that cause.
+            return engine.apply_chat_template(prompt.content, lora)
+    return prompt.text

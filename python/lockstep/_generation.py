@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lockstep import _adapters, _arrays, _batch, _core, outputs, sampling_params
+from lockstep import _adapters, _arrays, _batch, _chats, _core, outputs, sampling_params
 from lockstep.inputs import ParsedPrompt
 from lockstep.sampling_params import SamplingParams
 
@@ -86,8 +86,9 @@ def generate(
     each = _one_for_each(params, len(prompts))
     max_model_len = engine.plan()["max_model_len"]
     errors: list[Exception] = []
-    requests = []
+    requests, texts = [], []
     for prompt, own, adapter in zip(prompts, each, adapters, strict=True):
+        texts.append(_chats.prompt_text(engine, prompt, adapter.name))
         converted = sampling_params.to_core(own, max_model_len)
         functions = own.logits_processors
         processor = _logits_processor(functions, errors) if functions else None
@@ -114,8 +115,8 @@ def generate(
 
     text_of = _token_texts(engine)
     return [
-        outputs.failed(prompt.text, result.cause)
+        outputs.failed(text, result.cause)
         if isinstance(result, _batch.Failure)
-        else outputs.from_core(result, prompt.text, own, text_of)
-        for result, prompt, own in zip(results, prompts, each, strict=True)
+        else outputs.from_core(result, text, own, text_of)
+        for result, text, own in zip(results, texts, each, strict=True)
     ]

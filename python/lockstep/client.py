@@ -153,7 +153,7 @@ class Client:
 
     def _post(self, path: str, /, **fields: Any) -> Any:
         try:
-            body = json.dumps(fields, default=_to_json, allow_nan=False).encode()
+            body = json.dumps(fields, default=_to_json).encode()
         except (TypeError, ValueError) as error:
             raise _core.InvalidArgument(f"the arguments must be JSON: {error}") from None
         return self._call("POST", path, body, {"Content-Type": "application/json"})

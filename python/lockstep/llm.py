@@ -65,7 +65,7 @@ class LLM:
         With `return_errors`, a request that fails has its cause in `error`, and the others go on.
         """
         return self._generate(
-            lambda _: inputs.parse_prompts(prompts),
+            lambda: inputs.parse_prompts(prompts),
             sampling_params,
             use_tqdm,
             lora_request,
@@ -91,21 +91,21 @@ class LLM:
             variables["tools"] = tools
         template = os.fspath(chat_template or "")
 
-        def render(engine: _core.Engine) -> list[inputs.ParsedPrompt]:
-            return _chats.parse_chats(engine, messages, variables, add_generation_prompt, template)
+        def parse() -> list[inputs.ParsedPrompt]:
+            return _chats.parse_chats(messages, variables, add_generation_prompt, template)
 
-        return self._generate(render, sampling_params, use_tqdm, lora_request, return_errors)
+        return self._generate(parse, sampling_params, use_tqdm, lora_request, return_errors)
 
     def _generate(
         self,
-        parse: Callable[[_core.Engine], list[inputs.ParsedPrompt]],
+        parse: Callable[[], list[inputs.ParsedPrompt]],
         params: _generation.Params,
         use_tqdm: _generation.UseTqdm,
         lora_request: _adapters.LoRARequests,
         return_errors: bool,
     ) -> list[RequestOutput]:
         def run(engine: _core.Engine) -> list[RequestOutput]:
-            prompts = parse(engine)
+            prompts = parse()
             with self._adapters.serving(engine, lora_request, len(prompts)) as loras:
                 return _generation.generate(engine, prompts, params, loras, use_tqdm, return_errors)
 

@@ -187,6 +187,7 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
   if (resumed != nullptr) {
     check_same_job(*resumed, manifest, *options.output);
     engine_options.seed = resumed->at("seed").as_int();
+    engine_options.follow_saved_tokenizers = follows_saved_tokenizers(*resumed);
     if (!engine_options.max_model_len)
       engine_options.max_model_len = static_cast<int>(resumed->at("max_model_len").as_int());
   }

@@ -22,6 +22,7 @@ namespace fs = std::filesystem;
 constexpr int kFormatVersion = 1;
 constexpr const char* kModelFiles = "model_files";
 constexpr const char* kAdapters = "adapters";
+constexpr const char* kTokenizerEos = "tokenizer_eos_id";
 constexpr const char* kGenerationPrompt = "add_generation_prompt";
 
 // Null for a file that the model does not have.
@@ -53,24 +54,19 @@ Json hash_files(const fs::path& folder, const std::set<std::string>& names) {
 // Contents, not the name: a trainer saves each checkpoint over the last, and folders get moved.
 Json hash_model(const Engine& engine) {
   const std::vector<std::string> names = engine.model_files();
-  Json hashes = hash_files(engine.plan().model_path, {names.begin(), names.end()});
-  engine.check_model_files();  // Or these would be of other files than the engine has read.
-  return hashes;
+  return hash_files(engine.plan().model_path, {names.begin(), names.end()});
 }
 
 Json hash_adapters(const Engine& engine) {
   Json::Object hashes;
   for (const AdapterInfo& adapter : engine.adapters()) {
-    hashes.emplace_back(adapter.name, hash_files(adapter.folder, {"adapter_config.json",
-                                                                  "adapter_model.safetensors"}));
+    hashes.emplace_back(adapter.name, hash_files(adapter.folder, adapter.files));
   }
   return hashes;
 }
 
 std::string describe_change(const std::string& key, const Json& before, const Json& now) {
   if (key == "input") return "the input has other rows";
-  if (key == "tokenizer_eos_id" && before.is_null())
-    return "the tokenizer's eos_token ends samples now, and did not in the rows that are done";
   if ((key != kModelFiles && key != kAdapters) || !before.is_object()) {
     return fmt::format("{} was {} and is now {}", key, before.excerpt(), now.excerpt());
   }
@@ -137,13 +133,18 @@ void describe_engine(const Engine& engine, const RowDefaults& defaults, Json& ma
   manifest.set("kv_cache_tokens", refuses_rows ? Json(plan.kv_cache_tokens) : Json());
   manifest.set("model_sampling", describe_model_sampling(defaults, /*is_chat=*/false));
   manifest.set("model_chat_sampling", describe_model_sampling(defaults, /*is_chat=*/true));
-  manifest.set("tokenizer_eos_id", plan.tokenizer_eos_id ? Json(*plan.tokenizer_eos_id) : Json());
+  manifest.set(kTokenizerEos, plan.tokenizer_eos_id ? Json(*plan.tokenizer_eos_id) : Json());
   manifest.set(kModelFiles, hash_model(engine));
   manifest.set(kAdapters, hash_adapters(engine));
+  engine.check_model_files();  // Or these would be of other files than the engine has read.
 }
 
 bool rows_set_generation_prompt(const Json& recorded) {
   return recorded.find(kGenerationPrompt) != nullptr;
+}
+
+bool follows_saved_tokenizers(const Json& recorded) {
+  return recorded.find(kTokenizerEos) != nullptr;
 }
 
 Json bring_up_to_date(Json recorded, const Json& current, const Engine& engine,

@@ -22,6 +22,9 @@ void describe_engine(const Engine& engine, const RowDefaults& defaults, Json& ma
 /// False for a job of version 0.1.0, to which a row's add_generation_prompt was data.
 bool rows_set_generation_prompt(const Json& recorded);
 
+/// False for a job of version 0.1.0 too. See EngineOptions::follow_saved_tokenizers.
+bool follows_saved_tokenizers(const Json& recorded);
+
 /// Adds to a manifest of version 0.1.0 what that version read but did not record. Throws
 /// InvalidArgument if it computed something else with this model. Later manifests stay as they are.
 Json bring_up_to_date(Json recorded, const Json& current, const Engine& engine,

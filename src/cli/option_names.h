@@ -35,8 +35,10 @@ inline constexpr Named<GenerationConfig> kGenerationConfigs[] = {
     {"vllm", GenerationConfig::kNeutral}};
 
 inline constexpr Named<InputFormat> kInputFormats[] = {
-    {"auto", InputFormat::kAuto}, {"jsonl", InputFormat::kJsonl}, {"json", InputFormat::kJson},
-    {"csv", InputFormat::kCsv},   {"tsv", InputFormat::kTsv},     {"text", InputFormat::kText}};
+    {"auto", InputFormat::kAuto}, {"jsonl", InputFormat::kJsonl},
+    {"json", InputFormat::kJson}, {"csv", InputFormat::kCsv},
+    {"tsv", InputFormat::kTsv},   {"unquoted-tsv", InputFormat::kUnquotedTsv},
+    {"text", InputFormat::kText}};
 
 template <typename Enum, size_t kCount>
 std::string_view name_of(Enum value, const Named<Enum> (&names)[kCount]) {

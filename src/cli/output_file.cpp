@@ -134,6 +134,8 @@ void OutputFile::lock() const {
 void OutputFile::check_overwritable() const {
   std::string head(64, ' ');
   read_at(file_.get(), 0, std::as_writable_bytes(std::span(head)), path_);
+  // Beside a job's rows it is a side file, however damaged.
+  if (head[0] != '{') kSideFile.check_replaceable(side_path_);
   if (head[0] == '{' || head[0] == '\0' || head.find('\0') == std::string::npos) return;
   fail<InvalidArgument>("--overwrite replaces only text files, and {} is none", path_);
 }

@@ -1,5 +1,6 @@
 lockstep_module(engine
   SOURCES
+    adapter_files.cpp
     digest.cpp
     dispatcher.cpp
     driver.cpp

@@ -88,6 +88,13 @@ worker::Status Dispatcher::status() const {
   return status_;
 }
 
+std::shared_ptr<const worker::AdapterOrigin> Dispatcher::origin_of(
+    const std::string& adapter) const {
+  const Lock lock(mutex_);
+  const auto found = status_.adapters.find(adapter);
+  return found != status_.adapters.end() ? found->second.origin : nullptr;
+}
+
 void Dispatcher::check_health() const {
   const Lock lock(mutex_);
   if (end_) throw EngineError(*end_);

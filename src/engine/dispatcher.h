@@ -22,6 +22,8 @@ class Dispatcher {
   void abort(RequestId id);
   EngineStats stats() const;
   worker::Status status() const;
+  /// Null unless that adapter is loaded, from a folder.
+  std::shared_ptr<const worker::AdapterOrigin> origin_of(const std::string& adapter) const;
   /// Throws EngineError once the engine has ended.
   void check_health() const;
   void check_serving() const;

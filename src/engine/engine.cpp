@@ -58,8 +58,9 @@ EngineOptions resolve_for_job(const EngineOptions& options) {
 
 }  // namespace
 
-Engine::Impl::Impl(const EngineOptions& options)
-    : model(std::async(std::launch::async, [options] { return engine::ServedModel(options); })),
+Engine::Impl::Impl(EngineOptions resolved)
+    : options(std::move(resolved)),
+      model(std::async(std::launch::async, [this] { return engine::ServedModel(options); })),
       driver(options, [loading = model] { return loading.get().tokenizer(); }),
       intake(options, driver.plan(), model.get().tokenizer()),
       model_sampling(options.model, options.generation_config),
@@ -68,6 +69,11 @@ Engine::Impl::Impl(const EngineOptions& options)
   model.get().check_files_unchanged();
   if (options.load_format != LoadFormat::kDummy) commit = {0, weights::commit_of(options.model)};
   if (!commit.second.empty()) log::info("the model's commit is {}", commit.second);
+}
+
+worker::Submit Engine::Impl::accept(Request request) {
+  const auto origin = dispatcher().origin_of(request.lora);
+  return intake.accept(std::move(request), origin.get());
 }
 
 Engine::Engine(const EngineOptions& options)
@@ -82,7 +88,7 @@ Engine::~Engine() { impl_->driver.shutdown(); }
 RequestId Engine::submit(Request request, OutputCallback on_output, uint64_t* images_read) {
   if (!on_output) fail<InvalidArgument>("the output callback is empty");
   const std::optional<uint64_t> seed_index = request.seed_index;
-  worker::Submit accepted = impl_->intake.accept(std::move(request));
+  worker::Submit accepted = impl_->accept(std::move(request));
   if (images_read != nullptr) *images_read = digest_of_images(accepted);
   if (!accepted.params.seed) {
     const uint64_t index = seed_index ? *seed_index : impl_->next_seed_index++;
@@ -101,7 +107,7 @@ OutputStream Engine::submit(Request request) {
 }
 
 uint64_t Engine::images_digest(Request request) const {
-  return digest_of_images(impl_->intake.accept(std::move(request)));
+  return digest_of_images(impl_->accept(std::move(request)));
 }
 
 std::vector<RequestOutput> Engine::generate(std::vector<Request> requests) {
@@ -142,14 +148,21 @@ std::string Engine::token_bytes(TokenId token) const {
   return impl_->intake.tokenizer().bytes_of(token);
 }
 
-std::string Engine::apply_chat_template(const Chat& chat) const {
-  return impl_->intake.render(chat);
+std::string Engine::apply_chat_template(const Chat& chat, const std::string& lora) const {
+  return impl_->intake.render(chat, impl_->dispatcher().origin_of(lora).get());
 }
 
 TokenizerInfo Engine::tokenizer_info() const { return impl_->intake.tokenizer_info(); }
 const EnginePlan& Engine::plan() const { return impl_->driver.plan(); }
 std::vector<std::string> Engine::model_files() const { return impl_->model.get().files(); }
-void Engine::check_model_files() const { impl_->model.get().check_files_unchanged(); }
+
+void Engine::check_model_files() const {
+  impl_->model.get().check_files_unchanged();
+  for (const auto& [name, adapter] : impl_->dispatcher().status().adapters) {
+    if (!adapter.info.folder.empty()) adapter.origin->stamps.check_unchanged();
+  }
+}
+
 int64_t Engine::seed() const { return impl_->seed; }
 EngineStats Engine::stats() const { return impl_->dispatcher().stats(); }
 void Engine::check_health() const { impl_->dispatcher().check_health(); }

@@ -1,8 +1,8 @@
 // The calls that change an engine's weights, adapters or memory.
 
 #include "base/log.h"
+#include "engine/adapter_files.h"
 #include "engine/engine_impl.h"
-#include "weights/adapter_folder.h"
 #include "weights/hub.h"
 #include "weights/hub_cache.h"
 
@@ -162,15 +162,17 @@ int64_t Engine::load_adapter(const std::string& name, const std::string& source,
     const bool replaces = impl_->dispatcher().status().adapters.contains(name);
     revision.use_cache = replaces ? Unconfirmed::kNever : Unconfirmed::kIfOffline;
   }
-  std::optional<weights::AdapterFolder> files;
+  std::optional<engine::AdapterFiles> files;
   read_or_abandon(*this, [&] {
     control.folder = std::filesystem::absolute(
         weights::resolve_model(source, weights::ModelFiles::kAdapter, revision));
-    files.emplace(control.folder);
+    files.emplace(control.folder, impl_->model.get(), impl_->options);
   });
   const AdapterTensors adapter = files->adapter();
   control.config_json = adapter.config_json;
-  return change_adapter(impl_->dispatcher(), options, {control, adapter.tensors});
+  return change_adapter(
+      impl_->dispatcher(), options,
+      {.control = control, .tensors = adapter.tensors, .origin = files->origin()});
 }
 
 int64_t Engine::update_adapter(const std::string& name, const AdapterTensors& adapter,

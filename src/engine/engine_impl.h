@@ -15,10 +15,14 @@ namespace lockstep {
 class Engine::Impl {
  public:
   /// The options have been resolved.
-  explicit Impl(const EngineOptions& options);
+  explicit Impl(EngineOptions resolved);
 
   engine::Dispatcher& dispatcher() { return driver.dispatcher(); }
 
+  /// As Intake::accept(), with what the request's adapter has brought.
+  worker::Submit accept(Request request);
+
+  const EngineOptions options;
   /// It is read while the ranks read the weights.
   const std::shared_future<engine::ServedModel> model;
   engine::Driver driver;

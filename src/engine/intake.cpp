@@ -46,8 +46,10 @@ Intake::Intake(const EngineOptions& options, const EnginePlan& plan,
   if (plan.takes_images) image_processor_ = worker::load_image_processor(plan.model_path);
 }
 
-worker::Submit Intake::accept(Request request) const {
-  const SamplingParams& params = request.params;
+worker::Submit Intake::accept(Request request, const Adapter* adapter) const {
+  SamplingParams& params = request.params;
+  if (adapter != nullptr && adapter->eos_token && !params.ignore_eos)
+    params.stop_token_ids.push_back(*adapter->eos_token);
   params.validate();
   for (const TokenId token : params.stop_token_ids) check_token(token, "stop_token_ids");
   for (const auto& [token, bias] : params.logit_bias) check_token(token, "logit_bias");
@@ -58,7 +60,7 @@ worker::Submit Intake::accept(Request request) const {
     fail<InvalidArgument>("the logits processor is empty");
   if (!params.stop.empty()) tokenizer();
 
-  auto [prompt, images] = prompt_of(request);
+  auto [prompt, images] = prompt_of(request, adapter);
   check_length(std::ssize(prompt), params.max_tokens);
   check_output_size(std::ssize(prompt), params);
   for (const TokenId token : prompt) check_token(token, "the prompt");
@@ -130,36 +132,39 @@ std::vector<TokenId> Intake::tokenize(std::string_view text, bool add_special_to
   return std::move(*tokens);
 }
 
-image::ImagePrompt Intake::prompt_of(Request& request) const {
+image::ImagePrompt Intake::prompt_of(Request& request, const Adapter* adapter) const {
   std::vector<Image> images = std::move(request.images);
   check_takes(images.size());
-  std::vector<TokenId> tokens = tokens_of(std::move(request.prompt), images);
+  std::vector<TokenId> tokens = tokens_of(std::move(request.prompt), adapter, images);
   if (!image_processor_ || (!tokenizer_ && images.empty())) return {std::move(tokens)};
   return image::place_images(std::move(tokens), std::move(images), access_for(request),
                              *image_processor_, tokenizer(), plan_.max_model_len);
 }
 
-std::vector<TokenId> Intake::tokens_of(Prompt prompt, std::vector<Image>& images) const {
+std::vector<TokenId> Intake::tokens_of(Prompt prompt, const Adapter* adapter,
+                                       std::vector<Image>& images) const {
   if (const auto* text = std::get_if<std::string>(&prompt)) {
     return tokenize(*text, /*add_special_tokens=*/true);
   }
   if (const auto* chat = std::get_if<Chat>(&prompt)) {
-    return tokenize(render(*chat, images), /*add_special_tokens=*/false);
+    return tokenize(render(*chat, adapter, images), /*add_special_tokens=*/false);
   }
   return std::get<std::vector<TokenId>>(std::move(prompt));
 }
 
-std::string Intake::render(const Chat& chat) const {
+std::string Intake::render(const Chat& chat, const Adapter* adapter) const {
   std::vector<Image> images;
-  return render(chat, images);
+  return render(chat, adapter, images);
 }
 
 // The chat's own images join the others.
-std::string Intake::render(const Chat& chat, std::vector<Image>& images) const {
+std::string Intake::render(const Chat& chat, const Adapter* adapter,
+                           std::vector<Image>& images) const {
   text::Conversation conversation = text::read_conversation(chat);
   check_takes(conversation.images.size());
   images = merge_images(std::exchange(conversation.images, {}), std::move(images));
-  return unless_replaced(chat_template_, chat.chat_template)
+  const bool has_own = adapter != nullptr && adapter->chat_template;
+  return unless_replaced(has_own ? *adapter->chat_template : chat_template_, chat.chat_template)
       .render(std::move(conversation), chat_time_);
 }
 

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "engine/tokenizer_difference.h"
-#include "text/chat_template.h"
+#include "text/eos_token.h"
 #include "weights/checkpoint.h"
 #include "worker/image_processor.h"
 
@@ -66,7 +66,9 @@ ServedModel::ServedModel(const EngineOptions& options) : folder_(options.model) 
   spec_ = models::read_model_spec(folder_.path());
   tokenizer_ = text::Tokenizer::load(folder_.path());
   if (tokenizer_) check_added_tokens(folder_, *tokenizer_);
-  templates_ = text::ChatTemplate::load(folder_.path()).info();
+  chat_template_ = text::ChatTemplate::load(folder_.path());
+  templates_ = chat_template_->info();
+  if (tokenizer_) tokenizer_eos_ = text::find_eos_token(templates_, *tokenizer_, spec_.vocab_size);
   if (spec_.vision) image_processor_ = worker::load_image_processor(folder_.path());
 }
 
@@ -78,8 +80,8 @@ void ServedModel::check_files_unchanged() const {
 void ServedModel::check_fits(const ModelFolder& next) const {
   if (next.hashes() == folder_.hashes()) return;
   if (next.has(weights::kConfigFile)) check_config(next);
-  check_tokenizer(next);
-  check_templates(next);
+  if (const auto how = tokenizer_difference(next)) refuse(next, "tokenizer", *how);
+  if (const auto found = template_difference(next)) refuse(next, found->first, found->second);
   if (image_processor_) {
     const std::optional<image::Processor> other = worker::load_image_processor(next.path());
     if (other && other != image_processor_)
@@ -114,40 +116,49 @@ void ServedModel::check_config(const ModelFolder& next) const {
 // The tokenizer's own ends a sample in any case, and transformers' Trainer adds it to the configs.
 std::set<TokenId> ServedModel::further_eos_ids(const models::ModelSpec& spec) const {
   std::set<TokenId> ids(spec.eos_token_ids.begin(), spec.eos_token_ids.end());
-  const auto eos = templates_.special_tokens.find("eos_token");
-  if (!tokenizer_ || eos == templates_.special_tokens.end()) return ids;
-  std::erase_if(ids, [&](TokenId id) {
-    return tokenizer_->spelling(id, /*skip_special_tokens=*/false) == eos->second;
-  });
+  if (tokenizer_eos_) ids.erase(*tokenizer_eos_);
   return ids;
 }
 
-void ServedModel::check_tokenizer(const ModelFolder& next) const {
-  const auto other = tokenizer_ ? text::Tokenizer::load(next.path()) : nullptr;
-  if (!other) return;
-  check_added_tokens(next, *other);
-  if (const auto difference = find_difference(*tokenizer_, *other, spec_.vocab_size))
-    refuse(next, "tokenizer", *difference);
+std::optional<std::string> ServedModel::tokenizer_difference(const ModelFolder& other) const {
+  const auto theirs = tokenizer_ ? text::Tokenizer::load(other.path()) : nullptr;
+  if (!theirs) return std::nullopt;
+  check_added_tokens(other, *theirs);
+  return find_difference(*tokenizer_, *theirs, spec_.vocab_size);
 }
 
-void ServedModel::check_templates(const ModelFolder& next) const {
+std::optional<ServedModel::Difference> ServedModel::template_difference(
+    const ModelFolder& next) const {
   const TokenizerInfo other = text::ChatTemplate::load(next.path()).info();
   if (!other.chat_template.empty() && !templates_.chat_template.empty() &&
       other.chat_template != templates_.chat_template) {
-    refuse(next, "chat template", "its text differs");
+    return Difference{"chat template", "its text differs"};
   }
   const char* for_tools = weights::kToolUseTemplateFile;
   if (next.has(for_tools) && folder_.has(for_tools) &&
       next.hashes().at(for_tools) != folder_.hashes().at(for_tools)) {
-    refuse(next, "chat template", fmt::format("the text of {} differs", for_tools));
+    return Difference{"chat template", fmt::format("the text of {} differs", for_tools)};
   }
   // Trainers set a pad_token of their own, which no prompt holds.
   for (const auto& [name, ours] : templates_.special_tokens) {
     const auto theirs = other.special_tokens.find(name);
     if (name == "pad_token" || theirs == other.special_tokens.end()) continue;
     if (theirs->second != ours)
-      refuse(next, "tokenizer", fmt::format("its {} is {}, not {}", name, theirs->second, ours));
+      return Difference{"tokenizer",
+                        fmt::format("its {} is {}, not {}", name, theirs->second, ours)};
   }
+  return std::nullopt;
+}
+
+bool ServedModel::renders_like(const ModelFolder& other) const {
+  return !templates_.chat_template.empty() && !template_difference(other);
+}
+
+std::optional<TokenId> ServedModel::other_eos_token(const TokenizerInfo& other) const {
+  const auto eos = text::find_eos_token(other, *tokenizer_, spec_.vocab_size);
+  if (!eos || eos == tokenizer_eos_ || std::ranges::count(spec_.eos_token_ids, *eos) > 0)
+    return std::nullopt;
+  return eos;
 }
 
 }  // namespace lockstep::engine

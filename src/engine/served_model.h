@@ -9,6 +9,7 @@
 #include "image/processor.h"
 #include "lockstep/info.h"
 #include "models/model.h"
+#include "text/chat_template.h"
 #include "text/tokenizer.h"
 #include "weights/model_folder.h"
 
@@ -22,6 +23,7 @@ class ServedModel {
   explicit ServedModel(const EngineOptions& options);
 
   const std::shared_ptr<const text::Tokenizer>& tokenizer() const { return tokenizer_; }
+  const text::ChatTemplate& chat_template() const { return *chat_template_; }
   /// See Engine::model_files().
   const std::vector<std::string>& files() const { return files_; }
   void check_files_unchanged() const;
@@ -30,18 +32,28 @@ class ServedModel {
   /// engine that starts from it. What the folder leaves out is taken to be the same.
   void check_fits(const weights::ModelFolder& next) const;
 
+  /// These compare the tokenizer's files in another folder with the model's.
+  std::optional<std::string> tokenizer_difference(const weights::ModelFolder& other) const;
+  bool renders_like(const weights::ModelFolder& other) const;
+  /// Its eos_token, unless that ends samples already.
+  std::optional<TokenId> other_eos_token(const TokenizerInfo& other) const;
+
  private:
+  /// What differs, and how.
+  using Difference = std::pair<std::string, std::string>;
+
   void check_config(const weights::ModelFolder& next) const;
   std::set<TokenId> further_eos_ids(const models::ModelSpec& spec) const;
-  void check_tokenizer(const weights::ModelFolder& next) const;
-  void check_templates(const weights::ModelFolder& next) const;
+  std::optional<Difference> template_difference(const weights::ModelFolder& next) const;
 
   weights::ModelFolder folder_;
   FileStamps weight_stamps_;
   std::vector<std::string> files_;
   models::ModelSpec spec_;
   std::shared_ptr<const text::Tokenizer> tokenizer_;
+  std::optional<text::ChatTemplate> chat_template_;
   TokenizerInfo templates_;
+  std::optional<TokenId> tokenizer_eos_;
   std::optional<image::Processor> image_processor_;
 };
 

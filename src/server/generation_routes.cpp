@@ -35,17 +35,17 @@ Order sglang_order(const Json& body, const Catalog& catalog, const Services& /*s
 }
 
 // As in vLLM, a chat's images count as their placeholders.
-std::string text_to_tokenize(Fields& fields, const Engine& engine) {
+std::string text_to_tokenize(Fields& fields, const Engine& engine, const std::string& lora) {
   std::optional<std::string> prompt = fields.text("prompt");
   if (prompt.has_value() != fields.take("messages").is_null())
     fail<InvalidArgument>("give either prompt or messages");
-  return prompt ? std::move(*prompt) : engine.apply_chat_template(read_chat(fields));
+  return prompt ? std::move(*prompt) : engine.apply_chat_template(read_chat(fields), lora);
 }
 
 Json tokenize(Fields& fields, const Exchange& exchange, const Services& services) {
   const Catalog catalog = catalog_of(services);
-  catalog.adapter_of(fields.text("model"));
-  const std::string text = text_to_tokenize(fields, services.engine);
+  const std::string lora = catalog.adapter_of(fields.text("model"));
+  const std::string text = text_to_tokenize(fields, services.engine, lora);
   const bool add_special_tokens =
       fields.flag("add_special_tokens", fields.take("messages").is_null());
   const bool return_names = fields.flag("return_token_strs");

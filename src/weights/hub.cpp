@@ -111,7 +111,9 @@ std::optional<std::string> gather(ModelFiles files, const fs::path& snapshot,
                                   const Obtain& obtain) {
   if (are_of_adapter(files)) {
     if (!obtain(kAdapterConfigFile)) return kAdapterConfigFile;
-    if (files == ModelFiles::kAdapter && !obtain(kAdapterWeightsFile)) return kAdapterWeightsFile;
+    if (files == ModelFiles::kAdapterConfig) return std::nullopt;
+    for (const char* file : kTextFiles) obtain(file);
+    if (!obtain(kAdapterWeightsFile)) return kAdapterWeightsFile;
     return std::nullopt;
   }
   if (!obtain(kConfigFile)) return kConfigFile;

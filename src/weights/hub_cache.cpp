@@ -21,9 +21,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view kFolderPrefix = "models--";
+
 std::string folder_name(std::string repo) {
   if (const size_t slash = repo.find('/'); slash != std::string::npos) repo.replace(slash, 1, "--");
-  return "models--" + repo;
+  return std::string(kFolderPrefix) + repo;
 }
 
 void make_parent(const fs::path& path) {
@@ -79,6 +81,17 @@ std::string commit_of(const fs::path& folder) {
   const fs::path snapshot = (folder / "").lexically_normal().parent_path();
   const std::string name = snapshot.filename();
   return snapshot.parent_path().filename() == "snapshots" && is_commit(name) ? name : "";
+}
+
+std::string repo_of(const fs::path& folder) {
+  if (commit_of(folder).empty()) return "";
+  const fs::path snapshot = (folder / "").lexically_normal().parent_path();
+  std::string name = snapshot.parent_path().parent_path().filename();
+  if (!name.starts_with(kFolderPrefix)) return "";
+  name.erase(0, kFolderPrefix.size());
+  if (const size_t dashes = name.find("--"); dashes != std::string::npos)
+    name.replace(dashes, 2, "/");
+  return name;
 }
 
 PartialBlob::PartialBlob(fs::path path)

@@ -18,6 +18,8 @@ bool is_plain_name(std::string_view name);
 bool is_commit(std::string_view revision);
 /// The commit, if the folder is a snapshot in a hub cache. Otherwise empty.
 std::string commit_of(const std::filesystem::path& folder);
+/// The same for the name of its repository.
+std::string repo_of(const std::filesystem::path& folder);
 
 /// A download in progress. What has arrived stays on disk for the next try.
 class PartialBlob {

@@ -7,6 +7,7 @@
 #include "weights/inspection.h"
 #include "weights/names.h"
 #include "worker/adapter_digest.h"
+#include "worker/adapter_origin.h"
 #include "worker/agreement.h"
 
 namespace lockstep::worker {
@@ -58,6 +59,10 @@ void AdapterStore::put(const LocalCall& call) {
   adapter->info.folder = control.folder;
   adapter->info.version = ++versions_[control.adapter];
   adapter->id = next_id_++;
+  if (call.origin) adapter->info.files = call.origin->files;
+  // A trainer's tensors were trained with the tokenizer of the folder that they replace.
+  const auto old = adapters_.find(control.adapter);
+  adapter->origin = call.origin || old == adapters_.end() ? call.origin : old->second->origin;
   // The old version lives until no program refers to it.
   std::swap(adapters_[control.adapter], adapter);
   install();
@@ -179,7 +184,8 @@ void AdapterStore::install() {
 
 std::map<std::string, LoadedAdapter> AdapterStore::list() const {
   std::map<std::string, LoadedAdapter> loaded;
-  for (const auto& [name, adapter] : adapters_) loaded[name] = {adapter->id, adapter->info};
+  for (const auto& [name, adapter] : adapters_)
+    loaded[name] = {adapter->id, adapter->info, adapter->origin};
   return loaded;
 }
 

@@ -39,6 +39,7 @@ class AdapterStore {
     AdapterInfo info;
     int32_t id = 0;
     std::unique_ptr<WeightStore> store;
+    std::shared_ptr<const AdapterOrigin> origin;
   };
 
   struct Given {

@@ -2,6 +2,7 @@
 
 #include <exception>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 
@@ -9,6 +10,8 @@
 #include "lockstep/engine.h"
 
 namespace lockstep::worker {
+
+struct AdapterOrigin;
 
 /// A call that some ranks execute together, between two steps: those under one driver, and all that
 /// share experts with them.
@@ -45,11 +48,13 @@ struct LocalCall {
   std::span<const NamedTensor> tensors;
   comm::Group* shard_holders = nullptr;
   std::optional<std::string> abandoned;  ///< The cause, if the caller gives the update up.
+  std::shared_ptr<const AdapterOrigin> origin;
 };
 
 struct LoadedAdapter {
   int32_t id = 0;  ///< As in Chunk::adapter. Each version has its own.
   AdapterInfo info;
+  std::shared_ptr<const AdapterOrigin> origin;
 };
 
 /// The cause of an error, with the names that there are.

@@ -178,7 +178,8 @@ void wire_fields(auto& a, EngineOptions& m) {
     m.max_model_len, m.max_num_seqs, m.max_num_batched_tokens, m.kv_cache_tokens,
     m.gpu_memory_utilization, m.enable_prefix_caching, m.enforce_eager, m.enable_eplb,
     m.num_redundant_experts, m.eplb_interval, m.speculative_method, m.num_speculative_tokens,
-    m.trace, m.platform, m.first_device, m.backend, m.external_launcher, m.rendezvous, m.timeout);
+    m.trace, m.platform, m.first_device, m.backend, m.external_launcher, m.rendezvous, m.timeout,
+    m.follow_saved_tokenizers);
 }
 
 }  // namespace lockstep

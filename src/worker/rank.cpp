@@ -9,6 +9,7 @@
 #include "base/host.h"
 #include "base/log.h"
 #include "text/chat_template.h"
+#include "text/eos_token.h"
 #include "text/wall_time.h"
 #include "worker/agreement.h"
 #include "worker/image_processor.h"
@@ -91,16 +92,6 @@ int count_sharers(comm::Group& everyone, const Platform& platform) {
   return static_cast<int>(sharers.size());
 }
 
-// Some chat fine-tunes of base models name their end of turn nowhere but in the tokenizer.
-std::optional<TokenId> find_tokenizer_eos(const text::Tokenizer& tokenizer,
-                                          const std::string& folder, int vocab_size) {
-  const std::string eos = text::ChatTemplate::load(folder).info().special_tokens["eos_token"];
-  for (TokenId id = 0; id < vocab_size && !eos.empty(); ++id) {
-    if (tokenizer.spelling(id, /*skip_special_tokens=*/false) == eos) return id;
-  }
-  return std::nullopt;
-}
-
 // Replicas that take their own requests render their own chats, and their clocks and zones differ.
 std::string agree_on_chat_time(comm::Group& everyone, const std::string& given) {
   require_same(everyone, given.empty() ? std::nullopt : std::optional(given),
@@ -164,13 +155,15 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
   run_together(everyone_, [&] {
     weights_->load(options_, everyone_);
     if (is_leader()) tokenizer_ = get_tokenizer();
-    if (tokenizer_) add_tokenizer_eos();
+    if (tokenizer_ && options_.follow_saved_tokenizers) add_tokenizer_eos();
     folder_->check_unchanged();
   });
 }
 
+// Some chat fine-tunes of base models name their end of turn nowhere but in the tokenizer.
 void Rank::add_tokenizer_eos() {
-  const auto eos = find_tokenizer_eos(*tokenizer_, options_.model, spec_.vocab_size);
+  const auto eos = text::find_eos_token(text::ChatTemplate::load(options_.model).info(),
+                                        *tokenizer_, spec_.vocab_size);
   if (!eos || std::ranges::count(spec_.eos_token_ids, *eos) > 0) return;
   spec_.eos_token_ids.push_back(*eos);
   plan_.tokenizer_eos_id = eos;

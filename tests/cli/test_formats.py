@@ -114,6 +114,7 @@ def test_a_pipe_needs_no_name(model, clean, name):
         ("note.json", "// exported\n[]", 'line 1: expected a JSON object, not "// exported"'),
         ("cut.csv", 'prompt\n"a\nb\n', "line 2: a quoted cell is never closed"),
         ("stray.tsv", 'prompt\n"Hi" she said\nb\n', "line 2: a cell that starts with a quote"),
+        ("pasted.tsv", 'id\tprompt\n1\t"Go on\n2\tb\n3\t6 ft 2"\n', "--input-format unquoted-tsv"),
         ("title.csv", "Report\n\nid,prompt\n1,a\n", '["Report"] has no column "prompt"'),
         ("twice.csv", "prompt,Prompt\na,b\n", '"prompt" twice'),
         ("gsm8k", "question,answer\na,b\n", "--prompt-key"),
@@ -142,6 +143,44 @@ def test_a_bad_row_of_a_table_fails_alone(model):
     for line, (row, cause) in enumerate(zip(bad, causes, strict=True), 2):
         assert row["error"].startswith(f"line {line}: ") and cause in row["error"]
     assert good["extra"] == {"prompt": 'a 5" nail'}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "prompts"),
+    [
+        (
+            "haiku",
+            "On email, messages, and all the calls\nb",
+            "",
+            ["On email, messages, and all the calls", "b"],
+        ),
+        ("padded", "id, prompt, Top P\n1, a, 1\n", "", ["a"]),
+        (
+            "pasted.tsv",
+            'id\tprompt\n1\t"Go on\n2\t2"\n',
+            "--input-format unquoted-tsv",
+            ['"Go on', '2"'],
+        ),
+        ("joined.csv", '\ufeff"prompt"\na\n\ufeff"prompt"\nprompt\n', "", ["a", "prompt"]),
+        ("joined.csv", "prompt,answer\na,1\nprompt,answer\nb,2\n", "", ["a", "b"]),
+    ],
+    ids=["a sentence", "a padded header", "quotes as text", "one column twice", "two twice"],
+)
+def test_no_line_is_taken_for_what_it_is_not(model, name, content, flags, prompts):
+    rows = from_jsonl(run_file(model, name, content, "--keep-prompt", *flags.split()).stdout)
+    assert [row["extra"]["prompt"] for row in rows] == prompts
+
+
+def test_an_empty_prompt_keeps_its_place_in_a_table(model):
+    rows = from_jsonl(run_file(model, "in.csv", 'prompt\na\n""\n\nb\n', status=1).stdout)
+    assert ["error" in row for row in rows] == [False, True, False]
+
+
+def test_overwriting_spares_a_file_that_only_has_a_side_files_name(model):
+    Path("out").write_text("notes")
+    Path("out.resume").write_text("mine")
+    assert "out.resume" in run(model, "Hi", "-o", "out", "--overwrite", status=2).stderr
+    assert (Path("out").read_text(), Path("out.resume").read_text()) == ("notes", "mine")
 
 
 def test_numbers_stay_as_they_were_written(model):

@@ -107,11 +107,15 @@ class Schedule {
     EXPECT_EQ(engine_.weight_version(), rules_.version());
   }
 
+  // Between any two tensors of an update.
   void kill_a_rank() {
+    const Tensors& tensors = versions_.weights[0].tensors;
+    const size_t sent = below(tensors.size());
+    WeightUpdate update = engine_.begin_update({RunningRequests::kKeep});
+    if (sent > 0) update.put(std::span(tensors).first(sent));
     const std::vector<pid_t> workers = child_processes();
     ASSERT_EQ(::kill(workers.at(below(workers.size())), SIGKILL), 0);
-    EXPECT_ERROR(engine_.update_weights(versions_.weights[0].tensors, {RunningRequests::kKeep}),
-                 EngineError, "rank ");
+    EXPECT_ERROR(update.put(std::span(tensors).subspan(sent)), EngineError, "rank ");
     EXPECT_THROW(engine_.submit(request_of(5, 1)), EngineError);
     is_killed_ = true;
   }
@@ -375,7 +379,7 @@ TEST_P(ScheduleTest, EachReplyIsAFreshEnginesOrANamedError) {
     const auto [tp, dp] = kLayouts[seed % std::size(kLayouts)];
     Schedule schedule(seed, small(tp, dp), versions, tally);
     for (int step = 0; step < 100; ++step) schedule.take_step();
-    if (tp * dp > 1 && seed % 3 == 0) schedule.kill_a_rank();
+    if (tp * dp > 1 && seed % 3 != 1) schedule.kill_a_rank();
     schedule.check_replies();
   }
   const auto [whole, across_versions, aborted, failed, refused] = tally;

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save
 from support.processes import wait_until
 from support.server import ENDLESS, last, read_reply, serving
-from support.worded_model import tiny_weights
+from support.worded_model import save_worded_adapter, tiny_weights
 
 from lockstep import Client, CommError, InvalidArgument, NotServing, digest
 
@@ -149,6 +149,20 @@ def test_generate_says_which_tokens_had_which_weights(controlled, pool):
     reply = future.result(60)
     versions = reply["meta_info"]["token_weight_versions"]
     assert (versions[0], versions[-1], len(versions)) == (0, 1, len(reply["output_ids"]))
+
+
+def test_replies_say_which_tokens_had_which_adapter(controlled, pool, tmp_path):
+    old, new = (save_worded_adapter(tmp_path / str(seed), seed) for seed in (1, 2))
+    controlled.client.load_adapter("policy", old)
+    future = in_flight(controlled, pool, lora_path=str(old))
+    with controlled.endless(model="policy", return_token_ids=True) as stream:
+        controlled.client.load_adapter("policy", new, running="keep")
+        versions = (event["choices"][0]["token_adapter_versions"] for event in stream)
+        assert next(found for found in versions if 2 in found)[-1] == 2
+        controlled.client.abort()
+    reply = future.result(60)
+    versions = reply["meta_info"]["token_adapter_versions"]
+    assert (versions[0], versions[-1], len(versions)) == (1, 2, len(reply["output_ids"]))
 
 
 def test_kept_requests_fail_if_an_update_loses_the_weights(controlled):

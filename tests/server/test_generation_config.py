@@ -143,9 +143,12 @@ def test_a_flag_that_hides_a_setting_is_another_job(with_config, tmp_path):
     assert job.out.read_text() == whole
 
 
-def test_rows_that_ran_past_the_tokenizers_eos_are_not_joined(default_model, tmp_path):
+def test_a_job_whose_rows_ran_past_the_tokenizers_eos_goes_on_so(default_model, tmp_path):
     (tmp_path / "model").mkdir()
     job = Job(save_worded_model(tmp_path / "model", default_model, eos_token_id=0), tmp_path)
-    job.run()
+    flags = ("--logit-bias", "2=100")
+    job.run(*flags)
     job.cut(without=LATER_KEYS)
-    assert "the tokenizer's eos_token ends samples now" in job.run(status=2)
+    job.run(*flags)
+    first, *_, last = (json.loads(row)["outputs"][0] for row in job.out.read_text().splitlines())
+    assert (first["finish_reason"], last["finish_reason"]) == ("stop", "length")

@@ -37,6 +37,17 @@ def tiny_weights(seed=0):
     }
 
 
+def save_worded_adapter(folder, seed=0, **config):
+    random = np.random.default_rng(seed)
+    prefix = "base_model.model.model.layers.0.self_attn.q_proj.lora_"
+    shapes = {f"{prefix}A.weight": [2, 16], f"{prefix}B.weight": [16, 2]}
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text(json.dumps({"r": 2, "lora_alpha": 4} | config))
+    matrices = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    save_file(matrices, folder / "adapter_model.safetensors")
+    return folder
+
+
 def save_worded_model(folder, default_model, seed=0, **changes):
     (folder / "config.json").write_text(json.dumps(TINY_CONFIG | changes))
     save_file(tiny_weights(seed), folder / "model.safetensors")

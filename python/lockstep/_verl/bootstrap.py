@@ -10,6 +10,7 @@ import secrets
 import socket
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -188,4 +189,10 @@ def count_ranks_on_host() -> int:
         hosts = {rank: host or board.read(rank) for rank, host in hosts.items()}
         if all(hosts.values()):
             break
+    else:
+        warnings.warn(
+            "some ranks have not said where they run, and count as this host's; "
+            "set LOCAL_WORLD_SIZE to the number of ranks on it",
+            stacklevel=1,
+        )
     return sum(host in (here, None) for host in hosts.values())

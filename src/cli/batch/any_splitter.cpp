@@ -104,7 +104,8 @@ class AnySplitter final : public Splitter {
     line = line.substr(0, line.find_first_of("\r\n"));
     refuse_other_encodings(line);
     const InputFormat format = settle_format(format_, extension_, trim(line), !prompt_key_.empty());
-    if (format == InputFormat::kCsv || format == InputFormat::kTsv) {
+    if (format == InputFormat::kCsv || format == InputFormat::kTsv ||
+        format == InputFormat::kUnquotedTsv) {
       chosen_ = table_splitter(line, format, prompt_key_);
     } else {
       chosen_ = format == InputFormat::kJson ? json_splitter() : line_splitter(format);

@@ -12,7 +12,7 @@ inline constexpr size_t kMaxRowBytes = size_t{16} << 20;
 inline constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 inline constexpr std::string_view kParquetSignature = "PAR1\x15";  // With a header's first byte.
 
-enum class InputFormat { kAuto, kJsonl, kText, kJson, kCsv, kTsv, kParquet };
+enum class InputFormat { kAuto, kJsonl, kText, kJson, kCsv, kTsv, kUnquotedTsv, kParquet };
 
 /// A row of the input, or a prompt from the command line.
 struct InputRow {

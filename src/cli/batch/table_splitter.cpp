@@ -1,9 +1,11 @@
 // CSV and TSV: the only file that includes libcsv.
 
 #include <csv.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <optional>
+#include <sstream>
 #include <utility>
 
 #include "base/ascii.h"
@@ -18,6 +20,8 @@ namespace {
 constexpr std::string_view kSeparators = ",;\t";
 // Excel's first line, as in "sep=;".
 constexpr std::string_view kSeparatorHint = "sep=";
+constexpr std::string_view kIfQuotesAreText =
+    "; if this file's quotes are text, pass --input-format unquoted-tsv";
 
 bool is_separator_hint(std::string_view line) {
   return line.size() == kSeparatorHint.size() + 1 && line.starts_with(kSeparatorHint);
@@ -25,6 +29,7 @@ bool is_separator_hint(std::string_view line) {
 
 // Spreadsheets write semicolons where the comma marks decimals.
 char separator_of(std::string_view header, InputFormat format) {
+  if (format == InputFormat::kUnquotedTsv) return '\t';
   if (is_separator_hint(header)) return header.back();
   const char usual = format == InputFormat::kTsv ? '\t' : ',';
   char commonest = usual;
@@ -49,24 +54,29 @@ bool is_padded(std::string_view header, char separator) {
 class TableSplitter final : public Splitter {
  public:
   TableSplitter(std::string_view first_line, InputFormat format, std::string prompt_key)
-      : prompt_key_(std::move(prompt_key)), skips_hint_(is_separator_hint(first_line)) {
-    const char separator = separator_of(first_line, format);
+      : prompt_key_(std::move(prompt_key)),
+        skips_hint_(is_separator_hint(first_line)),
+        separator_(separator_of(first_line, format)) {
     ::csv_init(&parser_, kStrict);
-    ::csv_set_delim(&parser_, separator);
+    ::csv_set_delim(&parser_, separator_);
+    if (format == InputFormat::kUnquotedTsv) ::csv_set_quote(&parser_, kNotInUtf8);
     ::csv_set_blk_size(&parser_, 1 << 16);
-    ::csv_set_space_func(&parser_, is_padded(first_line, separator) ? is_blank : is_nothing);
+    ::csv_set_space_func(&parser_, is_padded(first_line, separator_) ? is_blank : is_nothing);
   }
   TableSplitter(const TableSplitter&) = delete;
   TableSplitter& operator=(const TableSplitter&) = delete;
   ~TableSplitter() override { ::csv_free(&parser_); }
 
   void feed(std::string_view bytes, std::deque<InputRow>& rows) override {
-    if (lines_.line() == 0 && bytes.starts_with(kByteOrderMark)) {
-      bytes.remove_prefix(kByteOrderMark.size());
-    }
     while (!bytes.empty()) {
-      const std::string_view part = lines_.take(bytes);
+      std::string_view part = lines_.take(bytes);
       if (row_bytes_ == 0) row_line_ = lines_.line();
+      // Files that were joined by `cat` have one each.
+      if (row_bytes_ == 0 && part.starts_with(kByteOrderMark)) {
+        part.remove_prefix(kByteOrderMark.size());
+        row_starts_file_ = true;
+      }
+      row_has_quote_ |= part.find('"') != std::string_view::npos;
       row_bytes_ += part.size();
       if (row_bytes_ > kMaxRowBytes) {
         fail<InvalidArgument>("line {}: the row is longer than the limit of {} MiB", row_line_,
@@ -86,6 +96,7 @@ class TableSplitter final : public Splitter {
 
  private:
   static constexpr unsigned char kStrict = CSV_STRICT | CSV_STRICT_FINI | CSV_REPALL_NL;
+  static constexpr unsigned char kNotInUtf8 = 0xFF;
 
   static int is_blank(unsigned char c) { return c == ' ' ? 1 : 0; }
   static int is_nothing(unsigned char /*c*/) { return 0; }
@@ -107,8 +118,8 @@ class TableSplitter final : public Splitter {
       if (parser_.quoted != 0) {
         fail<InvalidArgument>(
             "line {}: a cell that starts with a quote must end with one, and have those inside it "
-            "doubled",
-            row_line_);
+            "doubled{}",
+            row_line_, separator_ == '\t' ? kIfQuotesAreText : "");
       }
       ::csv_set_opts(&parser_, 0);
       take(1);
@@ -116,17 +127,40 @@ class TableSplitter final : public Splitter {
     }
   }
 
+  // `paste` and "\t".join() quote nothing, so a cell that starts with a quote runs on to the next
+  // quote. Each of its lines then has the tabs of a whole row.
+  void check_swallows_no_rows(const Cells& cells) const {
+    if (separator_ != '\t' || names_.size() < 2) return;
+    const std::string joined = fmt::to_string(fmt::join(cells, "\t"));
+    if (joined.find('\n') == std::string::npos) return;
+    std::istringstream lines(joined);
+    for (std::string line; std::getline(lines, line);) {
+      if (!trim(line).empty() && std::ranges::count(line, '\t') != std::ssize(names_) - 1) return;
+    }
+    fail<InvalidArgument>(
+        "line {}: a quoted cell holds what may be whole rows; save the table as CSV, or{}",
+        row_line_, kIfQuotesAreText.substr(1));
+  }
+
   void end_row(std::deque<InputRow>& rows) {
     const Cells cells = std::exchange(cells_, {});
+    const bool has_quote = std::exchange(row_has_quote_, false);
+    const bool starts_file = std::exchange(row_starts_file_, false);
     row_ended_ = false;
     row_bytes_ = 0;
-    if (std::ranges::all_of(cells, [](const auto& cell) { return trim(cell).empty(); })) return;
+    // A table of one column has "" for an empty prompt.
+    const bool is_empty_prompt = has_quote && names_.size() == 1;
+    const auto is_empty = [](const auto& cell) { return trim(cell).empty(); };
+    if (!is_empty_prompt && std::ranges::all_of(cells, is_empty)) return;
+    if (cells == names_ && (starts_file || names_.size() > 1)) return;
     if (std::exchange(skips_hint_, false)) return;
     InputRow row{.index = row_count_, .line = row_line_, .format = InputFormat::kCsv};
     if (!header_) {
       header_.emplace(cells, prompt_key_);
+      names_ = cells;
       return;
     }
+    if (has_quote) check_swallows_no_rows(cells);
     try {
       row.text = header_->to_row(cells).dump();
     } catch (const InvalidArgument& error) {
@@ -139,10 +173,14 @@ class TableSplitter final : public Splitter {
   csv_parser parser_{};
   std::string prompt_key_;
   bool skips_hint_;
+  char separator_;
+  Cells names_;
   std::optional<TableHeader> header_;
   LineCounter lines_;
   Cells cells_;
   bool row_ended_ = false;
+  bool row_has_quote_ = false;
+  bool row_starts_file_ = false;
   size_t row_bytes_ = 0;
   int64_t row_line_ = 0;
   int64_t row_count_ = 0;
@@ -163,16 +201,23 @@ bool looks_like_header(std::string_view line) {
   std::erase(names, '"');
   int count = 0;
   bool are_names = true;
+  bool names_prompt = false;
+  bool has_spaced_comma = false;
+  bool has_phrase = false;
   for (size_t at = 0, end = 0; at < names.size(); at = end + 1) {
     end = std::min(names.find_first_of(kSeparators, at), names.size());
     const std::string_view name = std::string_view(names).substr(at, end - at);
     if (name.empty()) continue;
-    if (is_prompt_key(trim(name))) return true;
+    names_prompt |= is_prompt_key(trim(name));
+    has_spaced_comma |= name[0] == ' ';
+    has_phrase |= std::ranges::count(trim(name), ' ') > 1 || name.find(": ") != name.npos;
     are_names = are_names && kLetters.find(name[0]) != std::string_view::npos &&
                 name.find_first_not_of(kInNames) == std::string_view::npos;
     ++count;
   }
-  return is_separator_hint(line) || (are_names && count > 1);
+  // Such as "Write a haiku about email, messages, and calls".
+  const bool is_sentence = has_spaced_comma && has_phrase;
+  return is_separator_hint(line) || (names_prompt && !is_sentence) || (are_names && count > 1);
 }
 
 }  // namespace lockstep::cli
