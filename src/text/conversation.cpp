@@ -33,7 +33,7 @@ Json without_nulls(const Json& object) {
 }
 
 // OpenAI wraps a URL, and a table of `datasets` has an image's bytes or else its path.
-const Json& unwrapped(const Json& image) {
+Json unwrapped(const Json& image) {
   for (const char* key : {"url", "bytes", "path"}) {
     if (image.is_object() && !image[key].is_null()) return image[key];
   }
@@ -44,7 +44,7 @@ const Json& unwrapped(const Json& image) {
 std::optional<std::string> image_named_by(const Json& part, std::string_view place) {
   for (const char* key : {"image_url", "image", "url", "path", "base64"}) {
     if (part[key].is_null()) continue;
-    const Json& value = unwrapped(part[key]);
+    const Json value = unwrapped(part[key]);
     if (value.is_string()) return value.as_string();
     fail<InvalidArgument>(R"({}.{} must be a string or {{"url": ...}}, not {})", place, key,
                           part[key].excerpt());
