@@ -129,7 +129,7 @@ nb::object to_dict(const EngineStats& stats) {
       "expert_load"_a = stats.experts.load_per_expert);
 }
 
-void bind_options(nb::module_& module) {
+void bind_enums(nb::module_& module) {
   nb::enum_<LogprobsMode>(module, "LogprobsMode")
       .value("RAW", LogprobsMode::kRaw)
       .value("TEMPERATURE", LogprobsMode::kTemperature)
@@ -152,7 +152,9 @@ void bind_options(nb::module_& module) {
       .value("FINISH", RunningRequests::kFinish)
       .value("ABORT", RunningRequests::kAbort)
       .value("KEEP", RunningRequests::kKeep);
+}
 
+void bind_options(nb::module_& module) {
   nb::class_<Rendezvous>(module, "Rendezvous")
       .def(nb::init<std::string, int, int, int, std::string, std::string>(), "host"_a, "port"_a,
            "process"_a, "processes"_a, "prefix"_a = "", "secret"_a = "");
@@ -400,6 +402,7 @@ void bind_life_cycle(nb::class_<OwnedEngine>& engine) {
 }  // namespace
 
 void bind_engine(nb::module_& module) {
+  bind_enums(module);
   bind_options(module);
   bind_update(module);
   bind_sender(module);

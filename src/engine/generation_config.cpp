@@ -118,10 +118,14 @@ SamplingParams ModelSampling::apply(bool is_chat, SamplingParams params) const {
 void ModelSampling::check_same(const std::filesystem::path& folder) const {
   if (scope_ == GenerationConfig::kNeutral || !refusal_.empty()) return;
   const std::filesystem::path path = folder / "generation_config.json";
-  const std::optional<Json> config = read_model_json(path);
+  std::optional<Json> config = read_model_json(path);
   if (!config) return;
   try {
-    const Json ours = to_json(with_settings({}, settings_));
+    const SamplingParams served = with_settings({}, settings_);
+    // transformers 4 saves no value that is its default.
+    if (served.temperature == 0 && (*config)["do_sample"].is_null())
+      config->set("do_sample", false);
+    const Json ours = to_json(served);
     const Json theirs = to_json(with_settings({}, read_sampling_settings(*config)));
     for (const auto& [name, value] : theirs.as_object()) {
       if (value == ours[name]) continue;

@@ -53,7 +53,8 @@ void check_added_tokens(const ModelFolder& folder, const text::Tokenizer& tokeni
 
 }  // namespace
 
-ServedModel::ServedModel(const EngineOptions& options) : folder_(options.model) {
+ServedModel::ServedModel(const EngineOptions& options)
+    : folder_(options.model), uses_own_template_(options.chat_template.empty()) {
   for (const auto& [file, hash] : folder_.hashes()) {
     if (folder_.has(file) && file != weights::kAddedTokensFile) files_.push_back(file);
   }
@@ -124,18 +125,20 @@ std::optional<std::string> ServedModel::tokenizer_difference(const ModelFolder& 
   const auto theirs = tokenizer_ ? text::Tokenizer::load(other.path()) : nullptr;
   if (!theirs) return std::nullopt;
   check_added_tokens(other, *theirs);
-  return find_difference(*tokenizer_, *theirs, spec_.vocab_size);
+  TokenizerInfo config = text::ChatTemplate::load(other.path()).info();
+  return find_difference(*tokenizer_, *theirs, spec_.vocab_size,
+                         config.special_tokens["pad_token"]);
 }
 
 std::optional<ServedModel::Difference> ServedModel::template_difference(
     const ModelFolder& next) const {
   const TokenizerInfo other = text::ChatTemplate::load(next.path()).info();
-  if (!other.chat_template.empty() && !templates_.chat_template.empty() &&
+  if (uses_own_template_ && !other.chat_template.empty() && !templates_.chat_template.empty() &&
       other.chat_template != templates_.chat_template) {
     return Difference{"chat template", "its text differs"};
   }
   const char* for_tools = weights::kToolUseTemplateFile;
-  if (next.has(for_tools) && folder_.has(for_tools) &&
+  if (uses_own_template_ && next.has(for_tools) && folder_.has(for_tools) &&
       next.hashes().at(for_tools) != folder_.hashes().at(for_tools)) {
     return Difference{"chat template", fmt::format("the text of {} differs", for_tools)};
   }

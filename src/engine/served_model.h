@@ -47,6 +47,7 @@ class ServedModel {
   std::optional<Difference> template_difference(const weights::ModelFolder& next) const;
 
   weights::ModelFolder folder_;
+  bool uses_own_template_;  // Or else the options give one, which no update changes.
   FileStamps weight_stamps_;
   std::vector<std::string> files_;
   models::ModelSpec spec_;

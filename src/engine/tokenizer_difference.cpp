@@ -38,11 +38,13 @@ std::vector<std::string> probes_of(const text::Tokenizer& tokenizer, int vocab_s
 }  // namespace
 
 std::optional<std::string> find_difference(const text::Tokenizer& served,
-                                           const text::Tokenizer& other, int vocab_size) {
+                                           const text::Tokenizer& other, int vocab_size,
+                                           std::string_view other_pad_token) {
   for (TokenId id = 0; id < vocab_size; ++id) {
     const auto ours = served.spelling(id, /*skip_special_tokens=*/false);
     const auto theirs = other.spelling(id, /*skip_special_tokens=*/false);
-    if (ours == theirs) continue;
+    // Trainers add a pad token in a spare row, and no prompt holds it.
+    if (ours == theirs || (!ours && theirs == other_pad_token)) continue;
     return fmt::format("its token {} is {}, not {}", id, quoted_token(theirs), quoted_token(ours));
   }
   for (const std::string& probe : probes_of(served, vocab_size)) {

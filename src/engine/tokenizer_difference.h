@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "text/tokenizer.h"
 
@@ -10,6 +11,7 @@ namespace lockstep::engine {
 /// How `other` differs from `served` in the text of an id, or in how it cuts words. It goes by what
 /// they do, since transformers rewrites all of a tokenizer's files when it saves them.
 std::optional<std::string> find_difference(const text::Tokenizer& served,
-                                           const text::Tokenizer& other, int vocab_size);
+                                           const text::Tokenizer& other, int vocab_size,
+                                           std::string_view other_pad_token);
 
 }  // namespace lockstep::engine

@@ -253,7 +253,11 @@ fs::path resolve_model(const std::string& name, ModelFiles files, const Revision
   if (!is_hub_name(name)) {
     fail<ModelError>("cannot open the {}'s folder \"{}\": {}", kind, name, error.message());
   }
-  return fetch_model(name, files, revision, HubSettings::from_environment());
+  HubSettings settings = HubSettings::from_environment();
+  // Only a start may take the cache for the hub. Later, other calls queue up behind this one.
+  if (revision.use_cache != Unconfirmed::kIfOfflineOrHubFails)
+    settings.longest_wait = std::chrono::seconds(15);
+  return fetch_model(name, files, revision, settings);
 }
 
 }  // namespace lockstep::weights

@@ -20,6 +20,8 @@ struct HubSettings {
   long lookup_timeout_seconds = 10;
   long download_timeout_seconds = 10;
   std::chrono::milliseconds first_retry_delay{500};  ///< It doubles with each retry.
+  /// For the rate limit, which counts requests over five minutes.
+  std::chrono::seconds longest_wait{600};
 
   /// From the variables that huggingface_hub reads; see docs/hub.md.
   static HubSettings from_environment();

@@ -15,7 +15,6 @@ namespace {
 constexpr int kAttempts = 4;
 constexpr long kNotFound = 404;
 constexpr long kTooManyRequests = 429;
-constexpr std::chrono::seconds kLongestWait(600);  // The hub counts requests over five minutes.
 constexpr size_t kMaxListingBytes = 64 << 20;
 constexpr int64_t kLargeFileBytes = 10'000'000;  // Smaller ones arrive too soon to mention.
 
@@ -82,7 +81,7 @@ void HubClient::check_status(const HttpResponse& response) {
 
 void HubClient::wait_to_retry(int failures, const NetworkError& error) {
   const std::chrono::seconds asked = std::exchange(asked_wait_, std::chrono::seconds(0));
-  if (asked > kLongestWait)
+  if (asked > settings_.longest_wait)
     fail<NetworkError>("{}, and it asks to be left alone for {} s", error.what(), asked.count());
   log::warning("{}; trying again{}", error.what(),
                asked.count() > 0 ? fmt::format(" in {} s, as it asks", asked.count()) : "");

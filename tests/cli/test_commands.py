@@ -37,7 +37,7 @@ NO_MODEL = "/no/such/model"
         (["hi", "-o", "."], "not the name of a file"),
         (["hi", "-o", "absent/out"], "cannot write absent/out: No such file"),
         (["hi", "--stats", "absent/stats"], "cannot write absent/stats"),
-        (["hi", "-o", "out", "--stats", "./out"], "both the output and --stats"),
+        (["hi", "-o", "out", "--stats", "./out"], "both --stats and the output"),
         (["hi", "-o", "out"], "No such file"),
     ],
 )

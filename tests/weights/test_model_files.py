@@ -7,8 +7,8 @@ import threading
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from safetensors.numpy import save as to_bytes
-from safetensors.numpy import save_file
 from support.cli import lockstep, plan
 from support.mock_hub import MockHub
 from support.replicas import processes, start_command
@@ -162,6 +162,25 @@ def test_an_update_takes_the_config_and_tokenizer_that_transformers_saves_again(
         assert llm.weights_digest() == DIGESTS[1]
 
 
+def test_an_update_takes_what_trainers_change_and_no_output_depends_on(save):
+    import transformers
+
+    old, new = save(0, vocab_size=49160), save(1, vocab_size=49160)
+    for folder in (old, new):
+        tensors = load_file(folder / WEIGHTS)
+        embedding = tensors["model.embed_tokens.weight"]
+        tensors["model.embed_tokens.weight"] = embedding[[*range(49152), *range(8)]]
+        save_file(tensors, folder / WEIGHTS)
+    setting("generation_config.json", do_sample=False, max_new_tokens=9)(old)
+    setting("generation_config.json", max_new_tokens=9)(new)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(old)
+    assert tokenizer.add_special_tokens({"pad_token": "<|PAD|>"}) == 1
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    tokenizer.save_pretrained(new)
+    with LLM(old, chat_template=tokenizer.chat_template) as llm:
+        assert llm.update_weights_from_disk(new) == 1
+
+
 def test_a_stale_single_file_does_not_hide_newer_shards(save):
     folder, tensors = save(0), tiny_weights(1)
     with LLM(folder) as llm:
@@ -238,6 +257,8 @@ def test_an_update_by_name_never_serves_what_the_hub_has_not_confirmed(hub, save
         hub.commit, hub.files, hub.outages = "b" * 40, files_of(save(1)), [401]
         update = {"model_path": hub.repo}
         assert "HTTP 401" in server.post("/update_weights_from_disk", update, status=400)
+        hub.outages = [(429, {"Retry-After": 300})]
+        assert "alone for 300 s" in server.post("/update_weights_from_disk", update, status=400)
         assert (client.weight_version, client.weights_digest()) == (0, DIGESTS[0])
 
         hub.outages = [429]

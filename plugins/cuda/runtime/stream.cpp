@@ -52,6 +52,7 @@ Stream::Stream(std::unique_ptr<Driver> driver) : driver_(std::move(driver)) {
 // Freeing pinned memory waits for the device, so that of a stuck one is left to the process's end.
 Stream::~Stream() {
   if (settle()) return;
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): push_back() would end the process too.
   static auto& abandoned = *new std::vector<std::shared_ptr<std::byte>>;
   for (const Segment& segment : ring_) abandoned.push_back(segment.memory);
   for (const auto& [bytes, buffer] : spare_buffers_) abandoned.push_back(buffer);
