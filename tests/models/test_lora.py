@@ -73,10 +73,11 @@ def test_the_dense_mlps_among_experts_match_the_merged_model(tmp_path):
             module.weight += 2 * b @ a
             matrices |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
     assert any("shared_experts" in name for name in matrices)
-    save_file(matrices, tmp_path / "adapter_model.safetensors")
+    (folder := tmp_path / "a").mkdir()
+    save_file(matrices, folder / "adapter_model.safetensors")
     config = {"r": 3, "lora_alpha": 6, "target_modules": tiny_adapters.MLP}
-    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
-    flags = ["--dtype", "float32", "--tp", 2, "--lora-modules", f"a={tmp_path}"]
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    flags = ["--dtype", "float32", "--tp", 2, "--lora-modules", f"a={folder}"]
     assert errors(model, run_tiny(tmp_path, ["a"], *flags)["a"]).max() < 1e-4
 
 

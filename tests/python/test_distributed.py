@@ -48,7 +48,13 @@ def test_platforms_and_backends_come_from_plugins(monkeypatch):
     folders = [BUILD / "tests/platforms", BUILD / "tests/comm/plugins/example"]
     monkeypatch.setenv("LOCKSTEP_PLUGIN_PATH", ":".join(map(str, folders)))
     options = {"platform": "strict", "backend": "store"}
-    assert on_two_threads(lambda group: group.all_reduce(np.ones(1)), **options) == [2, 2]
+
+    def body(group):
+        total = group.all_reduce(np.ones(1))
+        group.all_gather_obj(None)  # This backend needs the store, which ends with the first rank.
+        return total
+
+    assert on_two_threads(body, **options) == [2, 2]
     for wrong in ({"platform": "abacus"}, {"backend": "abacus"}, {"options": {"abacus": 1}}):
         with pytest.raises(InvalidArgument, match="abacus"):
             stateless_init_process_group("127.0.0.1", 0, 0, 1, **wrong)

@@ -30,7 +30,10 @@ class SglangFormat final : public ReplyFormat {
     return before + sglang_reply(items_[query], all.output, sample, all.seconds).dump();
   }
 
-  std::string whole_end() const override { return is_list_ ? "]" : ""; }
+  std::string whole_end() const override {
+    if (items_.empty()) return "[]";
+    return is_list_ ? "]" : "";
+  }
 
   std::vector<std::string> events(News news) override {
     std::vector<int> changed(news.output.outputs.size());
