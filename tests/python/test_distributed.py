@@ -51,7 +51,7 @@ def test_platforms_and_backends_come_from_plugins(monkeypatch):
 
     def body(group):
         total = group.all_reduce(np.ones(1))
-        group.all_gather_obj(None)  # This backend needs the store, which ends with the first rank.
+        group.all_gather_object(None)  # This backend needs the store, which ends with the first rank.
         return total
 
     assert on_two_threads(body, **options) == [2, 2]
