@@ -1,6 +1,7 @@
 """lockstep.distributed."""
 
 import signal
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -48,10 +49,11 @@ def test_platforms_and_backends_come_from_plugins(monkeypatch):
     folders = [BUILD / "tests/platforms", BUILD / "tests/comm/plugins/example"]
     monkeypatch.setenv("LOCKSTEP_PLUGIN_PATH", ":".join(map(str, folders)))
     options = {"platform": "strict", "backend": "store"}
+    both_done = threading.Barrier(2)
 
     def body(group):
         total = group.all_reduce(np.ones(1))
-        group.all_gather_object(None)  # This backend needs the store, which ends with the first rank.
+        both_done.wait(60)  # This backend needs the store, which ends with the first rank.
         return total
 
     assert on_two_threads(body, **options) == [2, 2]
