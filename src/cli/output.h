@@ -28,6 +28,7 @@ struct RowDigest {
 using ImagesDigest = std::function<uint64_t(const InputRow&)>;
 /// Called a few times a second while a reader keeps us waiting. It throws to end the wait.
 using Poll = std::function<void()>;
+inline void keep_waiting() {}
 
 /// Where a job's rows go. Nothing is created or changed before begin().
 class Output {
@@ -57,6 +58,7 @@ class Output {
 std::unique_ptr<Output> open_output(const GenerateOptions& options);
 
 /// Writes to a pipe or device, or to standard output for "-".
-void write_report(const std::string& stream, std::string_view text, const Poll& poll = [] {});
+void write_report(const std::string& stream, std::string_view text,
+                  const Poll& poll = keep_waiting);
 
 }  // namespace lockstep::cli
