@@ -12,14 +12,7 @@ include(Toolchain)
 include(Dependencies)
 include(Targets)
 
-# Each folder may use only those before it; scripts/check_layers.py holds us to that.
-foreach(folder base tensor comm platform cpu weights layers models text image sched worker engine
-               server cli)
-  if(EXISTS "${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt")
-    add_subdirectory(src/${folder})
-  endif()
-endforeach()
-
+lockstep_add_subdirectories("${PROJECT_SOURCE_DIR}/src")
 add_subdirectory(plugins/cuda)
 add_subdirectory(plugins/gloo)
 

@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <string>
 
-#include "cli/collective_timing.h"
+#include "cli/bench/collective_timing.h"
 
 namespace {
 

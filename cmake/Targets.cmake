@@ -1,11 +1,30 @@
-# lockstep_module(<name> SOURCES ... DEPENDS ...): one folder of src/, as the static library
-# lockstep_<name>. Tests link these; users link the shared libraries.
+# lockstep_add_subdirectories(<folder>): each of its folders that has a CMakeLists.txt.
+function(lockstep_add_subdirectories parent)
+  file(GLOB lists CONFIGURE_DEPENDS "${parent}/*/CMakeLists.txt")
+  foreach(list ${lists})
+    cmake_path(GET list PARENT_PATH folder)
+    add_subdirectory("${folder}")
+  endforeach()
+endfunction()
+
+# lockstep_module(<name> [EXCLUDE <file>...] DEPENDS ...): every source file in a folder of src/, as
+# the static library lockstep_<name>. Tests link these; users link the shared libraries.
 function(lockstep_module name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;DEPENDS")
-  add_library(lockstep_${name} STATIC ${arg_SOURCES})
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "EXCLUDE;DEPENDS")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cpp)
+  list(REMOVE_ITEM sources ${arg_EXCLUDE})
+  add_library(lockstep_${name} STATIC ${sources})
   target_include_directories(lockstep_${name} PUBLIC "${PROJECT_SOURCE_DIR}/include"
                                                      "${PROJECT_SOURCE_DIR}/src")
   target_link_libraries(lockstep_${name} PUBLIC ${arg_DEPENDS})
+
+  # A unity build compiles each folder as one file, so a change to one leaves the others cached.
+  set_target_properties(lockstep_${name} PROPERTIES UNITY_BUILD_MODE GROUP)
+  foreach(source ${sources})
+    cmake_path(GET source PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER "${name}/${folder}" group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
 endfunction()
 
 # lockstep_export_only(<target> <pattern>...): hides all other symbols. Hidden visibility leaves the

@@ -8,7 +8,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 # Most of a file's time goes to headers and their templates, so this makes a first build over twice
-# as fast. The files of one target must then not share a private name.
+# as fast. The files of one folder must then not share a private name.
 option(CMAKE_UNITY_BUILD "Compile several files at a time; OFF is quicker after small edits" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 10)
 

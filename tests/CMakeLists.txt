@@ -19,12 +19,4 @@ function(lockstep_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
-foreach(folder base tensor comm platform cpu weights layers models text image sched worker engine
-               server cli)
-  if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt")
-    add_subdirectory(${folder})
-  endif()
-endforeach()
-
-add_subdirectory(cuda)
-add_subdirectory(fuzz)
+lockstep_add_subdirectories("${CMAKE_CURRENT_SOURCE_DIR}")

@@ -1,5 +1,5 @@
 #include "base/error.h"
-#include "base/host.h"
+#include "base/os/host.h"
 #include "binding/binding.h"
 #include "binding/submission.h"
 

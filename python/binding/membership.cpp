@@ -4,7 +4,7 @@
 
 #include <cerrno>
 
-#include "base/futex.h"
+#include "base/os/futex.h"
 
 namespace lockstep::python {
 namespace {

@@ -3,9 +3,9 @@
 #include <limits>
 
 #include "binding/values.h"
-#include "server/protocol/control_fields.h"
-#include "server/protocol/fields.h"
-#include "server/replies/sglang_reply.h"
+#include "protocol/replies/sglang_reply.h"
+#include "protocol/requests/control_fields.h"
+#include "protocol/requests/fields.h"
 
 namespace lockstep::python {
 namespace {

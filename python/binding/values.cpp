@@ -1,6 +1,6 @@
 #include "binding/values.h"
 
-#include "base/request_fields.h"
+#include "fields/request_fields.h"
 
 namespace lockstep::python {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/json.h"
+#include "base/json/json.h"
 #include "binding/binding.h"
 
 /// Python's values as those of JSON, with no text between them, in which an infinity would be lost.

@@ -7,13 +7,13 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/number.h"
-#include "base/request_fields.h"
-#include "cli/bench_comm.h"
-#include "cli/commands.h"
-#include "cli/option_names.h"
-#include "cli/output.h"
-#include "cli/signals.h"
+#include "base/json/number.h"
+#include "cli/batch/output.h"
+#include "cli/bench/bench_comm.h"
+#include "cli/common/commands.h"
+#include "cli/common/option_names.h"
+#include "cli/common/signals.h"
+#include "fields/request_fields.h"
 #include "lockstep/comm/world.h"
 #include "lockstep/engine.h"
 

@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "base/json.h"
-#include "base/progress.h"
-#include "cli/commands.h"
-#include "cli/output.h"
+#include "base/json/json.h"
+#include "base/os/progress.h"
+#include "cli/batch/output.h"
+#include "cli/common/commands.h"
 
 namespace lockstep::cli {
 namespace {

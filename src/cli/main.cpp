@@ -4,9 +4,9 @@
 #include <exception>
 #include <new>
 
-#include "base/outlet.h"
-#include "cli/commands.h"
-#include "cli/signals.h"
+#include "base/os/outlet.h"
+#include "cli/common/commands.h"
+#include "cli/common/signals.h"
 #include "lockstep/error.h"
 
 namespace {

@@ -1,7 +1,7 @@
 #include "base/env.h"
 #include "base/error.h"
-#include "cli/commands.h"
-#include "cli/signals.h"
+#include "cli/common/commands.h"
+#include "cli/common/signals.h"
 
 namespace lockstep::cli {
 

@@ -4,10 +4,10 @@
 #include <cstring>
 
 #include "base/error.h"
-#include "base/host.h"
+#include "base/os/host.h"
 #include "cpu/executable.h"
-#include "cpu/kv_layout.h"
-#include "cpu/packing.h"
+#include "cpu/layout/kv_layout.h"
+#include "cpu/layout/packing.h"
 #include "cpu/scratch_plan.h"
 #include "tensor/floats.h"
 

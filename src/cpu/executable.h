@@ -3,8 +3,8 @@
 #include <memory>
 
 #include "cpu/kernels/kernel_set.h"
-#include "cpu/memory.h"
-#include "cpu/thread_team.h"
+#include "cpu/runtime/memory.h"
+#include "cpu/runtime/thread_team.h"
 #include "lockstep/plugin/platform.h"
 
 namespace lockstep::cpu {

@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "cpu/kernels/kernel_set.h"
-#include "cpu/mapping.h"
-#include "cpu/thread_team.h"
+#include "cpu/runtime/mapping.h"
+#include "cpu/runtime/thread_team.h"
 
 namespace lockstep::cpu {
 namespace {

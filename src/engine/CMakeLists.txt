@@ -1,30 +1,5 @@
-lockstep_module(engine
-  SOURCES
-    adapter_files.cpp
-    digest.cpp
-    dispatcher.cpp
-    driver.cpp
-    engine.cpp
-    engine_control.cpp
-    generation_config.cpp
-    image_processor.cpp
-    info.cpp
-    intake.cpp
-    local_job.cpp
-    logits_processors.cpp
-    options.cpp
-    output_stream.cpp
-    platform_choice.cpp
-    platforms.cpp
-    rank_life.cpp
-    request.cpp
-    router.cpp
-    safetensors_reader.cpp
-    served_model.cpp
-    tokenizer_difference.cpp
-    weight_stream.cpp
-    worker_process.cpp
-  DEPENDS lockstep_cpu lockstep_worker)
+lockstep_module(engine EXCLUDE processes/worker_main.cpp
+                DEPENDS lockstep_cpu lockstep_fields lockstep_worker)
 target_compile_definitions(lockstep_engine PRIVATE
   LOCKSTEP_VERSION="${PROJECT_VERSION}"
   LOCKSTEP_WORKER_PATH="${LOCKSTEP_WORKER_DIR}/lockstep-worker")
@@ -32,7 +7,7 @@ target_compile_definitions(lockstep_engine PRIVATE
 lockstep_shared_library(lockstep FILE lockstep MODULES engine)
 target_link_libraries(lockstep_lockstep_shared PUBLIC lockstep::comm)
 
-add_executable(lockstep-worker worker_main.cpp)
+add_executable(lockstep-worker processes/worker_main.cpp)
 target_include_directories(lockstep-worker PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(lockstep-worker PRIVATE lockstep::lockstep)
 set_target_properties(lockstep-worker PROPERTIES

@@ -6,15 +6,15 @@
 #include <set>
 
 #include "base/error.h"
-#include "base/float_mode.h"
-#include "base/plugins.h"
-#include "engine/platforms.h"
+#include "base/os/float_mode.h"
+#include "base/os/plugins.h"
+#include "engine/setup/platforms.h"
 #include "lockstep/adapters.h"
-#include "weights/fused_experts.h"
-#include "weights/inspection.h"
-#include "weights/names.h"
-#include "worker/adapter_config.h"
-#include "worker/adapter_digest.h"
+#include "weights/table/fused_experts.h"
+#include "weights/table/inspection.h"
+#include "weights/table/names.h"
+#include "worker/update/adapter_config.h"
+#include "worker/update/adapter_digest.h"
 
 namespace lockstep {
 namespace {

@@ -3,12 +3,12 @@
 #include <random>
 
 #include "base/hash.h"
-#include "base/log.h"
+#include "base/os/log.h"
 #include "engine/engine_impl.h"
-#include "engine/options.h"
-#include "engine/output_stream.h"
-#include "engine/platform_choice.h"
-#include "weights/hub_cache.h"
+#include "engine/requests/output_stream.h"
+#include "engine/setup/options.h"
+#include "engine/setup/platform_choice.h"
+#include "weights/hub/hub_cache.h"
 
 namespace lockstep {
 namespace {

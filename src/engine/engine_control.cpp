@@ -1,10 +1,10 @@
 // The calls that change an engine's weights, adapters or memory.
 
-#include "base/log.h"
-#include "engine/adapter_files.h"
+#include "base/os/log.h"
 #include "engine/engine_impl.h"
-#include "weights/hub.h"
-#include "weights/hub_cache.h"
+#include "engine/setup/adapter_files.h"
+#include "weights/hub/hub.h"
+#include "weights/hub/hub_cache.h"
 
 namespace lockstep {
 namespace {

@@ -4,10 +4,10 @@
 #include <future>
 #include <mutex>
 
-#include "engine/driver.h"
-#include "engine/generation_config.h"
-#include "engine/intake.h"
-#include "engine/served_model.h"
+#include "engine/requests/driver.h"
+#include "engine/requests/intake.h"
+#include "engine/setup/generation_config.h"
+#include "engine/setup/served_model.h"
 #include "lockstep/engine.h"
 
 namespace lockstep {

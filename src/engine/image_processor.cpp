@@ -1,9 +1,9 @@
 #include "lockstep/image_processor.h"
 
-#include "engine/options.h"
-#include "image/decode.h"
+#include "engine/setup/options.h"
+#include "image/codecs/decode.h"
+#include "image/fetch/source.h"
 #include "image/processor.h"
-#include "image/source.h"
 
 namespace lockstep {
 

@@ -1,10 +1,10 @@
 #include "lockstep/info.h"
 
 #include "base/error.h"
-#include "base/host.h"
+#include "base/os/host.h"
 #include "base/range.h"
-#include "engine/options.h"
-#include "engine/platforms.h"
+#include "engine/setup/options.h"
+#include "engine/setup/platforms.h"
 #include "lockstep/comm/group.h"
 #include "worker/resource_plan.h"
 

@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "base/json.h"
-#include "text/utf8.h"
+#include "base/json/json.h"
+#include "text/unicode/utf8.h"
 
 namespace lockstep {
 namespace {

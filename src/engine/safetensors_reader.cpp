@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 #include "lockstep/weights.h"
-#include "weights/safetensors.h"
+#include "weights/files/safetensors.h"
 
 namespace lockstep {
 namespace {

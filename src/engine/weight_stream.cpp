@@ -4,13 +4,13 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/log.h"
+#include "base/os/log.h"
 #include "base/range.h"
 #include "lockstep/comm/group.h"
 #include "lockstep/engine.h"
-#include "weights/inspection.h"
-#include "worker/agreement.h"
-#include "worker/messages.h"
+#include "weights/table/inspection.h"
+#include "worker/peers/agreement.h"
+#include "worker/peers/messages.h"
 
 namespace lockstep {
 namespace {

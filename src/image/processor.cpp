@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "base/float_mode.h"
-#include "base/json.h"
+#include "base/json/json.h"
+#include "base/os/float_mode.h"
 
 namespace lockstep::image {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "image/decode.h"
-#include "image/source.h"
+#include "image/codecs/decode.h"
+#include "image/fetch/source.h"
 
 namespace lockstep::image {
 namespace {

@@ -3,10 +3,10 @@
 #include <vector>
 
 #include "base/hash.h"
-#include "image/access.h"
+#include "image/fetch/access.h"
 #include "image/processor.h"
 #include "lockstep/request.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace lockstep::image {
 

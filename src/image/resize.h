@@ -1,6 +1,6 @@
 #pragma once
 
-#include "image/pixels.h"
+#include "image/codecs/pixels.h"
 
 namespace lockstep::image {
 

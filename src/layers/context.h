@@ -6,7 +6,7 @@
 #include "base/range.h"
 #include "layers/lora.h"
 #include "platform/recorder.h"
-#include "weights/weight_table.h"
+#include "weights/table/weight_table.h"
 
 namespace lockstep::layers {
 

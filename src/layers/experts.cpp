@@ -1,6 +1,6 @@
 #include "layers/experts.h"
 
-#include "weights/fused_experts.h"
+#include "weights/table/fused_experts.h"
 
 namespace lockstep::layers {
 namespace {

@@ -1,6 +1,6 @@
 #include "layers/lora.h"
 
-#include "weights/names.h"
+#include "weights/table/names.h"
 
 namespace lockstep::layers {
 

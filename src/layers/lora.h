@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/range.h"
-#include "weights/weight_table.h"
+#include "weights/table/weight_table.h"
 
 namespace lockstep::layers {
 

@@ -1,1 +1,1 @@
-lockstep_module(platform SOURCES recorder.cpp DEPENDS lockstep_base lockstep::comm)
+lockstep_module(platform DEPENDS lockstep_base lockstep::comm)

@@ -27,7 +27,7 @@ std::vector<TokenId> look_up_drafts(std::span<const TokenId> tokens, int count) 
   return drafts;
 }
 
-void draft_by_lookup(const Step& step, int count) {
+void draft_by_lookup(const ScheduledStep& step, int count) {
   for (Sequence* sequence : step.chunk_owners) {
     const int wanted = std::min(count, sequence->draft_room());
     if (wanted > 0) sequence->drafts = look_up_drafts(sequence->tokens, wanted);

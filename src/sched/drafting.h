@@ -10,13 +10,14 @@ namespace lockstep::sched {
 std::vector<TokenId> look_up_drafts(std::span<const TokenId> tokens, int count);
 
 /// Gives the sequences of a committed step such drafts.
-void draft_by_lookup(const Step& step, int count);
+void draft_by_lookup(const ScheduledStep& step, int count);
 
 /// The passes of a prediction layer after a committed step. The first takes all of the step's rows
 /// that held, to fill the layer's own KV; each later one takes a row for each sequence.
 class DraftPasses {
  public:
-  DraftPasses(Scheduler& scheduler, const Step& step) : scheduler_(scheduler), step_(step) {}
+  DraftPasses(Scheduler& scheduler, const ScheduledStep& step)
+      : scheduler_(scheduler), step_(step) {}
 
   StepPlan plan_next();
   /// The results of that plan's samples.
@@ -33,7 +34,7 @@ class DraftPasses {
   void plan_later(StepPlan& plan);
 
   Scheduler& scheduler_;
-  const Step& step_;
+  const ScheduledStep& step_;
   bool is_first_ = true;
   std::vector<Drafting> drafting_;
 };

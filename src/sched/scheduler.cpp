@@ -11,7 +11,9 @@
 namespace lockstep::sched {
 namespace {
 
-int seats_of(const Sequence& sequence) { return 1 + static_cast<int>(sequence.followers.size()); }
+int sequences_in(const Sequence& sequence) {
+  return 1 + static_cast<int>(sequence.followers.size());
+}
 
 size_t newest_block(const Sequence& sequence) {
   return (sequence.planned_length() - 1) / kBlockTokens;
@@ -34,7 +36,7 @@ Hash128 hash_more(Hash128 previous, std::span<const T> items) {
   return hash_bytes({reinterpret_cast<const char*>(items.data()), items.size_bytes()}, previous);
 }
 
-Hash128 hash_more(Hash128 previous, const Tile& tile, uint64_t number) {
+Hash128 hash_more(Hash128 previous, const ImageTile& tile, uint64_t number) {
   return hash_more<uint64_t>(previous, std::array{tile.hash.low, tile.hash.high, number});
 }
 
@@ -43,8 +45,8 @@ Hash128 hash_more(Hash128 previous, const Tile& tile, uint64_t number) {
 Scheduler::Scheduler(const Limits& limits)
     : limits_(limits),
       pool_(limits.blocks, limits.spare_blocks),
-      tiles_(limits.tile_tokens,
-             TilePool::slots_for(limits.tile_tokens, limits.max_tokens, limits.max_sequences)) {}
+      tiles_(limits.tile_tokens, ImageTilePool::slots_for(limits.tile_tokens, limits.max_tokens,
+                                                          limits.max_sequences)) {}
 
 void Scheduler::add(std::span<Sequence> samples, std::span<const TokenId> prompt) {
   samples.front().next_scored = samples.front().sampling.first_scored();
@@ -59,8 +61,8 @@ void Scheduler::add(std::span<Sequence> samples, std::span<const TokenId> prompt
   }
 }
 
-Step Scheduler::schedule() {
-  Step step;
+ScheduledStep Scheduler::schedule() {
+  ScheduledStep step;
   const auto has_budget = [&] { return std::ssize(step.plan.tokens) < limits_.max_tokens; };
   const int64_t earlier_preemptions = counters_.preemptions;
   size_t place = 0;
@@ -103,7 +105,7 @@ bool Scheduler::can_plan_ahead() {
   if (going_on > 0) return new_blocks <= pool_.available();
   if (waiting_.empty()) return false;
   Sequence& next = *waiting_.front();
-  return has_seats(next) && fits(next, find_cached(next));
+  return has_room_for(next) && fits(next, find_cached(next));
 }
 
 void Scheduler::note_token(Sequence& sequence) {
@@ -145,8 +147,8 @@ void Scheduler::requeue(Sequence& sequence) {
   waiting_.push_front(&sequence);
 }
 
-bool Scheduler::has_seats(const Sequence& sequence) const {
-  return seats_ + seats_of(sequence) <= limits_.max_sequences;
+bool Scheduler::has_room_for(const Sequence& sequence) const {
+  return running_sequences_ + sequences_in(sequence) <= limits_.max_sequences;
 }
 
 bool Scheduler::fits(const Sequence& sequence, std::span<const BlockId> cached) const {
@@ -159,7 +161,7 @@ bool Scheduler::fits(const Sequence& sequence, std::span<const BlockId> cached) 
 
 // Takes the blocks for all of the sequence's tokens at once, so that no prefill is left half done.
 bool Scheduler::admit(Sequence& sequence) {
-  if (!has_seats(sequence)) return false;
+  if (!has_room_for(sequence)) return false;
   std::vector<BlockId> blocks = find_cached(sequence);
   if (!fits(sequence, blocks)) return false;
 
@@ -169,7 +171,7 @@ bool Scheduler::admit(Sequence& sequence) {
   while (std::ssize(blocks) < total) blocks.push_back(pool_.allocate());
   sequence.blocks = std::move(blocks);
   sequence.published_blocks = sequence.computed / kBlockTokens;
-  seats_ += seats_of(sequence);
+  running_sequences_ += sequences_in(sequence);
   if (!sequence.cached_tokens) {
     sequence.cached_tokens = sequence.computed;
     if (sequence.index == 0) counters_.cached_tokens += sequence.computed;
@@ -196,7 +198,7 @@ Hash128 Scheduler::block_hash(Sequence& sequence, size_t block) const {
     const int begin = static_cast<int>(hashes.size()) * kBlockTokens;
     Hash128 hash = hashes.empty() ? salt_of(sequence) : hashes.back();
     hash = hash_more<TokenId>(hash, std::span(sequence.tokens).subspan(begin, kBlockTokens));
-    for (const Tile& tile :
+    for (const ImageTile& tile :
          tiles_within(sequence.tiles, limits_.tile_tokens, begin, begin + kBlockTokens)) {
       hash = hash_more(hash, tile, tile.position);
     }
@@ -215,7 +217,7 @@ void Scheduler::publish_blocks(Sequence& sequence) {
 }
 
 // Plans the next chunk of running_[place]. Returns the place after it and after its new forks.
-size_t Scheduler::advance(size_t place, Step& step) {
+size_t Scheduler::advance(size_t place, ScheduledStep& step) {
   Sequence& sequence = *running_[place];
   const Chunk chunk = plan_chunk(place, step.plan);
   step.chunk_owners.push_back(&sequence);
@@ -261,18 +263,18 @@ Chunk Scheduler::plan_chunk(size_t place, StepPlan& plan) {
   return plan.chunks.back();
 }
 
-void Scheduler::plan_tiles(const Sequence& sequence, const Chunk& chunk, Step& step) {
+void Scheduler::plan_tiles(const Sequence& sequence, const Chunk& chunk, ScheduledStep& step) {
   // Without the prefix cache, no request gains by another's work.
   const uint64_t scope = limits_.prefix_caching ? 0 : sequence.request;
-  for (const Tile& tile : tiles_within(sequence.tiles, limits_.tile_tokens, chunk.position,
-                                       chunk.position + chunk.rows)) {
+  for (const ImageTile& tile : tiles_within(sequence.tiles, limits_.tile_tokens, chunk.position,
+                                            chunk.position + chunk.rows)) {
     if (tiles_.place(tile, hash_more(salt_of(sequence), tile, scope), chunk, step.plan))
       step.tile_owners.push_back(
           {sequence.request, static_cast<size_t>(&tile - sequence.tiles.data())});
   }
 }
 
-void Scheduler::plan_draws(Sequence& sequence, int row, Step& step) {
+void Scheduler::plan_draws(Sequence& sequence, int row, ScheduledStep& step) {
   if (limits_.runs_ahead && sequence.slot == kNoSlot) sequence.slot = take_slot();
   const auto add = [&](const SamplingState& sampling) {
     SampleRow sample = sampling.plan_draw(row++, step.plan, sequence.awaited > 0);
@@ -320,7 +322,7 @@ int Scheduler::reserve(Sequence& sequence, int tokens) {
   return room();
 }
 
-void Scheduler::plan_scores(Sequence& sequence, const Chunk& chunk, Step& step) {
+void Scheduler::plan_scores(Sequence& sequence, const Chunk& chunk, ScheduledStep& step) {
   if (!sequence.next_scored) return;
   int& position = *sequence.next_scored;
   const int last = sequence.prompt_length - 1;
@@ -380,7 +382,7 @@ void Scheduler::release_blocks(Sequence& sequence) {
   sequence.drafts.clear();
   sequence.computed = sequence.published_blocks = sequence.awaited = 0;
   if (sequence.slot != kNoSlot) free_slots_.push_back(std::exchange(sequence.slot, kNoSlot));
-  seats_ -= seats_of(sequence);
+  running_sequences_ -= sequences_in(sequence);
 }
 
 }  // namespace lockstep::sched

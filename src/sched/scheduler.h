@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "sched/block_pool.h"
+#include "sched/image_tile_pool.h"
 #include "sched/sampling_state.h"
 #include "sched/step_plan.h"
-#include "sched/tile_pool.h"
 
 namespace lockstep::sched {
 
@@ -20,7 +20,7 @@ struct Sequence {
   int max_length = 0;  ///< Of its tokens; no draft goes past it.
   /// Ids are never reused, so the prefix cache tells an adapter's versions apart.
   int32_t adapter = kNoAdapter;
-  std::span<const Tile> tiles;  ///< By position.
+  std::span<const ImageTile> tiles;  ///< By position.
   Hash128 cache_salt;
 
   std::vector<TokenId> tokens;  ///< The prompt and the output so far.
@@ -57,17 +57,18 @@ struct Sequence {
   }
 };
 
-struct TileOwner {
+struct ImageTileOwner {
   RequestId request = 0;
   size_t tile = 0;  ///< In Sequence::tiles.
 };
 
-struct Step {
+struct ScheduledStep {
   StepPlan plan;
   std::vector<Sequence*> owners;  ///< Of each of the plan's samples.
   std::vector<Sequence*> hosted_owners;
   std::vector<Sequence*> chunk_owners;
-  std::vector<TileOwner> tile_owners;  ///< Of each of the plan's tiles, which lack their pixels.
+  std::vector<ImageTileOwner>
+      tile_owners;  ///< Of each of the plan's tiles, which lack their pixels.
 };
 
 /// Continuous batching, first come first served. Each step gives the running sequences their next
@@ -105,7 +106,7 @@ class Scheduler {
   /// Plans the next step, which must then be run. Each sequence that drew a token in an earlier
   /// step must have had it appended or be finished; after can_plan_ahead(), the last step's need
   /// not.
-  Step schedule();
+  ScheduledStep schedule();
   /// Whether the next step can be planned without the last one's tokens: it has work, none of its
   /// rows needs its token on the host, and it preempts nobody.
   bool can_plan_ahead();
@@ -129,7 +130,7 @@ class Scheduler {
   /// sequences back to wait.
   void forget_kv();
 
-  int running() const { return seats_; }
+  int running() const { return running_sequences_; }
   const Counters& counters() const { return counters_; }
   const BlockPool& pool() const { return pool_; }
 
@@ -137,27 +138,27 @@ class Scheduler {
   bool needs_block(const Sequence& sequence) const;
   bool make_room(Sequence& sequence, StepPlan& plan);
   void requeue(Sequence& sequence);
-  bool has_seats(const Sequence& sequence) const;
+  bool has_room_for(const Sequence& sequence) const;
   bool fits(const Sequence& sequence, std::span<const BlockId> cached) const;
   bool admit(Sequence& sequence);
   std::vector<BlockId> find_cached(Sequence& sequence) const;
   Hash128 block_hash(Sequence& sequence, size_t block) const;
   void publish_blocks(Sequence& sequence);
-  size_t advance(size_t place, Step& step);
+  size_t advance(size_t place, ScheduledStep& step);
   Chunk plan_chunk(size_t place, StepPlan& plan);
-  void plan_tiles(const Sequence& sequence, const Chunk& chunk, Step& step);
-  void plan_draws(Sequence& sequence, int row, Step& step);
+  void plan_tiles(const Sequence& sequence, const Chunk& chunk, ScheduledStep& step);
+  void plan_draws(Sequence& sequence, int row, ScheduledStep& step);
   int32_t take_slot();
-  void plan_scores(Sequence& sequence, const Chunk& chunk, Step& step);
+  void plan_scores(Sequence& sequence, const Chunk& chunk, ScheduledStep& step);
   void fork(const Sequence& leader, Sequence& follower);
   void release_blocks(Sequence& sequence);
 
   Limits limits_;
   BlockPool pool_;
-  TilePool tiles_;
+  ImageTilePool tiles_;
   std::vector<Sequence*> running_;  // Oldest first.
   std::deque<Sequence*> waiting_;
-  int seats_ = 0;  // The running sequences and their followers.
+  int running_sequences_ = 0;  // The running sequences and their followers.
   int32_t slot_extent_ = 0;
   std::vector<int32_t> free_slots_;
   Counters counters_;

@@ -14,7 +14,7 @@ struct BlockCopy {
 };
 
 /// A tile of an image, to be encoded into a slot.
-struct TileInput {
+struct ImageTileInput {
   int32_t slot = 0;
   int32_t adapter = kNoAdapter;
   std::vector<uint8_t> pixels;
@@ -23,11 +23,11 @@ struct TileInput {
 /// All that a rank needs for one step. Ranks keep nothing between steps but the KV cache, the
 /// encoded tiles, the token slots, and the last rows' states for the drafts that follow.
 struct StepPlan {
-  bool is_draft = false;           ///< A pass of the prediction layer, not a step of the model.
-  bool is_mostly_prefill = false;  ///< Only for the profile.
-  int32_t block_extent = 0;        ///< The blocks below it need memory.
-  std::vector<BlockCopy> copies;   ///< In order, before the model runs.
-  std::vector<TileInput> tiles;    ///< Likewise.
+  bool is_draft = false;              ///< A pass of the prediction layer, not a step of the model.
+  bool is_mostly_prefill = false;     ///< Only for the profile.
+  int32_t block_extent = 0;           ///< The blocks below it need memory.
+  std::vector<BlockCopy> copies;      ///< In order, before the model runs.
+  std::vector<ImageTileInput> tiles;  ///< Likewise.
   std::vector<TokenId> tokens;
   std::vector<Chunk> chunks;
   std::vector<BlockId> block_table;

@@ -3,10 +3,10 @@
 #include <malloc.h>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "base/socket.h"
+#include "base/os/log.h"
+#include "base/os/socket.h"
 #include "server/http/listener.h"
-#include "server/routes.h"
+#include "server/routes/routes.h"
 
 namespace lockstep::server {
 namespace {
@@ -64,10 +64,10 @@ class Server {
         services_{engine, options, loop_, budget_},
         listener_(loop_, std::move(socket),
                   {budget_, Seconds(options.client_timeout),
-                   std::bind_front(&Router::dispatch, &router_)}) {
-    add_generation_routes(router_, services_, queue_);
-    add_info_routes(router_, services_);
-    add_control_routes(router_, services_, queue_);
+                   std::bind_front(&RouteTable::dispatch, &routes_)}) {
+    add_generation_routes(routes_, services_, queue_);
+    add_info_routes(routes_, services_);
+    add_control_routes(routes_, services_, queue_);
   }
 
   /// The engine's callbacks post to the loop, so it has to end first.
@@ -107,7 +107,7 @@ class Server {
   }
 
   void begin_drain(const std::exception_ptr& refusal) {
-    router_.refuse_all(refusal);
+    routes_.refuse_all(refusal);
     if (drain_deadline_) return;
     listener_.drain();
     drain_deadline_ = Deadline::after(Seconds(services_.options.drain_timeout));
@@ -156,7 +156,7 @@ class Server {
   MemoryBudget budget_;  // It outlives the loop, whose last tasks may hold memory.
   EventLoop loop_;
   Services services_;
-  Router router_{services_};
+  RouteTable routes_{services_};
   GenerationQueue queue_{services_};
   Listener listener_;
   std::exception_ptr failure_;

@@ -3,28 +3,11 @@
 #include <functional>
 #include <string>
 
-#include "base/fd.h"
+#include "base/os/fd.h"
 #include "lockstep/engine.h"
-#include "server/protocol/access.h"
-#include "server/protocol/limits.h"
+#include "server/state/server_options.h"
 
 namespace lockstep::server {
-
-/// See docs/server.md.
-struct ServerOptions {
-  /// From SIGTERM to the end of the process, whatever is stuck.
-  double longest_drain() const;
-
-  std::string host = "127.0.0.1";
-  int port = 8000;
-  AccessRules access;
-  std::string model_name;
-  /// For /generate. SGLang's clients expect this one.
-  LogprobsMode sglang_logprobs_mode = LogprobsMode::kTemperature;
-  Limits limits;
-  double client_timeout = 30;
-  double drain_timeout = 60;
-};
 
 /// What the server needs of the process that it runs in.
 struct Supervisor {

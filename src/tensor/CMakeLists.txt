@@ -1,2 +1,2 @@
-lockstep_module(tensor SOURCES box.cpp copy.cpp host_ops.cpp reduce.cpp tensor.cpp DEPENDS lockstep_base)
+lockstep_module(tensor DEPENDS lockstep_base)
 set_source_files_properties(reduce.cpp PROPERTIES COMPILE_OPTIONS -O3)

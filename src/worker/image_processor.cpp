@@ -1,7 +1,7 @@
 #include "worker/image_processor.h"
 
 #include "base/error.h"
-#include "weights/model_folder.h"
+#include "weights/files/model_folder.h"
 
 namespace lockstep::worker {
 

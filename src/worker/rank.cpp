@@ -6,13 +6,13 @@
 #include <deque>
 #include <numeric>
 
-#include "base/host.h"
-#include "base/log.h"
-#include "text/chat_template.h"
-#include "text/eos_token.h"
-#include "text/wall_time.h"
-#include "worker/agreement.h"
+#include "base/os/host.h"
+#include "base/os/log.h"
+#include "text/chat/chat_template.h"
+#include "text/chat/wall_time.h"
+#include "text/tokenizer/eos_token.h"
 #include "worker/image_processor.h"
+#include "worker/peers/agreement.h"
 
 namespace lockstep::worker {
 namespace {
@@ -299,11 +299,11 @@ Replica::Config Rank::replica_config(std::function<void(Report)> report) {
 
 void Rank::lead(Mailbox<Command>& commands, std::function<void(Report)> report) {
   if (shares_experts()) {
-    pacer_.emplace(world_, mesh_.dp_groups().front(), [&commands] { commands.push(Nudge()); });
+    sync_.emplace(world_, mesh_.dp_groups().front(), [&commands] { commands.push(Nudge()); });
   } else {
-    pacer_.emplace();
+    sync_.emplace();
   }
-  Replica(replica_config(std::move(report))).serve(commands, *pacer_);
+  Replica(replica_config(std::move(report))).serve(commands, *sync_);
   groups_->tp().queue().close();
   finish_trace();
 }

@@ -5,11 +5,11 @@
 #include <optional>
 
 #include "lockstep/comm/coordinator.h"
-#include "weights/model_folder.h"
-#include "worker/agreement.h"
-#include "worker/controller.h"
-#include "worker/replica.h"
+#include "weights/files/model_folder.h"
+#include "worker/leader/replica.h"
+#include "worker/peers/agreement.h"
 #include "worker/resource_plan.h"
+#include "worker/update/controller.h"
 
 namespace lockstep::worker {
 
@@ -70,7 +70,8 @@ class Rank {
   std::optional<WeightStore> weights_;
   std::optional<AdapterStore> adapters_;
   std::optional<Controller> controller_;
-  std::optional<Pacer> pacer_;  // Kept, so that peers hear of a failure before they see it close.
+  std::optional<ReplicaSync>
+      sync_;  // Kept, so that peers hear of a failure before they see it close.
 };
 
 }  // namespace lockstep::worker

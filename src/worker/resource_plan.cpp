@@ -6,12 +6,12 @@
 #include <limits>
 
 #include "base/error.h"
-#include "base/host.h"
-#include "weights/adapter_folder.h"
-#include "weights/hub.h"
-#include "worker/adapter_layout.h"
-#include "worker/control.h"
-#include "worker/host_detour.h"
+#include "base/os/host.h"
+#include "weights/files/adapter_folder.h"
+#include "weights/hub/hub.h"
+#include "worker/peers/control.h"
+#include "worker/step/logits_processing.h"
+#include "worker/update/adapter_layout.h"
 
 namespace lockstep::worker {
 namespace {
@@ -48,7 +48,7 @@ size_t scratch_for_samples(const ModelShare& share, const Platform& platform, bo
   const PlatformTraits traits = platform.traits();
   if (!traits.commits_at_start) return 0;
   return SampleReader::Layout(traits, share.head_rows(), share.vocab_size()).bytes() +
-         HostDetour::bytes(share, platform, eager);
+         LogitsProcessing::bytes(share, platform, eager);
 }
 
 // Where a config leaves the choice of layers to the tensors, all of them count.

@@ -1,12 +1,12 @@
-#include "base/file_stamp.h"
+#include "base/os/file_stamp.h"
 
 #include <fcntl.h>
 #include <gtest/gtest.h>
 
 #include <functional>
 
-#include "base/fd.h"
-#include "base/io.h"
+#include "base/os/fd.h"
+#include "base/os/io.h"
 #include "support/expect_error.h"
 #include "support/temp_dir.h"
 

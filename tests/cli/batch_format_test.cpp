@@ -5,11 +5,11 @@
 #include <bit>
 #include <cmath>
 
-#include "base/request_fields.h"
-#include "cli/input.h"
-#include "cli/rates.h"
-#include "cli/result_format.h"
-#include "cli/row.h"
+#include "cli/batch/input.h"
+#include "cli/batch/result_format.h"
+#include "cli/batch/row.h"
+#include "cli/bench/rates.h"
+#include "fields/request_fields.h"
 #include "lockstep/error.h"
 
 namespace lockstep::cli {

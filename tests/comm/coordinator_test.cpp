@@ -3,7 +3,7 @@
 #include <barrier>
 #include <random>
 
-#include "base/plugins.h"
+#include "base/os/plugins.h"
 #include "job.h"
 
 namespace lockstep::comm {

@@ -4,11 +4,11 @@
 
 #include <filesystem>
 
-#include "base/plugins.h"
-#include "base/socket.h"
+#include "base/os/plugins.h"
+#include "base/os/socket.h"
 #include "base/wire.h"
-#include "comm/handshake.h"
-#include "comm/store_table.h"
+#include "comm/control/handshake.h"
+#include "comm/store/store_table.h"
 #include "job.h"
 
 namespace lockstep::comm {

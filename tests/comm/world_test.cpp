@@ -6,7 +6,7 @@
 #include <list>
 #include <thread>
 
-#include "base/socket.h"
+#include "base/os/socket.h"
 #include "base/wire.h"
 #include "job.h"
 

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "cpu/kernels/kernel_set.h"
-#include "cpu/thread_team.h"
+#include "cpu/runtime/thread_team.h"
 #include "lockstep/plugin/scalar_math.h"
 #include "tensor/half.h"
 

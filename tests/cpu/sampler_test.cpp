@@ -1,4 +1,4 @@
-#include "cpu/sampler.h"
+#include "cpu/kernels/sampler.h"
 
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>

@@ -1,5 +1,5 @@
 lockstep_test(engine
-  SOURCES adapter_test.cpp control_test.cpp device_test.cpp engine_test.cpp router_test.cpp
+  SOURCES adapter_test.cpp control_test.cpp device_test.cpp engine_test.cpp replica_router_test.cpp
           schedule_test.cpp
   DEPENDS lockstep_engine)
 target_compile_definitions(engine_test PRIVATE TEST_PLATFORMS="$<TARGET_FILE_DIR:strict_platform>")

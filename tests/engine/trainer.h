@@ -5,7 +5,7 @@
 #include <list>
 #include <random>
 
-#include "base/json.h"
+#include "base/json/json.h"
 #include "base/range.h"
 #include "lockstep/adapters.h"
 

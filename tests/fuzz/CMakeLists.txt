@@ -31,9 +31,11 @@ function(lockstep_fuzz_target name)
 endfunction()
 
 lockstep_fuzz_target(requests DEPENDS lockstep_protocol)
+target_sources(fuzz_requests PRIVATE "${PROJECT_SOURCE_DIR}/src/server/http/access.cpp"
+                                     "${PROJECT_SOURCE_DIR}/src/server/http/target.cpp")
 lockstep_fuzz_target(safetensors DEPENDS lockstep_weights lockstep::lockstep
-  PARTS engine/safetensors_reader.cpp tensor/tensor.cpp weights/safetensors.cpp)
-lockstep_fuzz_target(store DEPENDS lockstep_comm PARTS comm/job_secret.cpp comm/store_table.cpp)
+  PARTS engine/safetensors_reader.cpp tensor/tensor.cpp weights/files/safetensors.cpp)
+lockstep_fuzz_target(store DEPENDS lockstep_comm PARTS comm/store/job_secret.cpp comm/store/store_table.cpp)
 target_link_libraries(fuzz_store PRIVATE OpenSSL::Crypto)
 lockstep_fuzz_target(template DEPENDS lockstep_text)
 lockstep_fuzz_target(tokenizer DEPENDS lockstep_text)

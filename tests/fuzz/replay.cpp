@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <set>
 
-#include "base/file.h"
+#include "base/os/file.h"
 #include "fuzz/target.h"
 
 int main(int argc, char** argv) {

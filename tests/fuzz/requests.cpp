@@ -2,10 +2,10 @@
 
 #include "fuzz/target.h"
 #include "lockstep/error.h"
-#include "server/protocol/access.h"
-#include "server/protocol/openai_requests.h"
-#include "server/protocol/sglang_requests.h"
-#include "server/protocol/target.h"
+#include "protocol/requests/openai_requests.h"
+#include "protocol/requests/sglang_requests.h"
+#include "server/http/access.h"
+#include "server/http/target.h"
 
 namespace lockstep::fuzz {
 namespace {

@@ -1,7 +1,7 @@
 // The input is read as a whole file, and as two sections: a header or shard index, and the data.
 // Without the second form, nearly every change to a header would fail on its length.
 
-#include "weights/safetensors.h"
+#include "weights/files/safetensors.h"
 
 #include <cstring>
 #include <filesystem>

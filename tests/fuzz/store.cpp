@@ -3,8 +3,8 @@
 #include <string>
 
 #include "base/wire.h"
-#include "comm/store_protocol.h"
-#include "comm/store_table.h"
+#include "comm/store/store_protocol.h"
+#include "comm/store/store_table.h"
 #include "fuzz/target.h"
 
 namespace lockstep::fuzz {

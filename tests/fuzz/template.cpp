@@ -2,12 +2,12 @@
 
 #include "base/error.h"
 #include "fuzz/target.h"
-#include "text/chat_variables.h"
+#include "text/chat/chat_variables.h"
+#include "text/chat/message_form.h"
+#include "text/chat/template_probe.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/parser.h"
-#include "text/message_form.h"
-#include "text/template_probe.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 namespace lockstep::fuzz {
 namespace {

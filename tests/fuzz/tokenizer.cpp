@@ -1,15 +1,15 @@
 // The input has three sections: tokenizer.json, a text, and perhaps tokenizer_config.json.
 
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 #include <numeric>
 
-#include "base/json.h"
+#include "base/json/json.h"
 #include "fuzz/target.h"
 #include "support/temp_dir.h"
-#include "text/byte_level.h"
-#include "text/detokenizer.h"
-#include "text/utf8.h"
+#include "text/tokenizer/byte_level.h"
+#include "text/tokenizer/detokenizer.h"
+#include "text/unicode/utf8.h"
 
 namespace lockstep::fuzz {
 namespace {

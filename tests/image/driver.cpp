@@ -4,10 +4,10 @@
 
 #include <fstream>
 
-#include "image/decode.h"
+#include "image/codecs/decode.h"
+#include "image/fetch/public_address.h"
+#include "image/fetch/source.h"
 #include "image/prompt.h"
-#include "image/public_address.h"
-#include "image/source.h"
 
 namespace lockstep::image {
 namespace {

@@ -8,7 +8,7 @@
 #include "comm/conformance.h"
 #include "comm/job.h"
 #include "platform/rig.h"
-#include "weights/inspection.h"
+#include "weights/table/inspection.h"
 
 namespace lockstep::conformance {
 namespace {

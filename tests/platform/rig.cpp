@@ -5,7 +5,7 @@
 
 #include "base/env.h"
 #include "base/error.h"
-#include "base/plugins.h"
+#include "base/os/plugins.h"
 #include "comm/job.h"
 
 namespace lockstep::conformance {

@@ -26,7 +26,7 @@ uint64_t encode(uint8_t pixel, int row, int32_t adapter) {
 // The state after a sequence's first tokens, worked out with no cache.
 uint64_t state_after(const Sequence& sequence, size_t length) {
   std::vector<uint64_t> inputs(sequence.tokens.begin(), sequence.tokens.end());
-  for (const Tile& tile : sequence.tiles) {
+  for (const ImageTile& tile : sequence.tiles) {
     for (int row = 0; row < kTileTokens; ++row)
       inputs.at(tile.position + row) = encode(tile.hash.low, row, sequence.adapter);
   }
@@ -58,7 +58,7 @@ class HashingModel {
       return cache_.at(plan.block_table.at(chunk.table_offset +
                                            position / kBlockTokens))[position % kBlockTokens];
     };
-    for (const TileInput& tile : plan.tiles) {
+    for (const ImageTileInput& tile : plan.tiles) {
       for (int row = 0; row < kTileTokens; ++row)
         tile_rows_[tile.slot * kTileTokens + row] = encode(tile.pixels.at(0), row, tile.adapter);
     }
@@ -94,7 +94,7 @@ class HashingModel {
 struct TestRequest {
   std::vector<TokenId> prompt;
   SamplingParams params;
-  std::vector<Tile> tiles;
+  std::vector<ImageTile> tiles;
   std::vector<Sequence> samples;
   size_t scored = 0;
   bool is_aborted = false;
@@ -108,7 +108,7 @@ class Harness {
       : scheduler(limits), limits_(limits), drafts_(drafts) {}
 
   void submit(std::vector<TokenId> prompt, const SamplingParams& params,
-              std::vector<Tile> tiles = {}, int32_t adapter = kNoAdapter) {
+              std::vector<ImageTile> tiles = {}, int32_t adapter = kNoAdapter) {
     const RequestId id = requests.size();
     TestRequest& request = requests[id] = {std::move(prompt), params, std::move(tiles)};
     const int max_length = static_cast<int>(request.prompt.size()) + params.max_tokens;
@@ -122,7 +122,7 @@ class Harness {
     if (!scheduler.can_plan_ahead()) drain();
     if (!scheduler.has_work()) return;
     steps_ahead += std::ssize(in_flight_);
-    Step step = scheduler.schedule();
+    ScheduledStep step = scheduler.schedule();
     for (size_t i = 0; i < step.tile_owners.size(); ++i) {
       const auto [request, tile] = step.tile_owners[i];
       step.plan.tiles.at(i).pixels.push_back(requests.at(request).tiles.at(tile).hash.low);
@@ -202,7 +202,7 @@ class Harness {
   }
 
   // The drafter has a cache of its own, in the same blocks. One guess in three is right.
-  void draft(const Step& step) {
+  void draft(const ScheduledStep& step) {
     DraftPasses passes(scheduler, step);
     size_t rows_before = step.plan.tokens.size();
     for (int pass = 0; pass < drafts_; ++pass) {
@@ -253,7 +253,7 @@ class Harness {
   int drafts_;
   HashingModel model_;
   HashingModel drafter_;
-  std::deque<std::pair<Step, std::vector<Draw>>> in_flight_;
+  std::deque<std::pair<ScheduledStep, std::vector<Draw>>> in_flight_;
 };
 
 std::vector<TokenId> counting(int length, TokenId first = 0) {
@@ -263,8 +263,8 @@ std::vector<TokenId> counting(int length, TokenId first = 0) {
 }
 
 // `count` tiles with a token between them, whose pixels count from `first_pixel`.
-std::vector<Tile> tiles_from(int position, int count, uint64_t first_pixel) {
-  std::vector<Tile> tiles;
+std::vector<ImageTile> tiles_from(int position, int count, uint64_t first_pixel) {
+  std::vector<ImageTile> tiles;
   tiles.reserve(std::max(count, 0));
   for (int i = 0; i < count; ++i)
     tiles.push_back({position + i * (kTileTokens + 1), {first_pixel + i}});
@@ -380,7 +380,7 @@ TEST(Scheduler, ATileIsEncodedOnceForAllSamplesAndChunks) {
 TEST(Scheduler, APrefixIsSharedUpToTheFirstTileThatDiffers) {
   Harness harness(
       {.max_sequences = 8, .max_tokens = 512, .blocks = 64, .tile_tokens = kTileTokens});
-  std::vector<Tile> tiles = tiles_from(0, 7, 0);
+  std::vector<ImageTile> tiles = tiles_from(0, 7, 0);
   harness.submit(counting(100), {.max_tokens = 1}, tiles);
   tiles[5].hash.low = 99;
   harness.submit(counting(100), {.max_tokens = 1}, tiles);

@@ -25,15 +25,19 @@ def script(name, *args):
         ("src/cli/a.cpp", "layers/x.h", False),
         ("src/cli/a.cpp", "server/x.h", True),
         ("src/server/a.cpp", "layers/x.h", False),
-        ("src/cpu/kernels/a.cpp", "cpu/x.h", True),
-        ("src/engine/platforms.cpp", "cpu/x.h", True),
+        ("src/cpu/a.cpp", "cpu/kernels/x.h", True),
+        ("src/cpu/kernels/a.cpp", "cpu/x.h", False),
+        ("python/binding/a.cpp", "base/x.h", True),
+        ("python/binding/a.cpp", "server/x.h", False),
+        ("src/engine/setup/platforms.cpp", "cpu/x.h", True),
         ("src/engine/a.cpp", "cpu/x.h", False),
         ("plugins/gloo/a.cpp", "base/x.h", False),
         ("include/lockstep/a.h", "base/x.h", False),
     ],
 )
 def test_layers(tmp_path, source, include, allowed):
-    files = {f"src/{layer}/x.h": "" for layer in ("base", "tensor", "cpu", "layers", "server")}
+    folders = "base tensor cpu cpu/kernels layers server".split()
+    files = {f"src/{folder}/x.h": "" for folder in folders}
     for name, text in (files | {source: f'#include "{include}"\n'}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)

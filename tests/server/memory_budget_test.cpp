@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "server/protocol/http_error.h"
+#include "protocol/requests/http_error.h"
 
 namespace lockstep::server {
 namespace {

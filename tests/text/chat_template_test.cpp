@@ -1,6 +1,6 @@
 // What has no reference: errors and limits. test_chat_template.py has the rest.
 
-#include "text/chat_template.h"
+#include "text/chat/chat_template.h"
 
 #include <gmock/gmock.h>
 #include <rapidcheck/gtest.h>
@@ -12,7 +12,7 @@
 #include "text/jinja/evaluator.h"
 #include "text/jinja/parser.h"
 #include "text/mutate.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 namespace lockstep::text {
 namespace {

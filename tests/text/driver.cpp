@@ -2,9 +2,9 @@
 
 #include "support/driver.h"
 
-#include "text/chat_template.h"
-#include "text/output_text.h"
-#include "text/tokenizer.h"
+#include "text/chat/chat_template.h"
+#include "text/tokenizer/output_text.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace lockstep::text {
 namespace {

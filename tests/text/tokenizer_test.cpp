@@ -1,6 +1,6 @@
 // What has no reference: errors, streaming and stop strings. test_tokenizer.py has the rest.
 
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 #include <gmock/gmock.h>
 #include <rapidcheck/gtest.h>
@@ -8,13 +8,13 @@
 #include <algorithm>
 #include <thread>
 
-#include "base/json.h"
+#include "base/json/json.h"
 #include "support/expect_error.h"
 #include "support/temp_dir.h"
-#include "text/bpe.h"
 #include "text/mutate.h"
-#include "text/output_text.h"
-#include "text/utf8.h"
+#include "text/tokenizer/bpe.h"
+#include "text/tokenizer/output_text.h"
+#include "text/unicode/utf8.h"
 
 namespace lockstep::text {
 namespace {

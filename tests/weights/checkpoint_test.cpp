@@ -1,14 +1,14 @@
-#include "weights/checkpoint.h"
+#include "weights/files/checkpoint.h"
 
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 #include <sys/stat.h>
 
-#include "base/io.h"
+#include "base/os/io.h"
 #include "support/expect_error.h"
 #include "support/temp_dir.h"
-#include "weights/hub.h"
-#include "weights/safetensors.h"
+#include "weights/files/safetensors.h"
+#include "weights/hub/hub.h"
 
 namespace lockstep::weights {
 namespace {

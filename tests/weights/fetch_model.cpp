@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "lockstep/error.h"
-#include "weights/hub.h"
+#include "weights/hub/hub.h"
 
 int main(int argc, char** argv) {
   using namespace lockstep::weights;

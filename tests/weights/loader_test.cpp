@@ -1,6 +1,6 @@
 // Loading on several threads.
 
-#include "weights/loader.h"
+#include "weights/load/loader.h"
 
 #include <gmock/gmock.h>
 
@@ -14,7 +14,7 @@
 #include "platform/region.h"
 #include "support/expect_error.h"
 #include "tensor/half.h"
-#include "weights/weight_io.h"
+#include "weights/table/weight_io.h"
 
 namespace lockstep::weights {
 namespace {

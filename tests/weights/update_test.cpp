@@ -6,10 +6,10 @@
 
 #include "lockstep/error.h"
 #include "support/expect_error.h"
-#include "weights/copy_plan.h"
-#include "weights/inspection.h"
-#include "weights/ledger.h"
-#include "weights/names.h"
+#include "weights/load/ledger.h"
+#include "weights/table/copy_plan.h"
+#include "weights/table/inspection.h"
+#include "weights/table/names.h"
 
 namespace lockstep::weights {
 namespace {

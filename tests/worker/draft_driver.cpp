@@ -4,11 +4,11 @@
 #include <iostream>
 #include <numeric>
 
-#include "base/json.h"
+#include "base/json/json.h"
 #include "cpu/cpu_platform.h"
-#include "worker/model_runner.h"
 #include "worker/resource_plan.h"
-#include "worker/weight_store.h"
+#include "worker/step/model_runner.h"
+#include "worker/update/weight_store.h"
 
 namespace lockstep::worker {
 namespace {

@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "cli/batch/output_file.h"
 #include "cli/batch/parquet_output.h"
-#include "cli/output_file.h"
 
 namespace lockstep::cli {
 namespace {

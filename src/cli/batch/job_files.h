@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "base/report_file.h"
-#include "cli/commands.h"
+#include "base/os/report_file.h"
+#include "cli/common/commands.h"
 
 /// Keeps a job from destroying a file. The checks throw InvalidArgument.
 namespace lockstep::cli {

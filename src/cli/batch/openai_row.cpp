@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <functional>
 
-#include "base/request_fields.h"
-#include "server/protocol/openai_requests.h"
+#include "fields/request_fields.h"
+#include "protocol/requests/openai_requests.h"
 
 namespace lockstep::cli {
 namespace {

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "base/json.h"
-#include "cli/commands.h"
+#include "base/json/json.h"
+#include "cli/common/commands.h"
 #include "lockstep/engine.h"
-#include "server/protocol/job.h"
+#include "protocol/requests/job.h"
 
 /// A row of OpenAI's batch format: {"custom_id": ..., "method": "POST", "url": ..., "body": ...}.
 namespace lockstep::cli {

@@ -6,10 +6,10 @@
 
 #include "base/ascii.h"
 #include "base/error.h"
-#include "base/io.h"
-#include "base/request_fields.h"
-#include "cli/batch/parquet_filter.h"
-#include "cli/output_file.h"
+#include "base/os/io.h"
+#include "cli/batch/output_file.h"
+#include "cli/formats/parquet_filter.h"
+#include "fields/request_fields.h"
 
 namespace lockstep::cli {
 namespace {

@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "cli/output.h"
+#include "cli/batch/output.h"
 
 namespace lockstep::cli {
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "cpu/kernels/targets.h"
-#include "cpu/panel.h"
+#include "cpu/layout/panel.h"
 
 #define LOCKSTEP_VECTOR_BODY __attribute__((target("avx512f"), always_inline))
 

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "cpu/panel.h"
+#include "cpu/layout/panel.h"
 #include "lockstep/tensor.h"
 
 namespace lockstep::cpu {

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <utility>
 
-#include "cpu/panel.h"
+#include "cpu/layout/panel.h"
 
 #if defined(__x86_64__)
 #define HWY_DISABLED_TARGETS (HWY_SSE4 | HWY_AVX3_DL)

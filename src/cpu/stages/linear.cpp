@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "cpu/prefetch.h"
+#include "cpu/runtime/prefetch.h"
 #include "cpu/stages/adapters.h"
 
 namespace lockstep::cpu {
@@ -52,14 +52,14 @@ class LinearStage : public Stage {
   Bytes first_weights() const override { return columns_.empty() ? Bytes() : panels_of(0)[0]; }
   void prefetch_afterwards(Bytes weights) override { afterwards_ = weights; }
 
-  Work work(const Step& step) const override {
+  Work work(const StageContext& step) const override {
     Work total;
     for (const Resolved& one : resolved_)
       total += one.product.work(step.rows_of(one.product.in()).size(), one.out.type.width);
     return total;
   }
 
-  void run(const Step& step, ThreadTeam::Member& member, float* scratch) override {
+  void run(const StageContext& step, ThreadTeam::Member& member, float* scratch) override {
     const int64_t rows = step.rows_of(resolved_[0].product.in()).size();
     const int64_t blocks = ceil_div(rows, kBlockRows);
     const int64_t columns = std::ssize(columns_);
@@ -97,7 +97,8 @@ class LinearStage : public Stage {
     return panels;
   }
 
-  Terms expand_adapters(const Step& step, const Column& column, Range rows, float* scratch) const {
+  Terms expand_adapters(const StageContext& step, const Column& column, Range rows,
+                        float* scratch) const {
     Terms terms{};
     for (size_t i = 0; i < kJoined; ++i) {
       if (!column.joined[i].adapters.applies(step)) continue;

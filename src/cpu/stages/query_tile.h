@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/kv_layout.h"
+#include "cpu/layout/kv_layout.h"
 #include "cpu/stages/stage.h"
 
 namespace lockstep::cpu {

@@ -4,10 +4,10 @@
 #include <span>
 #include <vector>
 
-#include "cpu/batch_index.h"
 #include "cpu/kernels/kernel_set.h"
-#include "cpu/memory.h"
-#include "cpu/thread_team.h"
+#include "cpu/runtime/memory.h"
+#include "cpu/runtime/thread_team.h"
+#include "cpu/stages/batch_index.h"
 #include "lockstep/plugin/platform.h"
 
 namespace lockstep::cpu {
@@ -69,7 +69,7 @@ class Workspace {
 };
 
 /// One launch, as its stages see it.
-struct Step {
+struct StageContext {
   const Batch& batch;
   const BatchIndex& index;
   int rank = 0;
@@ -87,12 +87,12 @@ class Stage {
   virtual ~Stage() = default;
 
   /// Every member calls it, each with scratch_floats() of its own. It allocates nothing.
-  virtual void run(const Step& step, ThreadTeam::Member& member, float* scratch) = 0;
+  virtual void run(const StageContext& step, ThreadTeam::Member& member, float* scratch) = 0;
   virtual size_t scratch_floats() const { return 0; }
 
   virtual std::string_view name() const = 0;
   /// Of the step that it has just run.
-  virtual Work work(const Step& /*step*/) const { return {}; }
+  virtual Work work(const StageContext& /*step*/) const { return {}; }
 
   /// The first memory that this stage streams in, which the stages before it may prefetch.
   virtual std::span<const std::byte> first_weights() const { return {}; }

@@ -15,8 +15,8 @@
 #include <limits>
 
 #include "base/ascii.h"
+#include "protocol/requests/limits.h"
 #include "server/http/pace.h"
-#include "server/protocol/limits.h"
 
 namespace lockstep::server {
 namespace {

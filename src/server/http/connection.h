@@ -5,7 +5,7 @@
 #include <memory>
 #include <optional>
 
-#include "base/fd.h"
+#include "base/os/fd.h"
 #include "server/http/exchange.h"
 
 namespace lockstep::server {

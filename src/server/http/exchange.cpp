@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <future>
 
-#include "server/protocol/limits.h"
+#include "protocol/requests/limits.h"
 
 namespace lockstep::server {
 namespace {

@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "base/deadline.h"
+#include "protocol/requests/http_error.h"
 #include "server/http/event_loop.h"
 #include "server/http/memory_budget.h"
-#include "server/protocol/http_error.h"
-#include "server/protocol/request_head.h"
+#include "server/http/request_head.h"
 
 namespace lockstep::server {
 

@@ -6,8 +6,8 @@
 
 #include <algorithm>
 
-#include "base/log.h"
-#include "base/socket.h"
+#include "base/os/log.h"
+#include "base/os/socket.h"
 
 namespace lockstep::server {
 namespace {

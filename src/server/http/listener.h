@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "base/fd.h"
+#include "base/os/fd.h"
 #include "server/http/connection.h"
 
 namespace lockstep::server {

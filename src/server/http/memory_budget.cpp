@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "server/protocol/http_error.h"
+#include "protocol/requests/http_error.h"
 
 namespace lockstep::server {
 

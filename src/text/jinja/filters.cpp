@@ -10,7 +10,7 @@
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
 #include "text/jinja/strings.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 namespace lockstep::text::jinja {
 namespace {

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/strings.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 namespace lockstep::text::jinja {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "text/jinja/value.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 namespace lockstep::text::jinja::strings {
 namespace {

@@ -1,0 +1,202 @@
+#include "cli/batch/manifest.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/os/fd.h"
+#include "base/os/io.h"
+#include "cli/batch/model_sampling.h"
+#include "cli/batch/prompt_settings.h"
+#include "cli/common/option_names.h"
+#include "fields/request_fields.h"
+
+namespace lockstep::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kFormatVersion = 1;
+constexpr const char* kModelFiles = "model_files";
+constexpr const char* kAdapters = "adapters";
+constexpr const char* kTokenizerEos = "tokenizer_eos_id";
+constexpr const char* kGenerationPrompt = "add_generation_prompt";
+
+// Null for a file that the model does not have.
+Json hash_file(const fs::path& path) {
+  const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file && errno == ENOENT) return nullptr;
+  if (!file) fail_errno<ModelError>("cannot open {}", path.string());
+  std::string piece(256 << 10, '\0');  // The size is part of the format: hashes chain by piece.
+  Hash128 hash;
+  int64_t offset = 0;
+  while (const size_t count =
+             read_at(file.get(), offset, std::as_writable_bytes(std::span(piece)), path)) {
+    hash = hash_bytes({piece.data(), count}, hash);
+    offset += static_cast<int64_t>(count);
+  }
+  return fmt::format("{:016x}{:016x}", hash.high, hash.low);
+}
+
+Json hash_files(const fs::path& folder, const std::set<std::string>& names) {
+  Json::Object hashes;
+  for (const std::string& name : names) {
+    if (Json hash = hash_file(folder / name); !hash.is_null()) {
+      hashes.emplace_back(name, std::move(hash));
+    }
+  }
+  return hashes;
+}
+
+// Contents, not the name: a trainer saves each checkpoint over the last, and folders get moved.
+Json hash_model(const Engine& engine) {
+  const std::vector<std::string> names = engine.model_files();
+  return hash_files(engine.plan().model_path, {names.begin(), names.end()});
+}
+
+Json hash_adapters(const Engine& engine) {
+  Json::Object hashes;
+  for (const AdapterInfo& adapter : engine.adapters()) {
+    hashes.emplace_back(adapter.name, hash_files(adapter.folder, adapter.files));
+  }
+  return hashes;
+}
+
+std::string describe_change(const std::string& key, const Json& before, const Json& now) {
+  if (key == "input") return "the input has other rows";
+  if ((key != kModelFiles && key != kAdapters) || !before.is_object()) {
+    return fmt::format("{} was {} and is now {}", key, before.excerpt(), now.excerpt());
+  }
+  const bool of_model = key == kModelFiles;
+  for (const auto& [name, hash] : now.as_object()) {
+    if (before[name] == hash) continue;
+    return fmt::format("the {} {} is {}", of_model ? "model's" : "adapter", name,
+                       before[name].is_null() ? "new" : "another");
+  }
+  return of_model ? "the model has lost a file" : "an adapter is missing";
+}
+
+// The key of a config that version 0.1.0 read otherwise than transformers does, if it has one.
+std::optional<std::string> misread_rope_key(const Json& config) {
+  constexpr const char* kOriginal = "original_max_position_embeddings";
+  if (config["text_config"].is_object()) return misread_rope_key(config["text_config"]);
+  const Json& older = config["rope_scaling"];
+  if (older == Json(Json::Object()) && config["rope_parameters"].is_object()) return "rope_scaling";
+  const Json& rope = older.is_null() ? config["rope_parameters"] : older;
+  const bool is_scaled = rope.is_object() && rope.find("factor") != nullptr;
+  if (is_scaled && !config[kOriginal].is_null() && config[kOriginal] != rope[kOriginal])
+    return kOriginal;
+  return std::nullopt;
+}
+
+}  // namespace
+
+Json describe_job(const Input& input, const RowDefaults& defaults, const EngineOptions& options) {
+  Json manifest = Json::Object{{"format_version", kFormatVersion}};
+  const Json sampling = to_json(defaults.params);
+  for (const auto& [name, value] : sampling.as_object()) {
+    if (name != "seed") manifest.set(name, value);
+  }
+  manifest.set("chat", defaults.chat);
+  manifest.set("lora", defaults.lora);
+  manifest.set("images", defaults.images);
+  // Each of these is null by default, as it is in a manifest that is older than its flag.
+  manifest.set("prompt_key", defaults.prompt_key.empty() ? Json() : Json(defaults.prompt_key));
+  manifest.set("keep_prompt", defaults.keep_prompt ? Json(true) : Json());
+  manifest.set(kGenerationPrompt, defaults.add_generation_prompt ? Json() : Json(false));
+  manifest.set("quantization", name_of(options.quantization, kQuantizations));
+  manifest.set("load_format", name_of(options.load_format, kLoadFormats));
+  manifest.set("logprobs_mode", name_of(options.logprobs_mode, kLogprobsModes));
+  manifest.set("generation_config", name_of(options.generation_config, kGenerationConfigs));
+  manifest.set("platform", options.platform);
+  describe_prompt_flags(options, manifest);
+  if (options.seed) manifest.set("seed", *options.seed);
+  if (const auto& summary = input.summary()) {
+    manifest.set("input", fmt::format("{} rows, {:016x}", summary->rows, summary->digest));
+  }
+  return manifest;
+}
+
+void describe_engine(const Engine& engine, const RowDefaults& defaults, Json& manifest) {
+  const EnginePlan& plan = engine.plan();
+  manifest.set("seed", engine.seed());
+  manifest.set("platform", plan.platform);
+  manifest.set("dtype", plan.dtype);
+  manifest.set("kernel_set", plan.kernel_set);
+  manifest.set("max_model_len", plan.max_model_len);
+  // A cache below max_model_len decides which rows are refused. A larger one's size may follow the
+  // free memory, so it would never be found again.
+  const bool refuses_rows = plan.kv_cache_tokens < plan.max_model_len;
+  manifest.set("kv_cache_tokens", refuses_rows ? Json(plan.kv_cache_tokens) : Json());
+  manifest.set("model_sampling", describe_model_sampling(defaults, /*is_chat=*/false));
+  manifest.set("model_chat_sampling", describe_model_sampling(defaults, /*is_chat=*/true));
+  manifest.set(kTokenizerEos, plan.tokenizer_eos_id ? Json(*plan.tokenizer_eos_id) : Json());
+  manifest.set(kModelFiles, hash_model(engine));
+  manifest.set(kAdapters, hash_adapters(engine));
+  engine.check_model_files();  // Or these would be of other files than the engine has read.
+}
+
+bool rows_set_generation_prompt(const Json& recorded) {
+  return recorded.find(kGenerationPrompt) != nullptr;
+}
+
+bool follows_saved_tokenizers(const Json& recorded) {
+  return recorded.find(kTokenizerEos) != nullptr;
+}
+
+Json bring_up_to_date(Json recorded, const Json& current, const Engine& engine,
+                      const EngineOptions& options) {
+  if (rows_set_generation_prompt(recorded)) return recorded;
+  const Json config = read_model_json(fs::path(engine.plan().model_path) / "config.json").value();
+  if (const std::optional<std::string> key = misread_rope_key(config)) {
+    fail<InvalidArgument>(
+        "cannot resume: version 0.1.0 misread {} in this model's config.json, so its "
+        "rows are of another model. Start again with --overwrite",
+        *key);
+  }
+  // It read this template from a folder, but never fetched it from the hub.
+  constexpr const char* kForTools = "additional_chat_templates/tool_use.jinja";
+  const Json& hash = current[kModelFiles][kForTools];
+  if (hash.is_null() || !fs::is_directory(options.model)) return recorded;
+  Json::Object files = recorded.at(kModelFiles).as_object();
+  files.emplace_back(kForTools, hash);
+  std::ranges::sort(files, {}, [](const auto& file) { return file.first; });
+  recorded.set(kModelFiles, std::move(files));
+  return recorded;
+}
+
+std::vector<fs::path> hashed_files(const Engine& engine, const Json& manifest) {
+  std::vector<fs::path> paths;
+  const auto add = [&](const fs::path& folder, const Json& hashes) {
+    for (const auto& [name, hash] : hashes.as_object()) paths.push_back(folder / name);
+  };
+  add(engine.plan().model_path, manifest[kModelFiles]);
+  for (const AdapterInfo& adapter : engine.adapters()) {
+    add(adapter.folder, manifest[kAdapters][adapter.name]);
+  }
+  return paths;
+}
+
+void check_same_job(const Json& recorded, const Json& current, const std::string& output_name) {
+  std::string changes;
+  for (const auto& [key, now] : current.as_object()) {
+    const Json before =
+        key == "generation_config"
+            ? Json(name_of(recorded_generation_config(recorded), kGenerationConfigs))
+            : recorded[key];
+    // A pipe has no hash of the whole. The rows that were done are checked one by one instead.
+    if (before == now || (key == "input" && before.is_null())) continue;
+    if (key == kChatTemplateTime && before.is_null()) continue;  // That job read the clock.
+    changes += (changes.empty() ? "" : "; ") + describe_change(key, before, now);
+    if (key == "format_version") break;
+  }
+  if (!changes.empty()) {
+    fail<InvalidArgument>("cannot resume {}: {}. Undo that, or start again with --overwrite",
+                          output_name, changes);
+  }
+}
+
+}  // namespace lockstep::cli

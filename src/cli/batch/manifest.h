@@ -1,0 +1,39 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "base/json/json.h"
+#include "cli/batch/input.h"
+#include "cli/common/commands.h"
+#include "lockstep/engine.h"
+
+/// A job's manifest is a flat JSON object with all that decides the bytes of its output. Layout and
+/// batch limits decide nothing, and are not in it.
+namespace lockstep::cli {
+
+/// The part that is known before the model is loaded.
+Json describe_job(const Input& input, const RowDefaults& defaults, const EngineOptions& options);
+
+/// Adds the rest, with a hash of each file of the model and of the adapters.
+void describe_engine(const Engine& engine, const RowDefaults& defaults, Json& manifest);
+
+/// False for a job of version 0.1.0, to which a row's add_generation_prompt was data.
+bool rows_set_generation_prompt(const Json& recorded);
+
+/// False for a job of version 0.1.0 too. See EngineOptions::follow_saved_tokenizers.
+bool follows_saved_tokenizers(const Json& recorded);
+
+/// Adds to a manifest of version 0.1.0 what that version read but did not record. Throws
+/// InvalidArgument if it computed something else with this model. Later manifests stay as they are.
+Json bring_up_to_date(Json recorded, const Json& current, const Engine& engine,
+                      const EngineOptions& options);
+
+/// The files of the model and the adapters that a whole manifest has hashes of.
+std::vector<std::filesystem::path> hashed_files(const Engine& engine, const Json& manifest);
+
+/// Throws InvalidArgument, listing each entry of `current` that `recorded` has otherwise.
+void check_same_job(const Json& recorded, const Json& current, const std::string& output_name);
+
+}  // namespace lockstep::cli

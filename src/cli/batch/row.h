@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json/json.h"
+#include "cli/batch/input.h"
+#include "cli/common/commands.h"
+#include "lockstep/request.h"
+#include "protocol/requests/job.h"
+
+namespace lockstep::cli {
+
+/// What an input row passes on to its output row unchanged.
+struct RowLabels {
+  int64_t index = 0;
+  std::optional<Json> id;
+  Json::Object extra;  ///< The keys that mean nothing to us.
+};
+
+struct ParsedRow {
+  RowLabels labels;                       ///< As far as they could be read, also for a bad row.
+  std::vector<std::string> unknown_keys;  ///< Those in `extra` that may be misspelt settings.
+  Request request;
+  std::optional<std::string> error;
+};
+
+bool is_prompt_key(std::string_view key);
+/// Whether a row's request reads this key, which the prompt's keys are among.
+bool is_request_key(std::string_view key);
+
+/// Checks a row's syntax and types. Ranges are for the engine to check.
+ParsedRow parse_row(const InputRow& row, const RowDefaults& defaults,
+                    const server::Catalog& catalog = {});
+
+}  // namespace lockstep::cli

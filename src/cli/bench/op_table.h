@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+#include "base/json/json.h"
+#include "lockstep/info.h"
+
+/// Where the time of `bench engine` goes.
+namespace lockstep::cli {
+
+/// What the first rank did between two readings, for one of that many runs.
+Json ops_between(const EngineStats& before, const EngineStats& after, int runs);
+
+/// A table for each workload of a report whose ops were timed, beside the roofline if it has one.
+std::string op_tables(const Json& report);
+
+}  // namespace lockstep::cli

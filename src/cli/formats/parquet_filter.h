@@ -1,0 +1,33 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <filesystem>
+
+#include "base/os/fd.h"
+
+namespace lockstep::cli {
+
+bool is_parquet(int fd, const std::filesystem::path& path);
+
+/// A run of python/lockstep/_parquet.py, which turns Parquet into JSON Lines and back. It needs
+/// pyarrow, and so the interpreter that the Python package's command passes on to this program.
+class ParquetFilter {
+ public:
+  /// Throws InvalidArgument, with the remedy, if there is no interpreter.
+  ParquetFilter(const char* action, int input, int output);
+  ParquetFilter(const ParquetFilter&) = delete;
+  ParquetFilter& operator=(const ParquetFilter&) = delete;
+  /// Ends the process if it still runs.
+  ~ParquetFilter();
+
+  /// Waits for its end, and throws InvalidArgument with the cause if it failed. Returns false if
+  /// this program is interrupted first.
+  bool wait();
+
+ private:
+  Fd errors_;
+  pid_t pid_ = 0;
+};
+
+}  // namespace lockstep::cli

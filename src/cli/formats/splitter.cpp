@@ -1,0 +1,30 @@
+#include "cli/formats/splitter.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/hash.h"
+
+namespace lockstep::cli {
+
+std::string InputRow::place() const {
+  if (line == 0) return fmt::format("prompt {}", index + 1);
+  return fmt::format("{} {}", format == InputFormat::kParquet ? "row" : "line", line);
+}
+
+uint64_t InputRow::digest() const {
+  return hash_combine(hash_combine(hash_bytes(text + error).low, line), is_json());
+}
+
+std::string_view LineCounter::take(std::string_view& bytes) {
+  const auto is_line_end = [](char c) { return c == '\n' || c == '\r'; };
+  if (last_ == '\n' || (last_ == '\r' && !bytes.starts_with('\n'))) ++line_;
+  const size_t length = std::ranges::find_if(bytes, is_line_end) - bytes.begin();
+  const std::string_view part = bytes.substr(0, length + 1);
+  bytes.remove_prefix(part.size());
+  last_ = part.back();
+  return part;
+}
+
+}  // namespace lockstep::cli

@@ -1,0 +1,94 @@
+#include "cpu/layout/kv_layout.h"
+
+#include <cstring>
+
+#include "cpu/runtime/prefetch.h"
+
+namespace lockstep::cpu {
+namespace {
+
+// Two tokens share each lane of a line. Whole lanes are read and written, which vectorises.
+void write_halves(std::byte* line, bool is_upper, const std::byte* values, size_t count) {
+  auto* __restrict lanes = reinterpret_cast<uint32_t*>(line);
+  const auto* __restrict halves = reinterpret_cast<const uint16_t*>(values);
+  const uint32_t kept = is_upper ? 0xFFFF : 0xFFFF0000;
+  const int shift = is_upper ? 16 : 0;
+  for (size_t i = 0; i < count; ++i) lanes[i] = (lanes[i] & kept) | uint32_t{halves[i]} << shift;
+}
+
+void transpose_float32(const std::byte* keys, size_t lines, std::byte* out) {
+  for (size_t line = 0; line < lines; ++line) {
+    for (size_t token = 0; token < kBlockTokens; ++token) {
+      std::memcpy(out + token * kLineBytes + line * kLaneBytes,
+                  keys + line * kLineBytes + token * kLaneBytes, kLaneBytes);
+    }
+  }
+}
+
+// A key's lane pairs two elements and a value's pairs two tokens. So this takes four tokens from
+// two lines, and gives four elements to two lines.
+void transpose_bfloat16(const std::byte* keys, size_t lines, std::byte* out) {
+  using Halves = uint16_t __attribute__((vector_size(16)));
+  constexpr size_t kVectors = kLineBytes / sizeof(Halves);
+  const auto* from = reinterpret_cast<const Halves*>(keys);
+  auto* to = reinterpret_cast<Halves*>(out);
+  for (size_t line = 0; line < lines; line += 2) {
+    for (size_t i = 0; i < kVectors; ++i) {
+      const Halves a = from[line * kVectors + i];
+      const Halves b = from[std::min(line + 1, lines - 1) * kVectors + i];
+      to[2 * i * kVectors + line / 2] = __builtin_shufflevector(a, b, 0, 2, 1, 3, 8, 10, 9, 11);
+      to[(2 * i + 1) * kVectors + line / 2] =
+          __builtin_shufflevector(a, b, 4, 6, 5, 7, 12, 14, 13, 15);
+    }
+  }
+}
+
+}  // namespace
+
+void KvLayout::clear_values(std::byte* head) const {
+  std::memset(head + value_offset(), 0, head_bytes() - value_offset());
+}
+
+void KvLayout::claim_slot(const std::byte* head, size_t slot) const {
+  prefetch_for_writing(head + slot * kLaneBytes, key_bytes, kLineBytes);
+  const size_t line = slot * size_of(dtype) / kLaneBytes;
+  for (size_t panel = key_bytes; panel < head_bytes(); panel += value_panel_bytes)
+    prefetch_for_writing(head + panel + line * kLineBytes, kLineBytes);
+}
+
+void KvLayout::write_key(std::byte* head, size_t slot, const std::byte* key) const {
+  const size_t bytes = row_bytes(dtype, key_dim);
+  std::byte* lane = head + slot * kLaneBytes;
+  for (size_t line = 0; line < bytes / kLaneBytes; ++line, lane += kLineBytes, key += kLaneBytes) {
+    std::memcpy(lane, key, kLaneBytes);
+  }
+  // Only a latent key can end in half a lane, and clear_values() has cleared the other half.
+  if (bytes % kLaneBytes != 0) std::memcpy(lane, key, kLaneBytes / 2);
+}
+
+void KvLayout::write_value(std::byte* head, size_t slot, const std::byte* value) const {
+  std::byte* panel = head + key_bytes;
+  for (int64_t first = 0; first < value_dim; first += kPanelWidth, panel += value_panel_bytes) {
+    const size_t count = std::min<size_t>(kPanelWidth, value_dim - first);
+    const std::byte* part = value + first * size_of(dtype);
+    if (dtype == Dtype::kBF16) {
+      write_halves(panel + slot / 2 * kLineBytes, slot % 2 != 0, part, count);
+    } else {
+      std::memcpy(panel + slot * kLineBytes, part, count * sizeof(float));
+    }
+  }
+}
+
+const std::byte* KvLayout::transpose_keys(const std::byte* head, size_t index,
+                                          std::byte* room) const {
+  const size_t start = index * value_panel_bytes;
+  const size_t lines = std::min(value_panel_bytes, key_bytes - start) / kLineBytes;
+  if (dtype == Dtype::kBF16) {
+    transpose_bfloat16(head + start, lines, room);
+  } else {
+    transpose_float32(head + start, lines, room);
+  }
+  return room;
+}
+
+}  // namespace lockstep::cpu

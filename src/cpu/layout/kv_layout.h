@@ -1,0 +1,56 @@
+#pragma once
+
+#include "cpu/layout/panel.h"
+#include "lockstep/plugin/batch.h"
+#include "lockstep/plugin/program.h"
+
+namespace lockstep::cpu {
+
+static_assert(kBlockTokens == kPanelWidth);
+
+/// One head's part of a KV block, as panels for the matrix kernels. First come the keys, whose
+/// outputs are the block's tokens; then the values, whose outputs are 32 elements of the head each.
+/// A latent cache has only the keys, and its value panels are made from them when needed.
+struct KvLayout {
+  explicit constexpr KvLayout(const KvShape& shape)
+      : dtype(shape.dtype),
+        is_latent(shape.latent_dim > 0),
+        key_dim(shape.head_dim),
+        value_dim(is_latent ? shape.latent_dim : shape.head_dim),
+        key_bytes(panel_bytes(dtype, key_dim)),
+        value_panel_bytes(panel_bytes(dtype, kBlockTokens)),
+        value_panels(panel_count(value_dim)) {}
+
+  constexpr size_t value_offset() const { return is_latent ? 0 : key_bytes; }
+  constexpr size_t head_bytes() const {
+    return key_bytes + (is_latent ? 0 : value_panels * value_panel_bytes);
+  }
+
+  /// Before a block's first token. Attention gives the unwritten slots the weight 0, and 0 times a
+  /// stale NaN is NaN.
+  void clear_values(std::byte* head) const;
+  /// Prefetches what writing that slot's key and value will touch.
+  void claim_slot(const std::byte* head, size_t slot) const;
+  /// These take a row in the cache's dtype.
+  void write_key(std::byte* head, size_t slot, const std::byte* key) const;
+  void write_value(std::byte* head, size_t slot, const std::byte* value) const;
+
+  /// In the block, or else made in `room`.
+  const std::byte* value_panel(const std::byte* head, size_t index, std::byte* room) const {
+    if (is_latent) return transpose_keys(head, index, room);
+    return head + key_bytes + index * value_panel_bytes;
+  }
+
+  Dtype dtype;
+  bool is_latent;
+  int64_t key_dim;
+  int64_t value_dim;
+  size_t key_bytes;
+  size_t value_panel_bytes;
+  size_t value_panels;
+
+ private:
+  const std::byte* transpose_keys(const std::byte* head, size_t index, std::byte* room) const;
+};
+
+}  // namespace lockstep::cpu

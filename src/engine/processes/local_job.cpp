@@ -1,0 +1,117 @@
+#include "engine/processes/local_job.h"
+
+#include "base/os/log.h"
+#include "engine/processes/rank_life.h"
+
+namespace lockstep::engine {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+struct Assignment {
+  std::string version = LOCKSTEP_VERSION;
+  EngineOptions options;
+  comm::WorldOptions world;
+};
+
+void wire_fields(auto& a, Assignment& m) {
+  a(m.version, m.options, m.world.host, m.world.port, m.world.prefix, m.world.rank, m.world.size,
+    m.world.serve_store, m.world.secret);
+}
+
+int ranks_per_process(int ranks, const comm::Launch& launch) {
+  if (ranks % launch.world.size != 0) {
+    fail<InvalidArgument>(
+        "{} started {} processes, but that must divide data_parallel_size x tensor_parallel_size, "
+        "which is {}",
+        launch.launcher, launch.world.size, ranks);
+  }
+  return ranks / launch.world.size;
+}
+
+}  // namespace
+
+LocalJob::LocalJob(const EngineOptions& options,
+                   std::function<void(const std::string&)> on_failure) {
+  const int ranks = options.data_parallel_size * options.tensor_parallel_size;
+  int own_ranks = ranks;
+  comm::WorldOptions world;
+  if (options.external_launcher) {
+    const comm::Launch launch = comm::read_launch_environment();
+    own_ranks = ranks_per_process(ranks, launch);
+    world = launch.world;
+    world.rank *= own_ranks;
+  } else if (const auto& rendezvous = options.rendezvous) {
+    own_ranks = ranks / rendezvous->processes;
+    world = {.host = rendezvous->host,
+             .port = rendezvous->port,
+             .rank = rendezvous->process * own_ranks,
+             .prefix = rendezvous->prefix,
+             .secret = rendezvous->secret};
+  } else if (ranks > 1) {
+    world.secret = comm::random_secret();
+    world.port = store_.emplace(world.host, 0, world.secret).port();
+    world.serve_store = false;
+  }
+  world.size = ranks;
+  world.timeout = comm::Seconds(options.timeout);
+  world.on_failure = std::move(on_failure);
+  world_.emplace(world, comm::World::Deferred{});
+
+  Assignment assignment{.options = options, .world = world};
+  for (int i = 1; i < own_ranks; ++i) {
+    ++assignment.world.rank;
+    if (options.first_device) assignment.options.first_device = *options.first_device + i;
+    workers_.emplace_back(assignment.world.rank, wire::encode(assignment),
+                          [this](const std::string& cause) { world_->fail(cause); });
+  }
+}
+
+LocalJob::~LocalJob() {
+  const auto deadline = Clock::now() + (world_->failure() ? 200ms : 5000ms);
+  world_->close();
+  for (WorkerProcess& worker : workers_) worker.wait_until(deadline);
+}
+
+void LocalJob::run_own_rank(const EngineOptions& options, DriverPort* port) {
+  try {
+    world_->connect();
+    run_rank(*world_, options, port);
+  } catch (const CommError& error) {
+    throw EngineError(explain_failure().value_or(error.what()));
+  }
+}
+
+std::optional<std::string> LocalJob::explain_failure() {
+  std::optional<std::string> cause = world_->failure();
+  if (!cause) return std::nullopt;
+  const auto deadline = Clock::now() + 100ms;
+  for (WorkerProcess& worker : workers_) {
+    const std::optional<std::string> death = worker.wait_until(deadline);
+    if (death && *death != *cause) return fmt::format("{}; {}", *cause, *death);
+  }
+  return cause;
+}
+
+int run_worker(std::string_view assignment) {
+  try {
+    auto [version, options, world_options] = wire::decode<Assignment>(assignment);
+    if (version != LOCKSTEP_VERSION)
+      fail("it is version {}, its parent {}", LOCKSTEP_VERSION, version);
+    world_options.timeout = comm::Seconds(options.timeout);
+    comm::World world(world_options);
+    try {
+      run_rank(world, options);
+    } catch (const std::exception& error) {
+      log::debug("rank {} gives up: {}", world.rank(), error.what());
+      return kWorkerGaveUp;
+    }
+    return 0;
+  } catch (const std::exception& error) {
+    log::error("a worker cannot start: {}", error.what());
+    return 1;
+  }
+}
+
+}  // namespace lockstep::engine

@@ -1,0 +1,98 @@
+#include "engine/requests/driver.h"
+
+namespace lockstep::engine {
+namespace {
+
+int replicas_to_drive(const EngineOptions& options) {
+  if (!options.rendezvous) return options.data_parallel_size;
+  const bool leads = options.data_parallel_size > 1 || options.rendezvous->process == 0;
+  return leads ? 1 : 0;
+}
+
+}  // namespace
+
+Driver::Driver(const EngineOptions& options, worker::TokenizerSource tokenizer)
+    : has_rendezvous_(options.rendezvous.has_value()) {
+  port_.commands.resize(replicas_to_drive(options));
+  port_.tokenizer = std::move(tokenizer);
+  try {
+    start_job(options);
+    dispatcher_.emplace(port_, ReplicaRouter::Room{options.max_num_seqs, plan_.kv_cache_tokens});
+    delivery_thread_ = std::jthread(
+        [this] { dispatcher_->deliver_reports([this] { return job_->explain_failure(); }); });
+  } catch (...) {
+    close_commands();  // Or the rank would wait for them, and we for it.
+    throw;
+  }
+}
+
+void Driver::start_job(const EngineOptions& options) {
+  job_.emplace(options, [this](const std::string& /*cause*/) {
+    port_.reports.close();
+    close_commands();
+  });
+  if (const int rank = job_->world().rank(); options.external_launcher && rank != 0) {
+    fail<InvalidArgument>(
+        "this launched process has rank {}; only the first constructs the Engine, and the others "
+        "call follow_engine()",
+        rank);
+  }
+  std::promise<EnginePlan> started;
+  std::future<EnginePlan> plan = started.get_future();
+  rank_life_ =
+      std::async(std::launch::async, &Driver::host_rank, this, options, std::move(started));
+  plan_ = plan.get();
+}
+
+void Driver::host_rank(const EngineOptions& options, std::promise<EnginePlan> started) {
+  bool has_started = false;
+  port_.on_ready = [&](const EnginePlan& plan) {
+    started.set_value(plan);
+    has_started = true;
+  };
+  try {
+    job_->run_own_rank(options, &port_);
+  } catch (...) {
+    // Later failures reach the callers through the world.
+    if (!has_started) started.set_exception(std::current_exception());
+  }
+  port_.reports.close();
+  port_.caller.outcomes.close();
+}
+
+void Driver::poll_while_waiting_for_replicas(std::function<void()> poll) {
+  if (!has_rendezvous_ || !port_.shares_experts) return;
+  const auto fail_job = [this] {
+    const std::lock_guard lock(job_mutex_);
+    if (!job_) return;
+    comm::World& world = job_->world();
+    world.fail(world.describe(world.rank()) + " was interrupted in a call that all replicas make");
+  };
+  port_.peer_wait = {std::move(poll), fail_job};
+}
+
+std::exception_ptr Driver::shutdown() {
+  dispatcher_->check_not_delivering();
+  std::exception_ptr interruption;
+  std::call_once(shut_down_, [&] {
+    dispatcher_->close();
+    close_commands();
+    // A rank that follows must not wait for its leader, whose process may be waiting for ours.
+    if (port_.commands.empty()) job_->world().close();
+    interruption = port_.peer_wait.until([this] {
+      return rank_life_.wait_for(PeerWait::kPollInterval) == std::future_status::ready;
+    });
+    rank_life_.get();
+    delivery_thread_.join();
+    const std::lock_guard lock(job_mutex_);
+    job_.reset();
+  });
+  return interruption;
+}
+
+void Driver::close_commands() {
+  for (Mailbox<worker::Command>& commands : port_.commands) commands.close();
+  port_.caller.calls.close();
+}
+
+}  // namespace lockstep::engine

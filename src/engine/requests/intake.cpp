@@ -1,0 +1,215 @@
+#include "engine/requests/intake.h"
+
+#include <algorithm>
+
+#include "image/codecs/decode.h"
+#include "image/fetch/source.h"
+#include "worker/image_processor.h"
+
+namespace lockstep::engine {
+namespace {
+
+// 1 GiB of them. A request that could exhaust the memory would take all the others with it.
+constexpr double kMaxLogprobs = 1 << 27;
+
+/// In the order of a chat's image parts, of which each bare one takes the next of `given`. If the
+/// counts differ, the prompt will fail for that.
+std::vector<Image> merge_images(std::vector<std::optional<std::string>> named,
+                                std::vector<Image> given) {
+  std::vector<Image> images;
+  auto next = given.begin();
+  for (std::optional<std::string>& reference : named) {
+    if (reference) {
+      images.emplace_back(ImageReference{std::move(*reference)});
+    } else if (next != given.end()) {
+      images.push_back(std::move(*next++));
+    }
+  }
+  std::move(next, given.end(), std::back_inserter(images));
+  return images;
+}
+
+text::ChatTemplate unless_replaced(const text::ChatTemplate& standard, const std::string& given) {
+  return given.empty() ? standard : standard.replaced_by(given);
+}
+
+}  // namespace
+
+Intake::Intake(const EngineOptions& options, const EnginePlan& plan,
+               std::shared_ptr<const text::Tokenizer> tokenizer)
+    : plan_(plan),
+      tokenizer_(std::move(tokenizer)),
+      chat_template_(
+          unless_replaced(text::ChatTemplate::load(plan.model_path), options.chat_template)),
+      chat_time_(text::WallTime::parse(plan.chat_template_time)),
+      image_access_(options) {
+  if (plan.takes_images) image_processor_ = worker::load_image_processor(plan.model_path);
+}
+
+worker::Submit Intake::accept(Request request, const Adapter* adapter) const {
+  SamplingParams& params = request.params;
+  if (adapter != nullptr && adapter->eos_token && !params.ignore_eos)
+    params.stop_token_ids.push_back(*adapter->eos_token);
+  params.validate();
+  for (const TokenId token : params.stop_token_ids) check_token(token, "stop_token_ids");
+  for (const auto& [token, bias] : params.logit_bias) check_token(token, "logit_bias");
+  for (const TokenId token : params.logprob_token_ids) check_token(token, "logprob_token_ids");
+  if (std::ssize(params.logprob_token_ids) > plan_.vocab_size)
+    fail<InvalidArgument>("logprob_token_ids is longer than the vocabulary");
+  if (request.logits_processor && !*request.logits_processor)
+    fail<InvalidArgument>("the logits processor is empty");
+  if (!params.stop.empty()) tokenizer();
+
+  auto [prompt, images] = prompt_of(request, adapter);
+  check_length(std::ssize(prompt), params.max_tokens);
+  check_output_size(std::ssize(prompt), params);
+  for (const TokenId token : prompt) check_token(token, "the prompt");
+  if (params.prompt_logprobs_start >= std::ssize(prompt)) {
+    fail<InvalidArgument>("prompt_logprobs_start is {}, but the prompt has {} tokens",
+                          params.prompt_logprobs_start, prompt.size());
+  }
+  return {.prompt = std::move(prompt),
+          .params = std::move(request.params),
+          .stream = request.stream,
+          .lora = std::move(request.lora),
+          .images = std::move(images),
+          .cache_salt = std::move(request.cache_salt),
+          .lora_source = std::move(request.lora_source),
+          .processor = std::move(request.logits_processor),
+          .processor_argument = std::move(request.processor_argument)};
+}
+
+// They are decoded one after the other, until one is refused.
+int64_t Intake::decoding_bytes(const Request& request) const {
+  if (!image_processor_) return 0;
+  int64_t most = 0;
+  try {
+    std::vector<Image> images = request.images;
+    if (const auto* chat = std::get_if<Chat>(&request.prompt))
+      images = merge_images(text::read_conversation(*chat).images, std::move(images));
+    for (Image& given : images) {
+      const Image loaded = image::load(std::move(given), access_for(request));
+      const auto* file = std::get_if<EncodedImage>(&loaded);
+      most = std::max(most, file != nullptr ? image::decoding_bytes(file->bytes)
+                                            : std::ssize(std::get<RgbImage>(loaded).pixels));
+    }
+  } catch (const InvalidArgument&) {
+    return most;
+  }
+  return most;
+}
+
+image::Access Intake::access_for(const Request& request) const {
+  return request.inline_images_only ? image::Access::inline_only() : image_access_;
+}
+
+const text::Tokenizer& Intake::tokenizer() const {
+  if (!tokenizer_) {
+    fail<InvalidArgument>(
+        "the model has no tokenizer.json, so it takes token ids only, and no stop strings");
+  }
+  return *tokenizer_;
+}
+
+void Intake::check_token(TokenId token, std::string_view place) const {
+  if (token >= 0 && token < plan_.vocab_size) return;
+  fail<InvalidArgument>("the token id {} in {} is out of range; the vocabulary has the ids 0 to {}",
+                        token, place, plan_.vocab_size - 1);
+}
+
+TokenizerInfo Intake::tokenizer_info() const {
+  TokenizerInfo info = chat_template_.info();
+  if (tokenizer_) info.stages_json = tokenizer_->stages_json();
+  return info;
+}
+
+std::vector<TokenId> Intake::tokenize(std::string_view text, bool add_special_tokens) const {
+  // Whoever is near the limit wants to know by how much to cut.
+  const int64_t most_counted = int64_t{2} * plan_.max_model_len;
+  auto tokens = tokenizer().encode_prompt(text, add_special_tokens, most_counted);
+  if (!tokens) refuse_length(fmt::format("more than {}", most_counted));
+  if (std::ssize(*tokens) > plan_.max_model_len) refuse_length(std::to_string(tokens->size()));
+  return std::move(*tokens);
+}
+
+image::ImagePrompt Intake::prompt_of(Request& request, const Adapter* adapter) const {
+  std::vector<Image> images = std::move(request.images);
+  check_takes(images.size());
+  std::vector<TokenId> tokens = tokens_of(std::move(request.prompt), adapter, images);
+  if (!image_processor_ || (!tokenizer_ && images.empty())) return {std::move(tokens)};
+  return image::place_images(std::move(tokens), std::move(images), access_for(request),
+                             *image_processor_, tokenizer(), plan_.max_model_len);
+}
+
+std::vector<TokenId> Intake::tokens_of(Prompt prompt, const Adapter* adapter,
+                                       std::vector<Image>& images) const {
+  if (const auto* text = std::get_if<std::string>(&prompt)) {
+    return tokenize(*text, /*add_special_tokens=*/true);
+  }
+  if (const auto* chat = std::get_if<Chat>(&prompt)) {
+    return tokenize(render(*chat, adapter, images), /*add_special_tokens=*/false);
+  }
+  return std::get<std::vector<TokenId>>(std::move(prompt));
+}
+
+std::string Intake::render(const Chat& chat, const Adapter* adapter) const {
+  std::vector<Image> images;
+  return render(chat, adapter, images);
+}
+
+// The chat's own images join the others.
+std::string Intake::render(const Chat& chat, const Adapter* adapter,
+                           std::vector<Image>& images) const {
+  text::Conversation conversation = text::read_conversation(chat);
+  check_takes(conversation.images.size());
+  images = merge_images(std::exchange(conversation.images, {}), std::move(images));
+  const bool has_own = adapter != nullptr && adapter->chat_template;
+  return unless_replaced(has_own ? *adapter->chat_template : chat_template_, chat.chat_template)
+      .render(std::move(conversation), chat_time_);
+}
+
+void Intake::check_takes(size_t images) const {
+  if (images == 0 || image_processor_) return;
+  if (plan_.takes_images)
+    fail<InvalidArgument>("the request has images, but the model has no preprocessor_config.json");
+  fail<InvalidArgument>("the request has images, but {} is a text model", plan_.architecture);
+}
+
+void Intake::check_output_size(int64_t prompt_length, const SamplingParams& params) const {
+  const auto per_position = [&](std::optional<int> top) -> double {
+    if (!top) return 0;
+    return (*top < 0 ? plan_.vocab_size : std::min(*top, plan_.vocab_size)) +
+           params.logprob_token_ids.size();
+  };
+  const int64_t new_tokens =
+      std::min<int64_t>(params.max_tokens, plan_.max_model_len - prompt_length);
+  const double count =
+      per_position(params.logprobs) * params.n * new_tokens +
+      per_position(params.prompt_logprobs) * (prompt_length - params.prompt_logprobs_start);
+  if (count > kMaxLogprobs) {
+    fail<InvalidArgument>(
+        "the request asks for up to {:.0f} log-probabilities; the limit is {:.0f}", count,
+        kMaxLogprobs);
+  }
+}
+
+void Intake::refuse_length(std::string_view tokens) const {
+  fail<InvalidArgument>("the prompt has {} tokens; max_model_len is {}", tokens,
+                        plan_.max_model_len);
+}
+
+void Intake::check_length(int64_t prompt_length, int64_t max_tokens) const {
+  if (prompt_length == 0) fail<InvalidArgument>("the prompt is empty");
+  if (prompt_length > plan_.max_model_len) refuse_length(std::to_string(prompt_length));
+  // Stopping at the cache's size instead would let the free memory decide an output. The last token
+  // needs no room, since nothing is computed from it.
+  const int64_t longest = std::min<int64_t>(prompt_length + max_tokens, plan_.max_model_len);
+  if (std::max(prompt_length, longest - 1) > plan_.kv_cache_tokens) {
+    fail<InvalidArgument>(
+        "the prompt has {} tokens and max_tokens is {}, but the KV cache holds {} "
+        "(kv_cache_tokens)",
+        prompt_length, max_tokens, plan_.kv_cache_tokens);
+  }
+}
+
+}  // namespace lockstep::engine

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+
+#include "lockstep/info.h"
+#include "text/chat/chat_template.h"
+#include "text/tokenizer/tokenizer.h"
+#include "worker/peers/messages.h"
+#include "worker/update/adapter_origin.h"
+
+namespace lockstep::engine {
+
+/// Turns requests into what a replica can run without further checks. Any thread may use it.
+class Intake {
+ public:
+  using Adapter = worker::AdapterOrigin;
+
+  Intake(const EngineOptions& options, const EnginePlan& plan,
+         std::shared_ptr<const text::Tokenizer> tokenizer);
+
+  /// Leaves the id and a missing seed to the caller. Throws InvalidArgument. Here and below,
+  /// `adapter` may be null.
+  worker::Submit accept(Request request, const Adapter* adapter) const;
+  /// See Engine::decoding_bytes().
+  int64_t decoding_bytes(const Request& request) const;
+
+  /// Throws InvalidArgument if the model has none.
+  const text::Tokenizer& tokenizer() const;
+  TokenizerInfo tokenizer_info() const;
+  /// See Engine::tokenize_prompt().
+  std::vector<TokenId> tokenize(std::string_view text, bool add_special_tokens) const;
+  /// With a placeholder for each image in it. None of them is loaded.
+  std::string render(const Chat& chat, const Adapter* adapter) const;
+  void check_token(TokenId token, std::string_view place) const;
+
+ private:
+  image::ImagePrompt prompt_of(Request& request, const Adapter* adapter) const;
+  std::string render(const Chat& chat, const Adapter* adapter, std::vector<Image>& images) const;
+  image::Access access_for(const Request& request) const;
+  void check_takes(size_t images) const;
+  std::vector<TokenId> tokens_of(Prompt prompt, const Adapter* adapter,
+                                 std::vector<Image>& images) const;
+  void check_output_size(int64_t prompt_length, const SamplingParams& params) const;
+  [[noreturn]] void refuse_length(std::string_view tokens) const;
+  void check_length(int64_t prompt_length, int64_t max_tokens) const;
+
+  const EnginePlan& plan_;
+  std::shared_ptr<const text::Tokenizer> tokenizer_;
+  text::ChatTemplate chat_template_;
+  text::WallTime chat_time_;
+  image::Access image_access_;
+  std::optional<image::Processor> image_processor_;
+};
+
+}  // namespace lockstep::engine

@@ -1,0 +1,130 @@
+#include "engine/setup/options.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "engine/setup/platform_choice.h"
+#include "image/fetch/access.h"
+#include "lockstep/comm/mesh.h"
+#include "text/chat/chat_template.h"
+#include "weights/table/precision.h"
+
+namespace lockstep::engine {
+namespace {
+
+// Far beyond any real job, yet low enough that a slip of the finger cannot exhaust the host.
+constexpr int64_t kMaxRanks = 1024;
+constexpr int64_t kMaxThreads = 1024;
+constexpr int64_t kMaxBatch = 1 << 20;
+constexpr int64_t kMaxTokens = int64_t{1} << 35;
+constexpr int64_t kMaxRedundantExperts = 4096;
+constexpr int64_t kMaxDrafts = 64;
+constexpr double kMaxTimeout = 1e8;
+
+void require_count(std::string_view name, std::optional<int64_t> value, int64_t limit) {
+  if (!value || (*value >= 1 && *value <= limit)) return;
+  fail<InvalidArgument>("{} is {}; it must be from 1 to {}", name, *value, limit);
+}
+
+void validate(const Rendezvous& rendezvous, const EngineOptions& options) {
+  const auto& [host, port, process, processes, prefix, secret] = rendezvous;
+  if (options.external_launcher)
+    fail<InvalidArgument>("an engine has a rendezvous or an external launcher, not both");
+  const int dp = options.data_parallel_size;
+  if (processes != dp && (dp != 1 || processes != options.tensor_parallel_size)) {
+    fail<InvalidArgument>(
+        "a rendezvous has one process for each replica, or one for each rank of a single replica; "
+        "{} processes fit neither data_parallel_size {} nor tensor_parallel_size {}",
+        processes, dp, options.tensor_parallel_size);
+  }
+  if (process < 0 || process >= processes)
+    fail<InvalidArgument>("there is no process {} among the {} of the rendezvous", process,
+                          processes);
+}
+
+void validate_limits(const EngineOptions& options) {
+  require_count("threads", options.threads, kMaxThreads);
+  require_count("max_model_len", options.max_model_len, kMaxTokens);
+  require_count("max_num_seqs", options.max_num_seqs, kMaxBatch);
+  require_count("max_num_batched_tokens", options.max_num_batched_tokens, kMaxBatch);
+  require_count("kv_cache_tokens", options.kv_cache_tokens, kMaxTokens);
+  if (const auto share = options.gpu_memory_utilization; share && !(*share > 0 && *share <= 1))
+    fail<InvalidArgument>("gpu_memory_utilization is {}; it must be above 0 and at most 1", *share);
+  const weights::Precision precision(options);
+  if (!options.trace.empty() && options.rendezvous &&
+      options.rendezvous->processes != options.data_parallel_size) {
+    fail<InvalidArgument>("there is no trace of ranks that shut down each on its own");
+  }
+}
+
+// Each process of a rendezvous writes its own replica's, and all are often given one name.
+std::filesystem::path own_trace_path(const EngineOptions& options) {
+  std::filesystem::path path = std::filesystem::absolute(options.trace);
+  if (!options.rendezvous || options.data_parallel_size == 1) return path;
+  return path.replace_extension(
+      fmt::format("dp{}{}", options.rendezvous->process, path.extension().string()));
+}
+
+void validate_experts(const EngineOptions& options) {
+  const comm::Mesh mesh(options.data_parallel_size, options.tensor_parallel_size,
+                        options.expert_tensor_parallel_size);
+  require_count("eplb_interval", options.eplb_interval, std::numeric_limits<int>::max());
+  if (options.num_redundant_experts != 0)
+    require_count("num_redundant_experts", options.num_redundant_experts, kMaxRedundantExperts);
+  if (!options.enable_eplb && (options.eplb_interval || options.num_redundant_experts != 0)) {
+    fail<InvalidArgument>("{} needs enable_eplb",
+                          options.eplb_interval ? "eplb_interval" : "num_redundant_experts");
+  }
+}
+
+void validate_speculation(const EngineOptions& options) {
+  require_count("num_speculative_tokens", options.num_speculative_tokens, kMaxDrafts);
+  if (options.num_speculative_tokens && options.speculative_method == SpeculativeMethod::kNone)
+    fail<InvalidArgument>("num_speculative_tokens needs speculative_method");
+}
+
+void resolve_chat_options(EngineOptions& options) {
+  std::string& time = options.chat_template_time;
+  try {
+    if (!time.empty()) time = text::WallTime::parse(time).to_string();
+  } catch (const InvalidArgument& error) {
+    fail<InvalidArgument>("chat_template_time: {}", error.what());
+  }
+  if (!options.chat_template.empty()) {
+    options.chat_template = text::read_template(options.chat_template);
+  }
+}
+
+}  // namespace
+
+void validate_layout(const EngineOptions& options) {
+  require_count("tensor_parallel_size", options.tensor_parallel_size, kMaxRanks);
+  require_count("data_parallel_size", options.data_parallel_size,
+                kMaxRanks / options.tensor_parallel_size);
+  if (!(options.timeout > 0 && options.timeout <= kMaxTimeout)) {
+    fail<InvalidArgument>("timeout is {}; it must be above 0 and at most {} seconds",
+                          options.timeout, kMaxTimeout);
+  }
+  if (options.rendezvous) validate(*options.rendezvous, options);
+}
+
+EngineOptions resolve_options(EngineOptions options, weights::ModelFiles most) {
+  using weights::ModelFiles;
+  validate_layout(options);
+  validate_limits(options);
+  validate_experts(options);
+  validate_speculation(options);
+  image::check_access_options(options);
+  resolve_chat_options(options);
+  if (!options.trace.empty()) options.trace = own_trace_path(options);
+  const bool is_dummy = options.load_format == LoadFormat::kDummy;
+  const ModelFiles files =
+      std::min(most, is_dummy ? ModelFiles::kConfigAndTokenizer : ModelFiles::kAll);
+  options.model =
+      std::filesystem::absolute(weights::resolve_model(options.model, files, {options.revision}));
+  options.revision = EngineOptions().revision;  // A folder has no other.
+  if (options.platform == "auto") options.platform = choose_platform(options);
+  return options;
+}
+
+}  // namespace lockstep::engine

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "image/processor.h"
+#include "lockstep/info.h"
+#include "models/model.h"
+#include "text/chat/chat_template.h"
+#include "text/tokenizer/tokenizer.h"
+#include "weights/files/model_folder.h"
+
+namespace lockstep::engine {
+
+/// What an engine has taken from its model's folder for good: all but the weights' values. The
+/// folder itself may be saved over or removed later. Its functions throw ModelError.
+class ServedModel {
+ public:
+  /// The options have been resolved.
+  explicit ServedModel(const EngineOptions& options);
+
+  const std::shared_ptr<const text::Tokenizer>& tokenizer() const { return tokenizer_; }
+  const text::ChatTemplate& chat_template() const { return *chat_template_; }
+  /// See Engine::model_files().
+  const std::vector<std::string>& files() const { return files_; }
+  void check_files_unchanged() const;
+
+  /// Names the first thing with which the folder's weights would give other results here than in an
+  /// engine that starts from it. What the folder leaves out is taken to be the same.
+  void check_fits(const weights::ModelFolder& next) const;
+
+  /// These compare the tokenizer's files in another folder with the model's.
+  std::optional<std::string> tokenizer_difference(const weights::ModelFolder& other) const;
+  bool renders_like(const weights::ModelFolder& other) const;
+  /// Its eos_token, unless that ends samples already.
+  std::optional<TokenId> other_eos_token(const TokenizerInfo& other) const;
+
+ private:
+  /// What differs, and how.
+  using Difference = std::pair<std::string, std::string>;
+
+  void check_config(const weights::ModelFolder& next) const;
+  std::set<TokenId> further_eos_ids(const models::ModelSpec& spec) const;
+  std::optional<Difference> template_difference(const weights::ModelFolder& next) const;
+
+  weights::ModelFolder folder_;
+  bool uses_own_template_;  // Or else the options give one, which no update changes.
+  FileStamps weight_stamps_;
+  std::vector<std::string> files_;
+  models::ModelSpec spec_;
+  std::shared_ptr<const text::Tokenizer> tokenizer_;
+  std::optional<text::ChatTemplate> chat_template_;
+  TokenizerInfo templates_;
+  std::optional<TokenId> tokenizer_eos_;
+  std::optional<image::Processor> image_processor_;
+};
+
+}  // namespace lockstep::engine

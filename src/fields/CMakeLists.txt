@@ -1,0 +1,1 @@
+lockstep_module(fields DEPENDS lockstep_base)

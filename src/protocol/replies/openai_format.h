@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "protocol/replies/reply_format.h"
+#include "protocol/replies/token_names.h"
+#include "protocol/requests/openai_requests.h"
+
+namespace lockstep::server {
+
+/// Completions and chat completions. `names` must outlive it.
+std::unique_ptr<ReplyFormat> openai_format(OpenAiStyle style, const TokenNames& names);
+
+}  // namespace lockstep::server

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "protocol/replies/reply_format.h"
+#include "protocol/requests/sglang_requests.h"
+
+namespace lockstep::server {
+
+/// As in SGLang, each event of a stream has all of its sample so far.
+std::unique_ptr<ReplyFormat> sglang_format(std::vector<SglangItem> items, bool is_batch);
+
+}  // namespace lockstep::server

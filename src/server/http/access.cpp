@@ -1,0 +1,77 @@
+#include "server/http/access.h"
+
+#include <arpa/inet.h>
+
+#include "base/ascii.h"
+#include "protocol/requests/http_error.h"
+
+namespace lockstep::server {
+namespace {
+
+// Its time depends on the key's length alone, and so tells nothing of how close a guess was.
+bool is_key(std::string_view guess, std::string_view key) {
+  size_t difference = guess.size() ^ key.size();
+  for (size_t i = 0; i < key.size(); ++i) {
+    difference |= static_cast<unsigned char>(key[i] ^ (i < guess.size() ? guess[i] : 0));
+  }
+  return difference == 0;
+}
+
+void check_key(const RequestHead& head, std::string_view key) {
+  constexpr std::string_view kScheme = "bearer ";
+  const std::string given = head.header("authorization");
+  if (!lower_case(given).starts_with(kScheme)) {
+    throw HttpError(Status::kUnauthorized, "send the API key as `Authorization: Bearer KEY`");
+  }
+  if (!is_key(given.substr(kScheme.size()), key)) {
+    throw HttpError(Status::kUnauthorized, "the API key is wrong");
+  }
+}
+
+// Browsers put Origin on every POST and PUT. The rest is for GET, and for old browsers' forms.
+bool may_be_from_a_page(const RequestHead& head, Access needed) {
+  if (head.headers.contains("origin") || head.headers.contains("referer")) return true;
+  const std::string site = head.header("sec-fetch-site");
+  if (needed != Access::kControl) return !site.empty() && site != "none";  // The address bar.
+  const std::string type = lower_case(head.header("content-type"));
+  return !site.empty() || type.starts_with("text/plain") || type.starts_with("multipart/form-data");
+}
+
+// A page can have its own name resolve to loopback, but cannot hide that name.
+void check_host(const RequestHead& head) {
+  const std::string authority = head.header("host");
+  const std::string host =
+      authority.ends_with(']') ? authority : authority.substr(0, authority.rfind(':'));
+  if (host.empty() || is_loopback(host)) return;
+  throw HttpError(Status::kForbidden,
+                  "without --api-key, control routes answer only to a loopback name as Host");
+}
+
+}  // namespace
+
+void check_access(const RequestHead& head, Access needed, const AccessRules& rules) {
+  if (needed == Access::kAnyone) return;
+  if (!rules.api_key.empty()) check_key(head, rules.api_key);
+  if (may_be_from_a_page(head, needed)) {
+    throw HttpError(Status::kForbidden,
+                    "requests that a web page could have sent are refused: send no Origin or "
+                    "Referer, and send JSON as application/json");
+  }
+  if (needed != Access::kControl) return;
+  if (!rules.enable_control) {
+    throw HttpError(Status::kForbidden, "this route needs a server started with --enable-control");
+  }
+  if (rules.api_key.empty()) check_host(head);
+}
+
+bool is_loopback(std::string_view host) {
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  const std::string name = lower_case(host);
+  in_addr v4{};
+  in6_addr v6{};
+  if (::inet_pton(AF_INET, name.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
+  if (::inet_pton(AF_INET6, name.c_str(), &v6) == 1) return IN6_IS_ADDR_LOOPBACK(&v6);
+  return name == "localhost";
+}
+
+}  // namespace lockstep::server

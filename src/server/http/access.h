@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "server/http/request_head.h"
+
+namespace lockstep::server {
+
+enum class Access {
+  kAnyone,
+  kClient,   ///< Needs the key, if there is one.
+  kControl,  ///< Changes the engine's state.
+};
+
+struct AccessRules {
+  std::string api_key;
+  bool enable_control = false;
+};
+
+/// Throws HttpError.
+void check_access(const RequestHead& head, Access needed, const AccessRules& rules);
+
+/// Of a host name or a numeric address, which may be in brackets.
+bool is_loopback(std::string_view host);
+
+}  // namespace lockstep::server

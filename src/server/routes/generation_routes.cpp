@@ -1,0 +1,104 @@
+#include "protocol/replies/openai_format.h"
+#include "protocol/replies/sglang_format.h"
+#include "protocol/requests/openai_requests.h"
+#include "protocol/requests/sglang_requests.h"
+#include "server/generation/footprint.h"
+#include "server/http/target.h"
+#include "server/routes/routes.h"
+
+namespace lockstep::server {
+namespace {
+
+using ParseOrder = Order (*)(const Json& body, const Catalog& catalog, const Services& services);
+
+Catalog catalog_of(const Services& services) {
+  const Engine& engine = services.engine;
+  return {.model_name = services.options.model_name,
+          .adapters = engine.adapters(),
+          .max_model_len = engine.plan().max_model_len,
+          .kv_cache_tokens = engine.plan().kv_cache_tokens,
+          .sglang_logprobs_mode = services.options.sglang_logprobs_mode,
+          .limits = services.options.limits,
+          .tokenize = std::bind_front(&Engine::tokenize_prompt, &engine),
+          .default_params = std::bind_front(&Engine::default_params, &engine)};
+}
+
+template <auto kParse>
+Order openai_order(const Json& body, const Catalog& catalog, const Services& services) {
+  auto [job, style] = kParse(body, catalog);
+  return {std::move(job), openai_format(std::move(style), services.token_names)};
+}
+
+Order sglang_order(const Json& body, const Catalog& catalog, const Services& /*services*/) {
+  auto [job, items, is_batch] = parse_generate(body, catalog);
+  return {std::move(job), sglang_format(std::move(items), is_batch)};
+}
+
+// As in vLLM, a chat's images count as their placeholders.
+std::string text_to_tokenize(Fields& fields, const Engine& engine, const std::string& lora) {
+  std::optional<std::string> prompt = fields.text("prompt");
+  if (prompt.has_value() != fields.take("messages").is_null())
+    fail<InvalidArgument>("give either prompt or messages");
+  return prompt ? std::move(*prompt) : engine.apply_chat_template(read_chat(fields), lora);
+}
+
+Json tokenize(Fields& fields, const Exchange& exchange, const Services& services) {
+  const Catalog catalog = catalog_of(services);
+  const std::string lora = catalog.adapter_of(fields.text("model"));
+  const std::string text = text_to_tokenize(fields, services.engine, lora);
+  const bool add_special_tokens =
+      fields.flag("add_special_tokens", fields.take("messages").is_null());
+  const bool return_names = fields.flag("return_token_strs");
+  fields.refuse_others();
+
+  exchange.require_memory(footprint::to_tokenize(text));
+  const std::vector<TokenId> tokens = services.engine.tokenize(text, add_special_tokens);
+  exchange.require_memory(footprint::to_print(tokens) * (return_names ? 2 : 1));
+  Json reply = Json::Object{{"count", tokens.size()}, {"max_model_len", catalog.max_model_len}};
+  reply.set("tokens", tokens);
+  if (!return_names) return reply;
+  Json::Array names;
+  for (const TokenId token : tokens) names.emplace_back(services.token_names.name(token));
+  reply.set("token_strs", std::move(names));
+  return reply;
+}
+
+Json detokenize(Fields& fields, const Exchange& exchange, const Services& services) {
+  catalog_of(services).adapter_of(fields.text("model"));
+  const Json& given = fields.require("tokens");
+  const std::vector<TokenId> tokens = under_key("tokens", [&] { return parse_token_ids(given); });
+  const bool skip_special_tokens = fields.flag("skip_special_tokens");
+  fields.refuse_others();
+  exchange.require_memory(footprint::to_print(tokens));
+  return Json::Object{{"prompt", services.engine.detokenize(tokens, skip_special_tokens)}};
+}
+
+}  // namespace
+
+void add_generation_routes(RouteTable& routes, Services& services, GenerationQueue& queue) {
+  const auto add = [&](const char* path, ParseOrder parse) {
+    const auto on_body = [&services, &queue, parse](const ExchangePtr& exchange,
+                                                    const BodyPtr& body) {
+      queue.add(exchange, [&services, parse, exchange, body] {
+        Catalog catalog = catalog_of(services);
+        catalog.require_memory = std::bind_front(&Exchange::require_memory, exchange.get());
+        return parse(parse_arguments(exchange->head().target, body->text), catalog, services);
+      });
+    };
+    routes.add_post(path, Access::kClient, on_body);
+  };
+  add("/v1/completions", openai_order<parse_completion>);
+  add("/v1/chat/completions", openai_order<parse_chat_completion>);
+  add("/generate", sglang_order);
+
+  routes.add_json("POST", "/tokenize", Access::kClient, services.workers,
+                  [&](Fields& fields, const Exchange& exchange) {
+                    return tokenize(fields, exchange, services);
+                  });
+  routes.add_json("POST", "/detokenize", Access::kClient, services.workers,
+                  [&](Fields& fields, const Exchange& exchange) {
+                    return detokenize(fields, exchange, services);
+                  });
+}
+
+}  // namespace lockstep::server

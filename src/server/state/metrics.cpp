@@ -1,0 +1,85 @@
+#include "server/state/metrics.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace lockstep::server {
+namespace {
+
+void describe(std::string_view name, std::string_view type, std::string_view help,
+              std::string& out) {
+  out += fmt::format("# HELP lockstep_{0} {1}\n# TYPE lockstep_{0} {2}\n", name, help, type);
+}
+
+void print_value(std::string_view name, auto value, std::string_view help, std::string& out) {
+  describe(name, name.ends_with("_total") ? "counter" : "gauge", help, out);
+  out += fmt::format("lockstep_{} {}\n", name, value);
+}
+
+void print_engine(const Engine& engine, std::string& out) {
+  const auto add = [&](std::string_view name, auto value, std::string_view help) {
+    print_value(name, value, help, out);
+  };
+  const EngineStats stats = engine.stats();
+  const int64_t kv_tokens = engine.plan().kv_cache_tokens * std::ssize(stats.requests_per_replica);
+  add("num_requests_running", stats.running_samples, "Samples that are being computed.");
+  add("num_requests_waiting", stats.waiting_samples, "Samples that wait in the engine's queue.");
+  add("prompt_tokens_total", stats.prompt_tokens, "Tokens of prompts, once whatever their n.");
+  add("generation_tokens_total", stats.generated_tokens, "Tokens that were sampled.");
+  add("prefix_cache_hit_tokens_total", stats.cached_tokens, "Prompt tokens found in the cache.");
+  add("kv_cache_tokens_in_use", stats.kv_tokens_in_use, "KV that unfinished requests hold.");
+  add("kv_cache_usage_ratio",
+      static_cast<double>(stats.kv_tokens_in_use) / static_cast<double>(kv_tokens),
+      "The same, over the room of all replicas.");
+  add("steps_total", stats.steps, "Steps of all replicas.");
+  add("preemptions_total", stats.preemptions, "Samples that had to give up their KV.");
+  add("accepted_drafts_total", stats.accepted_drafts, "Speculated tokens that were right.");
+  add("rejected_drafts_total", stats.rejected_drafts, "Speculated tokens that were wrong.");
+  add("collective_seconds_total", stats.collective_seconds,
+      "The first rank's time in collectives.");
+  add("weight_version", engine.weight_version(), "0 at the start, and one more with each update.");
+  add("sleeping", int{engine.is_sleeping()}, "1 while the engine sleeps.");
+  add("paused", int{engine.is_paused()}, "1 while the engine is paused.");
+}
+
+}  // namespace
+
+void Histogram::observe(double seconds) {
+  ++counts_[std::ranges::lower_bound(kBounds, seconds) - kBounds.begin()];
+  sum_ += seconds;
+}
+
+void Histogram::print(std::string_view name, std::string_view help, std::string& out) const {
+  describe(name, "histogram", help, out);
+  int64_t count = 0;
+  for (size_t i = 0; i < counts_.size(); ++i) {
+    count += counts_[i];
+    const std::string bound = i < kBounds.size() ? fmt::format("{}", kBounds[i]) : "+Inf";
+    out += fmt::format("lockstep_{}_bucket{{le=\"{}\"}} {}\n", name, bound, count);
+  }
+  out += fmt::format("lockstep_{0}_sum {1}\nlockstep_{0}_count {2}\n", name, sum_, count);
+}
+
+std::string Metrics::print(const Engine& engine, const MemoryBudget& budget,
+                           const ControlTurns& turns) const {
+  std::string out;
+  print_engine(engine, out);
+  print_value("num_requests_queued", queued_samples,
+              "Samples that count toward --max-queued-requests.", out);
+  print_value("client_memory_bytes", budget.used(), "What counts toward --client-memory-bytes.",
+              out);
+  print_value("num_requests_waiting_for_memory", budget.waiting(), "They lack room in that.", out);
+  print_value("num_control_calls_waiting", turns.waiting(), "They wait for their turn.", out);
+  describe("http_requests_total", "counter", "Requests that have ended.", out);
+  for (const auto& [labels, count] : requests) {
+    out += fmt::format("lockstep_http_requests_total{{route=\"{}\",status=\"{}\"}} {}\n",
+                       labels.first, labels.second, count);
+  }
+  time_to_first_token.print("time_to_first_token_seconds", "From arrival, for each prompt.", out);
+  inter_token_latency.print("inter_token_latency_seconds", "Between a prompt's outputs.", out);
+  request_latency.print("e2e_request_latency_seconds", "From arrival to a prompt's end.", out);
+  return out;
+}
+
+}  // namespace lockstep::server

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+
+#include "lockstep/request.h"
+#include "protocol/requests/limits.h"
+#include "server/http/access.h"
+
+namespace lockstep::server {
+
+/// See docs/server.md.
+struct ServerOptions {
+  /// From SIGTERM to the end of the process, whatever is stuck.
+  double longest_drain() const;
+
+  std::string host = "127.0.0.1";
+  int port = 8000;
+  AccessRules access;
+  std::string model_name;
+  /// For /generate. SGLang's clients expect this one.
+  LogprobsMode sglang_logprobs_mode = LogprobsMode::kTemperature;
+  Limits limits;
+  double client_timeout = 30;
+  double drain_timeout = 60;
+};
+
+}  // namespace lockstep::server

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "lockstep/engine.h"
+#include "protocol/replies/token_names.h"
+#include "server/http/event_loop.h"
+#include "server/http/memory_budget.h"
+#include "server/http/worker_pool.h"
+#include "server/state/control_turns.h"
+#include "server/state/metrics.h"
+#include "server/state/pause_gate.h"
+#include "server/state/server_options.h"
+
+namespace lockstep::server {
+
+/// What all routes share.
+struct Services {
+  static constexpr int kWorkers = 4;
+
+  bool is_idle() const { return workers.is_idle() && printers.is_idle() && control.is_idle(); }
+
+  Engine& engine;
+  const ServerOptions& options;
+  EventLoop& loop;
+  MemoryBudget& budget;
+  const TokenNames token_names{engine};
+  PauseGate gate{engine};
+  Metrics metrics;
+  WeightUploads uploads{engine, options.client_timeout};
+  /// They parse, tokenize and submit.
+  WorkerPool workers{loop, kWorkers};
+  /// They turn outputs into JSON, which must not wait behind new requests' images.
+  WorkerPool printers{loop, kWorkers};
+  /// Control calls wait for requests, so they must not take the workers. They go through `turns`.
+  WorkerPool control{loop, 1};
+  ControlTurns turns{control, uploads};
+};
+
+}  // namespace lockstep::server

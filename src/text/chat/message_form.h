@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+
+#include "text/chat/conversation.h"
+
+namespace lockstep::text {
+
+/// One way to spell messages for a template. Templates differ in what they read, and don't say.
+struct MessageForm {
+  enum class Content : uint8_t {
+    kAsGiven,
+    kString,  ///< Texts are joined by line breaks. A message with an image keeps its parts.
+    kParts,
+  };
+
+  Content content = Content::kString;
+  bool arguments_as_text = false;  ///< Of tool calls: JSON in a string, or the object itself.
+};
+
+/// In the order in which they are tried.
+inline constexpr MessageForm kMessageForms[] = {
+    {MessageForm::Content::kAsGiven, false}, {MessageForm::Content::kString, false},
+    {MessageForm::Content::kParts, false},   {MessageForm::Content::kAsGiven, true},
+    {MessageForm::Content::kString, true},   {MessageForm::Content::kParts, true}};
+
+Conversation in_form(Conversation conversation, MessageForm form);
+
+}  // namespace lockstep::text

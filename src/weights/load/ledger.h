@@ -1,0 +1,83 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "weights/table/copy_plan.h"
+
+namespace lockstep::weights {
+
+/// A part of a tensor that some rank has, in an update.
+struct Offer {
+  TensorPart part;
+  Dtype dtype = Dtype::kF32;
+  int holder = 0;
+  bool is_on_device = false;
+  uint64_t fingerprint = 0;  ///< Only if the ledger has asked for it.
+};
+
+/// Which of the model's tensors are valid, and what the open update has brought. It sees names and
+/// boxes of whole tensors, never values or shares, so every rank's copy takes the same decisions.
+/// Its checks throw InvalidArgument.
+class Ledger {
+ public:
+  using Aliases = std::map<std::string, std::string>;
+
+  /// Starts with every tensor valid, at version 0. Those with the draft prefix are not needed to
+  /// serve.
+  Ledger(std::span<const TensorPart> tensors, Aliases aliases, std::string draft_prefix = "");
+
+  int64_t version() const { return version_; }
+  bool is_open() const { return !received_.empty(); }
+  /// Such as "model.norm.weight and 3 more tensors", or empty.
+  std::string describe_missing() const;
+  bool is_missing(const std::string& name) const { return missing_.contains(name); }
+  bool is_whole() const { return missing_.empty(); }
+
+  /// The tensor that is stored for a name: the embedding for a tied head.
+  const std::string& stored_name(const std::string& name) const;
+  /// It may be of fused experts, which the other methods take one by one.
+  void check_part(const TensorPart& part) const;
+  /// For each offer, whether it must be compared with another: a replica, or a tied tensor's twin.
+  std::vector<bool> needs_fingerprints(std::span<const Offer> offers) const;
+  /// Adds a batch to the open update. Returns the indices of the offers that bring something new.
+  std::vector<size_t> receive(std::span<const Offer> offers);
+  /// The update has some tensors, and all of each.
+  void check_complete() const;
+  /// Of the names and sizes that the open update has brought.
+  std::string summary() const;
+
+  /// From here on, abandoning the update leaves no tensor valid.
+  void begin_writing() { has_written_ = true; }
+  void commit();
+  /// Commits a new value for every tensor.
+  void commit_all();
+  void abandon();
+  void discard_all();
+
+ private:
+  struct Received {
+    std::vector<Box> boxes;
+    int64_t elements = 0;
+    uint64_t fingerprint = 0;
+  };
+
+  Shape fused_shape(const TensorPart& part) const;
+  bool is_complete(const std::string& name) const;
+  const std::string* twin_of(const std::string& name) const;
+  void add(const Offer& offer);
+  void check_ties() const;
+
+  std::map<std::string, Shape> shapes_;
+  Aliases aliases_;
+  std::string draft_prefix_;
+  std::set<std::string> missing_;
+  int64_t version_ = 0;
+  std::map<std::string, Received> received_;
+  bool has_written_ = false;
+};
+
+}  // namespace lockstep::weights

@@ -1,0 +1,116 @@
+#include "weights/load/loader.h"
+
+#include <atomic>
+#include <exception>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/range.h"
+#include "weights/table/inspection.h"
+
+namespace lockstep::weights {
+namespace {
+
+// Consecutive slabs for one loader.
+using Run = std::vector<Copy>;
+
+// Several huge pages: two threads that fault on the same one would both clear it.
+constexpr int64_t kRunElements = 1 << 22;
+
+std::vector<Run> plan_runs(std::span<const TensorPart> needs, const WeightSource& source) {
+  const CopyPlan plan = plan_copies(needs, source.offers());
+  if (!plan.incomplete.empty()) {
+    const size_t others = plan.incomplete.size() - 1;
+    fail<ModelError>("the checkpoint lacks {}{}", needs[plan.incomplete.front()].name,
+                     others > 0 ? fmt::format(" and {} more of the model's tensors", others) : "");
+  }
+  std::vector<Run> runs;
+  int64_t room = 0;
+  for (const Copy& copy : plan.copies) {
+    for (const Box& box : cut_into_slabs(copy.box)) {
+      if (room <= 0) {
+        runs.emplace_back();
+        room = kRunElements;
+      }
+      runs.back().push_back({.need = copy.need, .offer = copy.offer, .box = box});
+      room -= box.numel();
+    }
+  }
+  return runs;
+}
+
+TensorView read_slab(const WeightTable& table, const WeightSource& source, const Copy& slab,
+                     Staging& staging) {
+  const TensorPart& need = table.parts()[slab.need];
+  const Box& box = slab.box;
+  const TensorView rows = source.read_rows(slab.offer, box.offset[0], box.extent[0], staging);
+  const Box rows_box = Box::whole(need.shape).narrow(0, box.offset[0], box.extent[0]);
+  const TensorView values = slice(rows, box.relative_to(rows_box));
+  if (!inspect(values, box.offset, table.weight(slab.need).dtype, false).is_finite)
+    fail<ModelError>("{} holds NaN or infinity", need.name);
+  return values;
+}
+
+void for_each_slab(std::span<const Run> runs, Platform& platform,
+                   const std::function<void(const Copy&, Staging&)>& visit) {
+  std::vector<std::exception_ptr> errors(runs.size());
+  std::atomic<size_t> next = 0;
+  platform.run_loaders([&] {
+    Staging staging;
+    for (size_t i = next++; i < runs.size(); i = next++) {
+      try {
+        for (const Copy& slab : runs[i]) visit(slab, staging);
+      } catch (...) {
+        errors[i] = std::current_exception();
+        next = runs.size();
+      }
+    }
+  });
+  // All earlier runs have ended, so which error is reported doesn't depend on the threads.
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
+}
+
+}  // namespace
+
+std::vector<Box> cut_into_slabs(const Box& box, bool is_on_device) {
+  const int64_t elements = is_on_device ? 1 << 23 : 1 << 18;
+  constexpr int64_t kRowMultiple = 64;  // Whole tiles, for two threads at least.
+  std::vector<Box> slabs;
+  if (box.numel() == 0) return slabs;
+  const int64_t rows = box.extent[0];
+  const int64_t step = round_up(ceil_div(elements, box.numel() / rows), kRowMultiple);
+  for (int64_t row = 0; row < rows; row += step)
+    slabs.push_back(box.narrow(0, row, std::min(step, rows - row)));
+  return slabs;
+}
+
+std::vector<uint64_t> fingerprint_share(const WeightTable& table, const WeightSource& source,
+                                        Platform& platform, int reader, int readers,
+                                        const std::function<void()>& poll) {
+  const std::vector<TensorPart> tensors = table.tensors();
+  const std::vector<Run> all = plan_runs(tensors, source);
+  const size_t first = all.size() * reader / readers;
+  const auto own = std::span(all).subspan(first, all.size() * (reader + 1) / readers - first);
+  std::vector<std::atomic<uint64_t>> sums(tensors.size());
+  for_each_slab(own, platform, [&](const Copy& slab, Staging& staging) {
+    poll();
+    const auto& [offset, extent] = slab.box;
+    const TensorPart& tensor = tensors[slab.need];
+    const TensorView rows = source.read_rows(slab.offer, offset[0], extent[0], staging);
+    const Dtype dtype = table.precision().stored(tensor.name, tensor.shape);
+    sums[slab.need] += inspect(rows, offset, dtype, true).fingerprint;
+  });
+  return {sums.begin(), sums.end()};
+}
+
+void read_weights(const WeightTable& table, const WeightSource& source, Platform& platform,
+                  const SlabConsumer& consume) {
+  for_each_slab(plan_runs(table.parts(), source), platform,
+                [&](const Copy& slab, Staging& staging) {
+                  consume(slab.need, slab.box, read_slab(table, source, slab, staging));
+                });
+}
+
+}  // namespace lockstep::weights

@@ -1,0 +1,171 @@
+#include "weights/table/inspection.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "tensor/floats.h"
+#include "tensor/int8.h"
+#include "weights/table/names.h"
+
+namespace lockstep::weights {
+namespace {
+
+// All keys are odd, which loses no bit of a difference.
+std::vector<uint32_t> column_keys(const TensorView& values, const Shape& offset) {
+  const int axis = values.ndim() - 1;
+  std::vector<uint32_t> keys(values.shape[axis]);
+  for (size_t i = 0; i < keys.size(); ++i)
+    keys[i] = static_cast<uint32_t>(hash_combine(0, offset[axis] + i)) | 1;
+  return keys;
+}
+
+// Calls `visit(first element, key)` for each row, in row-major order.
+template <typename Visit>
+void for_each_row(const TensorView& values, const Shape& offset, const Visit& visit, int axis = 0,
+                  int64_t first = 0, uint64_t key = 1) {
+  if (axis == values.ndim() - 1) return visit(first, key | 1);
+  for (int64_t i = 0; i < values.shape[axis]; ++i) {
+    for_each_row(values, offset, visit, axis + 1, first + i * values.strides[axis],
+                 hash_combine(key, offset[axis] + i));
+  }
+}
+
+template <typename Stored, typename Given>
+class Inspector {
+ public:
+  Inspector(const TensorView& values, const Shape& offset, bool wants_fingerprint)
+      : width_(values.shape[values.ndim() - 1]), stride_(values.strides[values.ndim() - 1]) {
+    if (wants_fingerprint) column_keys_ = column_keys(values, offset);
+    for_each_row(values, offset, [&](int64_t first, uint64_t key) {
+      add_row(as_stored(static_cast<const Given*>(values.data) + first), key);
+    });
+  }
+
+  Inspection result() const { return {largest_ < kInfinity, fingerprint_}; }
+
+ private:
+  // Signed, because the baseline of x86 has a vector maximum only for those.
+  using Bits = std::conditional_t<sizeof(Stored) == 2, int16_t, int32_t>;
+  static constexpr Bits kMagnitude = std::numeric_limits<Bits>::max();
+  static constexpr Bits kInfinity = 0x7F800000 >> (32 - 8 * sizeof(Bits));
+
+  const Stored* as_stored(const Given* row) {
+    if constexpr (std::is_same_v<Stored, Given>) {
+      if (stride_ == 1) return row;
+    }
+    converted_.resize(width_);
+    for (int64_t i = 0; i < std::ssize(converted_); ++i)
+      converted_[i] = convert_float<Stored>(row[i * stride_]);
+    return converted_.data();
+  }
+
+  void add_row(const Stored* row, uint64_t row_key) {
+    Bits largest = largest_;
+#pragma GCC unroll 8
+    for (size_t i = 0; i < width_; ++i)
+      largest = std::max<Bits>(largest, bits_of(row[i]) & kMagnitude);
+    largest_ = largest;
+
+    uint64_t sum = 0;
+    for (size_t i = 0; i < column_keys_.size(); ++i) {
+      sum += uint64_t{static_cast<std::make_unsigned_t<Bits>>(bits_of(row[i]))} * column_keys_[i];
+    }
+    fingerprint_ += sum * row_key;
+  }
+
+  static Bits bits_of(const BFloat16& value) { return static_cast<Bits>(value.bits); }
+  static Bits bits_of(float value) { return std::bit_cast<int32_t>(value); }
+
+  size_t width_;
+  int64_t stride_;
+  std::vector<uint32_t> column_keys_;
+  std::vector<Stored> converted_;
+  Bits largest_ = 0;
+  uint64_t fingerprint_ = 0;
+};
+
+bool lies_inside(const Box& box, const Shape& whole) {
+  if (box.offset.ndim() != whole.ndim() || box.extent.ndim() != whole.ndim()) return false;
+  return box.numel() == 0 || intersect(box, Box::whole(whole)) == box;
+}
+
+}  // namespace
+
+TensorPart describe(const NamedTensor& tensor) {
+  const auto& [name, values, shard] = tensor;
+  if (!is_floating(values.dtype)) {
+    fail<InvalidArgument>("{} is {}, but a weight is float64, float32, float16 or bfloat16", name,
+                          to_string(values.dtype));
+  }
+  if (values.ndim() == 0) fail<InvalidArgument>("{} has the shape [], which no weight has", name);
+  if (!shard) return {canonical_name(name), values.shape, Box::whole(values.shape)};
+  const Box box{shard->offset, values.shape};
+  if (!lies_inside(box, shard->whole)) {
+    fail<InvalidArgument>("a shard {} at {} lies outside {}, which has the shape {}",
+                          to_string(box.extent), to_string(box.offset), name,
+                          to_string(shard->whole));
+  }
+  return {canonical_name(name), shard->whole, box};
+}
+
+Inspection inspect(const TensorView& values, const Shape& offset, Dtype dtype,
+                   bool wants_fingerprint) {
+  Inspection result;
+  if (values.numel() == 0) return result;
+  with_float_type(values.dtype, [&]<typename Given>(Given) {
+    result = dtype != Dtype::kF32
+                 ? Inspector<BFloat16, Given>(values, offset, wants_fingerprint).result()
+                 : Inspector<float, Given>(values, offset, wants_fingerprint).result();
+  });
+  return result;
+}
+
+Inspection inspect_on(Platform& platform, const TensorView& values, const Shape& offset,
+                      Dtype dtype, bool wants_fingerprint) {
+  if (values.numel() == 0) return {};
+  FingerprintKeys keys;
+  if (wants_fingerprint) {
+    for_each_row(values, offset, [&](int64_t, uint64_t key) { keys.rows.push_back(key); });
+    keys.columns = column_keys(values, offset);
+  }
+  return platform.inspect(values, dtype == Dtype::kF32 ? dtype : Dtype::kBF16, keys);
+}
+
+uint64_t stored_fingerprint(const TensorView& values, const Shape& offset, Dtype dtype) {
+  if (dtype != Dtype::kI8) return inspect(values, offset, dtype, true).fingerprint;
+  const int64_t width = values.shape[1];
+  RowQuantizer quantizer;
+  std::vector<int8_t> levels(width);
+  std::vector<float> row(width);
+  uint64_t sum = 0;
+  for (int64_t i = 0; i < values.shape[0]; ++i) {
+    const float scale = quantizer.quantize(values, i, levels.data());
+    for (int64_t k = 0; k < width; ++k) row[k] = static_cast<float>(levels[k]) * scale;
+    sum += stored_fingerprint(TensorView::contiguous(row.data(), Dtype::kF32, {1, width}),
+                              {offset[0] + i, 0}, Dtype::kF32);
+  }
+  return sum;
+}
+
+void Digest::add(const std::string& name, const Shape& shape, uint64_t fingerprint) {
+  tensors_.try_emplace(name, Entry{shape}).first->second.fingerprint += fingerprint;
+}
+
+std::string Digest::finish(const Precision& precision) && {
+  if (const auto head = tensors_.find(std::string(kHeadName)); head != tensors_.end()) {
+    const bool has_vision = tensors_.contains(std::string(kVisionModelEmbeddingName));
+    const std::string_view name = has_vision ? kVisionModelEmbeddingName : kEmbeddingName;
+    const Entry& embedding = tensors_.emplace(name, head->second).first->second;
+    if (embedding == head->second) tensors_.erase(head);
+  }
+  Hash128 hash = hash_bytes(precision.describe());
+  for (const auto& [name, entry] : tensors_) {
+    hash =
+        hash_bytes(fmt::format("{} {} {}", name, to_string(entry.shape), entry.fingerprint), hash);
+  }
+  return fmt::format("{:016x}{:016x}", hash.high, hash.low);
+}
+
+}  // namespace lockstep::weights

@@ -1,0 +1,161 @@
+#include "worker/leader/active_request.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace lockstep::worker {
+namespace {
+
+bool contains(const std::vector<TokenId>& tokens, TokenId token) {
+  return std::ranges::find(tokens, token) != tokens.end();
+}
+
+std::vector<sched::ImageTile> tiles_of(std::span<const image::PlacedImage> images) {
+  std::vector<sched::ImageTile> tiles;
+  for (const image::PlacedImage& image : images) {
+    for (size_t i = 0; i < image.tile_positions.size(); ++i)
+      tiles.push_back({image.tile_positions[i], hash_bytes(std::to_string(i), image.hash)});
+  }
+  return tiles;
+}
+
+}  // namespace
+
+ActiveRequest::ActiveRequest(Submit submit, const LoadedAdapter* adapter,
+                             const sched::SamplingRules& rules, int max_model_len,
+                             const text::Tokenizer* tokenizer)
+    : submit_(std::move(submit)),
+      rules_(rules),
+      adapter_version_(adapter != nullptr ? adapter->info.version : 0),
+      token_limit_(std::min<int>(submit_.params.max_tokens, max_model_len - submit_.prompt.size())),
+      unfinished_(submit_.params.n),
+      tiles_(tiles_of(submit_.images)),
+      samples_(submit_.params.n) {
+  const SamplingParams& params = submit_.params;
+  for (int index = 0; index < params.n; ++index) {
+    const auto seed = static_cast<int64_t>(static_cast<uint64_t>(*params.seed) + index);
+    Sample& sample = samples_[index];
+    sample.undelivered.index = index;
+    if (params.temperature > 0) sample.undelivered.seed = seed;
+    if (tokenizer != nullptr) sample.text.emplace(*tokenizer, submit_.prompt, params);
+    // A request that only scores its prompt runs one sequence, and discards the token it draws.
+    if (may_generate() || (index == 0 && params.prompt_logprobs)) {
+      sequences_.push_back({submit_.id, index, sched::SamplingState(rules, params, seed),
+                            processor() != nullptr && may_generate(),
+                            static_cast<int>(submit_.prompt.size()) + token_limit_,
+                            adapter != nullptr ? adapter->id : kNoAdapter, tiles_,
+                            hash_bytes(submit_.cache_salt)});
+    }
+  }
+}
+
+LogitsRow ActiveRequest::logits_row(const sched::Sequence& sequence) const {
+  return {prompt(), std::span(sequence.tokens).subspan(sequence.prompt_length),
+          submit_.processor_argument.get()};
+}
+
+void ActiveRequest::add_prompt_logprobs(PositionLogprobs logprobs) {
+  prompt_logprobs_.push_back(std::move(logprobs));
+}
+
+bool ActiveRequest::add_token(sched::Sequence& sequence, TokenId token, PositionLogprobs logprobs,
+                              int64_t weight_version) {
+  if (!may_generate()) {
+    finish_all(FinishReason::kLength);
+    return true;
+  }
+  sequence.append(token);
+  Sample& sample = samples_[sequence.index];
+  sample.has_news = sample.has_tokens = true;
+  sample.undelivered.token_ids.push_back(token);
+  sample.undelivered.weight_version = weight_version;
+  sample.undelivered.token_weight_versions.push_back(weight_version);
+  sample.undelivered.adapter_version = adapter_version_;
+  if (!lora().empty()) sample.undelivered.token_adapter_versions.push_back(adapter_version_);
+  if (submit_.params.logprobs) sample.undelivered.logprobs.push_back(std::move(logprobs));
+  check_stop(sample, token, static_cast<int>(sequence.tokens.size()) - sequence.prompt_length);
+  return has_ended(sequence);
+}
+
+void ActiveRequest::check_stop(Sample& sample, TokenId token, int generated) {
+  const SamplingParams& params = submit_.params;
+  const bool may_stop = generated >= params.min_tokens;
+  const bool is_eos = !params.ignore_eos && contains(rules_.eos_token_ids, token);
+  if (may_stop && (is_eos || contains(params.stop_token_ids, token))) {
+    if (sample.text && params.include_stop_str_in_output)
+      sample.text->push(token, /*may_stop=*/false);
+    finish(sample, FinishReason::kStop, is_eos ? StopReason() : StopReason(token));
+  } else if (auto stop = sample.text ? sample.text->push(token, may_stop) : std::nullopt) {
+    finish(sample, FinishReason::kStop, std::move(*stop));
+  } else if (generated == token_limit_) {
+    finish(sample, FinishReason::kLength);
+  }
+}
+
+void ActiveRequest::finish(Sample& sample, FinishReason reason, StopReason stop_reason) {
+  sample.undelivered.finish_reason = reason;
+  sample.undelivered.stop_reason = std::move(stop_reason);
+  if (sample.text) sample.text->finish();
+  sample.has_news = true;
+  --unfinished_;
+}
+
+void ActiveRequest::finish_all(FinishReason reason) {
+  for (Sample& sample : samples_) {
+    if (sample.undelivered.finish_reason == FinishReason::kUnfinished) finish(sample, reason);
+  }
+}
+
+void ActiveRequest::abort(std::string error) {
+  error_ = std::move(error);
+  finish_all(FinishReason::kAbort);
+}
+
+void ActiveRequest::restart_scoring() {
+  if (unfinished_ == 0 || samples_[0].has_tokens) return;
+  prompt_logprobs_.clear();
+  sequences_[0].next_scored = sequences_[0].sampling.first_scored();
+}
+
+void ActiveRequest::follow_adapter(const LoadedAdapter& adapter, sched::Scheduler& scheduler) {
+  if (unfinished_ == 0 || adapter.info.version == adapter_version_) return;
+  adapter_version_ = adapter.info.version;
+  scheduler.change_adapter(sequences_, adapter.id);
+  restart_scoring();
+}
+
+std::optional<RequestOutput> ActiveRequest::take_output(int64_t weight_version) {
+  if (unfinished_ > 0 && !submit_.stream) return std::nullopt;
+  RequestOutput output{.id = submit_.id, .error = error_};
+  if (unfinished_ == 0)
+    output.status = error_.empty() ? RequestStatus::kFinished : RequestStatus::kFailed;
+  for (Sample& sample : samples_) {
+    if (std::exchange(sample.has_news, false))
+      output.outputs.push_back(take_news(sample, weight_version));
+  }
+  if (output.outputs.empty()) return std::nullopt;
+
+  if (!std::exchange(is_prompt_delivered_, true)) {
+    output.prompt_token_ids = submit_.prompt;
+    output.prompt_logprobs = std::move(prompt_logprobs_);
+    if (!sequences_.empty()) output.num_cached_tokens = sequences_[0].cached_tokens.value_or(0);
+  }
+  return output;
+}
+
+CompletionOutput ActiveRequest::take_news(Sample& sample, int64_t weight_version) const {
+  CompletionOutput& rest = sample.undelivered;
+  return {.index = rest.index,
+          .text = sample.text ? sample.text->take() : "",
+          .token_ids = std::exchange(rest.token_ids, {}),
+          .logprobs = std::exchange(rest.logprobs, {}),
+          .finish_reason = rest.finish_reason,
+          .stop_reason = rest.stop_reason,
+          .seed = rest.seed,
+          .weight_version = sample.has_tokens ? rest.weight_version : weight_version,
+          .token_weight_versions = std::exchange(rest.token_weight_versions, {}),
+          .adapter_version = sample.has_tokens ? rest.adapter_version : adapter_version_,
+          .token_adapter_versions = std::exchange(rest.token_adapter_versions, {})};
+}
+
+}  // namespace lockstep::worker

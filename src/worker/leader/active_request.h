@@ -1,0 +1,76 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "sched/scheduler.h"
+#include "text/tokenizer/output_text.h"
+#include "worker/peers/messages.h"
+
+namespace lockstep::worker {
+
+/// A request inside a replica: its samples, the rules that stop them, and their undelivered output.
+class ActiveRequest {
+ public:
+  /// Without a tokenizer there is no text. `adapter` is null unless the request names a loaded one.
+  ActiveRequest(Submit submit, const LoadedAdapter* adapter, const sched::SamplingRules& rules,
+                int max_model_len, const text::Tokenizer* tokenizer);
+  ActiveRequest(const ActiveRequest&) = delete;
+  ActiveRequest& operator=(const ActiveRequest&) = delete;
+
+  std::span<const TokenId> prompt() const { return submit_.prompt; }
+  std::span<sched::Sequence> sequences() { return sequences_; }
+  const std::string& lora() const { return submit_.lora; }
+  std::span<const image::PlacedImage> images() const { return submit_.images; }
+  int samples() const { return submit_.params.n; }
+  int unfinished() const { return unfinished_; }
+  bool has_ended(const sched::Sequence& sequence) const {
+    return samples_[sequence.index].undelivered.finish_reason != FinishReason::kUnfinished;
+  }
+  bool may_generate() const { return token_limit_ > 0; }
+  const LogitsProcessor* processor() const { return submit_.processor.get(); }
+  LogitsRow logits_row(const sched::Sequence& sequence) const;
+
+  void add_prompt_logprobs(PositionLogprobs logprobs);
+  /// Returns whether the sequence has ended.
+  bool add_token(sched::Sequence& sequence, TokenId token, PositionLogprobs logprobs,
+                 int64_t weight_version);
+  /// Ends all samples that are still running.
+  void finish_all(FinishReason reason);
+  /// With an error the request fails. It keeps its partial output either way.
+  void abort(std::string error);
+  /// Unless its first token is drawn, so that no prompt is scored by two versions of the weights.
+  void restart_scoring();
+  /// Goes on with that version of its adapter, if it is another.
+  void follow_adapter(const LoadedAdapter& adapter, sched::Scheduler& scheduler);
+
+  /// What is ready to be delivered: all at the end, and before that the news of a stream.
+  std::optional<RequestOutput> take_output(int64_t weight_version);
+
+ private:
+  struct Sample {
+    CompletionOutput undelivered;
+    std::optional<text::OutputText> text;
+    bool has_news = false;
+    bool has_tokens = false;
+  };
+
+  void check_stop(Sample& sample, TokenId token, int generated);
+  void finish(Sample& sample, FinishReason reason, StopReason stop_reason = {});
+  CompletionOutput take_news(Sample& sample, int64_t weight_version) const;
+
+  Submit submit_;
+  const sched::SamplingRules& rules_;
+  int64_t adapter_version_;
+  int token_limit_;
+  int unfinished_;
+  std::vector<sched::ImageTile> tiles_;
+  std::vector<sched::Sequence> sequences_;
+  std::vector<Sample> samples_;
+  std::vector<PositionLogprobs> prompt_logprobs_;
+  bool is_prompt_delivered_ = false;
+  std::string error_;
+};
+
+}  // namespace lockstep::worker

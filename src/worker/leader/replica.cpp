@@ -1,0 +1,301 @@
+#include "worker/leader/replica.h"
+
+#include <cxxabi.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "sched/drafting.h"
+
+namespace lockstep::worker {
+namespace {
+
+// A report wakes the driver's thread, so with no output to bring it goes only now and then.
+constexpr int kStepsPerReport = 16;
+
+// Returns what the user's code threw, whatever its type.
+std::optional<std::string> try_processor(const LogitsProcessor& processor, const TensorView& logits,
+                                         std::span<const LogitsRow> rows) {
+  try {
+    processor(logits, rows);
+    return std::nullopt;
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (const abi::__forced_unwind&) {
+    throw;  // The thread is being ended.
+  } catch (...) {
+    return "it threw something that is no std::exception";
+  }
+}
+
+}  // namespace
+
+void Replica::serve(Mailbox<Command>& commands, ReplicaSync& replica_sync) {
+  while (true) {
+    take_commands(commands);
+    if (must_drain()) collect_until(0);
+    report(kStepsPerReport);
+    const ReplicaSync::Next next =
+        replica_sync.decide({can_step(), call_.has_value(), is_closed_ && !call_});
+    if (next != ReplicaSync::Next::kStep) collect_until(0);
+    switch (next) {
+      case ReplicaSync::Next::kWait: wait(commands, replica_sync); break;
+      case ReplicaSync::Next::kStep: step(); break;
+      case ReplicaSync::Next::kCall:
+        make_call(std::exchange(call_, {}).value_or(Control{Control::Kind::kShutdown}));
+        break;
+      case ReplicaSync::Next::kLeave: return;
+    }
+  }
+}
+
+// The promise of no mixed weights comes down to this test.
+bool Replica::can_step() const {
+  return status_.can_serve() && !status_.is_updating && scheduler_.has_work();
+}
+
+// A replica that only serves the others' tokens leaves its step in flight, or they would all wait.
+bool Replica::must_drain() {
+  if (in_flight_.empty() || in_flight_.back().step.plan.tokens.empty()) return false;
+  return call_ || !can_step() || !scheduler_.can_plan_ahead();
+}
+
+void Replica::take_commands(Mailbox<Command>& commands) {
+  while (std::optional<Command> command = commands.try_pop()) dispatch(std::move(*command));
+  if (is_closed_ || !commands.is_drained()) return;
+  is_closed_ = true;
+  for (const auto& [id, request] : requests_) execute(Abort{id});
+}
+
+void Replica::wait(Mailbox<Command>& commands, ReplicaSync& replica_sync) {
+  report(0);
+  if (is_closed_) return replica_sync.wait_for_ring();
+  if (std::optional<Command> command = commands.pop()) dispatch(std::move(*command));
+}
+
+void Replica::dispatch(Command command) {
+  std::visit([this](auto& held) { this->execute(std::move(held)); }, command);
+}
+
+void Replica::execute(Submit&& submit) {
+  const RequestId id = submit.id;
+  const LoadedAdapter* adapter = find_adapter(submit.lora);
+  const std::optional<std::string> lost = why_adapter_is_lost(submit);
+  const auto added = requests_.try_emplace(id, std::move(submit), adapter, config_.rules,
+                                           config_.max_model_len, config_.tokenizer.get());
+  ActiveRequest& request = added.first->second;
+  prompt_tokens_ += std::ssize(request.prompt());
+  if (lost) {
+    execute(Abort{id, *lost});
+  } else if (request.sequences().empty()) {
+    request.finish_all(FinishReason::kLength);
+    ended_samples_ += request.samples();
+    changed_.push_back(id);
+  } else {
+    scheduler_.add(request.sequences(), request.prompt());
+  }
+}
+
+void Replica::execute(const Abort& abort) {
+  const auto found = requests_.find(abort.id);
+  if (found == requests_.end() || found->second.unfinished() == 0) return;
+  scheduler_.remove(abort.id);
+  ended_samples_ += found->second.unfinished();
+  found->second.abort(abort.error);
+  changed_.push_back(abort.id);
+}
+
+void Replica::execute(const Control& control) {
+  if (config_.resets_alone && control.kind == Control::Kind::kResetCache) return make_call(control);
+  check_invariant(!call_, "control calls come one at a time");
+  call_ = control;
+}
+
+void Replica::make_call(const Control& control) {
+  collect_until(0);
+  const int64_t version = status_.weight_version;
+  status_ = config_.run_control(control);
+  const bool has_new_weights = status_.weight_version != version;
+  if (has_new_weights || status_.asleep.kv_cache || control.kind == Control::Kind::kResetCache)
+    scheduler_.forget_kv();
+  ++unreported_steps_;  // The KV in use may have changed.
+  follow_adapters();
+  if (!has_new_weights) return;
+  for (auto& [id, request] : requests_) request.restart_scoring();
+}
+
+const LoadedAdapter* Replica::find_adapter(const std::string& name) const {
+  const auto found = status_.adapters.find(name);
+  return found != status_.adapters.end() ? &found->second : nullptr;
+}
+
+// Another thread may have removed or replaced it while the request was on its way. A trainer's
+// tensors, which have no source, stand for whatever they replace.
+std::optional<std::string> Replica::why_adapter_is_lost(const Submit& submit) const {
+  if (submit.lora.empty()) return std::nullopt;
+  const LoadedAdapter* adapter = find_adapter(submit.lora);
+  if (adapter == nullptr) return describe_unknown_adapter(submit.lora, status_.adapters);
+  const std::string& source = adapter->info.source;
+  if (submit.lora_source.empty() || source.empty() || source == submit.lora_source)
+    return std::nullopt;
+  return fmt::format(
+      "the request asks for the adapter {}, but \"{}\" has been loaded from {} since",
+      submit.lora_source, submit.lora, source);
+}
+
+// For the requests that were kept while their adapter was replaced or removed.
+void Replica::follow_adapters() {
+  for (auto& [id, request] : requests_) {
+    if (request.lora().empty()) continue;
+    if (const LoadedAdapter* adapter = find_adapter(request.lora())) {
+      request.follow_adapter(*adapter, scheduler_);
+    } else {
+      execute(Abort{id, fmt::format("the adapter \"{}\" was removed", request.lora())});
+    }
+  }
+}
+
+// With no work of its own, the step is empty and only serves the other replicas' tokens.
+void Replica::step() {
+  sched::ScheduledStep step = can_step() ? scheduler_.schedule() : sched::ScheduledStep();
+  cut_tiles(step);
+  auto ticket = config_.submit_step(step.plan, [&](size_t first, const TensorView& logits) {
+    process_logits(std::span(step.hosted_owners).subspan(first, logits.shape[0]), logits);
+  });
+  in_flight_.push_back({std::move(step), std::move(ticket)});
+  collect_until(config_.limits.runs_ahead ? 1 : 0);
+}
+
+void Replica::collect_until(size_t steps_in_flight) {
+  for (; in_flight_.size() > steps_in_flight; in_flight_.pop_front()) {
+    auto& [step, ticket] = in_flight_.front();
+    commit_all(step, config_.collect_step(std::move(ticket)));
+    draft(step);
+    ++unreported_steps_;
+    drop_delivered();
+  }
+}
+
+void Replica::cut_tiles(sched::ScheduledStep& step) {
+  for (size_t i = 0; i < step.tile_owners.size(); ++i) {
+    const auto [request, tile] = step.tile_owners[i];
+    step.plan.tiles[i].pixels =
+        cutter_.cut(*config_.image_processor, requests_.at(request).images(), tile);
+  }
+}
+
+void Replica::commit_all(const sched::ScheduledStep& step, const Samples& samples) {
+  auto result = samples.results.begin();
+  std::span<const TokenLogprob> logprobs = samples.logprobs;
+  const sched::Sequence* done = nullptr;  // Its other rows follow a draft that was wrong.
+  const auto commit_rows = [&](std::span<const SampleRow> rows,
+                               std::span<sched::Sequence* const> owners) {
+    for (size_t i = 0; i < rows.size(); ++i, ++result) {
+      if (owners[i] != done && !commit(*owners[i], rows[i], *result, logprobs)) done = owners[i];
+      logprobs = logprobs.subspan(rows[i].logprobs_room());
+    }
+  };
+  commit_rows(step.plan.samples, step.owners);
+  commit_rows(step.plan.hosted_samples, step.hosted_owners);
+}
+
+void Replica::draft(const sched::ScheduledStep& step) {
+  if (config_.speculative_method == SpeculativeMethod::kNgram)
+    return sched::draft_by_lookup(step, config_.drafts);
+  if (config_.speculative_method != SpeculativeMethod::kMtp || !status_.has_draft_weights) return;
+  // Even an empty pass runs, since the layer has experts that other replicas need.
+  sched::DraftPasses passes(scheduler_, step);
+  for (int pass = 0; pass < config_.drafts; ++pass)
+    passes.take(config_.collect_step(config_.submit_step(passes.plan_next(), {})).results);
+}
+
+// Each run of rows with one processor is one call.
+void Replica::process_logits(std::span<sched::Sequence* const> owners, const TensorView& logits) {
+  const auto request_at = [&](size_t row) -> ActiveRequest& {
+    return requests_.at(owners[row]->request);
+  };
+  for (size_t first = 0, end = 0; first < owners.size(); first = end) {
+    const LogitsProcessor* processor = request_at(first).processor();
+    std::vector<LogitsRow> rows;
+    for (; end < owners.size() && request_at(end).processor() == processor; ++end) {
+      rows.push_back(request_at(end).logits_row(*owners[end]));
+    }
+    const auto error = try_processor(*processor, logits.narrow(0, first, end - first), rows);
+    if (!error) continue;
+    const std::string cause = "the logits processor failed: " + *error;
+    for (size_t row = first; row < end; ++row) execute(Abort{owners[row]->request, cause});
+  }
+}
+
+// Returns whether the sequence's next row holds, if it has one.
+bool Replica::commit(sched::Sequence& sequence, const SampleRow& row, const SampleResult& result,
+                     std::span<const TokenLogprob> logprobs) {
+  ActiveRequest& request = requests_.at(sequence.request);
+  // It has failed earlier in this step, or the step was queued before it was known to have ended.
+  if (request.has_ended(sequence)) return false;
+  const int unfinished = request.unfinished();
+  if (result.token == kNoToken) {
+    execute(Abort{sequence.request,
+                  "no token can be drawn: the logits hold NaN or infinity, or all are masked"});
+    return false;
+  }
+  const auto listed = logprobs.first(row.listed_tokens);
+  const auto top = logprobs.subspan(row.listed_tokens, result.top_logprobs);
+  PositionLogprobs position{
+      result.logprob, result.rank, {top.begin(), top.end()}, {listed.begin(), listed.end()}};
+  if (row.scored != kNoToken) {
+    request.add_prompt_logprobs(std::move(position));
+    return true;
+  }
+
+  if (request.may_generate()) ++generated_tokens_;
+  const bool has_ended =
+      request.add_token(sequence, result.token, std::move(position), status_.weight_version);
+  if (!has_ended) scheduler_.note_token(sequence);
+  const bool was_drafted = scheduler_.check_draft(sequence);
+  if (has_ended) scheduler_.finish(sequence);
+  ended_samples_ += unfinished - request.unfinished();
+  if (changed_.empty() || changed_.back() != sequence.request) changed_.push_back(sequence.request);
+  return was_drafted && !has_ended;
+}
+
+void Replica::drop_delivered() {
+  for (const RequestId id : delivered_) requests_.erase(id);
+  delivered_.clear();
+}
+
+void Replica::report(int most_unreported_steps) {
+  Report report{.replica = config_.index, .ended_samples = ended_samples_};
+  for (const RequestId id : std::exchange(changed_, {})) {
+    const auto found = requests_.find(id);
+    if (found == requests_.end()) continue;
+    if (auto output = found->second.take_output(status_.weight_version))
+      report.outputs.push_back(std::move(*output));
+    if (found->second.unfinished() == 0) delivered_.push_back(id);
+  }
+  if (in_flight_.empty()) drop_delivered();
+
+  const sched::Scheduler::Counters& counters = scheduler_.counters();
+  const bool has_more_room =
+      std::exchange(reported_ended_samples_, ended_samples_) != ended_samples_;
+  const bool is_due = unreported_steps_ > most_unreported_steps;
+  if (report.outputs.empty() && !has_more_room && !is_due) return;
+  unreported_steps_ = 0;
+  report.stats = {.steps = counters.steps,
+                  .prompt_tokens = prompt_tokens_,
+                  .generated_tokens = generated_tokens_,
+                  .computed_tokens = counters.computed_tokens,
+                  .cached_tokens = counters.cached_tokens,
+                  .prefill_chunks = counters.prefill_chunks,
+                  .preemptions = counters.preemptions,
+                  .running_samples = scheduler_.running(),
+                  .kv_tokens_in_use = int64_t{scheduler_.pool().in_use()} * kBlockTokens,
+                  .peak_kv_tokens = int64_t{scheduler_.pool().peak_in_use()} * kBlockTokens,
+                  .accepted_drafts = counters.accepted_drafts,
+                  .rejected_drafts = counters.rejected_drafts,
+                  .encoded_tiles = counters.encoded_tiles};
+  config_.add_rank_stats(report.stats);
+  config_.report(std::move(report));
+}
+
+}  // namespace lockstep::worker

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "base/mailbox.h"
+#include "worker/leader/active_request.h"
+#include "worker/leader/image_tile_cutter.h"
+#include "worker/leader/replica_sync.h"
+#include "worker/step/model_runner.h"
+
+namespace lockstep::worker {
+
+/// The loop of a replica's leader: take commands, schedule, run, commit, report. Where it runs
+/// ahead, it queues each step before it commits the last one's results.
+class Replica {
+ public:
+  struct Config {
+    int index = 0;  ///< Among its driver's replicas.
+    sched::Scheduler::Limits limits;
+    sched::SamplingRules rules;
+    int max_model_len = 0;
+    SpeculativeMethod speculative_method = SpeculativeMethod::kNone;
+    int drafts = 0;
+    bool resets_alone = false;  ///< No other replica hears of its reset_prefix_cache.
+    std::shared_ptr<const text::Tokenizer> tokenizer;
+    const image::Processor* image_processor = nullptr;
+    std::function<ModelRunner::Ticket(const sched::StepPlan&, const ProcessLogits&)> submit_step;
+    std::function<Samples(ModelRunner::Ticket)> collect_step;
+    std::function<Status(const Control&)> run_control;
+    std::function<void(EngineStats&)> add_rank_stats;
+    std::function<void(Report)> report;
+  };
+
+  explicit Replica(Config config) : config_(std::move(config)), scheduler_(config_.limits) {}
+
+  /// Once the mailbox is closed it aborts and reports all requests, and returns when the
+  /// replica_sync lets it.
+  void serve(Mailbox<Command>& commands, ReplicaSync& replica_sync);
+
+ private:
+  struct StepInFlight {
+    sched::ScheduledStep step;
+    ModelRunner::Ticket ticket;
+  };
+
+  bool can_step() const;
+  bool must_drain();
+  void take_commands(Mailbox<Command>& commands);
+  void wait(Mailbox<Command>& commands, ReplicaSync& replica_sync);
+  void dispatch(Command command);
+  void execute(Submit&& submit);
+  void execute(const Abort& abort);
+  void execute(const Control& control);
+  static void execute(Nudge /*nudge*/) {}
+  void make_call(const Control& control);
+  const LoadedAdapter* find_adapter(const std::string& name) const;
+  std::optional<std::string> why_adapter_is_lost(const Submit& submit) const;
+  void follow_adapters();
+  void step();
+  void collect_until(size_t steps_in_flight);
+  void cut_tiles(sched::ScheduledStep& step);
+  void commit_all(const sched::ScheduledStep& step, const Samples& samples);
+  void draft(const sched::ScheduledStep& step);
+  void process_logits(std::span<sched::Sequence* const> owners, const TensorView& logits);
+  bool commit(sched::Sequence& sequence, const SampleRow& row, const SampleResult& result,
+              std::span<const TokenLogprob> logprobs);
+  void drop_delivered();
+  void report(int most_unreported_steps);
+
+  Config config_;
+  sched::Scheduler scheduler_;
+  ImageTileCutter cutter_;
+  Status status_;
+  std::optional<Control> call_;  // It waits for the other replicas to make theirs.
+  bool is_closed_ = false;
+  std::map<RequestId, ActiveRequest> requests_;
+  std::vector<RequestId> changed_;  // Since the last report.
+  std::deque<StepInFlight> in_flight_;
+  std::vector<RequestId>
+      delivered_;  // Ended and reported, but the step in flight may refer to them.
+  int64_t prompt_tokens_ = 0;
+  int64_t generated_tokens_ = 0;
+  int64_t ended_samples_ = 0;
+  int64_t reported_ended_samples_ = 0;
+  int unreported_steps_ = 0;  // Empty ones too, which change the experts' load.
+};
+
+}  // namespace lockstep::worker

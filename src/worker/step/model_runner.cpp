@@ -1,0 +1,224 @@
+#include "worker/step/model_runner.h"
+
+#include <algorithm>
+
+namespace lockstep::worker {
+namespace {
+
+// Lists the rows that samples read, and points the samples into that list.
+std::vector<int32_t> select_output_rows(sched::StepPlan& plan) {
+  std::vector<int32_t> rows;
+  for (std::vector<SampleRow>* samples : {&plan.samples, &plan.hosted_samples}) {
+    for (SampleRow& sample : *samples) {
+      // Those that share a row follow one another, in one of the two lists.
+      if (rows.empty() || rows.back() != sample.source_row) rows.push_back(sample.source_row);
+      sample.source_row = static_cast<int32_t>(rows.size()) - 1;
+    }
+  }
+  return rows;
+}
+
+// A platform may notice that a peer is gone before the watcher does, and not know which.
+template <typename Work>
+auto naming_failures(RankGroups& groups, const Work& work) {
+  try {
+    return work();
+  } catch (const CommError&) {
+    groups.throw_if_failed();
+    throw;
+  }
+}
+
+}  // namespace
+
+ModelRunner::ModelRunner(const models::ModelSpec& spec, const EngineOptions& options,
+                         const EnginePlan& plan, Platform& platform, RankGroups& groups,
+                         const image::Processor* images)
+    : ModelRunner(spec, options, plan, platform, groups, images,
+                  ModelShare(spec, options, groups.tp().rank(), platform)) {}
+
+ModelRunner::ModelRunner(const models::ModelSpec& spec, const EngineOptions& options,
+                         const EnginePlan& plan, Platform& platform, RankGroups& groups,
+                         const image::Processor* images, const ModelShare& sizes)
+    : platform_(platform),
+      traits_(platform.traits()),
+      groups_(groups),
+      images_(images),
+      compile_options_(groups.compile_options()),
+      kv_block_bytes_(sizes.kv_block_bytes()),
+      weights_(platform, MemoryTag::kWeights, sizes.weights().bytes()),
+      kv_cache_(platform, MemoryTag::kKvCache,
+                plan.kv_cache_tokens / kBlockTokens * kv_block_bytes_),
+      hidden_(platform, MemoryTag::kScratch, sizes.hidden_bytes()),
+      tiles_(platform, MemoryTag::kScratch, sizes.tile_slots_bytes()),
+      placements_(platform, MemoryTag::kScratch, sizes.slot_count() * sizeof(int32_t)),
+      loads_(platform, MemoryTag::kScratch, sizes.slot_count() * sizeof(int64_t)),
+      token_slots_(platform, MemoryTag::kScratch, sizes.token_slots_bytes()),
+      reader_(platform, {traits_, sizes.head_rows(), spec.vocab_size}),
+      share_(spec, options, groups.tp().rank(), platform,
+             {.layers = {weights_.start(), kv_cache_.start(), kv_block_bytes_, placements_.start(),
+                         loads_.start(), tiles_.start(), token_slots_.start()},
+              .hidden = hidden_.start()}),
+      balancer_(share_, options, platform, groups, placements_, loads_) {
+  compile_options_.eager = options.enforce_eager;
+  compile_options_.on_op = [this](const OpRecord& record) { profile_.add(record); };
+  wake();
+}
+
+void ModelRunner::sleep() {
+  for (auto& [role, programs] : programs_) {
+    programs.body.sleep();
+    programs.head.sleep();
+  }
+  if (processing_) processing_->sleep();
+  if (encoder_) encoder_->sleep();
+  balancer_.sleep();
+  for (Region* region : {&kv_cache_, &hidden_, &tiles_, &token_slots_, &reader_.memory()})
+    region->decommit();
+  platform_.synchronize();
+  groups_.suspend();
+  is_awake_ = false;
+}
+
+void ModelRunner::wake() {
+  groups_.resume();
+  hidden_.grow_to_capacity();
+  token_slots_.grow_to_capacity();
+  balancer_.wake();
+  wake_programs();
+  // The cache comes last, since compiling may borrow memory for a moment.
+  if (traits_.commits_at_start) {
+    for (Region* region : {&reader_.memory(), &tiles_, &kv_cache_}) region->grow_to_capacity();
+  }
+  is_awake_ = true;
+}
+
+void ModelRunner::recompile() {
+  programs_.clear();
+  processing_.reset();
+  encoder_.reset();
+  if (is_awake_) wake_programs();
+}
+
+void ModelRunner::wake_programs() {
+  for (const Role role : share_.roles()) {
+    if (!programs_.contains(role)) {
+      programs_.emplace(role, Programs{{platform_, share_.record_body(role), compile_options_},
+                                       {platform_, share_.record_head(role, reader_.destination()),
+                                        compile_options_}});
+    }
+    programs_.at(role).body.wake();
+    programs_.at(role).head.wake();
+  }
+  if (processing_) processing_->wake();
+  if (encoder_) encoder_->wake();
+  if (!traits_.commits_at_start) return;
+  logits_processing();
+  if (images_ != nullptr) encoder();
+}
+
+LogitsProcessing& ModelRunner::logits_processing() {
+  if (processing_) return *processing_;
+  return processing_.emplace(share_, compile_options_, platform_, groups_);
+}
+
+ImageEncoder& ModelRunner::encoder() {
+  if (encoder_) return *encoder_;
+  return encoder_.emplace(share_, compile_options_, platform_, images_->normalization());
+}
+
+// The ranks compare their calls here, and not in collect(): only here are all replicas at the same
+// point, whichever steps each has collected. It comes before every wait for the step.
+ModelRunner::Ticket ModelRunner::submit(sched::StepPlan plan, const ProcessLogits& process) {
+  return naming_failures(groups_, [&] {
+    Ticket ticket = launch(plan);
+    if (traits_.runs_ahead) {
+      mark_end(ticket);
+      groups_.check_step();
+    }
+    if (!plan.hosted_samples.empty()) ticket.hosted = logits_processing().run(plan, process);
+    if (!traits_.runs_ahead) {
+      platform_.synchronize();
+      groups_.check_step();
+    }
+    if (!plan.is_draft) balancer_.after_step();
+    return ticket;
+  });
+}
+
+ModelRunner::Ticket ModelRunner::launch(sched::StepPlan& plan) {
+  Programs& programs = programs_.at(plan.is_draft ? Role::kDrafter : Role::kTarget);
+  profile_.set_in_prefill(plan.is_mostly_prefill);
+  prepare_cache(plan);
+  encode_tiles(plan);
+  std::vector<int32_t> output_rows;
+  if (share_.hidden_rows() == models::Rows::kOutput) output_rows = select_output_rows(plan);
+  programs.body.launch({.tokens = plan.tokens,
+                        .chunks = plan.chunks,
+                        .block_table = plan.block_table,
+                        .source_rows = plan.source_rows,
+                        .output_rows = output_rows,
+                        .most_rows = groups_.most_rows(std::ssize(plan.tokens))});
+  Ticket ticket{.is_mostly_prefill = plan.is_mostly_prefill};
+  if (traits_.runs_ahead && groups_.tp().rank_in_group() == 0)
+    ticket.loads = balancer_.start_reading_loads();
+  ticket.launches = launch_head(programs.head, plan);
+  return ticket;
+}
+
+// Every rank waits for every step, or a long prompt would let its queue grow without bound.
+void ModelRunner::mark_end(Ticket& ticket) {
+  if (!ticket.launches.empty() && ticket.launches.back().download) return;
+  ticket.end = platform_.start_download(hidden_.start(), sizeof(float));
+}
+
+Samples ModelRunner::collect(Ticket ticket) {
+  profile_.set_in_prefill(ticket.is_mostly_prefill);
+  std::vector<Samples> own;
+  naming_failures(groups_, [&] {
+    for (const SampleReader::Pending& pending : ticket.launches)
+      own.push_back(reader_.wait(pending));
+    if (ticket.end) ticket.end->wait();
+    if (ticket.loads) balancer_.count_loads(ticket.loads->wait());
+  });
+  Samples all;
+  for (const Samples& samples : own) {
+    for (const std::string& bytes : groups_.tp().host_group().gather_bytes(wire::encode(samples)))
+      all.append(wire::decode<Samples>(bytes));
+  }
+  all.append(ticket.hosted);
+  return all;
+}
+
+void ModelRunner::prepare_cache(const sched::StepPlan& plan) {
+  if (kv_block_bytes_ == 0) return;
+  kv_cache_.grow_to(plan.block_extent * kv_block_bytes_);
+  for (const auto [destination, source] : plan.copies) {
+    platform_.copy(kv_cache_.start() + destination * kv_block_bytes_,
+                   kv_cache_.start() + source * kv_block_bytes_, kv_block_bytes_);
+  }
+}
+
+void ModelRunner::encode_tiles(const sched::StepPlan& plan) {
+  for (const sched::ImageTileInput& tile : plan.tiles) {
+    tiles_.grow_to((tile.slot + 1) * share_.tile_bytes());
+    encoder().encode(tile, tiles_.start() + tile.slot * share_.tile_bytes());
+  }
+}
+
+std::vector<SampleReader::Pending> ModelRunner::launch_head(CompiledProgram& head,
+                                                            const sched::StepPlan& plan) {
+  const comm::Coordinator& tp = groups_.tp();
+  std::vector<SampleReader::Pending> launches;
+  for (std::span<const SampleRow> rest = plan.samples; !rest.empty();) {
+    const auto rows = reader_.next_launch(rest);
+    rest = rest.subspan(rows.size());
+    const Batch batch{
+        .samples = rows, .adjustments = plan.adjustments, .listed_tokens = plan.listed_tokens};
+    const Range own = even_share(batch.rows(), tp.size(), tp.rank_in_group());
+    launches.push_back(reader_.launch(head, batch, rows.subspan(own.begin, own.size())));
+  }
+  return launches;
+}
+
+}  // namespace lockstep::worker

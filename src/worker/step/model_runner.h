@@ -1,0 +1,98 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "worker/step/expert_balancer.h"
+#include "worker/step/image_encoder.h"
+#include "worker/step/logits_processing.h"
+#include "worker/step/op_profile.h"
+
+namespace lockstep::worker {
+
+/// Holds one rank's memory and compiled programs, and runs steps with them.
+class ModelRunner {
+ public:
+  /// The weights' memory is reserved, but left for a WeightStore to fill. `images` is null if no
+  /// request can have any.
+  ModelRunner(const models::ModelSpec& spec, const EngineOptions& options, const EnginePlan& plan,
+              Platform& platform, RankGroups& groups, const image::Processor* images);
+
+  Region& weight_memory() { return weights_; }
+  const weights::WeightTable& weight_table() const { return share_.weights(); }
+  layers::LoraSites& lora_sites() { return share_.lora_sites(); }
+  ExpertBalancer& balancer() { return balancer_; }
+  OpProfile& profile() { return profile_; }
+
+  /// A step that has been queued. It is destroyed before its runner.
+  struct Ticket {
+    bool is_mostly_prefill = false;
+    std::vector<SampleReader::Pending> launches;
+    Samples hosted;
+    std::unique_ptr<Download> loads;
+    std::unique_ptr<Download> end;  ///< For a step that has nothing else to wait for.
+  };
+
+  /// Queues a step. All ranks of the replica call it with one plan, and where replicas share
+  /// experts, all of those with their own. Only the first calls `process`. If the platform runs
+  /// ahead, it waits for the platform only to process logits or to move experts.
+  Ticket submit(sched::StepPlan plan, const ProcessLogits& process = {});
+  /// Waits for a step, but for no later one. The ranks of the replica collect their steps in
+  /// order, and the first gets the results of the samples and then of the hosted samples. No other
+  /// replica takes part, so each may collect when it likes.
+  Samples collect(Ticket ticket);
+
+  /// Gives back all but the weights: KV cache, scratch memory and the device groups. This and the
+  /// two below are for when no step is in flight.
+  void sleep();
+  /// Collective.
+  void wake();
+  /// Collective, for when the adapters have changed. Asleep, it leaves the work to wake().
+  void recompile();
+
+ private:
+  struct Programs {
+    CompiledProgram body;
+    CompiledProgram head;
+  };
+
+  ModelRunner(const models::ModelSpec& spec, const EngineOptions& options, const EnginePlan& plan,
+              Platform& platform, RankGroups& groups, const image::Processor* images,
+              const ModelShare& sizes);
+
+  void wake_programs();
+  LogitsProcessing& logits_processing();
+  ImageEncoder& encoder();
+  Ticket launch(sched::StepPlan& plan);
+  void prepare_cache(const sched::StepPlan& plan);
+  void encode_tiles(const sched::StepPlan& plan);
+  std::vector<SampleReader::Pending> launch_head(CompiledProgram& head,
+                                                 const sched::StepPlan& plan);
+  void mark_end(Ticket& ticket);
+
+  Platform& platform_;
+  PlatformTraits traits_;
+  RankGroups& groups_;
+  const image::Processor* images_;
+  OpProfile profile_;
+  CompileOptions compile_options_;
+  size_t kv_block_bytes_;
+  Region weights_;
+  Region kv_cache_;
+  Region hidden_;
+  Region tiles_;
+  Region placements_;
+  Region loads_;
+  Region token_slots_;
+  SampleReader reader_;
+  ModelShare share_;
+  ExpertBalancer balancer_;
+  bool is_awake_ = false;
+  std::map<Role, Programs> programs_;
+  // These two are made when first needed, unless the platform commits at the start.
+  std::optional<LogitsProcessing> processing_;
+  std::optional<ImageEncoder> encoder_;
+};
+
+}  // namespace lockstep::worker

@@ -1,0 +1,74 @@
+#include "worker/step/model_share.h"
+
+#include <algorithm>
+
+#include "sched/image_tile_pool.h"
+
+namespace lockstep::worker {
+
+ModelShare::ModelShare(const models::ModelSpec& spec, const EngineOptions& options, int rank,
+                       const Platform& platform, const Memory& memory)
+    : spec_(spec),
+      max_tokens_(step_tokens(options, platform.traits())),
+      // A step has a sample for each row at most, and one for each sequence that forks.
+      head_rows_(std::min(platform.traits().head_rows, max_tokens_ + options.max_num_seqs)),
+      token_slots_(platform.traits().runs_ahead ? options.max_num_seqs : 0),
+      tile_slots_(
+          sched::ImageTilePool::slots_for(spec.tile_tokens(), max_tokens_, options.max_num_seqs)),
+      hidden_(memory.hidden),
+      context_(platform, options, rank, memory.layers),
+      target_(spec.build(context_)),
+      drafter_(context_.wants_drafts() ? spec.build_drafter(context_, draft_states()) : nullptr),
+      encoder_(spec.vision ? spec.build_encoder(context_) : nullptr) {}
+
+std::vector<Role> ModelShare::roles() const {
+  if (drafter_) return {Role::kTarget, Role::kDrafter};
+  return {Role::kTarget};
+}
+
+Program ModelShare::record_body(Role role) const {
+  Recorder r = context_.recorder(max_tokens_);
+  const Value hidden = model(role).record_hidden(r, hidden_rows());
+  r.store_rows(hidden, hidden_);
+  if (drafter_) r.store_rows(model(role).record_draft_state(r, hidden), draft_states());
+  return std::move(r).finish();
+}
+
+Program ModelShare::record_head(Role role, const op::Sample& destination) const {
+  return record_head(role, head_rows_, [&](Recorder& r, Value logits) {
+    const std::optional<Location> slots = context_.token_slots();
+    if (!slots) return r.sample({logits}, destination);
+    // The ranks share the draws, but each needs every token for the next step.
+    const Value own = r.sample_tokens({logits}, {destination.results, destination.logprobs, slots});
+    r.keep_tokens(r.join_rows(own), *slots);
+  });
+}
+
+Program ModelShare::record_head(Role role, int max_rows,
+                                const std::function<void(Recorder&, Value)>& use) const {
+  Recorder r = context_.recorder(max_rows);
+  use(r, model(role).record_logits(r, r.gather_rows(hidden_, spec_.hidden_size)));
+  return std::move(r).finish();
+}
+
+ModelShare::EncoderMemory ModelShare::encoder_memory(Location start) const {
+  const size_t pixels = sizeof(float) * vision().patches() * vision().patch_width();
+  const size_t patches = sizeof(float) * vision().patches() * vision().hidden;
+  return {start, start + pixels, start + pixels + patches, pixels + patches + tile_bytes()};
+}
+
+Program ModelShare::record_patches(const EncoderMemory& memory) const {
+  Recorder r = context_.recorder(vision().patches());
+  const Value pixels = r.gather_rows(memory.pixels, vision().patch_width());
+  r.store_rows(encoder_->record_patches(r, pixels), memory.patches);
+  return std::move(r).finish();
+}
+
+Program ModelShare::record_tile_tokens(const EncoderMemory& memory) const {
+  Recorder r = context_.recorder(vision().tokens());
+  const Value merged = r.gather_rows(memory.patches, vision().merged_width());
+  r.store_rows(encoder_->record_tokens(r, merged), memory.tokens);
+  return std::move(r).finish();
+}
+
+}  // namespace lockstep::worker

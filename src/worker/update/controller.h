@@ -1,0 +1,45 @@
+#pragma once
+
+#include "worker/peers/control.h"
+#include "worker/step/model_runner.h"
+#include "worker/update/adapter_store.h"
+#include "worker/update/weight_store.h"
+
+namespace lockstep::worker {
+
+/// Executes control calls on one rank, together with its peers: the ranks under one driver
+/// (`driven`), and all that share experts with them.
+class Controller {
+ public:
+  /// `caller` is null in a process that has no Engine.
+  Controller(ModelRunner& runner, WeightStore& weights, AdapterStore& adapters, comm::Group& driven,
+             comm::Group& peers, CallerPort* caller)
+      : runner_(runner),
+        weights_(weights),
+        adapters_(adapters),
+        driven_(driven),
+        peers_(peers),
+        caller_(caller) {}
+
+  /// A refusal goes to the caller; only the job's failure is thrown.
+  Status execute(const Control& control);
+
+ private:
+  void check_calls_agree(comm::Group& group, const LocalCall& call);
+  void check_holders_reach_all(const LocalCall& call);
+  void apply(const LocalCall& call, Outcome& outcome);
+  void put_adapter(const LocalCall& call);
+  void sleep(int level, MemoryTags tags);
+  void wake(MemoryTags tags);
+
+  ModelRunner& runner_;
+  WeightStore& weights_;
+  AdapterStore& adapters_;
+  comm::Group& driven_;
+  comm::Group& peers_;
+  CallerPort* caller_;
+  MemoryTags asleep_{false, false};
+  bool is_paused_ = false;
+};
+
+}  // namespace lockstep::worker

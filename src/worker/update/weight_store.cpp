@@ -1,0 +1,385 @@
+#include "worker/update/weight_store.h"
+
+#include <algorithm>
+#include <atomic>
+#include <future>
+#include <set>
+
+#include "base/os/float_mode.h"
+#include "base/os/host.h"
+#include "base/os/log.h"
+#include "weights/files/model_folder.h"
+#include "weights/table/fused_experts.h"
+#include "weights/table/inspection.h"
+#include "worker/peers/agreement.h"
+#include "worker/peers/messages.h"
+#include "worker/update/agreed_checkpoint.h"
+
+namespace lockstep::worker {
+namespace {
+
+using weights::Offer;
+using weights::TensorPart;
+
+std::vector<Offer> without_values(std::span<const HeldOffer> held) {
+  std::vector<Offer> offers(held.size());
+  std::ranges::transform(held, offers.begin(), &HeldOffer::offer);
+  return offers;
+}
+
+std::span<std::byte> bytes_of(const comm::Tensor& tensor) {
+  return {static_cast<std::byte*>(tensor.data), tensor.nbytes()};
+}
+
+bool are_same_memory(const HeldOffer& a, const HeldOffer& b) {
+  return a.values.data == b.values.data && a.values.dtype == b.values.dtype &&
+         a.values.strides == b.values.strides && a.offer.part.box == b.offer.part.box;
+}
+
+// For each of this rank's offers, the one that is read for it. A state dict lists a tied tensor
+// twice.
+std::map<size_t, size_t> find_own_sources(std::span<const HeldOffer> offers,
+                                          const std::vector<bool>& needs_fingerprint, int rank) {
+  std::map<size_t, size_t> sources;
+  std::map<const void*, size_t> first_at;
+  for (size_t i = 0; i < offers.size(); ++i) {
+    if (offers[i].offer.holder != rank) continue;
+    const size_t first =
+        needs_fingerprint[i] ? first_at.emplace(offers[i].values.data, i).first->second : i;
+    sources[i] = are_same_memory(offers[first], offers[i]) ? first : i;
+  }
+  return sources;
+}
+
+// The ranks that hold nothing only wait meanwhile, so their CPUs are free.
+int inspecting_threads(std::span<const HeldOffer> offers) {
+  constexpr int kEnoughForTheMemory = 8;
+  constexpr size_t kFewTensors = 4;
+  const auto is_on_device = [](const HeldOffer& held) { return held.offer.is_on_device; };
+  // A platform takes one call at a time.
+  if (offers.size() < kFewTensors || std::ranges::any_of(offers, is_on_device)) return 1;
+  std::set<int> holders;
+  for (const HeldOffer& held : offers) holders.insert(held.offer.holder);
+  return std::clamp(allowed_cpus() / static_cast<int>(holders.size()), 1, kEnoughForTheMemory);
+}
+
+void for_each_in_parallel(size_t count, int threads, const std::function<void(size_t)>& task) {
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    const DefaultFloatMode float_mode;
+    for (size_t i = next++; i < count; i = next++) task(i);
+  };
+  std::vector<std::future<void>> helpers;
+  for (int i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
+  work();
+  for (std::future<void>& helper : helpers) helper.get();
+}
+
+void warn_of_float16(const weights::Checkpoint& checkpoint) {
+  const auto is_float16 = [](const auto& entry) { return entry.second.dtype == Dtype::kF16; };
+  if (std::ranges::none_of(checkpoint.tensors(), is_float16)) return;
+  log::warning(
+      "the checkpoint is in float16, which the dtype auto rounds to bfloat16; the dtype "
+      "float32 keeps its values exactly");
+}
+
+}  // namespace
+
+WeightStore::WeightStore(Platform& platform, Region& memory, const weights::WeightTable& table,
+                         const Groups& groups, std::function<void()> poll)
+    : platform_(platform),
+      memory_(memory),
+      table_(table),
+      io_(platform, table),
+      peers_(groups.peers),
+      holders_(groups.holders),
+      replica_size_(groups.replica_size),
+      host_(groups.host),
+      poll_(std::move(poll)),
+      ledger_(table.tensors(), table.aliases(), table.draft_prefix()),
+      device_route_(groups.device) {}
+
+void WeightStore::write_all(const weights::WeightSource& source) {
+  wake();
+  const auto write = [&](size_t part, const Box& box, const TensorView& values) {
+    poll_();
+    io_.write(part, box, values);
+  };
+  weights::read_weights(table_, source, platform_, write);
+  platform_.synchronize();
+}
+
+void WeightStore::load(const EngineOptions& options, comm::Group& everyone) {
+  if (options.load_format == LoadFormat::kDummy)
+    return write_all(*weights::make_dummy_source(table_));
+  const AgreedCheckpoint checkpoint(everyone, options.model, {host_, platform_, table_, poll_});
+  if (everyone.rank() == 0 && options.dtype == "auto") warn_of_float16(checkpoint.files());
+  write_all(checkpoint.source());
+  checkpoint.files().stamps().check_unchanged();
+}
+
+void WeightStore::update_from_disk(const Control& control) {
+  const AgreedCheckpoint checkpoint(peers_, control.folder, {host_, platform_, table_, poll_});
+  // Reading it all once more costs far less than losing the old version to a bad file.
+  run_together(peers_, [&] {
+    weights::read_weights(table_, checkpoint.source(), platform_, [&](auto&&...) { poll_(); });
+  });
+  // From here on only a write into the open files can do harm, so writers have to wait.
+  const std::list<ReadLease> leases = checkpoint.files().hold_off_writers();
+  run_together(peers_, [&] {
+    weights::ModelFolder(control.folder).check_has_hashes(control.file_hashes);
+    checkpoint.files().stamps().check_unchanged();
+  });
+  ledger_.begin_writing();
+  run_together(peers_, [&] {
+    write_all(checkpoint.source());
+    checkpoint.files().check_not_written();
+  });
+  ledger_.commit_all();
+}
+
+// With shard holders, errors must reach two groups: the holders, which span several engines, and
+// this engine's ranks. So each phase among the holders ends in an agreement among the ranks.
+void WeightStore::put(const LocalCall& call, bool commits) {
+  comm::Group& holders = call.shard_holders != nullptr ? *call.shard_holders : peers_;
+  std::vector<HeldOffer> offers;
+  run_together(peers_, [&] {
+    offers = collect_offers(holders, call, commits);
+    inspect_offers(holders, offers);
+    const auto take = [&] { offers = admit(std::move(offers), commits); };
+    // Engines of different dtypes may not refuse the same.
+    call.shard_holders != nullptr ? run_together(holders, take) : take();
+  });
+  require_same(peers_, ledger_.summary(), "got different updates");
+  const auto has_values = [](const HeldOffer& held) { return held.offer.part.box.numel() > 0; };
+  if (std::ranges::any_of(offers, has_values)) ledger_.begin_writing();
+  wake();
+  run_together(peers_, [&] {
+    exchange_weights(holders, device_route_, offers, table_, io_);
+    platform_.synchronize();
+  });
+  if (!commits) return;
+  ledger_.commit();
+  device_route_.close();
+}
+
+// Everybody's offers, in rank order.
+std::vector<HeldOffer> WeightStore::collect_offers(comm::Group& group, const LocalCall& call,
+                                                   bool commits) {
+  std::vector<HeldOffer> own;
+  run_together(group, [&] {
+    if (call.abandoned) fail<InvalidArgument>("the update was abandoned: {}", *call.abandoned);
+    for (const NamedTensor& tensor : call.tensors) {
+      if (table_.ignores(tensor.name)) continue;
+      ledger_.check_part(weights::describe(tensor));
+      for (const NamedTensor& one : weights::unfuse(tensor)) {
+        const bool is_on_device = !one.values.device.is_host();
+        if (is_on_device) check_device(one);
+        own.push_back(
+            {{weights::describe(one), one.values.dtype, group.rank(), is_on_device}, one.values});
+      }
+    }
+  });
+  require_same(group, commits ? "it ends" : "it goes on", "disagree on the update's length");
+
+  std::vector<HeldOffer> all;
+  size_t next_own = 0;
+  for (const std::vector<Offer>& offers : all_gather_value(group, without_values(own))) {
+    for (const Offer& offer : offers)
+      all.push_back(offer.holder == group.rank() ? own[next_own++] : HeldOffer{offer});
+  }
+  // The holders may belong to engines of another model.
+  run_together(group, [&] {
+    for (const HeldOffer& held : all) ledger_.check_part(held.offer.part);
+  });
+  return all;
+}
+
+void WeightStore::check_device(const NamedTensor& tensor) const {
+  const Device own = platform_.traits().device;
+  if (!own.reaches(tensor.values.device)) {
+    fail<InvalidArgument>("{} is on {}, but the engine runs on {}; copy it to the host",
+                          tensor.name, to_string(tensor.values.device), to_string(own));
+  }
+  const auto [name, shape, box] = weights::describe(tensor);
+  const bool is_int8 = table_.precision().stored(name, shape) == Dtype::kI8;
+  if (is_int8 && box.numel() > 0 && box.extent[1] != shape[1]) {
+    fail<InvalidArgument>(
+        "an int8 engine takes whole rows from a device, but {} is sharded by columns", name);
+  }
+}
+
+Inspection WeightStore::inspect(const HeldOffer& held, bool wants_fingerprint) const {
+  const auto& [name, shape, box] = held.offer.part;
+  const Dtype dtype = table_.precision().stored(name, shape);
+  return held.offer.is_on_device
+             ? weights::inspect_on(platform_, held.values, box.offset, dtype, wants_fingerprint)
+             : weights::inspect(held.values, box.offset, dtype, wants_fingerprint);
+}
+
+// Refuses NaN and infinity, and fills in the fingerprints that the ledger wants.
+void WeightStore::inspect_offers(comm::Group& group, std::vector<HeldOffer>& offers) const {
+  const std::vector<bool> needed = ledger_.needs_fingerprints(without_values(offers));
+  const std::map<size_t, size_t> sources = find_own_sources(offers, needed, group.rank());
+  std::map<size_t, uint64_t> own;
+  run_together(group, [&] {
+    std::vector<Inspection> found(offers.size());
+    for_each_in_parallel(offers.size(), inspecting_threads(offers), [&](size_t i) {
+      if (sources.contains(i) && sources.at(i) == i) found[i] = inspect(offers[i], needed[i]);
+    });
+    for (const auto& [i, source] : sources) {
+      if (!found[source].is_finite)
+        fail<InvalidArgument>("{} holds NaN or infinity", offers[i].offer.part.name);
+      if (needed[i]) own[i] = found[source].fingerprint;
+    }
+  });
+  for (const auto& fingerprints : all_gather_value(group, own)) {
+    for (const auto& [index, fingerprint] : fingerprints)
+      offers[index].offer.fingerprint = fingerprint;
+  }
+}
+
+// The offers that are to be written, under the names that they are stored by.
+std::vector<HeldOffer> WeightStore::admit(std::vector<HeldOffer> offers, bool commits) {
+  std::vector<HeldOffer> useful;
+  for (const size_t index : ledger_.receive(without_values(offers))) {
+    TensorPart& part = useful.emplace_back(std::move(offers[index])).offer.part;
+    part.name = ledger_.stored_name(part.name);
+  }
+  if (commits) ledger_.check_complete();
+  return useful;
+}
+
+void WeightStore::abandon() {
+  ledger_.abandon();
+  io_.drop_pieces();
+  device_route_.close();
+}
+
+void WeightStore::discard() {
+  ledger_.discard_all();
+  memory_.decommit();
+  offloaded_.reset();
+  is_awake_ = false;
+}
+
+void WeightStore::offload() {
+  if (!is_awake_ || platform_.traits().device.is_host()) return;
+  offloaded_ = comm::Tensor::empty(Dtype::kU8, {static_cast<int64_t>(table_.bytes())});
+  platform_.download(bytes_of(*offloaded_), memory_.start());
+  memory_.decommit();
+  is_awake_ = false;
+}
+
+void WeightStore::wake() {
+  memory_.grow_to(table_.bytes());
+  if (offloaded_) platform_.upload(memory_.start(), bytes_of(*offloaded_));
+  offloaded_.reset();
+  is_awake_ = true;
+}
+
+std::string WeightStore::digest() {
+  if (const std::string missing = ledger_.describe_missing(); !missing.empty()) {
+    fail<NotServing>("there is no digest while weights are missing: {}", missing);
+  }
+  std::string result;
+  read_back([&] { result = compare_digests(); });
+  return result;
+}
+
+std::optional<std::string> WeightStore::find_changed(std::span<const NamedTensor> tensors) {
+  std::map<std::string, uint64_t> given;
+  run_together(peers_, [&] {
+    for (const NamedTensor& tensor : tensors) {
+      const auto [name, shape, box] = weights::describe(tensor);
+      const Dtype dtype = table_.precision().stored(ledger_.stored_name(name), shape);
+      given[name] = weights::stored_fingerprint(tensor.values, box.offset, dtype);
+    }
+  });
+  for (auto& others : all_gather_value(peers_, given)) given.merge(others);
+
+  std::optional<std::string> changed;
+  const std::vector<TensorPart> wholes = table_.tensors();
+  for (const auto& entry : given) {
+    const auto whole =
+        std::ranges::find(wholes, ledger_.stored_name(entry.first), &TensorPart::name);
+    if (whole == wholes.end()) return entry.first;
+    if (ledger_.is_missing(whole->name))
+      fail<NotServing>("{} cannot be compared with the model's while that is missing", entry.first);
+    const size_t index = whole - wholes.begin();
+    read_back([&] {
+      if (fingerprints(0, index)[index] != entry.second) changed = entry.first;
+    });
+    if (changed) break;
+  }
+  return changed;
+}
+
+// Only the platform can read its own layout, so weights that sleep on the host go there and back.
+void WeightStore::read_back(const std::function<void()>& read) {
+  if (!offloaded_) return read();
+  wake();
+  const std::optional<Refusal> refusal = attempt(read);
+  offload();
+  if (refusal) refusal->raise();
+}
+
+std::string WeightStore::compare_digests() {
+  std::string result;
+  for (int first = 0; first < holders_.size(); first += replica_size_) {
+    const std::string next = digest_from(first);
+    if (first > 0 && next != result) fail<InvalidArgument>("the replicas hold different weights");
+    result = next;
+  }
+  require_same(peers_, result, "hold different weights");
+  return result;
+}
+
+std::string WeightStore::digest_from(int first_holder) {
+  const std::vector<TensorPart> wholes = table_.tensors();
+  const std::vector<uint64_t> sums = fingerprints(first_holder);
+  weights::Digest digest;
+  for (size_t i = 0; i < wholes.size(); ++i) {
+    if (!ledger_.is_missing(wholes[i].name)) digest.add(wholes[i].name, wholes[i].shape, sums[i]);
+  }
+  return std::move(digest).finish(table_.precision());
+}
+
+// Of the table's tensors, or only of the one with that index. Each element is read by the first
+// rank that has it, counting round from `first_holder`.
+std::vector<uint64_t> WeightStore::fingerprints(int first_holder, std::optional<size_t> only) {
+  std::vector<TensorPart> shares;
+  size_t own_start = 0;
+  const auto tables = all_gather_value(holders_, table_.parts());
+  for (int turn = 0; turn < holders_.size(); ++turn) {
+    const int rank = (first_holder + turn) % holders_.size();
+    if (rank == holders_.rank()) own_start = shares.size();
+    shares.insert(shares.end(), tables[rank].begin(), tables[rank].end());
+  }
+
+  const std::vector<TensorPart> wholes = table_.tensors();
+  std::vector<uint64_t> own(wholes.size());
+  for (const weights::Copy& copy : weights::plan_copies(wholes, shares).copies) {
+    const size_t part = copy.offer - own_start;
+    if (part < table_.parts().size() && only.value_or(copy.need) == copy.need)
+      own[copy.need] += fingerprint(part, copy.box);
+  }
+  std::vector<uint64_t> sums(wholes.size());
+  for (const std::vector<uint64_t>& some : all_gather_value(holders_, own))
+    std::ranges::transform(sums, some, sums.begin(), std::plus());
+  return sums;
+}
+
+uint64_t WeightStore::fingerprint(size_t part, const Box& box) {
+  const Dtype stored = table_.weight(part).dtype;
+  const Dtype dtype = stored == Dtype::kI8 ? Dtype::kF32 : stored;
+  uint64_t sum = 0;
+  for (const Box& slab : weights::cut_into_slabs(box)) {
+    const comm::Tensor values = comm::Tensor::empty(dtype, slab.extent);
+    io_.read(part, slab, values);
+    sum += weights::stored_fingerprint(values, slab.offset, dtype);
+  }
+  return sum;
+}
+
+}  // namespace lockstep::worker
