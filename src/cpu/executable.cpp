@@ -56,7 +56,7 @@ class CpuExecutable : public Executable {
   void launch(const Batch& batch) override {
     check_invariant(batch.rows() <= max_rows_, "a batch fits its program");
     index_.index(batch);
-    const StageContext step{batch, index_, rank_, group_size_};
+    const StepRows step{batch, index_, rank_, group_size_};
     const std::span<const StagePtr> stages = stages_;
     if (eager_) {
       for (size_t i = 0; i < stages.size(); ++i) run(step, stages.subspan(i, 1));
@@ -99,7 +99,7 @@ class CpuExecutable : public Executable {
     thread_scratch_.emplace(bytes).commit(0, bytes);
   }
 
-  void run(const StageContext& step, std::span<const StagePtr> stages) {
+  void run(const StepRows& step, std::span<const StagePtr> stages) {
     const auto job = [&](ThreadTeam::Member& member) {
       std::byte* scratch = thread_scratch_->data() + member.index() * thread_scratch_stride_;
       for (const StagePtr& stage : stages) {
@@ -114,8 +114,7 @@ class CpuExecutable : public Executable {
 
   // After a failure the members skip the work but still meet at every barrier, so none is left
   // waiting.
-  void run_stage(Stage& stage, const StageContext& step, ThreadTeam::Member& member,
-                 float* scratch) {
+  void run_stage(Stage& stage, const StepRows& step, ThreadTeam::Member& member, float* scratch) {
     if (failed_.load(std::memory_order_relaxed)) return;
     try {
       stage.run(step, member, scratch);

@@ -22,13 +22,13 @@ class ShrinkStage : public Stage {
   size_t scratch_floats() const override { return adapters_[0].shrink_floats(); }
   std::string_view name() const override { return "adapters"; }
 
-  Work work(const StageContext& step) const override {
+  Work work(const StepRows& step) const override {
     Work total;
     for (const Adapters& one : adapters_) total += one.work(step);
     return total;
   }
 
-  void run(const StageContext& step, ThreadTeam::Member& member, float* scratch) override {
+  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
     const auto tiles = adapters_[0].rows(step).tiles();
     const int64_t count = std::ssize(tiles);
     member.for_each(std::ssize(adapters_) * count, [&](int64_t task) {
@@ -62,7 +62,7 @@ Matrix Adapters::take_room(const Program& program, const Op& op, Workspace& work
                         rank);
 }
 
-Work Adapters::work(const StageContext& step) const {
+Work Adapters::work(const StepRows& step) const {
   Work total;
   const Adapter* previous = nullptr;
   for (const AdapterRows::Tile& tile : rows(step).tiles()) {
@@ -75,7 +75,7 @@ Work Adapters::work(const StageContext& step) const {
   return total;
 }
 
-void Adapters::shrink(const StageContext& step, const AdapterRows::Tile& tile,
+void Adapters::shrink(const StepRows& step, const AdapterRows::Tile& tile,
                       const AdapterRows::Tile& next, float* scratch) const {
   const Adapter* adapter = find(tile.adapter);
   if (adapter == nullptr || outputs_ == 0) return;
@@ -104,7 +104,7 @@ void Adapters::shrink(const StageContext& step, const AdapterRows::Tile& tile,
   }
 }
 
-void Adapters::expand(const StageContext& step, int64_t panel, Range block, float* terms,
+void Adapters::expand(const StepRows& step, int64_t panel, Range block, float* terms,
                       float* sums) const {
   const AdapterRows& sorted = rows(step);
   // Row by row, since at -O2 g++ vectorises only a fill of known length.

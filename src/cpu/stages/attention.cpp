@@ -21,7 +21,7 @@ class AttentionStage : public Stage {
   std::string_view name() const override { return "attention"; }
 
   // A block that several sequences share counts for each.
-  Work work(const StageContext& step) const override {
+  Work work(const StepRows& step) const override {
     double keys = 0;
     double pairs = 0;
     for (const Chunk& chunk : step.batch.chunks) {
@@ -33,7 +33,7 @@ class AttentionStage : public Stage {
             keys * block_bytes / kBlockTokens};
   }
 
-  void run(const StageContext& step, ThreadTeam::Member& member, float* scratch) override {
+  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
     const int heads = kv_.cache.heads;
     const std::span<const Range> cohorts = step.index.cohorts();
     const int64_t tasks = std::ssize(cohorts) * heads;

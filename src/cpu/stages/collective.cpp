@@ -19,7 +19,7 @@ class CollectiveStage : public Stage {
 
   std::string_view name() const override { return OpRecord::kCollective; }
 
-  void run(const StageContext& step, ThreadTeam::Member& member, float* /*scratch*/) override {
+  void run(const StepRows& step, ThreadTeam::Member& member, float* /*scratch*/) override {
     const TensorView in = in_.view({0, step.rows_of(in_).size()});
     const TensorView out = out_.view({0, step.rows_of(out_).size()});
     // One of the two has all the rows, so every rank skips an empty call alike.

@@ -64,11 +64,11 @@ class Mixture {
   const Buffers& buffers() const { return buffers_; }
   const ExpertDispatch& dispatch() const { return dispatch_; }
 
-  void plan(const StageContext& step, Member& member) {
+  void plan(const StepRows& step, Member& member) {
     if (member.index() == 0) dispatch_.plan(routes_, step.rows_of(out_));
   }
 
-  void pack(const StageContext& step, Member& member) {
+  void pack(const StepRows& step, Member& member) {
     const Range rows = step.rows_of(out_);
     member.for_each(rows.size(), [&](int64_t row) {
       for (int64_t choice = 0; choice < dispatch_.top_k(); ++choice)
@@ -76,21 +76,21 @@ class Mixture {
     });
   }
 
-  void send(const StageContext& /*step*/, Member& member) {
+  void send(const StepRows& /*step*/, Member& member) {
     if (member.index() == 0) dispatch_.send(buffers_.sent, buffers_.arrived);
   }
 
-  void group(const StageContext& /*step*/, Member& member) {
+  void group(const StepRows& /*step*/, Member& member) {
     member.for_each(dispatch_.grouped_rows(), [&](int64_t row) {
       copy_row(buffers_.arrived, dispatch_.arrived_row(row), buffers_.grouped, row);
     });
   }
 
-  void gather_inner(const StageContext& /*step*/, Member& member) {
+  void gather_inner(const StepRows& /*step*/, Member& member) {
     if (member.index() == 0) dispatch_.gather_inner(buffers_.inner);
   }
 
-  void quantize_inner(const StageContext& /*step*/, Member& member) {
+  void quantize_inner(const StepRows& /*step*/, Member& member) {
     const Matrix& inner = buffers_.inner;
     member.for_each(dispatch_.grouped_rows(), [&](int64_t row) {
       kernels_.quantize(buffers_.inner_operand.row<Int8Block>(row), inner.at(row, 0),
@@ -98,11 +98,11 @@ class Mixture {
     });
   }
 
-  void send_back(const StageContext& /*step*/, Member& member) {
+  void send_back(const StepRows& /*step*/, Member& member) {
     if (member.index() == 0) dispatch_.send_back(buffers_.results, buffers_.returned);
   }
 
-  void combine(const StageContext& step, Member& member) {
+  void combine(const StepRows& step, Member& member) {
     const Range rows = step.rows_of(out_);
     member.for_each(rows.size(), [&](int64_t row) {
       const float* weights = routes_.row(rows.begin + row) + dispatch_.top_k();
@@ -132,7 +132,7 @@ class MixtureStage : public Stage {
 
   std::string_view name() const override { return name_; }
 
-  void run(const StageContext& step, ThreadTeam::Member& member, float* /*scratch*/) override {
+  void run(const StepRows& step, ThreadTeam::Member& member, float* /*scratch*/) override {
     std::invoke(method_, *mixture_, step, member);
   }
 
@@ -164,14 +164,14 @@ class GroupedStage : public Stage {
   size_t scratch_floats() const override { return kJoined * kTileFloats; }
   std::string_view name() const override { return "experts"; }
 
-  Work work(const StageContext& /*step*/) const override {
+  Work work(const StepRows& /*step*/) const override {
     Work total;
     for (const auto& group : dispatch_.groups())
       total += product_.work(group.rows.size(), kJoined * out_.type.width);
     return total;
   }
 
-  void run(const StageContext& /*step*/, ThreadTeam::Member& member, float* scratch) override {
+  void run(const StepRows& /*step*/, ThreadTeam::Member& member, float* scratch) override {
     member.for_each(task_count(), [&](int64_t task) {
       product_.run(dispatch_.groups()[task / panels_].rows, panels_of(task), panels_of(task + 1),
                    scratch, [&](Range rows) { write_out(task % panels_, rows, scratch); });

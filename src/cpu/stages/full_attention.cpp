@@ -41,7 +41,7 @@ class BlockWriteStage : public Stage {
   size_t scratch_floats() const override { return blocks_.layout.key_dim; }
   std::string_view name() const override { return "KV write"; }
 
-  void run(const StageContext& step, ThreadTeam::Member& member, float* scratch) override {
+  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
     const int64_t rows = step.batch.rows();
     const int64_t count = ceil_div(rows, kBlockTokens);
     member.for_each(blocks_.heads * count, [&](int64_t task) {
@@ -91,12 +91,12 @@ class FullAttentionStage : public Stage {
 
   std::string_view name() const override { return "full attention"; }
 
-  Work work(const StageContext& step) const override {
+  Work work(const StepRows& step) const override {
     const auto rows = static_cast<double>(step.batch.rows());
     return {.flops = 4 * rows * rows * static_cast<double>(out_.type.width)};
   }
 
-  void run(const StageContext& step, ThreadTeam::Member& member, float* scratch) override {
+  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
     const int64_t rows = step.batch.rows();
     const int64_t count = ceil_div(rows, QueryTile::kCapacity);
     member.for_each(blocks_.heads * count, [&](int64_t task) {

@@ -43,7 +43,7 @@ class LatentWriteStage : public Stage {
   size_t scratch_floats() const override { return 2 * (latent_dim_ + rotary_dim_); }
   std::string_view name() const override { return "rotary, KV write"; }
 
-  void run(const StageContext& step, ThreadTeam::Member& member, float* scratch) override {
+  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
     member.for_each(step.index.segments().size(), [&](int64_t task) {
       const Chunk& segment = step.index.segments()[task];
       std::byte* block = kv_.keys(step.batch, segment, segment.position / kBlockTokens, 0);

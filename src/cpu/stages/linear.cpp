@@ -52,14 +52,14 @@ class LinearStage : public Stage {
   Bytes first_weights() const override { return columns_.empty() ? Bytes() : panels_of(0)[0]; }
   void prefetch_afterwards(Bytes weights) override { afterwards_ = weights; }
 
-  Work work(const StageContext& step) const override {
+  Work work(const StepRows& step) const override {
     Work total;
     for (const Resolved& one : resolved_)
       total += one.product.work(step.rows_of(one.product.in()).size(), one.out.type.width);
     return total;
   }
 
-  void run(const StageContext& step, ThreadTeam::Member& member, float* scratch) override {
+  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
     const int64_t rows = step.rows_of(resolved_[0].product.in()).size();
     const int64_t blocks = ceil_div(rows, kBlockRows);
     const int64_t columns = std::ssize(columns_);
@@ -97,7 +97,7 @@ class LinearStage : public Stage {
     return panels;
   }
 
-  Terms expand_adapters(const StageContext& step, const Column& column, Range rows,
+  Terms expand_adapters(const StepRows& step, const Column& column, Range rows,
                         float* scratch) const {
     Terms terms{};
     for (size_t i = 0; i < kJoined; ++i) {

@@ -23,7 +23,7 @@ class RotaryKvWriteStage : public Stage {
 
   std::string_view name() const override { return "rotary, KV write"; }
 
-  void run(const StageContext& step, ThreadTeam::Member& member, float* scratch) override {
+  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
     const int heads = kv_.cache.heads;
     member.for_each(step.index.segments().size() * heads, [&](int64_t task) {
       const Chunk& segment = step.index.segments()[task / heads];

@@ -21,17 +21,17 @@ struct RowCompiler {
   RowFunction operator()(const op::Embed& embed) const {
     const std::byte* table = context.memory.address(embed.table.location);
     const auto* slots = embed.slots ? context.memory.address<TokenSlot>(*embed.slots) : nullptr;
-    return [embed, table, slots, out = context.output(op)](const StageContext& step, int64_t row,
-                                                           float*) {
-      const int64_t index = resolve_token(step.batch.tokens[row], slots) - embed.first_token;
-      if (index < 0 || index >= embed.table.shape[0]) {
-        std::fill_n(out.row(row), out.type.width, -0.0F);
-        return;
-      }
-      const Box box{{index, 0}, {1, out.type.width}};
-      unpack(table, embed.table, box,
-             TensorView::contiguous(out.row(row), Dtype::kF32, box.extent));
-    };
+    return
+        [embed, table, slots, out = context.output(op)](const StepRows& step, int64_t row, float*) {
+          const int64_t index = resolve_token(step.batch.tokens[row], slots) - embed.first_token;
+          if (index < 0 || index >= embed.table.shape[0]) {
+            std::fill_n(out.row(row), out.type.width, -0.0F);
+            return;
+          }
+          const Box box{{index, 0}, {1, out.type.width}};
+          unpack(table, embed.table, box,
+                 TensorView::contiguous(out.row(row), Dtype::kF32, box.extent));
+        };
   }
 
   RowFunction operator()(const op::Add& /*add*/) const {
@@ -81,7 +81,7 @@ struct RowCompiler {
   }
 
   RowFunction operator()(const op::SelectRows& /*select*/) const {
-    return [in = context.input(op), out = context.output(op)](const StageContext& step, int64_t row,
+    return [in = context.input(op), out = context.output(op)](const StepRows& step, int64_t row,
                                                               float*) {
       std::copy_n(in.row(step.batch.output_rows[row]), in.type.width, out.row(row));
     };
@@ -126,7 +126,7 @@ struct RowCompiler {
 
   RowFunction operator()(const op::RotaryAngles& angles) const {
     return [frequencies = angles.frequencies, scale = angles.scale, out = context.output(op)](
-               const StageContext& step, int64_t row, float*) {
+               const StepRows& step, int64_t row, float*) {
       const auto position = static_cast<float>(step.index.position(row));
       for (size_t i = 0; i < frequencies.size(); ++i) {
         const auto [cosine, sine] = cosine_sine(position * frequencies[i]);
@@ -145,7 +145,7 @@ struct RowCompiler {
 
   RowFunction operator()(const op::GatherRows& gather) const {
     const float* source = context.memory.address<float>(gather.source);
-    return [source, out = context.output(op)](const StageContext& step, int64_t row, float*) {
+    return [source, out = context.output(op)](const StepRows& step, int64_t row, float*) {
       const Batch& batch = step.batch;
       const int64_t source_row =
           batch.samples.empty() ? batch.source_rows[row] : batch.samples[row].source_row;
@@ -155,7 +155,7 @@ struct RowCompiler {
 
   RowFunction operator()(const op::ReplaceRows& replace) const {
     const float* source = context.memory.address<float>(replace.source);
-    return [source, in = context.input(op), out = context.output(op)](const StageContext& step,
+    return [source, in = context.input(op), out = context.output(op)](const StepRows& step,
                                                                       int64_t row, float*) {
       const auto& stored = step.batch.source_rows;
       const bool is_kept = stored.empty() || stored[row] == kNoRow;
@@ -166,7 +166,7 @@ struct RowCompiler {
 
   RowFunction operator()(const op::KeepTokens& keep) const {
     auto* slots = context.memory.address<TokenSlot>(keep.slots);
-    return [slots, tokens = context.input(op)](const StageContext& step, int64_t row, float*) {
+    return [slots, tokens = context.input(op)](const StepRows& step, int64_t row, float*) {
       step.batch.samples[row].keep(static_cast<TokenId>(*tokens.row(row)), slots);
     };
   }
@@ -192,7 +192,7 @@ class RowwiseStage : public Stage {
   size_t scratch_floats() const override { return width_; }
   std::string_view name() const override { return "rowwise"; }
 
-  void run(const StageContext& step, ThreadTeam::Member& member, float* scratch) override {
+  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
     member.for_each(step.rows_of(first_).size(), [&](int64_t row) {
       for (const RowFunction& function : functions_) function(step, row, scratch);
     });

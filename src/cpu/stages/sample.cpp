@@ -19,7 +19,7 @@ class SampleStage : public Stage {
 
   std::string_view name() const override { return "sample"; }
 
-  void run(const StageContext& step, ThreadTeam::Member& member, float* /*scratch*/) override {
+  void run(const StepRows& step, ThreadTeam::Member& member, float* /*scratch*/) override {
     const Range own = step.rows_of(logits_);
     const auto rows = step.batch.samples.subspan(own.begin, own.size());
     member.for_each(own.size(), [&](int64_t index) {
