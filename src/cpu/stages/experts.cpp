@@ -125,7 +125,7 @@ class Mixture {
 
 class MixtureStage : public Stage {
  public:
-  using Method = void (Mixture::*)(const StageContext&, ThreadTeam::Member&);
+  using Method = void (Mixture::*)(const StepRows&, ThreadTeam::Member&);
 
   MixtureStage(std::shared_ptr<Mixture> mixture, Method method, std::string_view name)
       : mixture_(std::move(mixture)), method_(method), name_(name) {}

@@ -11,7 +11,7 @@
 namespace lockstep::cpu {
 namespace {
 
-using RowFunction = std::function<void(const StageContext&, int64_t row, float* scratch)>;
+using RowFunction = std::function<void(const StepRows&, int64_t row, float* scratch)>;
 
 // Turns an op into the function that computes one of its rows.
 struct RowCompiler {
@@ -36,14 +36,14 @@ struct RowCompiler {
 
   RowFunction operator()(const op::Add& /*add*/) const {
     return [&kernels = context.kernels, a = context.input(op, 0), b = context.input(op, 1),
-            out = context.output(op)](const StageContext&, int64_t row, float*) {
+            out = context.output(op)](const StepRows&, int64_t row, float*) {
       kernels.add(out.row(row), a.row(row), b.row(row), out.type.width);
     };
   }
 
   RowFunction operator()(const op::Scale& scale) const {
     return [&kernels = context.kernels, scale, in = context.input(op), out = context.output(op)](
-               const StageContext&, int64_t row, float*) {
+               const StepRows&, int64_t row, float*) {
       std::copy_n(in.row(row), out.type.width, out.row(row));
       kernels.scale(out.row(row), scale.factor, out.type.width);
     };
@@ -51,7 +51,7 @@ struct RowCompiler {
 
   RowFunction operator()(const op::Concat& /*concat*/) const {
     return [a = context.input(op, 0), b = context.input(op, 1), out = context.output(op)](
-               const StageContext&, int64_t row, float*) {
+               const StepRows&, int64_t row, float*) {
       std::copy(a.at(row, 0), a.at(row, a.type.width), out.at(row, 0));
       std::copy(b.at(row, 0), b.at(row, b.type.width), out.at(row, a.type.width));
     };
@@ -59,14 +59,14 @@ struct RowCompiler {
 
   RowFunction operator()(const op::Cast& /*cast*/) const {
     return [&kernels = context.kernels, in = context.input(op), out = context.output(op)](
-               const StageContext&, int64_t row, float*) {
+               const StepRows&, int64_t row, float*) {
       kernels.store(out.row(row), out.type.dtype, in.row(row), out.type.width);
     };
   }
 
   RowFunction operator()(const op::Quantize& /*quantize*/) const {
     return [&kernels = context.kernels, in = context.input(op), out = context.output(op)](
-               const StageContext&, int64_t row, float*) {
+               const StepRows&, int64_t row, float*) {
       kernels.quantize(out.row<Int8Block>(row), in.at(row, 0), in.type.dtype, in.type.width);
     };
   }
@@ -75,7 +75,7 @@ struct RowCompiler {
     const float* bias = route.bias ? context.memory.address<float>(route.bias->location) : nullptr;
     const Matrix& in = context.input(op);
     return [router = ExpertRouter(context.kernels, route, bias, in.type.width), in,
-            out = context.output(op)](const StageContext&, int64_t row, float* scratch) {
+            out = context.output(op)](const StepRows&, int64_t row, float* scratch) {
       router.route(in.row(row), out.row(row), scratch);
     };
   }
@@ -90,7 +90,7 @@ struct RowCompiler {
   RowFunction operator()(const op::RmsNorm& norm) const {
     const float* scale = context.memory.address<float>(norm.scale.location);
     return [&kernels = context.kernels, scale, epsilon = norm.epsilon, in = context.input(op),
-            out = context.output(op)](const StageContext&, int64_t row, float* scratch) {
+            out = context.output(op)](const StepRows&, int64_t row, float* scratch) {
       kernels.rms_norm(scratch, in.row(row), scale, epsilon, out.type.width);
       kernels.store(out.row(row), out.type.dtype, scratch, out.type.width);
     };
@@ -100,7 +100,7 @@ struct RowCompiler {
     const float* scale = context.memory.address<float>(norm.scale.location);
     const float* bias = context.memory.address<float>(norm.bias.location);
     return [&kernels = context.kernels, scale, bias, epsilon = norm.epsilon, in = context.input(op),
-            out = context.output(op)](const StageContext&, int64_t row, float* scratch) {
+            out = context.output(op)](const StepRows&, int64_t row, float* scratch) {
       kernels.center(scratch, in.row(row), out.type.width);
       kernels.rms_norm(scratch, scratch, scale, epsilon, out.type.width);
       kernels.add(scratch, scratch, bias, out.type.width);
@@ -110,7 +110,7 @@ struct RowCompiler {
 
   RowFunction operator()(const op::Gelu& /*activation*/) const {
     return [&kernels = context.kernels, in = context.input(op), out = context.output(op)](
-               const StageContext&, int64_t row, float* scratch) {
+               const StepRows&, int64_t row, float* scratch) {
       kernels.gelu(scratch, in.row(row), out.type.width);
       kernels.store(out.row(row), out.type.dtype, scratch, out.type.width);
     };
@@ -118,7 +118,7 @@ struct RowCompiler {
 
   RowFunction operator()(const op::GatedSilu& /*activation*/) const {
     return [&kernels = context.kernels, gate = context.input(op, 0), up = context.input(op, 1),
-            out = context.output(op)](const StageContext&, int64_t row, float* scratch) {
+            out = context.output(op)](const StepRows&, int64_t row, float* scratch) {
       kernels.gated_silu(scratch, gate.row(row), up.row(row), out.type.width);
       kernels.store(out.row(row), out.type.dtype, scratch, out.type.width);
     };
@@ -138,7 +138,7 @@ struct RowCompiler {
 
   RowFunction operator()(const op::StoreRows& store) const {
     auto* destination = context.memory.address<float>(store.destination);
-    return [destination, in = context.input(op)](const StageContext&, int64_t row, float*) {
+    return [destination, in = context.input(op)](const StepRows&, int64_t row, float*) {
       std::copy_n(in.row(row), in.type.width, destination + row * in.type.width);
     };
   }
