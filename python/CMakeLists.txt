@@ -37,7 +37,7 @@ if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION .)
 else()
   # With build/python on the path, the package runs from its sources.
-  file(GLOB entries lockstep/*)
+  file(GLOB entries CONFIGURE_DEPENDS lockstep/*)
   file(MAKE_DIRECTORY "${package}")
   foreach(target ${entries} "${PROJECT_BINARY_DIR}/bin")
     cmake_path(GET target FILENAME name)

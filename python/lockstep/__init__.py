@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from lockstep import _plugins, distributed
+from lockstep import distributed
 from lockstep._core import (
     CommError,
     EngineError,
@@ -12,6 +12,7 @@ from lockstep._core import (
     NotServing,
     __version__,
 )
+from lockstep._engine.plugins import add_installed_plugins
 from lockstep.client import Client
 from lockstep.image_processor import ImageProcessor
 from lockstep.inputs import TextPrompt, TokensPrompt
@@ -46,7 +47,7 @@ __all__ = [
     "send_weights",
 ]
 
-_plugins.add_installed_plugins()
+add_installed_plugins()
 
 if TYPE_CHECKING:
     from lockstep.verl_engine import VerlEngine as VerlEngine

@@ -21,7 +21,7 @@ class EngineError(Error): ...
 
 @final
 class Tensor:
-    """A strided view of memory that keeps its owner alive. See _arrays.py."""
+    """A strided view of memory that keeps its owner alive. See _convert/arrays.py."""
 
     def __init__(self, array: object, dtype: str | None = None) -> None: ...
     @staticmethod

@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-from lockstep import _arrays, _core, _safetensors
+from lockstep import _core
+from lockstep._convert import arrays, safetensors
 from lockstep.llm import Running
 from lockstep.weights import NamedTensors, each_pair
 
@@ -158,8 +159,8 @@ class Client:
             raise _core.InvalidArgument(f"the arguments must be JSON: {error}") from None
         return self._call("POST", path, body, {"Content-Type": "application/json"})
 
-    def _upload(self, pairs: Sequence[tuple[str, _arrays.Array]], **query: object) -> Any:
-        stream = _safetensors.Stream(pairs)
+    def _upload(self, pairs: Sequence[tuple[str, arrays.Array]], **query: object) -> Any:
+        stream = safetensors.Stream(pairs)
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(stream.size)}
         return self._call("PUT", f"/weights?{urlencode(query)}", stream, headers)
 
@@ -194,7 +195,7 @@ class Client:
         return connection
 
 
-def _first(pairs: Iterable[tuple[str, _arrays.Array]]) -> tuple[str, _arrays.Array]:
+def _first(pairs: Iterable[tuple[str, arrays.Array]]) -> tuple[str, arrays.Array]:
     for pair in pairs:
         return pair
     raise _core.InvalidArgument("the update has no tensors")

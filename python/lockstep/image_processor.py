@@ -3,7 +3,10 @@
 import os
 from typing import Any
 
-from lockstep import _arrays, _core, _images, _options
+from lockstep import _core
+from lockstep._convert import arrays
+from lockstep._convert.images import AnyImage, image_list, to_image
+from lockstep._convert.options import engine_options
 
 
 class ImageProcessor:
@@ -11,16 +14,16 @@ class ImageProcessor:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """The arguments are those of LLM."""
-        self._processor = _core.ImageProcessor(_options.engine_options(model=model, **options))
+        self._processor = _core.ImageProcessor(engine_options(model=model, **options))
 
-    def pixel_values(self, images: _images.AnyImage) -> _arrays.Array:
+    def pixel_values(self, images: AnyImage) -> arrays.Array:
         """For one prompt's image or images: a numpy array of [tiles, 3, height, width]."""
         import numpy
 
         values = bytearray()
-        for number, image in enumerate(_images.as_list(images), 1):
+        for number, image in enumerate(image_list(images), 1):
             try:
-                values += self._processor.pixel_values(_images.to_core(image))
+                values += self._processor.pixel_values(to_image(image))
             except _core.InvalidArgument as error:
                 raise _core.InvalidArgument(f"image {number}: {error}") from None
         edge = self._processor.tile_size

@@ -4,7 +4,8 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
-from lockstep import _core, _images
+from lockstep import _core
+from lockstep._convert.images import AnyImage, image_list
 
 __all__ = ["PromptType", "TextPrompt", "TokensPrompt"]
 
@@ -29,7 +30,7 @@ class ParsedPrompt(NamedTuple):
     """For the output."""
     content: str | list[int] | _core.Chat
     """For the engine."""
-    images: Sequence[_images.AnyImage] = ()
+    images: Sequence[AnyImage] = ()
 
 
 def checked_text(text: object) -> str:
@@ -54,10 +55,10 @@ def _token_ids(given: Any) -> list[int]:
     return tokens
 
 
-def _images_in(data: object) -> list[_images.AnyImage]:
+def _images_in(data: object) -> list[AnyImage]:
     if not isinstance(data, Mapping) or data.keys() - {"image"}:
         raise _core.InvalidArgument(f'multi_modal_data must be {{"image": ...}}, not {data!r:.80}')
-    return _images.as_list(data.get("image"))
+    return image_list(data.get("image"))
 
 
 def _parse(prompt: object) -> ParsedPrompt:

@@ -4,17 +4,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
-from lockstep import (
-    _adapters,
-    _chats,
-    _core,
-    _generation,
-    _launch,
-    _options,
-    _tokenizer,
-    inputs,
-    weights,
-)
+from lockstep import _core, inputs, weights
+from lockstep._convert.adapters import AdapterConfig, checked_name, checked_path, config_json
+from lockstep._convert.chats import parse_chats
+from lockstep._convert.options import engine_options
+from lockstep._engine import generation, launch
+from lockstep._engine.adapter_cache import AdapterCache, LoRARequests
+from lockstep._engine.tokenizer import load_tokenizer
 from lockstep.distributed.group import ProcessGroup, core_group
 from lockstep.inputs import Conversation, PromptType
 from lockstep.outputs import RequestOutput
@@ -29,8 +25,8 @@ their partial output, or they go on afterwards."""
 def _engine_options(keywords: dict[str, Any]) -> _core.EngineOptions:
     if keywords.get("distributed_executor_backend") == "external_launcher":
         keywords |= {"distributed_executor_backend": None, "external_launcher": True}
-    keywords |= _launch.data_parallel_options(keywords.get("data_parallel_size"))
-    return _options.engine_options(**keywords)
+    keywords |= launch.data_parallel_options(keywords.get("data_parallel_size"))
+    return engine_options(**keywords)
 
 
 class LLM:
@@ -38,11 +34,11 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
         """`model` is a folder or a hub name. The options are the long flags, with underscores."""
-        self._adapters = _adapters.AdapterCache(options.pop("max_cpu_loras", None))
+        self._adapters = AdapterCache(options.pop("max_cpu_loras", None))
         resolved = _engine_options({"model": model, **options})
         self._replaces_template = bool(resolved.chat_template)
-        self._host: _launch.Host | _launch.LaunchedHost = (
-            _launch.LaunchedHost(resolved) if resolved.external_launcher else _launch.Host(resolved)
+        self._host: launch.Host | launch.LaunchedHost = (
+            launch.LaunchedHost(resolved) if resolved.external_launcher else launch.Host(resolved)
         )
 
     def __enter__(self) -> Self:
@@ -54,10 +50,10 @@ class LLM:
     def generate(
         self,
         prompts: PromptType | Iterable[PromptType],
-        sampling_params: _generation.Params = None,
-        use_tqdm: _generation.UseTqdm = True,
+        sampling_params: generation.Params = None,
+        use_tqdm: generation.UseTqdm = True,
         *,
-        lora_request: _adapters.LoRARequests = None,
+        lora_request: LoRARequests = None,
         return_errors: bool = False,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. Any exception, Ctrl-C too, aborts them all.
@@ -75,10 +71,10 @@ class LLM:
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
-        sampling_params: _generation.Params = None,
-        use_tqdm: _generation.UseTqdm = True,
+        sampling_params: generation.Params = None,
+        use_tqdm: generation.UseTqdm = True,
         *,
-        lora_request: _adapters.LoRARequests = None,
+        lora_request: LoRARequests = None,
         return_errors: bool = False,
         chat_template: str | os.PathLike[str] | None = None,
         add_generation_prompt: bool = True,
@@ -92,22 +88,22 @@ class LLM:
         template = os.fspath(chat_template or "")
 
         def parse() -> list[inputs.ParsedPrompt]:
-            return _chats.parse_chats(messages, variables, add_generation_prompt, template)
+            return parse_chats(messages, variables, add_generation_prompt, template)
 
         return self._generate(parse, sampling_params, use_tqdm, lora_request, return_errors)
 
     def _generate(
         self,
         parse: Callable[[], list[inputs.ParsedPrompt]],
-        params: _generation.Params,
-        use_tqdm: _generation.UseTqdm,
-        lora_request: _adapters.LoRARequests,
+        params: generation.Params,
+        use_tqdm: generation.UseTqdm,
+        lora_request: LoRARequests,
         return_errors: bool,
     ) -> list[RequestOutput]:
         def run(engine: _core.Engine) -> list[RequestOutput]:
             prompts = parse()
             with self._adapters.serving(engine, lora_request, len(prompts)) as loras:
-                return _generation.generate(engine, prompts, params, loras, use_tqdm, return_errors)
+                return generation.generate(engine, prompts, params, loras, use_tqdm, return_errors)
 
         return self._host.call(run)
 
@@ -124,7 +120,7 @@ class LLM:
     def get_tokenizer(self) -> Any:
         """A tokenizer of transformers that gives the same ids as tokenize()."""
         info = self._host.call(_core.Engine.tokenizer_info)
-        return _tokenizer.load_tokenizer(self.plan()["model_path"], info, self._replaces_template)
+        return load_tokenizer(self.plan()["model_path"], info, self._replaces_template)
 
     def update_weights(self, named_tensors: NamedTensors, *, running: Running = "finish") -> int:
         """One transaction. Returns the new version.
@@ -148,7 +144,7 @@ class LLM:
     ) -> int:
         """From a checkpoint, in a folder or on the hub, that is checked before the first write."""
         with weights.refused_together(self._host):
-            model, choice = os.fspath(path), _options.running_requests(running)
+            model, choice = os.fspath(path), _core.running_requests(running)
             if not isinstance(revision, str):
                 raise _core.InvalidArgument(f"revision cannot be {revision!r}")
         return self._host.call(
@@ -165,7 +161,7 @@ class LLM:
     ) -> int:
         """From member `src`, which calls send_weights(). If it dies, this raises CommError."""
         with weights.refused_together(self._host):
-            choice = _options.running_requests(running)
+            choice = _core.running_requests(running)
         return self._host.call(
             lambda engine: engine.receive_weights(core_group(group), src, choice)
         )
@@ -188,15 +184,15 @@ class LLM:
         concerns only the requests that use the adapter.
         """
         with weights.refused_together(self._host):
-            name, source = _adapters.checked_name(name), _adapters.checked_path(path)
-            choice = _options.running_requests(running)
+            name, source = checked_name(name), checked_path(path)
+            choice = _core.running_requests(running)
         return self._host.call(lambda engine: engine.load_adapter(name, source, choice))
 
     def update_adapter(
         self,
         name: str,
         named_tensors: NamedTensors,
-        config: _adapters.AdapterConfig,
+        config: AdapterConfig,
         *,
         running: Running = "finish",
     ) -> int:
@@ -204,16 +200,16 @@ class LLM:
 
         def update(engine: _core.Engine) -> int:
             with weights.refused_together(self._host):
-                arguments = _adapters.checked_name(name), _adapters.config_json(config)
+                arguments = checked_name(name), config_json(config)
                 tensors = list(weights.each_tensor(named_tensors))
-                choice = _options.running_requests(running)
+                choice = _core.running_requests(running)
             return engine.update_adapter(*arguments, tensors, choice)
 
         return self._host.call(update)
 
     def remove_adapter(self, name: str, *, running: Running = "finish") -> None:
         with weights.refused_together(self._host):
-            name, choice = _adapters.checked_name(name), _options.running_requests(running)
+            name, choice = checked_name(name), _core.running_requests(running)
         self._host.call(lambda engine: engine.remove_adapter(name, choice))
 
     def adapters(self) -> dict[str, dict[str, Any]]:
@@ -225,14 +221,14 @@ class LLM:
     ) -> None:
         """Frees the KV cache, scratch memory and device groups. Level 2 also discards weights."""
         with weights.refused_together(self._host):
-            depth, parts = _core.sleep_level(level), _options.memory_tags(tags)
-            choice = _options.running_requests(running)
+            depth, parts = _core.sleep_level(level), _core.memory_tags(tags)
+            choice = _core.running_requests(running)
         self._host.call(lambda engine: engine.sleep(depth, *parts, choice))
 
     def wake_up(self, tags: Iterable[str] | None = None) -> None:
         """The tags are "weights" and "kv_cache"; by default both."""
         with weights.refused_together(self._host):
-            parts = _options.memory_tags(tags)
+            parts = _core.memory_tags(tags)
         self._host.call(lambda engine: engine.wake_up(*parts))
 
     def is_sleeping(self) -> bool:

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from lockstep import _adapters, _core
-from lockstep._arrays import Array
-from lockstep._options import memory_tags
+from lockstep import _core
+from lockstep._convert.adapters import AdapterConfig, checked_name, checked_path
+from lockstep._convert.arrays import Array
 from lockstep._verl import replies, requests
 from lockstep._verl.options import timeout_of, verl_options
 from lockstep._verl.peers import Peers
@@ -131,7 +131,7 @@ class VerlEngine:
         name, path = self._agree_on(
             "load_lora_adapter",
             "arguments",
-            lambda: (_adapters.checked_name(lora_name), _adapters.checked_path(lora_path)),
+            lambda: (checked_name(lora_name), checked_path(lora_path)),
         )
         return self._engine.load_adapter(name, path)
 
@@ -139,7 +139,7 @@ class VerlEngine:
         self,
         lora_name: str,
         tensors: Mapping[str, Array] | Iterable[tuple[str, Array]],
-        config_dict: _adapters.AdapterConfig,
+        config_dict: AdapterConfig,
     ) -> int:
         """The same from tensors as in update_weights_from_tensor(), and PEFT's config or its dict.
 
@@ -149,9 +149,7 @@ class VerlEngine:
         return self._updater.update_adapter(lora_name, tensors, config_dict)
 
     def unload_lora_adapter(self, lora_name: str) -> None:
-        name = self._agree_on(
-            "unload_lora_adapter", "names", lambda: _adapters.checked_name(lora_name)
-        )
+        name = self._agree_on("unload_lora_adapter", "names", lambda: checked_name(lora_name))
         self._engine.remove_adapter(name)
 
     def adapters(self) -> dict[str, dict[str, Any]]:
@@ -193,7 +191,7 @@ class VerlEngine:
         return self._peers
 
     def _agree_on_tags(self, call: str, tags: Iterable[str] | None) -> Any:
-        return self._agree_on(call, "tags", lambda: memory_tags(tags))
+        return self._agree_on(call, "tags", lambda: _core.memory_tags(tags))
 
     def _agree_on(self, call: str, what: str, prepare: Callable[[], Any]) -> Any:
         """What `prepare` gives, which must be the same on every rank."""

@@ -5,14 +5,18 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Self
 
-from lockstep import _adapters, _arrays, _core, _launch, _options
-from lockstep._arrays import Array
+from lockstep import _core
+from lockstep._convert import arrays
+from lockstep._convert.adapters import AdapterConfig, checked_name, config_json
+from lockstep._convert.arrays import Array
+from lockstep._convert.options import QUANTIZATIONS, choose, dtype_name
+from lockstep._engine import launch
 from lockstep.distributed.group import ProcessGroup, core_group
 
 __all__ = ["WeightUpdate", "digest", "send_weights"]
 
 NamedTensors = Mapping[str, Array] | Iterable[tuple[str, Array]]
-AnyHost = _launch.Host | _launch.LaunchedHost
+AnyHost = launch.Host | launch.LaunchedHost
 
 
 def each_pair(named_tensors: NamedTensors) -> Iterator[tuple[str, Array]]:
@@ -27,7 +31,7 @@ def each_pair(named_tensors: NamedTensors) -> Iterator[tuple[str, Array]]:
 
 def each_tensor(named_tensors: NamedTensors) -> Iterator[_core.NamedTensor]:
     for name, array in each_pair(named_tensors):
-        yield _arrays.named_tensor(name, array)
+        yield arrays.named_tensor(name, array)
 
 
 def digest(
@@ -35,18 +39,18 @@ def digest(
     dtype: object = "bfloat16",
     quantization: str | None = None,
     *,
-    adapters: Mapping[str, tuple[NamedTensors, _adapters.AdapterConfig]] | None = None,
+    adapters: Mapping[str, tuple[NamedTensors, AdapterConfig]] | None = None,
 ) -> str:
     """What LLM.weights_digest() returns once an engine with those options holds these tensors.
 
     `adapters` has, by name, the tensors and the config of each adapter that it holds too.
     """
     loras = {
-        _adapters.checked_name(name): (_adapters.config_json(config), list(each_tensor(tensors)))
+        checked_name(name): (config_json(config), list(each_tensor(tensors)))
         for name, (tensors, config) in (adapters or {}).items()
     }
-    method = _options.choose("quantization", quantization or "none", _options.QUANTIZATIONS)
-    return _core.digest(list(each_tensor(named_tensors)), _options.dtype_name(dtype), method, loras)
+    method = choose("quantization", quantization or "none", QUANTIZATIONS)
+    return _core.digest(list(each_tensor(named_tensors)), dtype_name(dtype), method, loras)
 
 
 @contextlib.contextmanager
@@ -75,7 +79,7 @@ def refused_together(host: AnyHost) -> Iterator[None]:
 
 def update(host: AnyHost, engine: _core.Engine, named_tensors: NamedTensors, running: str) -> int:
     with refused_together(host):
-        choice = _options.running_requests(running)
+        choice = _core.running_requests(running)
         whole = list(each_tensor(named_tensors)) if isinstance(named_tensors, Collection) else None
     if whole is not None:
         return engine.update_weights(whole, choice)
@@ -106,7 +110,7 @@ class WeightUpdate:
         """The new version, once the block has ended well."""
         self._host = host
         with refused_together(host):
-            self._running = _options.running_requests(running)
+            self._running = _core.running_requests(running)
         self._begun: _core.WeightUpdate | None = None
 
     def __enter__(self) -> Self:

@@ -15,7 +15,8 @@ from support.paths import BUILD
 from support.processes import wait_until
 
 import lockstep
-from lockstep import LLM, InvalidArgument, SamplingParams, TokensPrompt, _options
+from lockstep import LLM, InvalidArgument, SamplingParams, TokensPrompt
+from lockstep._convert.options import engine_options
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
 
@@ -217,9 +218,9 @@ def test_a_bad_option_is_refused(a, options, message):
 
 
 def test_options_reach_the_engine(a, tmp_path):
-    assert _options.engine_options(compilation_config=0, enforce_eager=False).enforce_eager
-    assert not _options.engine_options(compilation_config={"level": 1}).enforce_eager
-    platforms = [_options.engine_options(device=name).platform for name in ("cuda", "npu")]
+    assert engine_options(compilation_config=0, enforce_eager=False).enforce_eager
+    assert not engine_options(compilation_config={"level": 1}).enforce_eager
+    platforms = [engine_options(device=name).platform for name in ("cuda", "npu")]
     assert platforms == ["cuda", "torch:npu"]
     with LLM(a.folder, dp=2, threads=1, enable_prefix_caching=False, kv_cache_tokens=512) as llm:
         assert bits(llm) == bits(llm) == a.bits

@@ -1,6 +1,7 @@
 """For platforms whose device's memory is the host's."""
 
-from lockstep import _arrays, _core
+from lockstep import _core
+from lockstep._convert import arrays
 
 CUDA, OTHER = 2, 12  # DLPack's numbers.
 
@@ -11,4 +12,4 @@ def pretend_tensors_are_on(kind, index, monkeypatch):
         layout = list(tensor.shape), tensor.stride()
         return _core.Tensor.on_device(tensor, tensor.data_ptr(), dtype, *layout, (kind, index))
 
-    monkeypatch.setattr(_arrays, "_view_of_torch", view)
+    monkeypatch.setattr(arrays, "_view_of_torch", view)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from lockstep import _core
-from lockstep._options import engine_options, platform_for, set_once
+from lockstep._convert.options import engine_options, platform_for, set_once
 from lockstep._verl.bootstrap import count_ranks_on_host
 
 _RENAMED = {

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from lockstep import _core
-from lockstep._arrays import to_torch
-from lockstep._options import choose
+from lockstep._convert.arrays import to_torch
+from lockstep._convert.options import choose
 
 Processor = Callable[[torch.Tensor, list[Any]], torch.Tensor]
 

@@ -5,7 +5,8 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from lockstep import _batch, _core
+from lockstep import _core
+from lockstep._engine import batch
 from lockstep._verl.requests import Query
 
 Reply = dict[str, Any]
@@ -24,10 +25,10 @@ def run(engine: _core.Engine, queries: Sequence[Query], return_errors: bool) -> 
     def on_end(index: int) -> None:
         latencies[index] = time.monotonic() - started
 
-    outputs = _batch.run(engine, [query.request for query in queries], on_end, return_errors)
+    outputs = batch.run(engine, [query.request for query in queries], on_end, return_errors)
     replies = []
     for index, (query, output) in enumerate(zip(queries, outputs, strict=True)):
-        if isinstance(output, _batch.Failure):
+        if isinstance(output, batch.Failure):
             replies += [_failed_reply(output.cause) for _ in range(query.prompt.params.n)]
         else:
             replies += restore(query.prompt.replies(output, latencies[index]))

@@ -3,19 +3,21 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from lockstep import _batch, _core, _images
+from lockstep import _core
+from lockstep._convert.images import is_several
+from lockstep._engine import batch
 from lockstep._verl.processors import Processors
 
 
 class Query(NamedTuple):
-    request: _core.Request | _batch.Failure
+    request: _core.Request | batch.Failure
     prompt: _core.SglangPrompt
     """It gives the replies their form."""
 
 
 def _map(convert: Callable[[Any], Any], value: Any) -> Any:
     """Keeps the nesting of lists, which says what belongs to which prompt."""
-    return [_map(convert, item) for item in value] if _images.is_several(value) else convert(value)
+    return [_map(convert, item) for item in value] if is_several(value) else convert(value)
 
 
 class _Objects:
@@ -48,9 +50,9 @@ def parse(engine: _core.Engine, **arguments: Any) -> tuple[list[Query], bool]:
 
     def query(prompt: _core.SglangPrompt) -> Query:
         if prompt.refusal:
-            return Query(_batch.Failure(prompt.refusal), prompt)
+            return Query(batch.Failure(prompt.refusal), prompt)
         custom_params = objects.find(prompt.custom_params)
-        request = _batch.make_request(
+        request = batch.make_request(
             prompt.token_ids,
             prompt.params,
             [objects.find(image) for image in prompt.images],

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from lockstep import _core
-from lockstep._arrays import Array, named_tensor
+from lockstep._convert.arrays import Array, named_tensor
 
 Runs = list[range]
 """The indices that a shard holds along one axis of the whole tensor, in its own order."""

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lockstep import _adapters, _core
+from lockstep import _core
+from lockstep._convert.adapters import checked_name, config_json
 from lockstep._verl.failures import failures
 from lockstep._verl.peers import Attempt, Peers, require_agreement
 from lockstep._verl.shards import LocalShards
@@ -68,8 +69,8 @@ def _raising(error: BaseException) -> Iterator[Step]:
 
 
 def _describe_adapter(name: Any, config: Any) -> str:
-    checksum = zlib.crc32(_adapters.config_json(config).encode())
-    return f' (of "{_adapters.checked_name(name)}", with the config {checksum:08x})'
+    checksum = zlib.crc32(config_json(config).encode())
+    return f' (of "{checked_name(name)}", with the config {checksum:08x})'
 
 
 class Updater:
@@ -92,7 +93,7 @@ class Updater:
             _, tensors, holders = self._next_step(
                 _single_step(named_tensors), lambda: _describe_adapter(name, config)
             )
-            text = _adapters.config_json(config)
+            text = config_json(config)
             with self._raised_by_all(*_REFUSALS):
                 return self._engine.update_adapter(name, text, tensors, shard_holders=holders)
 

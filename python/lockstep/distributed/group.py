@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Self
 
-from lockstep import _arrays, _core, _options
-from lockstep._arrays import Array
+from lockstep import _core
+from lockstep._convert import arrays
+from lockstep._convert.arrays import Array
+from lockstep._convert.options import assign, choose
 
 __all__ = ["ProcessGroup", "stateless_init_process_group"]
 
@@ -18,7 +20,7 @@ _OPS = {op.name.lower(): op for op in _core.ReduceOp}
 
 def _reduce_op(op: object) -> _core.ReduceOp:
     """Takes torch's ReduceOp too."""
-    return _options.choose("op", str(getattr(op, "name", op)).lower(), _OPS)
+    return choose("op", str(getattr(op, "name", op)).lower(), _OPS)
 
 
 def _listed(sizes: Sizes) -> Sequence[int]:
@@ -29,15 +31,15 @@ def _split(values: Mapping[Any, Any]) -> tuple[list[Any], dict[str, _core.Tensor
     """A dictionary's outline, which can be pickled, and its arrays by position."""
     outline, tensors = [], {}
     for index, (key, value) in enumerate(values.items()):
-        if library := _arrays.library_of(value):
-            tensors[str(index)] = _arrays.to_tensor(value, f"the tensor {key!r}")
+        if library := arrays.library_of(value):
+            tensors[str(index)] = arrays.to_tensor(value, f"the tensor {key!r}")
         outline.append((key, library, None if library else value))
     return outline, tensors
 
 
 def _join(outline: list[Any], tensors: Mapping[str, _core.Tensor]) -> TensorDict:
     return {
-        key: _arrays.CONVERTERS[library](tensors[str(index)]) if library else value
+        key: arrays.CONVERTERS[library](tensors[str(index)]) if library else value
         for index, (key, library, value) in enumerate(outline)
     }
 
@@ -60,7 +62,7 @@ class Collectives:
         return self._host
 
     def _result(self, x: Array, result: _core.Tensor) -> Array:
-        return x if self.world_size == 1 else _arrays.to_kind_of(x, result)
+        return x if self.world_size == 1 else arrays.to_kind_of(x, result)
 
     def _next(self, dst: int | None) -> int:
         return (self.rank_in_group + 1) % self.world_size if dst is None else dst
@@ -70,25 +72,25 @@ class Collectives:
 
     def all_reduce(self, x: Array, op: str = "sum") -> Array:
         """`op` is sum, min, max or product. The input is left as it is."""
-        return self._result(x, self._device.all_reduce(_arrays.to_tensor(x), _reduce_op(op)))
+        return self._result(x, self._device.all_reduce(arrays.to_tensor(x), _reduce_op(op)))
 
     def all_gather(self, x: Array, dim: int = -1, sizes: Sizes = None) -> Array:
         """`sizes` has each member's extent along `dim`, if they differ."""
-        return self._result(x, self._device.all_gather(_arrays.to_tensor(x), dim, _listed(sizes)))
+        return self._result(x, self._device.all_gather(arrays.to_tensor(x), dim, _listed(sizes)))
 
     def all_gatherv(self, x: Array, dim: int = 0, sizes: Sizes = None) -> Array:
         return self.all_gather(x, dim, sizes)
 
     def gather(self, x: Array, dst: int = 0, dim: int = -1, sizes: Sizes = None) -> Array | None:
         """Returns None except on `dst`."""
-        result = self._device.gather(_arrays.to_tensor(x), dst, dim, _listed(sizes))
+        result = self._device.gather(arrays.to_tensor(x), dst, dim, _listed(sizes))
         return None if result is None else self._result(x, result)
 
     def reduce_scatter(
         self, x: Array, dim: int = -1, op: str = "sum", sizes: Sizes = None
     ) -> Array:
         """Without `sizes`, the first (extent mod world_size) shares are one longer."""
-        tensor = _arrays.to_tensor(x)
+        tensor = arrays.to_tensor(x)
         share = self._device.reduce_scatter(tensor, dim, _reduce_op(op), _listed(sizes))
         return self._result(x, share)
 
@@ -105,12 +107,12 @@ class Collectives:
     ) -> Array:
         """Sends piece i along `scatter_dim` to member i, and joins arrivals along `gather_dim`."""
         sizes = _listed(scatter_sizes), _listed(gather_sizes)
-        joined = self._device.all_to_all(_arrays.to_tensor(input), scatter_dim, gather_dim, *sizes)
+        joined = self._device.all_to_all(arrays.to_tensor(input), scatter_dim, gather_dim, *sizes)
         return self._result(input, joined)
 
     def broadcast(self, x: Array, src: int = 0) -> Array:
         """In place. Returns `x`."""
-        self._device.broadcast(_arrays.to_tensor(x), src)
+        self._device.broadcast(arrays.to_tensor(x), src)
         return x
 
     def barrier(self) -> None:
@@ -118,15 +120,15 @@ class Collectives:
 
     def send(self, x: Array, dst: int | None = None) -> None:
         """By default to the next member. Waits for its recv()."""
-        self._device.send(_arrays.to_tensor(x), self._next(dst))
+        self._device.send(arrays.to_tensor(x), self._next(dst))
 
     def recv(self, size: Sequence[int] | Array, dtype: Any = None, src: int | None = None) -> Array:
         """By default from the previous member.
 
         Takes a shape and a dtype of torch's or numpy's, or an array to fill and no dtype.
         """
-        x = size if dtype is None else _arrays.empty(size, dtype)
-        self._device.recv(_arrays.to_tensor(x), self._previous(src))
+        x = size if dtype is None else arrays.empty(size, dtype)
+        self._device.recv(arrays.to_tensor(x), self._previous(src))
         return x
 
     def broadcast_bytes(self, data: bytes | None = None, src: int = 0) -> bytes:
@@ -235,7 +237,7 @@ def core_group(group: Collectives) -> _core.Group:
 def world_options(host: str, port: int, rank: int, size: int, prefix: str) -> _core.WorldOptions:
     options = _core.WorldOptions()
     for name, value in {"host": host, "port": port, "rank": rank, "size": size}.items():
-        _options.assign(options, name, value)
+        assign(options, name, value)
     options.prefix = prefix
     return options
 

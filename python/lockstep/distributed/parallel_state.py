@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from urllib.parse import urlsplit
 
-from lockstep import _core, _launch
+from lockstep import _core
+from lockstep._engine.launch import number_variable, required_variable
 from lockstep.distributed.group import (
     Collectives,
     ProcessGroup,
@@ -143,8 +144,8 @@ def _find_world(world_size: int, rank: int, method: str) -> tuple[_core.WorldOpt
         launch = _core.read_launch_environment()
         return launch.world, launch.local_rank
     if method == "env://":
-        host = _launch.required_variable("MASTER_ADDR")
-        port = _launch.number_variable("MASTER_PORT", 1, 65535)
+        host = required_variable("MASTER_ADDR")
+        port = number_variable("MASTER_PORT", 1, 65535)
         return world_options(host, port, rank, world_size, ""), -1
     address = urlsplit(method)
     if address.scheme != "tcp" or address.hostname is None or address.port is None:

@@ -31,7 +31,8 @@ pid_t spawn_filter(const std::string& python, const char* action, int input, int
   ::posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
 
   // With -P, no file of the working directory can stand in for a module.
-  const char* arguments[] = {python.c_str(), "-P", "-m", "lockstep._parquet", action, nullptr};
+  const char* module = "lockstep._convert.parquet";
+  const char* arguments[] = {python.c_str(), "-P", "-m", module, action, nullptr};
   pid_t pid = 0;
   const int code = ::posix_spawn(&pid, python.c_str(), &files, &attributes,
                                  const_cast<char* const*>(arguments), environ);

@@ -10,7 +10,7 @@ namespace lockstep::cli {
 
 bool is_parquet(int fd, const std::filesystem::path& path);
 
-/// A run of python/lockstep/_parquet.py, which turns Parquet into JSON Lines and back. It needs
+/// A run of lockstep/_convert/parquet.py, which turns Parquet into JSON Lines and back. It needs
 /// pyarrow, and so the interpreter that the Python package's command passes on to this program.
 class ParquetFilter {
  public:

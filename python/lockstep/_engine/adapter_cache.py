@@ -1,78 +1,20 @@
-"""Checks the arguments of adapter calls, and loads the adapters that LoRARequests name."""
+"""Loads the adapters that LoRARequests name, and removes the longest unused ones."""
 
 import contextlib
-import json
-import os
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lockstep import _core
+from lockstep._convert.adapters import checked_name, checked_path
 from lockstep.lora import LoRARequest
-
-AdapterConfig = Any
-"""PEFT's LoraConfig, a dict of its fields, or the text of adapter_config.json."""
 
 LoRARequests = LoRARequest | str | Sequence[LoRARequest | str | None] | None
 
 
-def checked_name(name: object) -> str:
-    if not isinstance(name, str) or not name:
-        raise _core.InvalidArgument(f"an adapter's name cannot be {name!r:.80}")
-    return name
-
-
-def checked_path(path: object) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise _core.InvalidArgument(f"an adapter's path cannot be {path!r:.80}")
-    return os.fsdecode(path)
-
-
-def named_paths(given: Any) -> dict[str, str]:
-    """From a dict, or a list of "NAME=PATH", of paths that are their own names, or of dicts."""
-    if isinstance(given, Mapping):
-        pairs = list(given.items())
-    else:
-        pairs = [_named_path(item) for item in (given if _is_list(given) else [given])]
-    paths = {checked_name(name): checked_path(path) for name, path in pairs}
-    if len(paths) < len(pairs):
-        raise _core.InvalidArgument(f"two adapters have one name, in {given!r:.200}")
-    return paths
-
-
-def _is_list(value: object) -> bool:
-    return isinstance(value, list | tuple)
-
-
-def _named_path(item: object) -> tuple[object, object]:
-    if isinstance(item, Mapping):
-        return item.get("lora_name", item.get("name")), item.get("lora_path", item.get("path"))
-    path = checked_path(item)
-    if isinstance(item, str) and "=" in item:
-        name, _, path = item.partition("=")
-        return name, path
-    return path, path
-
-
-def config_json(config: AdapterConfig) -> str:
-    if isinstance(config, str):
-        return config
-    fields = config.to_dict() if hasattr(config, "to_dict") else config
-    if not isinstance(fields, Mapping):
-        raise _core.InvalidArgument(
-            f"the config must be a LoraConfig or a dict, not {config!r:.80}"
-        )
-    try:
-        # PEFT keeps names in sets, whose order differs from process to process. The order of
-        # its patterns must stay, since the first that matches counts.
-        return json.dumps(dict(sorted(fields.items())), default=sorted)
-    except (TypeError, ValueError) as error:
-        raise _core.InvalidArgument(f"the adapter's config must be JSON: {error}") from None
-
-
 def _one_for_each(given: Any, count: int) -> list[LoRARequest | None]:
-    each = given if _is_list(given) else [given] * count
+    each = given if isinstance(given, list | tuple) else [given] * count
     if len(each) != count:
         raise _core.InvalidArgument(f"there are {count} prompts, but {len(each)} LoRA requests")
     if not all(isinstance(one, LoRARequest | str | None) for one in each):

@@ -6,12 +6,10 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from lockstep import _adapters, _core
+from lockstep import _core
+from lockstep._convert.adapters import named_paths
 
 T = TypeVar("T")
-
-# The arguments of control calls are read by the code that reads the server's.
-running_requests, memory_tags = _core.running_requests, _core.memory_tags
 
 _ALIASES = {
     "tp": "tensor_parallel_size",
@@ -171,7 +169,7 @@ def engine_options(**keywords: Any) -> _core.EngineOptions:
         elif name == "dtype":
             value = dtype_name(value)
         elif name == "lora_modules":
-            value = _adapters.named_paths(value)
+            value = named_paths(value)
         elif name in ("allowed_local_media_path", "allowed_media_domains"):
             value = _strings(value)
         elif isinstance(value, datetime.date):

@@ -6,7 +6,8 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lockstep import _arrays, _core
+from lockstep import _core
+from lockstep._convert import arrays
 
 # Its name in the header, and an element's bytes.
 _DTYPES = {
@@ -24,11 +25,11 @@ _DTYPES = {
 class Stream:
     """All arrays are checked at once, and read only as their turn comes."""
 
-    def __init__(self, pairs: Sequence[tuple[str, _arrays.Array]]) -> None:
+    def __init__(self, pairs: Sequence[tuple[str, arrays.Array]]) -> None:
         entries: dict[str, Any] = {}
         end = 0
         for name, array in pairs:
-            tensor = _arrays.checked_tensor(name, array)
+            tensor = arrays.checked_tensor(name, array)
             if name in entries:
                 raise _core.InvalidArgument(f"{name} is listed twice")
             dtype, element_bytes = _DTYPES[tensor.dtype]
@@ -44,14 +45,14 @@ class Stream:
         yield from map(_bytes_of, self._arrays)
 
 
-def _bytes_of(array: _arrays.Array) -> bytes | memoryview:
-    library = _arrays.library_of(array)
+def _bytes_of(array: arrays.Array) -> bytes | memoryview:
+    library = arrays.library_of(array)
     if library == "numpy":
         return memoryview(array.ravel().view("uint8"))
     if library == "torch":
         array = array.detach().cpu().contiguous().reshape(-1)
     elif not hasattr(array, "__dlpack__"):
         return memoryview(array).tobytes()
-    tensor = _arrays.to_tensor(array)
+    tensor = arrays.to_tensor(array)
     view = memoryview(tensor.export("int16" if "16" in tensor.dtype else None))
     return view.cast("B") if view.c_contiguous else view.tobytes()

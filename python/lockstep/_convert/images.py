@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep import _arrays, _core
+from lockstep import _core
+from lockstep._convert import arrays
 
 AnyImage = Any
 """A path, URL, data URL or base64; a file's bytes; a PIL image; or an array of pixels."""
@@ -22,14 +23,14 @@ def is_several(images: Any) -> bool:
     )
 
 
-def as_list(images: Any) -> list[AnyImage]:
+def image_list(images: Any) -> list[AnyImage]:
     """Takes None, one image or several."""
     if images is None:
         return []
     return list(images) if is_several(images) else [images]
 
 
-def to_core(image: AnyImage) -> _core.Image:
+def to_image(image: AnyImage) -> _core.Image:
     if isinstance(image, Mapping):
         image = next((image[key] for key in _KEYS if image.get(key) is not None), image)
     if isinstance(image, str | os.PathLike):
@@ -76,7 +77,7 @@ def _from_pil(image: Any) -> _core.Image:
         raise _core.InvalidArgument(f"PIL cannot decode it: {error}") from None
 
 
-def _in_bytes(values: _arrays.Array) -> _arrays.Array:
+def _in_bytes(values: arrays.Array) -> arrays.Array:
     if values.dtype.name == "uint8":
         return values
     if values.dtype.name == "uint16":
@@ -88,11 +89,11 @@ def _in_bytes(values: _arrays.Array) -> _arrays.Array:
     )
 
 
-def _from_array(array: _arrays.Array) -> _core.Image:
+def _from_array(array: arrays.Array) -> _core.Image:
     import numpy
 
-    is_torch = _arrays.library_of(array) == "torch"
-    values = _arrays.to_numpy(_arrays.to_tensor(array, "it")) if is_torch else numpy.asarray(array)
+    is_torch = arrays.library_of(array) == "torch"
+    values = arrays.to_numpy(arrays.to_tensor(array, "it")) if is_torch else numpy.asarray(array)
     shape = list(values.shape)
     if values.ndim == 2:
         values = values[..., None]

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from lockstep import _core, _images
+from lockstep import _core
+from lockstep._convert.images import AnyImage, to_image
 
 
 class Failure(NamedTuple):
@@ -15,13 +16,13 @@ class Failure(NamedTuple):
 def make_request(
     prompt: str | Sequence[int] | _core.Chat,
     params: _core.SamplingParams,
-    images: Sequence[_images.AnyImage],
+    images: Sequence[AnyImage],
     **fields: Any,
 ) -> _core.Request | Failure:
     converted = []
     for number, image in enumerate(images, 1):
         try:
-            converted.append(_images.to_core(image))
+            converted.append(to_image(image))
         except _core.InvalidArgument as error:
             return Failure(f"image {number}: {error}")
     return _core.Request(prompt, params, images=converted, **fields)

@@ -5,7 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep import _core, _images
+from lockstep import _core
+from lockstep._convert.images import AnyImage
 from lockstep.inputs import ParsedPrompt, checked_text
 
 
@@ -14,7 +15,7 @@ def _is_sequence(value: object) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
-def _json_part(part: Any, images: list[_images.AnyImage]) -> Any:
+def _json_part(part: Any, images: list[AnyImage]) -> Any:
     """An image that JSON cannot hold moves to `images`, and leaves a bare part behind."""
     if not isinstance(part, Mapping) or part.get("type") not in (None, "image", "image_pil"):
         return part
@@ -26,7 +27,7 @@ def _json_part(part: Any, images: list[_images.AnyImage]) -> Any:
     return part
 
 
-def _json_message(message: Any, images: list[_images.AnyImage]) -> Any:
+def _json_message(message: Any, images: list[AnyImage]) -> Any:
     if not isinstance(message, Mapping) or not _is_sequence(message.get("content")):
         return message
     return {**message, "content": [_json_part(part, images) for part in message["content"]]}
@@ -71,7 +72,7 @@ def parse_chats(
     variables_json = _to_json(variables)
     prompts = []
     for conversation in _conversations(messages):
-        images: list[_images.AnyImage] = []
+        images: list[AnyImage] = []
         plain = [_json_message(message, images) for message in conversation]
         chat = _core.Chat(_to_json(plain), variables_json, add_generation_prompt, chat_template)
         prompts.append(ParsedPrompt(None, chat, images))

@@ -6,7 +6,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lockstep import _adapters, _arrays, _batch, _chats, _core, outputs, sampling_params
+from lockstep import _core, outputs, sampling_params
+from lockstep._convert import arrays
+from lockstep._convert.chats import prompt_text
+from lockstep._engine import batch
+from lockstep._engine.adapter_cache import Choice
 from lockstep.inputs import ParsedPrompt
 from lockstep.sampling_params import SamplingParams
 
@@ -27,7 +31,7 @@ def _logits_processor(
 
     def process(logits: _core.Tensor, rows: list[_core.LogitsRow]) -> None:
         try:
-            for values, row in zip(_arrays.to_default_kind(logits), rows, strict=True):
+            for values, row in zip(arrays.to_default_kind(logits), rows, strict=True):
                 for function, takes_prompt in chain:
                     history = (row.prompt, row.output) if takes_prompt else (row.output,)
                     if (result := function(*history, values)) is None:
@@ -76,7 +80,7 @@ def generate(
     engine: _core.Engine,
     prompts: Sequence[ParsedPrompt],
     params: Params,
-    adapters: Sequence[_adapters.Choice],
+    adapters: Sequence[Choice],
     use_tqdm: UseTqdm,
     return_errors: bool,
 ) -> list[outputs.RequestOutput]:
@@ -88,12 +92,12 @@ def generate(
     errors: list[Exception] = []
     requests, texts = [], []
     for prompt, own, adapter in zip(prompts, each, adapters, strict=True):
-        texts.append(_chats.prompt_text(engine, prompt, adapter.name))
+        texts.append(prompt_text(engine, prompt, adapter.name))
         converted = sampling_params.to_core(own, max_model_len)
         functions = own.logits_processors
         processor = _logits_processor(functions, errors) if functions else None
         requests.append(
-            _batch.make_request(
+            batch.make_request(
                 prompt.content,
                 converted,
                 prompt.images,
@@ -105,7 +109,7 @@ def generate(
 
     with _progress_bar(use_tqdm, len(requests)) as bar:
         try:
-            results = _batch.run(
+            results = batch.run(
                 engine, requests, lambda _: bar is None or bar.update(), return_errors
             )
         except _core.Error as error:
@@ -116,7 +120,7 @@ def generate(
     text_of = _token_texts(engine)
     return [
         outputs.failed(text, result.cause)
-        if isinstance(result, _batch.Failure)
+        if isinstance(result, batch.Failure)
         else outputs.from_core(result, text, own, text_of)
         for result, text, own in zip(results, texts, each, strict=True)
     ]
