@@ -4,18 +4,18 @@ Neighbouring requests have different adapters, and none runs without. The job wi
 without take turns. It needs peft and transformers in this Python.
 """
 
-import argparse
 import tempfile
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import peft
 import transformers
-from comparison.batch_job import rows_of, run_job
-from comparison.models import checkpoint
-from comparison.programs import BENCH
-from comparison.workloads import JOBS
+from harness.batch_job import Row, rows_of, run_job
+from harness.models import checkpoint
+from harness.programs import BENCH
+from harness.report import report
+from harness.rounds import medians, program_parser
+from harness.workloads import JOBS
 
 NAMES = ["a", "b", "c", "d"]
 
@@ -30,23 +30,24 @@ def save_adapters(model_folder: Path, folder: Path) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lockstep", type=Path, default=BENCH.parent / "build/bin/lockstep")
+    parser = program_parser(__doc__)
     parser.add_argument("--shape", type=Path, default=BENCH / "shapes/smollm2-135m")
-    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
     model = checkpoint(args.shape)
     rows = rows_of(JOBS["rollout"])
     adapted_rows = [row | {"lora": NAMES[i % len(NAMES)]} for i, row in enumerate(rows)]
-    plain, adapted = [], []
+
+    def run_seconds(rows: list[Row], *flags: str) -> float:
+        return float(run_job(args.lockstep, rows, ["-m", model, *flags]).stats["run_seconds"])
+
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-m", model, *save_adapters(model, Path(folder))]
-        for _ in range(args.rounds):
-            plain.append(run_job(args.lockstep, rows, ["-m", model]).stats["run_seconds"])
-            adapted.append(run_job(args.lockstep, adapted_rows, flags).stats["run_seconds"])
-            print(f"{plain[-1]:.2f} s without adapters, {adapted[-1]:.2f} s with them")
-    print(f"the median job takes {median(adapted) / median(plain):.2f} times as long with adapters")
+        flags = save_adapters(model, Path(folder))
+        times = medians(
+            lambda: {"plain": run_seconds(rows), "adapted": run_seconds(adapted_rows, *flags)},
+            args.rounds,
+        )
+    report({"Time with adapters over without": times["adapted"] / times["plain"]})
 
 
 if __name__ == "__main__":

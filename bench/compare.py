@@ -4,13 +4,12 @@ All take turns on each workload, with the same CPUs and a random model of the sa
 is the median of the rounds. llama.cpp gets its best setting for each workload, and does no
 sampling. The other peers run the rollout and group jobs in BF16, sampling as Lockstep does.
 
-It needs the peers from bench/install_peers, and gguf, torch and transformers in this Python.
+It needs the peers from bench/install_peers, and gguf, matplotlib, torch and transformers in this
+Python.
 """
 
 import argparse
 import os
-import platform
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,13 +18,15 @@ from pathlib import Path
 
 from comparison import chart, results, tables
 from comparison.contender import VARIANTS, Contender, Match, Measurement
-from comparison.llama_cpp import FEATURES, LlamaCpp
-from comparison.models import CACHE
+from comparison.llama_cpp import LlamaCpp
 from comparison.ours import LAYOUTS, Lockstep
-from comparison.programs import BENCH
 from comparison.python_peers import PYTHON_PEERS
 from comparison.results import Result, Side
-from comparison.workloads import START, WORKLOADS
+from harness.models import CACHE
+from harness.programs import BENCH
+from harness.report import describe_machine
+from harness.rounds import program_parser
+from harness.workloads import START, WORKLOADS
 
 PEERS = [LlamaCpp.name, *PYTHON_PEERS]
 DEFAULT_SHAPES = [BENCH / "shapes/smollm2-135m", BENCH / "shapes/qwen2.5-0.5b"]
@@ -37,14 +38,6 @@ VARIANT_WORKLOADS = {
 
 # By workload, those who take turns on it. Lockstep in one process is the first.
 Schedule = dict[str, list[Contender]]
-
-
-def describe_machine(threads: int) -> str:
-    """A virtual machine often hides the CPU's generation, so the instructions are named too."""
-    cpu = Path("/proc/cpuinfo").read_text()
-    model = re.search(r"model name\s*: (.*)", cpu)
-    features = ", ".join(name.upper() for name in FEATURES if name in cpu.split()) or "no AVX2"
-    return f"{model[1] if model else platform.machine()} ({features}), {threads} threads"
 
 
 def make_schedule(args: argparse.Namespace, match: Match, workers: ExitStack) -> Schedule:
@@ -69,7 +62,7 @@ def make_schedule(args: argparse.Namespace, match: Match, workers: ExitStack) ->
 def pair_up(match: Match, workload: str, runs: dict[str, list[Measurement]]) -> Iterator[Result]:
     ours, *others = (Side.of(name, measurements) for name, measurements in runs.items())
     layout_names = [layout.name for layout in LAYOUTS.values()]
-    machine = describe_machine(match.threads)
+    machine = describe_machine()
     for other in others:
         first, baseline = (other, ours) if other.name in layout_names else (ours, other)
         yield Result(match.shape.name, match.variant, workload, first, baseline, machine)
@@ -106,10 +99,9 @@ def shape_folder(name: str) -> Path:
     raise argparse.ArgumentTypeError(f"{name} is neither in bench/shapes nor has a config.json")
 
 
-def argument_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__)
+def make_parser() -> argparse.ArgumentParser:
+    parser = program_parser(__doc__)
     add = parser.add_argument
-    add("--lockstep", type=Path, default=BENCH.parent / "build/bin/lockstep")
     add("--peers-folder", type=Path, default=CACHE / "peers", help="see bench/install_peers")
     add("--shapes", nargs="+", type=shape_folder, default=DEFAULT_SHAPES, help="names or folders")
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
@@ -123,7 +115,6 @@ def argument_parser() -> argparse.ArgumentParser:
     )
     add("--layouts", nargs="*", choices=LAYOUTS, default=list(LAYOUTS), help="on the rollout job")
     add("--threads", type=int, default=2, help="in all, shared among the ranks")
-    add("--rounds", type=int, default=3, help="a claim needs at least 3")
     add("--results", type=Path, help="a JSON file; a result replaces its like, and others stay")
     add("--chart", type=Path, nargs="?", const=BENCH.parent / "docs/speed.svg", help="an SVG file")
     only = parser.add_mutually_exclusive_group()
@@ -133,7 +124,7 @@ def argument_parser() -> argparse.ArgumentParser:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argument_parser()
+    parser = make_parser()
     args = parser.parse_args()
     cpus = len(os.sched_getaffinity(0))
     if args.redraw:
@@ -141,8 +132,6 @@ def parse_arguments() -> argparse.Namespace:
             parser.error("--redraw needs an existing --results file")
     elif not args.lockstep.exists():
         parser.error(f"{args.lockstep} is missing: build it, or pass --lockstep")
-    elif args.rounds < 1:
-        parser.error("--rounds must be at least 1")
     elif not 1 <= args.threads <= cpus:
         parser.error(f"--threads must be from 1 to the {cpus} CPUs that this process may use")
     elif any(args.threads % (LAYOUTS[name].tp * LAYOUTS[name].dp) for name in args.layouts):
@@ -163,7 +152,7 @@ def main() -> None:
         sys.exit("none of these peers and layouts runs these workloads at these precisions")
     print(tables.markdown(known))
     if args.chart:
-        args.chart.write_text(chart.svg(known))
+        chart.draw(known, args.chart)
 
 
 if __name__ == "__main__":

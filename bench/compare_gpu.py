@@ -4,7 +4,6 @@ Each figure is printed beside its target, and the exit status is 1 unless all ar
 and sleep need the package: PYTHONPATH=build/python.
 """
 
-import argparse
 import json
 import sys
 import traceback
@@ -19,8 +18,9 @@ from baseline.model import ON_GPU, SHAPES, Model, Shape, set_up_torch
 from baseline.timing import TimedJob, measure_ceilings
 from comparison import gpu_targets
 from comparison.gpu_targets import Figure
-from comparison.programs import BENCH, output_of
-from comparison.workloads import GPU_JOBS, Job
+from harness.programs import BENCH, output_of
+from harness.rounds import argument_parser
+from harness.workloads import GPU_JOBS, Job
 
 ONE_STREAM = "decode1"
 TORCH_PLUGIN = "torch:cuda"
@@ -132,10 +132,9 @@ def or_failure(name: str, figures: Iterator[Figure]) -> Iterator[Figure]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("shapes", nargs="*", type=Path, help="folders with a Qwen's config.json")
     parser.add_argument("--program", type=Path, default=BENCH.parent / "build/bin/lockstep")
-    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--rehearse",
         action="store_true",

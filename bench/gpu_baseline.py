@@ -15,7 +15,7 @@ import triton
 from baseline.checks import TINY_SHAPES, check_model, check_sampler
 from baseline.model import ON_GPU, SHAPES, Model, Shape, set_up_torch
 from baseline.timing import TimedJob, measure_ceilings
-from comparison.workloads import GPU_JOBS, TOP_P
+from harness.workloads import GPU_JOBS, TOP_P
 
 
 def median_rate(job: TimedJob, repeats: int) -> float:

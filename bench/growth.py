@@ -3,19 +3,16 @@
 Each figure is the median of the rounds. It prints a Markdown table.
 """
 
-import argparse
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-from comparison.batch_job import rows_of, run_job
-from comparison.data_sets import FORMATS, peak_megabytes
-from comparison.programs import BENCH
-from comparison.workloads import Job
-
-Figures = dict[str, float]
+from harness.batch_job import rows_of, run_job
+from harness.data_sets import FORMATS, peak_megabytes
+from harness.programs import BENCH
+from harness.report import report
+from harness.rounds import Figures, medians, program_parser
+from harness.workloads import Job
 
 SMOLLM2 = ["-m", BENCH / "shapes/smollm2-135m", "--load-format", "dummy"]
 QWEN = ["-m", BENCH / "shapes/qwen2.5-0.5b", "--load-format", "dummy"]
@@ -55,8 +52,8 @@ def long_prompt(program: Path) -> Figures:
 def scheduling(program: Path) -> Figures:
     """The default model has a tokenizer, so text is made too. One step takes all the prompts."""
     flags = ["--max-num-seqs", 1024, "--max-num-batched-tokens", 4096]
-    report = run_job(program, rows_of(Job(1024, 4, 1, 12)), flags, traces=True)
-    outside = 1 - report.share_of_decoding()
+    job = run_job(program, rows_of(Job(1024, 4, 1, 12)), flags, traces=True)
+    outside = 1 - job.share_of_decoding()
     return {"% of a step of 1,024 requests that is outside the ops": 100 * outside}
 
 
@@ -76,20 +73,17 @@ CHECKS: dict[str, Callable[[Path], Figures]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lockstep", type=Path, default=BENCH.parent / "build/bin/lockstep")
+    parser = program_parser(__doc__)
     parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
-    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    runs = defaultdict(list)
-    for _ in range(args.rounds):
+    def one_round() -> Figures:
+        figures: Figures = {}
         for check in args.checks:
-            for name, figure in CHECKS[check](args.lockstep).items():
-                runs[name].append(figure)
-    print("| Figure | Measured |\n| --- | --: |")
-    for name, figures in runs.items():
-        print(f"| {name} | {median(figures):.2f} |")
+            figures |= CHECKS[check](args.lockstep)
+        return figures
+
+    report(medians(one_round, args.rounds))
 
 
 if __name__ == "__main__":

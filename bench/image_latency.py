@@ -4,22 +4,22 @@ Both have the model loaded, by default in BF16, and take turns on new images, so
 helps. It needs the lockstep package, torch, transformers and pillow in this Python.
 """
 
-import argparse
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from harness.report import report
+from harness.rounds import Figures, argument_parser, medians, seconds
 from PIL import Image
 
 from lockstep import LLM, SamplingParams
 
 FirstToken = Callable[[Path], object]
+OURS, THEIRS = "Lockstep, s", f"transformers {transformers.__version__}, s"
 
 
 def chat_about(image: Path) -> list[Any]:
@@ -43,14 +43,8 @@ def load_transformers(name: str, threads: int, dtype: torch.dtype) -> FirstToken
     return first_token
 
 
-def seconds_of(first_token: FirstToken, image: Path) -> float:
-    start = time.perf_counter()
-    first_token(image)
-    return time.perf_counter() - start
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--width", type=int, default=640)
     parser.add_argument("--height", type=int, default=480)
@@ -61,31 +55,27 @@ def main() -> None:
         help="float32 is transformers' faster one on a CPU without BF16 instructions",
     )
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3, help="after one to warm up")
     args = parser.parse_args()
 
     peer = load_transformers(args.model, args.threads, getattr(torch, args.peer_dtype))
     params = SamplingParams(max_tokens=1, temperature=0)
-    ours, theirs = [], []
+    random = np.random.default_rng(0)
     with (
         tempfile.TemporaryDirectory() as folder,
         LLM(args.model, threads=args.threads, allowed_local_media_path=folder) as llm,
     ):
 
-        def first_token(image: Path) -> object:
-            return llm.chat(chat_about(image), params, use_tqdm=False)
-
-        path = Path(folder) / "noise.png"
-        shape = args.height, args.width, 3
-        for seed in range(args.rounds + 1):
-            pixels = np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
+        def one_round() -> Figures:
+            path = Path(folder) / "noise.png"
+            pixels = random.integers(256, size=(args.height, args.width, 3), dtype=np.uint8)
             Image.fromarray(pixels).save(path)
-            ours.append(seconds_of(first_token, path))
-            theirs.append(seconds_of(peer, path))
-            print(f"{ours[-1]:.2f} s and {theirs[-1]:.2f} s", flush=True)
-    our_time, their_time = median(ours[1:]), median(theirs[1:])
-    print(f"Lockstep {our_time:.2f} s, transformers {transformers.__version__} {their_time:.2f} s")
-    print(f"Lockstep is {their_time / our_time:.2f} times as fast")
+            return {
+                OURS: seconds(lambda: llm.chat(chat_about(path), params, use_tqdm=False)),
+                THEIRS: seconds(lambda: peer(path)),
+            }
+
+        times = medians(one_round, args.rounds, warm_up=True)
+    report(times | {"Speed over transformers'": times[THEIRS] / times[OURS]})
 
 
 if __name__ == "__main__":

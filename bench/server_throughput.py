@@ -1,9 +1,9 @@
 """Compares 200 concurrent clients of `lockstep serve` with the same requests in a batch file.
 
-They take turns, and their bits must be equal. The clients share the server's CPUs.
+They take turns, and their bits must be equal. The clients share the server's CPUs. Other flags
+go to the engine.
 """
 
-import argparse
 import asyncio
 import json
 import random
@@ -12,16 +12,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-from comparison.batch_job import Row, rows_of
-from comparison.programs import BENCH, output_of
-from comparison.workloads import Job
+from harness.batch_job import Row, rows_of
+from harness.programs import output_of
+from harness.report import report
+from harness.rounds import Figures, medians, program_parser
+from harness.workloads import Job
 
 Bits = list[tuple[list[int], list[float]]]
 
@@ -31,9 +31,9 @@ def time_batch(program: Path, flags: list[str], rows: list[Row]) -> tuple[float,
         source, stats = Path(folder) / "rows.jsonl", Path(folder) / "stats"
         source.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
         output = output_of([program, "generate", "-i", source, "--stats", stats, *flags])
-        seconds = json.loads(stats.read_text())["run_seconds"]
+        run_seconds = json.loads(stats.read_text())["run_seconds"]
     samples = [json.loads(line)["outputs"][0] for line in output.split("\n")[:-1]]
-    return seconds, [(sample["token_ids"], sample["token_logprobs"]) for sample in samples]
+    return run_seconds, [(sample["token_ids"], sample["token_logprobs"]) for sample in samples]
 
 
 @contextmanager
@@ -77,28 +77,26 @@ async def time_clients(port: int, rows: list[Row], stream: bool) -> tuple[float,
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the engine.")
-    parser.add_argument("--lockstep", type=Path, default=BENCH.parent / "build/bin/lockstep")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser = program_parser(__doc__)
     args, flags = parser.parse_known_args()
 
     job = Job(prompts=200, prompt_tokens=32, samples=1, new_tokens=64)
     rows = [row | {"seed": random.getrandbits(63)} for row in rows_of(job, logprobs=0)]
-    times = defaultdict(list)
-    for _ in range(args.rounds):
-        seconds, expected = time_batch(args.lockstep, flags, rows)
-        times["Batch file"].append(seconds)
+
+    def one_round() -> Figures:
+        times = {}
+        times["A batch file"], expected = time_batch(args.lockstep, flags, rows)
         for name, stream in (("Whole replies", False), ("Streams", True)):
             with serving(args.lockstep, flags) as port:
-                seconds, found = asyncio.run(time_clients(port, rows, stream))
+                times[name], found = asyncio.run(time_clients(port, rows, stream))
             if found != expected:
                 sys.exit(f"{name}: the bits differ from the batch file's")
-            times[name].append(seconds)
+        return times
 
-    print("| Work | Tokens/s | Ratio |\n| --- | --: | --: |")
-    for name, runs in times.items():
-        rate = job.streams * job.new_tokens / median(runs)
-        print(f"| {name} | {rate:.0f} | {median(times['Batch file']) / median(runs):.2f} |")
+    times = medians(one_round, args.rounds)
+    batch = times.pop("A batch file")
+    ratios = {f"{name} over a batch file": batch / taken for name, taken in times.items()}
+    report({"A batch file, tokens/s": job.streams * job.new_tokens / batch} | ratios)
 
 
 if __name__ == "__main__":

@@ -3,70 +3,60 @@
 It runs the tests' text_driver, so its times include a pipe and JSON, and overstate ours.
 """
 
-import argparse
 import json
 import subprocess
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from harness.programs import BENCH, process_kilobytes
+from harness.report import report
+from harness.rounds import Figures, argument_parser, medians, seconds
 from tokenizers import Tokenizer
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = BENCH.parent
 
 
-def best_seconds(action: Callable[[], object]) -> float:
-    times = []
-    for _ in range(5):
-        start = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
-def megabytes(pid: int, field: str) -> float:
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
-
-
-def measure(driver: subprocess.Popen[bytes], folder: Path, text: str) -> None:
+def measure(driver: subprocess.Popen[bytes], folder: Path, text: str, rounds: int) -> Figures:
     def ask(**request: object) -> Any:
         assert driver.stdin and driver.stdout
         driver.stdin.write(json.dumps(request).encode() + b"\n")
         driver.stdin.flush()
         return json.loads(driver.stdout.readline())["result"]
 
-    def compare(task: str, ours: Callable[[], object], theirs: Callable[[], object]) -> None:
-        our_time, their_time = best_seconds(ours), best_seconds(theirs)
-        print(f"{task}: {our_time * 1000:.0f} ms, {their_time / our_time:.1f}x as fast")
+    def compare(task: str, ours: Callable[[], object], theirs: Callable[[], object]) -> Figures:
+        times = medians(lambda: {"ours": seconds(ours), "theirs": seconds(theirs)}, rounds)
+        ratio = times["theirs"] / times["ours"]
+        return {f"{task}, ms": times["ours"] * 1e3, f"{task}, speed over the peer's": ratio}
+
+    def load() -> None:
+        ask(command="load", folder=str(folder))
 
     ask(command="load", folder=str(ROOT))  # No tokenizer is there: this waits for the start.
-    before = megabytes(driver.pid, "VmRSS")
-    ask(command="load", folder=str(folder))
-    kept, peak = (megabytes(driver.pid, field) - before for field in ("VmRSS", "VmHWM"))
-    print(f"memory: {kept:.1f} MB kept, {peak:.1f} MB while loading")
-
+    before = process_kilobytes(driver.pid, "VmRSS")
+    load()
+    figures = {
+        name: (process_kilobytes(driver.pid, field) - before) / 1024
+        for name, field in (("MB kept", "VmRSS"), ("MB while loading", "VmHWM"))
+    }
     file = str(folder / "tokenizer.json")
     reference = Tokenizer.from_file(file)
-    compare(
-        "load", lambda: ask(command="load", folder=str(folder)), lambda: Tokenizer.from_file(file)
-    )
-    compare(
-        f"encode {len(text.encode()) / 1e6:.2f} MB",
+    figures |= compare("Loading", load, lambda: Tokenizer.from_file(file))
+    return figures | compare(
+        f"Encoding {len(text.encode()) / 1e6:.2f} MB",
         lambda: ask(command="encode", text=text, add_special=True),
         lambda: reference.encode(text).ids,
     )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__, rounds=5)
     parser.add_argument("folder", type=Path, help="a folder with a tokenizer.json")
     parser.add_argument("--driver", type=Path, default=ROOT / "build/bin/text_driver")
     args = parser.parse_args()
     text = (ROOT / "LICENSE").read_text() * 50
     with subprocess.Popen([args.driver], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
-        measure(driver, args.folder, text)
+        report(measure(driver, args.folder, text, args.rounds))
 
 
 if __name__ == "__main__":

@@ -8,12 +8,11 @@ import argparse
 import ctypes
 import json
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 
 import torch
+from harness.rounds import Figures, argument_parser, medians, seconds
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from lockstep import LLM, SamplingParams
@@ -35,9 +34,7 @@ def random_tensors(model: str) -> Tensors:
 
 
 def milliseconds(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return (time.perf_counter() - start) * 1e3
+    return seconds(action) * 1e3
 
 
 def roll_out(llm: LLM, prompts: int, length: int) -> None:
@@ -45,14 +42,14 @@ def roll_out(llm: LLM, prompts: int, length: int) -> None:
     llm.generate(ids, SamplingParams(max_tokens=2, ignore_eos=True), use_tqdm=False)
 
 
-def measure_speed(llm: LLM, tensors: Tensors, args: argparse.Namespace) -> dict[str, float]:
+def measure_speed(llm: LLM, tensors: Tensors, args: argparse.Namespace) -> Figures:
     copies = [torch.zeros_like(tensor) for tensor in tensors.values()]
 
     def copy_all() -> None:
         for copy, tensor in zip(copies, tensors.values(), strict=True):
             ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
 
-    def one_round() -> dict[str, float]:
+    def one_round() -> Figures:
         times = {
             "memcpy_ms": milliseconds(copy_all),
             "update_ms": milliseconds(lambda: llm.update_weights(tensors)),
@@ -62,8 +59,7 @@ def measure_speed(llm: LLM, tensors: Tensors, args: argparse.Namespace) -> dict[
         llm.sleep(level=1)
         return times | {"wake_ms": milliseconds(llm.wake_up)}
 
-    rounds = [one_round() for _ in range(args.rounds + 1)][1:]
-    result = {name: median(times[name] for times in rounds) for name in rounds[0]}
+    result = medians(one_round, args.rounds, warm_up=True)
     for name in ("update", "streamed"):
         result[f"{name}_over_memcpy"] = result[f"{name}_ms"] / result["memcpy_ms"]
     return result
@@ -84,7 +80,7 @@ def resident_mib() -> float:
     return kib / 1024
 
 
-def measure_memory(llm: LLM, tensors: Tensors, args: argparse.Namespace) -> dict[str, float]:
+def measure_memory(llm: LLM, tensors: Tensors, args: argparse.Namespace) -> Figures:
     # Scratch memory is returned too, so all that it can be counts against the share.
     held = sum(
         rank["weight_bytes"] + rank["scratch_bytes"] + args.kv_tokens * rank["kv_bytes_per_token"]
@@ -110,13 +106,10 @@ MEASURES = {"speed": measure_speed, "memory": measure_memory}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argument_parser(__doc__, rounds=7)
     parser.add_argument("measure", choices=MEASURES)
     parser.add_argument("model", help="a folder or hub name; only its config.json is read")
     parser.add_argument("--tp", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=7, help="of speed, after one to warm up")
     parser.add_argument("--cycles", type=int, default=100)
     parser.add_argument("--kv-tokens", type=int, default=2048, help="filled before the first sleep")
     args = parser.parse_args()

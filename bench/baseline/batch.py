@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 import triton
-from comparison.workloads import TEMPERATURE, Job
+from harness.workloads import TEMPERATURE, Job
 from torch import Tensor
 
 from baseline.kernels import (

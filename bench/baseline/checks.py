@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from comparison.workloads import TEMPERATURE, TOP_P, Job
+from harness.workloads import TEMPERATURE, TOP_P, Job
 
 from baseline.batch import Batch, sample
 from baseline.model import DTYPE, EPSILON, ON_GPU, ROPE_THETA, Model, Shape

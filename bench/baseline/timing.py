@@ -1,24 +1,14 @@
 """Times the baseline, and the device's limits as torch reaches them."""
 
-import time
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from comparison.workloads import Job
+from harness.gpu import seconds
+from harness.workloads import Job
 
 from baseline.batch import Batch
-from baseline.model import ON_GPU, Model, random_matrix
-
-
-def seconds(action: Callable[[], object]) -> float:
-    """Until the device has finished too."""
-    wait = torch.cuda.synchronize if ON_GPU else torch.cpu.synchronize
-    wait()
-    start = time.perf_counter()
-    action()
-    wait()
-    return time.perf_counter() - start
+from baseline.model import Model, random_matrix
 
 
 class TimedJob:

@@ -1,1 +1,1 @@
-"""The parts of bench/compare.py."""
+"""The contenders of bench/compare.py and bench/compare_gpu.py, and their results."""

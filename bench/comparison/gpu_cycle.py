@@ -1,13 +1,12 @@
 """Measures an update from a trainer's tensors on the GPU, and the memory that sleep frees there."""
 
-import gc
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 
 import torch
 from baseline.model import ON_GPU, Model
-from baseline.timing import seconds
+from harness.gpu import seconds, used_bytes
+from harness.rounds import medians
 
 from comparison import gpu_targets
 from comparison.gpu_targets import Figure
@@ -16,32 +15,29 @@ from lockstep import LLM, SamplingParams
 GIB = 2**30
 
 
-def free_bytes() -> int:
-    """As the driver counts them, so that nothing that the engine took is overlooked."""
-    gc.collect()  # Or the baseline's garbage could pass for memory that sleep has freed.
-    torch.cuda.empty_cache()
-    return int(torch.cuda.mem_get_info()[0])
-
-
 def measure_update(llm: LLM, model: Model, label: str, rounds: int) -> Figure:
     tensors = model.named_tensors()
     # One piece, since a copy of each tensor would be bound by its launches and flatter the update.
     source = model.norm.new_empty(sum(tensor.numel() for tensor in tensors.values()))
     target = torch.empty_like(source)
-    times = [
-        (seconds(lambda: llm.update_weights(tensors)), seconds(lambda: target.copy_(source)))
-        for _ in range(rounds + 1)
-    ]
-    update, copy = (median(side) for side in zip(*times[1:], strict=True))
+    times = medians(
+        lambda: {
+            "update": seconds(lambda: llm.update_weights(tensors)),
+            "copy": seconds(lambda: target.copy_(source)),
+        },
+        rounds,
+        warm_up=True,
+    )
+    update, copy = times["update"], times["copy"]
     detail = f"{update * 1e3:.1f} ms against {copy * 1e3:.1f}"
     name = f"{label} update, in copies' time"
     return Figure(name, update / copy, gpu_targets.UPDATE_IN_COPIES, detail, is_upper_bound=True)
 
 
-def measure_sleep(llm: LLM, label: str, free_before: int) -> Figure:
-    awake = free_bytes()
+def measure_sleep(llm: LLM, label: str, used_before: int) -> Figure:
+    awake = used_bytes()
     llm.sleep(level=2)
-    taken, freed = free_before - awake, free_bytes() - awake
+    taken, freed = awake - used_before, awake - used_bytes()
     detail = f"{freed / GIB:.2f} GiB of {taken / GIB:.2f}"
     return Figure(
         f"{label} share freed by sleep", freed / taken, gpu_targets.FREED_BY_SLEEP, detail
@@ -49,7 +45,7 @@ def measure_sleep(llm: LLM, label: str, free_before: int) -> Figure:
 
 
 def measure_cycle(shape: Path, model: Model, platform: str, rounds: int) -> Iterator[Figure]:
-    free_before = free_bytes() if ON_GPU else 0
+    used_before = used_bytes() if ON_GPU else 0
     # The rest is for the two buffers of the copy.
     options = {"load_format": "dummy", "max_model_len": 1024, "gpu_memory_utilization": 0.4}
     with LLM(shape, platform=platform, **options) as llm:
@@ -57,4 +53,4 @@ def measure_cycle(shape: Path, model: Model, platform: str, rounds: int) -> Iter
         prompts = [[first] * 128 for first in range(64)]
         llm.generate(prompts, SamplingParams(max_tokens=4, ignore_eos=True), use_tqdm=False)
         if ON_GPU:
-            yield measure_sleep(llm, shape.name, free_before)
+            yield measure_sleep(llm, shape.name, used_before)

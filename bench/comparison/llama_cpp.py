@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from comparison.contender import Match, Measurement
-from comparison.models import gguf_model
-from comparison.programs import installed, output_of, seconds_until
-from comparison.workloads import JOBS, START, START_PROMPT_TOKENS, Job
+from harness.models import gguf_model
+from harness.programs import installed, output_of, seconds_until
+from harness.report import FEATURES
+from harness.workloads import JOBS, START, START_PROMPT_TOKENS, Job
 
-FEATURES = ["avx2", "avx512f", "avx512_bf16", "avx512_vnni"]
+from comparison.contender import Match, Measurement
+
 SETTINGS = ["-fa on", "-fa off"]
 UNIFIED_CACHE = "-fa on -kvu"  # Samples read one copy of their prompt's KV.
 PILOT_STEPS = 4

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import openvino
 import openvino_genai as genai
+from harness.workloads import TEMPERATURE, TOP_P, Job
 
 from comparison.worker import Prompts, serve
-from comparison.workloads import TEMPERATURE, TOP_P, Job
 
 
 def precisions(dtype: str) -> tuple[str, str]:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.models import checkpoint
+from harness.programs import busy_neighbour, output_of, seconds_until
+from harness.workloads import START, START_PROMPT_TOKENS
+
 from comparison.contender import Match, Measurement
-from comparison.models import checkpoint
-from comparison.programs import busy_neighbour, output_of, seconds_until
-from comparison.workloads import START, START_PROMPT_TOKENS
 
 LOCKSTEP = "Lockstep"
 

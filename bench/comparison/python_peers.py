@@ -8,10 +8,11 @@ from pathlib import Path
 from subprocess import Popen
 from typing import Any
 
+from harness.models import OFFLINE, checkpoint, openvino_model, read_config
+from harness.programs import installed, read_until, running
+from harness.random_gguf import is_deepseek
+
 from comparison.contender import Match, Measurement
-from comparison.models import OFFLINE, checkpoint, openvino_model, read_config
-from comparison.programs import installed, read_until, running
-from comparison.random_gguf import is_deepseek
 from comparison.worker import REPLY
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
+from harness import report
+from harness.workloads import START, WORKLOADS
+
 from comparison.contender import VARIANTS
 from comparison.ours import LOCKSTEP
 from comparison.results import Result
-from comparison.targets import verdict
-from comparison.workloads import START, WORKLOADS
 
 Columns = dict[str, Callable[[Result], object]]
 
@@ -21,9 +22,8 @@ RATIO: Columns = {
 
 
 def table(caption: str, columns: Columns, results: list[Result]) -> str:
-    rows = [list(columns), ["---"] * len(columns)]
-    rows += [[str(cell(result)) for cell in columns.values()] for result in results]
-    return "\n".join([caption, "", *(f"| {' | '.join(row)} |" for row in rows)])
+    rows = [[cell(result) for cell in columns.values()] for result in results]
+    return f"{caption}\n\n{report.table(list(columns), rows)}"
 
 
 def peer_table(peer: str, results: list[Result]) -> str:
@@ -34,7 +34,6 @@ def peer_table(peer: str, results: list[Result]) -> str:
         LOCKSTEP: lambda result: f"{result.ours.median:.1f}",
         peer: lambda result: f"{result.baseline.median:.1f}",
         **RATIO,
-        "Target": verdict,
         "Its setting": lambda result: f"`{result.baseline.setting}`",
         "Memory": lambda result: f"{result.ours.memory:.2f}",
     }

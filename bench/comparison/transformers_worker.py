@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 import transformers
+from harness.workloads import TEMPERATURE, TOP_P, Job
 
 from comparison.worker import WARM_UP, Prompts, serve, tokens_per_second
-from comparison.workloads import TEMPERATURE, TOP_P, Job
 
 # batched_mm is no candidate: it copies an expert's weights for each token.
 EXPERTS_IMPLEMENTATIONS = ["eager", "grouped_mm"]

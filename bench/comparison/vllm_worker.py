@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 import vllm
+from harness.workloads import TEMPERATURE, TOP_P, Job
 
 from comparison.worker import Prompts, serve
-from comparison.workloads import TEMPERATURE, TOP_P, Job
 
 
 class Vllm:

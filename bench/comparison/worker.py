@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from comparison.workloads import JOBS, Job
+from harness.workloads import JOBS, Job
 
 REPLY = "worker's reply: "  # Libraries print to standard output too.
 WARM_UP = Job(64, 2, 1, 2)

@@ -3,7 +3,6 @@
 import contextlib
 import gzip
 import json
-import re
 import sys
 import tempfile
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from comparison.programs import running
+from harness.programs import process_kilobytes, running
 
 MODEL = {
     "architectures": ["LlamaForCausalLM"],
@@ -70,14 +69,6 @@ def write_input(path: Path, rows: int) -> None:
     path.write_bytes(content)
 
 
-def peak_kilobytes(pid: int | str) -> int:
-    """0 for a process that has ended."""
-    with contextlib.suppress(OSError):
-        if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text()):
-            return int(found[1])
-    return 0
-
-
 def peak_megabytes(program: Path, format_name: str, rows: int) -> float:
     """The job's, and that of the largest of the Python processes that it starts for Parquet."""
     package = str(program.resolve().parents[1] / "python")
@@ -91,9 +82,10 @@ def peak_megabytes(program: Path, format_name: str, rows: int) -> float:
         own = filters = 0
         with running([*command, "--max-tokens", 0, "-i", source, "-o", output], env) as job:
             while job.poll() is None:
-                own = max(own, peak_kilobytes(job.pid))
+                own = max(own, process_kilobytes(job.pid, "VmHWM"))
                 with contextlib.suppress(OSError):
                     children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text()
-                    filters = max([filters, *map(peak_kilobytes, children.split())])
+                    peaks = (process_kilobytes(child, "VmHWM") for child in children.split())
+                    filters = max([filters, *peaks])
                 time.sleep(0.02)
         return (own + filters) * 1024 / 1e6

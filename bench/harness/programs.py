@@ -1,13 +1,14 @@
 """Runs other programs, and stops with their own message if they fail."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,14 @@ def busy_neighbour() -> Iterator[None]:
             yield
         finally:
             process.kill()
+
+
+def process_kilobytes(pid: int | str, field: str) -> int:
+    """A figure of /proc/PID/status, such as VmHWM. It is 0 for a process that has ended."""
+    with suppress(OSError):
+        if found := re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text()):
+            return int(found[1])
+    return 0
 
 
 def installed(program: Path) -> Path:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from comparison.programs import output_of
-from comparison.workloads import TEMPERATURE, TOP_P, Job
+from harness.programs import output_of
+from harness.workloads import TEMPERATURE, TOP_P, Job
 
 Row = dict[str, Any]
 SMALLEST_VOCABULARY = 49152

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from comparison.programs import BENCH, installed, output_of
-from comparison.random_gguf import Config, write_gguf
+from harness.programs import BENCH, installed, output_of
+from harness.random_gguf import Config, write_gguf
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep/bench"
 
@@ -47,7 +47,7 @@ def gguf_model(shape: Path, matrix_type: str) -> Path:
 
 
 def checkpoint(shape: Path) -> Path:
-    command = [sys.executable, "-m", "comparison.random_checkpoint", shape]
+    command = [sys.executable, "-m", "harness.random_checkpoint", shape]
     return cached(shape, "safetensors", lambda path: output_of([*command, path], OFFLINE))
 
 
