@@ -54,9 +54,7 @@ def one_round(contenders: dict[str, list[str]], store: Path) -> Times:
 def print_tables(times: Times) -> None:
     cases = list(itertools.product(COLLECTIVES, SIZES))
     names = ["Lockstep", *PEERS]
-    rows = [
-        [call, size >> 10, *(times[name, call, size] for name in names)] for call, size in cases
-    ]
+    rows = [[op, size >> 10, *(times[name, op, size] for name in names)] for op, size in cases]
     print(table(["Collective", "KiB", *(f"{name}, us" for name in names)], rows), end="\n\n")
     figures = {}
     for peer in PEERS:
