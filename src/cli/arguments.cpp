@@ -11,8 +11,8 @@
 #include "cli/batch/output.h"
 #include "cli/bench/bench_comm.h"
 #include "cli/common/commands.h"
-#include "cli/common/option_names.h"
 #include "cli/common/signals.h"
+#include "fields/enum_names.h"
 #include "fields/request_fields.h"
 #include "lockstep/comm/world.h"
 #include "lockstep/engine.h"
@@ -104,20 +104,16 @@ class Flags {
     return command_.add_flag(names, value, value ? help + " (on)" : help)->group(heading_);
   }
 
-  template <typename Enum, size_t kCount>
-  CLI::Option* add(const std::string& name, Enum& value, const Named<Enum> (&choices)[kCount],
-                   const std::string& help) {
-    std::string all;
-    for (const Named<Enum>& choice : choices) {
-      all.append(all.empty() ? "" : "|").append(choice.first);
-    }
-    const auto parse = [&value, &choices, all](const std::string& text) {
-      const auto* choice = std::ranges::find(choices, text, &Named<Enum>::first);
-      if (choice == std::end(choices)) fail<InvalidArgument>("expected {}, not \"{}\"", all, text);
-      value = choice->second;
+  template <typename Enum>
+    requires std::is_enum_v<Enum>
+  CLI::Option* add(const std::string& name, Enum& value, const std::string& help) {
+    const std::string all = join_names<Enum>("|");
+    const auto parse = [&value, all](const std::string& text) {
+      const std::optional<Enum> choice = find_named<Enum>(text);
+      if (!choice) fail<InvalidArgument>("expected {}, not \"{}\"", all, text);
+      value = *choice;
     };
-    return add_parser(name, fmt::format("{} ({})", help, name_of(value, choices)), parse)
-        ->option_text(all);
+    return add_parser(name, fmt::format("{} ({})", help, name_of(value)), parse)->option_text(all);
   }
 
  private:
@@ -171,7 +167,7 @@ void add_engine_flags(CLI::App& command, EngineOptions& o) {
             "Ranks that share each expert");
   flags.add("--threads", o.threads, "Per rank (the allowed CPUs, shared among the ranks)");
   flags.add("--dtype", o.dtype, "auto is bfloat16")->option_text("auto|bfloat16|float32");
-  flags.add("--quantization", o.quantization, kQuantizations, "Of the matrices, while loading");
+  flags.add("--quantization", o.quantization, "Of the matrices, while loading");
   flags.add("--seed", o.seed, "Rows without a seed derive theirs from this one (random)");
   flags.add("--max-model-len", o.max_model_len, "Prompt and output tokens (the model's limit)");
   flags.add("--max-num-seqs", o.max_num_seqs, "Samples that run at once in a replica");
@@ -182,14 +178,14 @@ void add_engine_flags(CLI::App& command, EngineOptions& o) {
             "The share to take of the free memory (0.9 on a GPU)");
   flags.add("--enable-prefix-caching", o.enable_prefix_caching, "Reuse the KV of shared prefixes");
   flags.add("--enforce-eager", o.enforce_eager, "Launch op by op, not as a graph");
-  flags.add("--load-format", o.load_format, kLoadFormats, "dummy makes up random weights");
-  flags.add("--logprobs-mode", o.logprobs_mode, kLogprobsModes, "Which distribution is reported");
-  flags.add("--generation-config", o.generation_config, kGenerationConfigs,
+  flags.add("--load-format", o.load_format, "dummy makes up random weights");
+  flags.add("--logprobs-mode", o.logprobs_mode, "Which distribution is reported");
+  flags.add("--generation-config", o.generation_config,
             "Use the model's sampling settings for chats, always or never");
   flags.add("--enable-eplb", o.enable_eplb, "Move experts to even out the ranks' load");
   flags.add("--num-redundant-experts", o.num_redundant_experts, "Spare slots for busy experts");
   flags.add("--eplb-interval", o.eplb_interval, "Steps between rebalancings (1000)");
-  flags.add("--speculative-method", o.speculative_method, kSpeculativeMethods, "What makes drafts");
+  flags.add("--speculative-method", o.speculative_method, "What makes drafts");
   flags.add("--num-speculative-tokens", o.num_speculative_tokens,
             "A step's drafts (mtp 1, ngram 3)");
   flags.add("--lora-modules", o.lora_modules, "Adapters to load: PEFT folders or hub names")
@@ -269,7 +265,7 @@ void add_generate(CLI::App& app, Arguments& arguments) {
   flags.add("-i,--input", o.input, "JSON, CSV, Parquet or text; - is standard input")
       ->option_text("FILE")
       ->excludes(prompts);
-  flags.add("--input-format", o.input_format, kInputFormats, "auto goes by the name and first row")
+  flags.add("--input-format", o.input_format, "auto goes by the name and first row")
       ->needs("--input");
   flags.add("--prompt-key", o.defaults.prompt_key, "The column of prompts; all others are data")
       ->option_text("NAME")

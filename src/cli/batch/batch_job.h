@@ -7,9 +7,9 @@
 
 #include "base/os/progress.h"
 #include "cli/batch/input.h"
+#include "cli/batch/job_options.h"
 #include "cli/batch/output.h"
 #include "cli/batch/row.h"
-#include "cli/common/commands.h"
 #include "lockstep/engine.h"
 
 namespace lockstep::cli {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/os/report_file.h"
-#include "cli/common/commands.h"
+#include "cli/batch/job_options.h"
 
 /// Keeps a job from destroying a file. The checks throw InvalidArgument.
 namespace lockstep::cli {

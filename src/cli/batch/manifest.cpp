@@ -11,7 +11,7 @@
 #include "base/os/io.h"
 #include "cli/batch/model_sampling.h"
 #include "cli/batch/prompt_settings.h"
-#include "cli/common/option_names.h"
+#include "fields/enum_names.h"
 #include "fields/request_fields.h"
 
 namespace lockstep::cli {
@@ -107,10 +107,10 @@ Json describe_job(const Input& input, const RowDefaults& defaults, const EngineO
   manifest.set("prompt_key", defaults.prompt_key.empty() ? Json() : Json(defaults.prompt_key));
   manifest.set("keep_prompt", defaults.keep_prompt ? Json(true) : Json());
   manifest.set(kGenerationPrompt, defaults.add_generation_prompt ? Json() : Json(false));
-  manifest.set("quantization", name_of(options.quantization, kQuantizations));
-  manifest.set("load_format", name_of(options.load_format, kLoadFormats));
-  manifest.set("logprobs_mode", name_of(options.logprobs_mode, kLogprobsModes));
-  manifest.set("generation_config", name_of(options.generation_config, kGenerationConfigs));
+  manifest.set("quantization", name_of(options.quantization));
+  manifest.set("load_format", name_of(options.load_format));
+  manifest.set("logprobs_mode", name_of(options.logprobs_mode));
+  manifest.set("generation_config", name_of(options.generation_config));
   manifest.set("platform", options.platform);
   describe_prompt_flags(options, manifest);
   if (options.seed) manifest.set("seed", *options.seed);
@@ -183,10 +183,9 @@ std::vector<fs::path> hashed_files(const Engine& engine, const Json& manifest) {
 void check_same_job(const Json& recorded, const Json& current, const std::string& output_name) {
   std::string changes;
   for (const auto& [key, now] : current.as_object()) {
-    const Json before =
-        key == "generation_config"
-            ? Json(name_of(recorded_generation_config(recorded), kGenerationConfigs))
-            : recorded[key];
+    const Json before = key == "generation_config"
+                            ? Json(name_of(recorded_generation_config(recorded)))
+                            : recorded[key];
     // A pipe has no hash of the whole. The rows that were done are checked one by one instead.
     if (before == now || (key == "input" && before.is_null())) continue;
     if (key == kChatTemplateTime && before.is_null()) continue;  // That job read the clock.

@@ -6,7 +6,7 @@
 
 #include "base/json/json.h"
 #include "cli/batch/input.h"
-#include "cli/common/commands.h"
+#include "cli/batch/job_options.h"
 #include "lockstep/engine.h"
 
 /// A job's manifest is a flat JSON object with all that decides the bytes of its output. Layout and

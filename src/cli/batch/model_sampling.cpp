@@ -1,6 +1,6 @@
 #include "cli/batch/model_sampling.h"
 
-#include "cli/common/option_names.h"
+#include "fields/enum_names.h"
 #include "fields/request_fields.h"
 
 namespace lockstep::cli {
@@ -26,7 +26,7 @@ Json describe_model_sampling(const RowDefaults& defaults, bool is_chat) try {
 }
 
 GenerationConfig recorded_generation_config(const Json& manifest) {
-  for (const auto& [name, scope] : kGenerationConfigs) {
+  for (const auto& [name, scope] : kNames<GenerationConfig>) {
     if (manifest["generation_config"] == Json(name)) return scope;
   }
   return GenerationConfig::kNeutral;  // That of a job which is older than the option.

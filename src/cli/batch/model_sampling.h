@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/json/json.h"
-#include "cli/common/commands.h"
+#include "cli/batch/job_options.h"
 #include "lockstep/engine.h"
 
 /// What a model's generation_config.json does to a job of `generate`.

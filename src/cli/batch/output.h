@@ -9,7 +9,7 @@
 
 #include "base/json/json.h"
 #include "cli/batch/input.h"
-#include "cli/common/commands.h"
+#include "cli/batch/job_options.h"
 
 namespace lockstep::cli {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/json/json.h"
-#include "cli/common/commands.h"
+#include "cli/batch/job_options.h"
 #include "lockstep/engine.h"
 
 /// The options that decide what a job makes of its rows: the chat template and its time, and where

@@ -4,20 +4,11 @@
 
 #include "base/error.h"
 #include "cli/batch/openai_row.h"
+#include "cli/formats/row_keys.h"
 #include "fields/request_fields.h"
 
 namespace lockstep::cli {
 namespace {
-
-constexpr std::string_view kPromptKeys[] = {"prompt", "prompt_token_ids", "messages"};
-constexpr std::string_view kTemplateKeys[] = {"tools", "chat_template_kwargs"};
-constexpr std::string_view kGenerationPromptKey = "add_generation_prompt";
-constexpr std::string_view kRequestKeys[] = {"images", "lora"};
-
-template <typename Keys>
-bool is_among(const Keys& keys, std::string_view key) {
-  return std::ranges::find(keys, key) != std::end(keys);
-}
 
 // In a user's message the images come first, unless the text says where they go.
 Prompt text_prompt(const std::string& text, size_t images, const RowDefaults& defaults) {
@@ -207,14 +198,6 @@ void read_text_row(const InputRow& row, const RowDefaults& defaults, ParsedRow& 
 }
 
 }  // namespace
-
-bool is_prompt_key(std::string_view key) { return is_among(kPromptKeys, key); }
-
-bool is_request_key(std::string_view key) {
-  SamplingParams unused;
-  return is_prompt_key(key) || is_among(kTemplateKeys, key) || is_among(kRequestKeys, key) ||
-         key == kGenerationPromptKey || set_sampling_field(unused, key, nullptr);
-}
 
 ParsedRow parse_row(const InputRow& row, const RowDefaults& defaults,
                     const server::Catalog& catalog) {

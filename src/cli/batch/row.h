@@ -6,7 +6,7 @@
 
 #include "base/json/json.h"
 #include "cli/batch/input.h"
-#include "cli/common/commands.h"
+#include "cli/batch/job_options.h"
 #include "lockstep/request.h"
 #include "protocol/requests/job.h"
 
@@ -25,10 +25,6 @@ struct ParsedRow {
   Request request;
   std::optional<std::string> error;
 };
-
-bool is_prompt_key(std::string_view key);
-/// Whether a row's request reads this key, which the prompt's keys are among.
-bool is_request_key(std::string_view key);
 
 /// Checks a row's syntax and types. Ranges are for the engine to check.
 ParsedRow parse_row(const InputRow& row, const RowDefaults& defaults,

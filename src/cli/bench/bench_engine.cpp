@@ -12,9 +12,9 @@
 #include "cli/bench/op_table.h"
 #include "cli/bench/rates.h"
 #include "cli/common/commands.h"
-#include "cli/common/option_names.h"
 #include "cli/common/resident_memory.h"
 #include "cli/common/stopwatch.h"
+#include "fields/enum_names.h"
 #include "lockstep/engine.h"
 
 namespace lockstep::cli {
@@ -136,7 +136,7 @@ Json report_json(const Engine& engine, const EngineOptions& options, double load
       {"model", options.model},
       {"platform", options.platform},
       {"dtype", plan.dtype},
-      {"quantization", name_of(options.quantization, kQuantizations)},
+      {"quantization", name_of(options.quantization)},
       {"kernel_set", plan.kernel_set},
       {"tensor_parallel_size", options.tensor_parallel_size},
       {"data_parallel_size", options.data_parallel_size},

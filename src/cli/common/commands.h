@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "cli/batch/input.h"
 #include "lockstep/options.h"
 #include "lockstep/request.h"
 #include "server/server.h"
@@ -18,41 +17,6 @@ inline constexpr int kExitDone = 0;
 inline constexpr int kExitRowsFailed = 1;
 inline constexpr int kExitBadInput = 2;
 inline constexpr int kExitFailed = 3;
-
-/// What a row gets unless it says otherwise.
-struct RowDefaults {
-  /// For a chat or another prompt. Throws InvalidArgument.
-  SamplingParams params_for(bool is_chat) const {
-    return with_model_params ? with_model_params(is_chat) : params;
-  }
-
-  SamplingParams params{.max_tokens = 256};
-  std::set<std::string> given_params;  ///< Those that flags have set.
-  /// Adds the model's own settings to `params`, once there is a model.
-  std::function<SamplingParams(bool is_chat)> with_model_params;
-  bool chat = false;  ///< A text prompt is a user's message.
-  std::string lora;
-  std::vector<std::string> images;  ///< For the prompts of the command line.
-  std::string prompt_key;           ///< If there is one, all other keys are data.
-  bool keep_prompt = false;
-  bool add_generation_prompt = true;
-  bool rows_set_generation_prompt = true;  ///< Not in a job that was begun while that key was data.
-};
-
-struct GenerateOptions {
-  std::vector<std::string> prompts;
-  std::optional<std::string> input;
-  InputFormat input_format = InputFormat::kAuto;
-  std::optional<std::string> output;
-  bool resume = false;
-  bool overwrite = false;
-  bool names_platform = false;           ///< If not, a resumed job keeps its own.
-  bool names_generation_config = false;  ///< Likewise.
-  std::optional<std::string> stats;
-  RowDefaults defaults;
-};
-
-int generate(const GenerateOptions& options, EngineOptions engine_options);
 
 int serve(server::ServerOptions options, const EngineOptions& engine_options);
 

@@ -5,7 +5,7 @@
 
 #include "base/ascii.h"
 #include "base/error.h"
-#include "cli/batch/row.h"
+#include "cli/formats/row_keys.h"
 #include "fields/request_fields.h"
 
 namespace lockstep::cli {

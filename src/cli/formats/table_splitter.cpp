@@ -10,7 +10,7 @@
 
 #include "base/ascii.h"
 #include "base/error.h"
-#include "cli/batch/row.h"
+#include "cli/formats/row_keys.h"
 #include "cli/formats/splitter.h"
 #include "cli/formats/table_header.h"
 

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "lockstep/options.h"
+#include "lockstep/request.h"
+
+/// How flags, Python and files spell the values of enumerations.
+namespace lockstep {
+
+template <typename Enum>
+using Named = std::pair<std::string_view, Enum>;
+
+/// Of two names for one value, the first is the one that is printed.
+template <typename Enum>
+inline constexpr auto kNames = nullptr;
+
+template <>
+inline constexpr auto kNames<LoadFormat> = std::to_array<Named<LoadFormat>>({
+    {"auto", LoadFormat::kAuto},
+    {"dummy", LoadFormat::kDummy},
+});
+
+template <>
+inline constexpr auto kNames<Quantization> = std::to_array<Named<Quantization>>({
+    {"none", Quantization::kNone},
+    {"int8", Quantization::kInt8},
+});
+
+template <>
+inline constexpr auto kNames<SpeculativeMethod> = std::to_array<Named<SpeculativeMethod>>({
+    {"none", SpeculativeMethod::kNone},
+    {"mtp", SpeculativeMethod::kMtp},
+    {"ngram", SpeculativeMethod::kNgram},
+});
+
+template <>
+inline constexpr auto kNames<LogprobsMode> = std::to_array<Named<LogprobsMode>>({
+    {"raw_logprobs", LogprobsMode::kRaw},
+    {"temperature_logprobs", LogprobsMode::kTemperature},
+    {"processed_logprobs", LogprobsMode::kProcessed},
+});
+
+template <>
+inline constexpr auto kNames<GenerationConfig> = std::to_array<Named<GenerationConfig>>({
+    {"auto", GenerationConfig::kAuto},
+    {"model", GenerationConfig::kModel},
+    {"neutral", GenerationConfig::kNeutral},
+    {"vllm", GenerationConfig::kNeutral},
+});
+
+template <>
+inline constexpr auto kNames<FinishReason> = std::to_array<Named<FinishReason>>({
+    {"unfinished", FinishReason::kUnfinished},
+    {"stop", FinishReason::kStop},
+    {"length", FinishReason::kLength},
+    {"abort", FinishReason::kAbort},
+});
+
+template <typename Enum>
+std::string_view name_of(Enum value) {
+  for (const auto& [name, named] : kNames<Enum>) {
+    if (named == value) return name;
+  }
+  return "unknown";
+}
+
+template <typename Enum>
+std::optional<Enum> find_named(std::string_view wanted) {
+  for (const auto& [name, named] : kNames<Enum>) {
+    if (name == wanted) return named;
+  }
+  return std::nullopt;
+}
+
+template <typename Enum>
+std::string join_names(std::string_view separator) {
+  std::string all;
+  for (const auto& [name, named] : kNames<Enum>)
+    all.append(all.empty() ? "" : separator).append(name);
+  return all;
+}
+
+}  // namespace lockstep
