@@ -125,14 +125,15 @@ template <typename Ready>
 bool Fabric::await(Channel::Wait& wait, int member, const Ready& ready) {
   const int cpu = note_cpu();
   if (ready()) return true;
-  // Spinning is in vain while it keeps the awaited rank off its CPU.
+  // Spinning is in vain while it keeps the awaited rank off its CPU. So is yielding: each worker
+  // has a session of its own, and with autogroup scheduling Linux yields only within a session.
   if (doorbell(member).cpu.load(std::memory_order_relaxed) != cpu || step_aside(member)) {
     for (int spin = 0; spin < kSpins; ++spin) {
       cpu_relax();
       if (ready()) return true;
     }
+    if (yield_until(ready)) return true;
   }
-  if (yield_until(ready)) return true;
   wait.on(member);
   const bool arrived = sleep(member, ready);
   if (!arrived) channel_.throw_if_stopped();
