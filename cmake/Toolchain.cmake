@@ -39,8 +39,11 @@ endif()
 
 find_program(LOCKSTEP_CCACHE ccache)
 if(LOCKSTEP_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  # With relative paths, a second build folder such as a wheel's finds the first one's objects.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" ${LOCKSTEP_CCACHE})
+  # With no absolute path in an object, a checkout in another folder and a wheel's build find it in
+  # the cache. A unity file names its members by such paths, which __FILE__ would repeat.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+      env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" CCACHE_NOHASHDIR=1 ${LOCKSTEP_CCACHE})
+  add_compile_options("-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=")
 endif()
 
 # The library finds its worker and plugins relative to itself, so the build tree and the installed

@@ -17,9 +17,8 @@ target_link_libraries(comm_rank PRIVATE comm_conformance)
 
 add_library(comm_job STATIC job.cpp)
 target_link_libraries(comm_job PUBLIC comm_conformance test_support)
-target_compile_definitions(comm_job PRIVATE TEST_PLUGINS="${plugins}")
 
-lockstep_test(comm
+lockstep_test(comm SERIAL
   SOURCES coordinator_test.cpp group_test.cpp queue_test.cpp world_test.cpp
   DEPENDS comm_job)
 add_dependencies(comm_test store_backend future_plugin)

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "base/env.h"
+#include "support/plugin_folder.h"
 
 namespace {
 
@@ -80,7 +81,9 @@ ScopedEnv::ScopedEnv(const char* name, const std::string& value) : name_(name), 
 
 ScopedEnv::~ScopedEnv() { saved_ ? ::setenv(name_, saved_->c_str(), 1) : ::unsetenv(name_); }
 
-std::string test_plugin_folder(const std::string& name) { return TEST_PLUGINS "/" + name; }
+std::string test_plugin_folder(const std::string& name) {
+  return plugin_folder("comm/plugins/" + name);
+}
 
 int64_t private_mapped_bytes() {
   std::ifstream status("/proc/self/status");

@@ -1,8 +1,7 @@
-lockstep_test(engine
+lockstep_test(engine SERIAL
   SOURCES adapter_test.cpp control_test.cpp device_test.cpp engine_test.cpp replica_router_test.cpp
           schedule_test.cpp
   DEPENDS lockstep_engine)
-target_compile_definitions(engine_test PRIVATE TEST_PLATFORMS="$<TARGET_FILE_DIR:strict_platform>")
 add_dependencies(engine_test lockstep-worker strict_platform)
 
 # In a folder of its own, since it hides the real plugin of that name.

@@ -20,7 +20,8 @@ constexpr std::string_view kExpertsConfig = R"({
 
 // Of the rank in this process.
 StrictCounts& counts() {
-  static void* const plugin = ::dlopen(TEST_PLATFORMS "/strict.so", RTLD_NOW);
+  static void* const plugin =
+      ::dlopen((plugin_folder("platforms") + "/strict.so").c_str(), RTLD_NOW);
   return *reinterpret_cast<decltype(&strict_counts)>(::dlsym(plugin, "strict_counts"))();
 }
 

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "lockstep/engine.h"
+#include "support/plugin_folder.h"
 #include "support/temp_dir.h"
 
 namespace lockstep {
@@ -67,7 +68,7 @@ inline std::vector<pid_t> child_processes() {
 class EngineTest : public testing::TestWithParam<std::string> {
  protected:
   EngineTest() {
-    ::setenv("LOCKSTEP_PLUGIN_PATH", TEST_PLATFORMS, 1);
+    ::setenv("LOCKSTEP_PLUGIN_PATH", plugin_folder("platforms").c_str(), 1);
     model_.write("config.json", kConfig);
   }
 

@@ -9,5 +9,4 @@ lockstep_test(platform
   SOURCES attention_test.cpp memory_test.cpp parallel_test.cpp rig.cpp rowwise_test.cpp
           sampling_test.cpp
   DEPENDS comm_job lockstep_platform lockstep_weights lockstep::lockstep)
-target_compile_definitions(platform_test PRIVATE TEST_PLATFORMS="$<TARGET_FILE_DIR:strict_platform>")
 add_dependencies(platform_test strict_platform)

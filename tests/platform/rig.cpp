@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/os/plugins.h"
 #include "comm/job.h"
+#include "support/plugin_folder.h"
 
 namespace lockstep::conformance {
 namespace {
@@ -45,7 +46,7 @@ void compare_rank(Dtype compute, comm::World* world, const std::function<void(Ri
 
 std::unique_ptr<Platform> make_tested_platform(int rank) {
   static const std::string kName = [] {
-    ::setenv("LOCKSTEP_PLUGIN_PATH", TEST_PLATFORMS, /*overwrite=*/0);
+    ::setenv("LOCKSTEP_PLUGIN_PATH", plugin_folder("platforms").c_str(), /*overwrite=*/0);
     return env("LOCKSTEP_TEST_PLATFORM").value_or("strict");
   }();
   const PlatformEntry* entry = plugins::find_platform(kName);
