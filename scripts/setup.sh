@@ -95,21 +95,39 @@ build_cli() {
   build_targets lockstep_program
 }
 
-update_venv() {
-  local requirements=$root/tests/requirements.txt
-  if [[ -x $venv/bin/python ]] && cmp -s "$requirements" "$venv/requirements.txt"; then return; fi
-  say "installing tests/requirements.txt into $venv"
-  [[ -x $venv/bin/python && -e $venv/bin/pip ]] || python3 -m venv --clear "$venv"
-  # Python compiles the few modules of torch that the tests import far sooner than pip would all.
-  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
-    --requirement "$requirements"
-  cp "$requirements" "$venv/requirements.txt"
+# build_for_tests PYTHON TARGET...: with "" for PYTHON, the build folder keeps the one that it has.
+build_for_tests() {
+  configure test -DLOCKSTEP_CUDA="${LOCKSTEP_CUDA:-AUTO}" ${1:+"-DLOCKSTEP_PYTHON=$1"} >/dev/null
+  build_targets "${@:2}"
 }
+
+pinned_packages() { cat "$root"/tests/{requirements,constraints}.txt; }
+
+venv_is_current() { [[ -x $venv/bin/python ]] && pinned_packages | cmp -s - "$venv/pinned.txt"; }
+
+# Python compiles the few modules of torch that the tests import far sooner than pip would all.
+pip_install() {
+  [[ -x $venv/bin/python && -e $venv/bin/pip ]] || python3 -m venv --clear "$venv"
+  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"
+}
+
+update_venv() {
+  ! venv_is_current || return 0
+  say "installing tests/requirements.txt into $venv"
+  pip_install --requirement "$root/tests/requirements.txt" \
+    --constraint "$root/tests/constraints.txt"
+  pinned_packages >"$venv/pinned.txt"
+}
+
+# So that a slip in formatting shows before gigabytes of torch have been fetched.
+install_ruff() { venv_is_current || pip_install "$(pinned_packages | grep '^ruff==')"; }
 
 prepare_venv() { exclusively "$cache" update_venv; }
 
-# build_torch_plugin PYTHON [ARGUMENT...]
+# build_torch_plugin PYTHON [ARGUMENT...]: checkouts share its objects as in cmake/Toolchain.cmake.
 build_torch_plugin() {
-  exclusively "$build" "$1" -P "$root/python/lockstep/build_torch_plugin.py" --prefix "$build" \
+  exclusively "$build" env CCACHE_BASEDIR="$root" \
+    CXXFLAGS="${CXXFLAGS:-} '-fmacro-prefix-map=$root/='" \
+    "$1" -P "$root/python/lockstep/build_torch_plugin.py" --prefix "$build" \
     --build-folder "$build/torch-plugin" "${@:2}"
 }

@@ -1,10 +1,12 @@
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
 
 import pytest
-from support.paths import DEFAULT_MODEL, LONG, PACKAGES
+from filelock import FileLock
+from support.paths import DEFAULT_MODEL, LONG, PACKAGES, WORKER
 
 # The tests, and the programs that they start, import the package from the build folder.
 sys.path.insert(0, str(PACKAGES))
@@ -13,14 +15,38 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PACKAGES), os.geten
 # A shell's background job ignores SIGINT, and so would the programs on which tests press Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# A rank that waits yields its core, and would lose a whole time slice to any other test there. So
+# each of xdist's workers keeps to one core, with all that it starts. Tests marked `serial` run
+# afterwards, on all cores.
+if WORKER is not None:
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[WORKER % len(cores)]])
+
 
 def pytest_collection_modifyitems(config, items):
     """Leaves out the full-size tests, unless LOCKSTEP_TEST_LONG=1 or -m asks for them."""
-    if LONG or config.option.markexpr:
+    if LONG or "long" in config.option.markexpr:
         return
     long = [item for item in items if item.get_closest_marker("long")]
     config.hook.pytest_deselected(items=long)
     items[:] = [item for item in items if item not in long]
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory):
+    """Takes a name and a function that fills a folder. Workers share it, so never change it."""
+    own = tmp_path_factory.getbasetemp()
+    root = own.parent if own.name.startswith("popen-gw") else own
+
+    def folder(name, fill):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / name).exists():
+                draft = tmp_path_factory.mktemp("draft")
+                fill(draft)
+                draft.rename(root / name)
+        return root / name
+
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -32,25 +58,22 @@ def default_model():
 
 
 @pytest.fixture(scope="session")
-def vlm(tmp_path_factory):
+def vlm(made_once):
     """A tiny SmolVLM's folder."""
     from support.tiny_vlm import save_vlm
 
-    folder = tmp_path_factory.mktemp("vlm")
-    save_vlm(folder)
-    return folder
+    return made_once("vlm", save_vlm)
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
+def tiny(made_once):
     """Takes a name of tiny_models.CONFIGS, and returns the model's folder."""
-    from support import tiny_models
+    from support.tiny_models import save_model
 
-    root = tmp_path_factory.mktemp("tiny")
+    return lambda name: made_once(name, lambda folder: save_model(name, folder))
 
-    def folder(name):
-        if not (root / name).exists():
-            tiny_models.save_model(name, root / name)
-        return root / name
 
-    return folder
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    """The same, but it copies the model into tmp_path, for the test to change."""
+    return lambda name: shutil.copytree(tiny(name), tmp_path, dirs_exist_ok=True)

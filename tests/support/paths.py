@@ -11,3 +11,6 @@ PACKAGES = BUILD / "python"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRAINED_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LONG = os.environ.get("LOCKSTEP_TEST_LONG") == "1"
+
+# The number of this worker of pytest-xdist, if the tests run in parallel.
+WORKER = int(name[2:]) if (name := os.getenv("PYTEST_XDIST_WORKER")) else None

@@ -1,18 +1,29 @@
 """Drives processes of comm_rank (tests/comm/rank_main.cpp), one command at a time."""
 
 import contextlib
+import itertools
+import os
+import random
 import select
 import socket
 
-from support.paths import BIN
+from support.paths import BIN, WORKER
 from support.processes import running
 
 PROGRAM = str(BIN / "comm_rank")
 
+# The kernel hands out none of these, so no other socket gets one before the test has bound it. Each
+# worker has its own, and their random order keeps two runs on one machine apart.
+_own = range(20000 + (WORKER or 0), 29000, int(os.getenv("PYTEST_XDIST_WORKER_COUNT", "1")))
+_PORTS = itertools.cycle(random.Random().sample(_own, len(_own)))
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    for port in itertools.islice(_PORTS, len(_own)):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("all of the tests' ports are taken")
 
 
 class Rank:
