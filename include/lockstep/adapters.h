@@ -11,7 +11,7 @@
 
 namespace lockstep {
 
-/// A LoRA adapter as a trainer holds it. See docs/lora.md.
+/// A LoRA adapter as a trainer holds it. See docs/reference/lora.md.
 struct AdapterTensors {
   std::string config_json;  ///< What PEFT saves as adapter_config.json.
   /// Every lora_A and lora_B, named as PEFT saves them or as the model's state dict does.

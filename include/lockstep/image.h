@@ -28,7 +28,7 @@ struct ImageReference {
   std::string text;
 };
 
-/// See docs/images.md.
+/// See docs/reference/images.md.
 using Image = std::variant<EncodedImage, RgbImage, ImageReference>;
 
 }  // namespace lockstep

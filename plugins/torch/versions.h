@@ -1,6 +1,6 @@
 #pragma once
 
-// All that differs between the versions of torch. docs/torch.md lists those that were built.
+// All that differs between the versions of torch, which docs/reference/torch-plugin.md lists.
 
 #include <torch/version.h>
 

@@ -1,6 +1,6 @@
 """Builds the platforms torch:cpu, torch:cuda and torch:npu against this Python's torch.
 
-It needs CMake and a C++20 compiler. See docs/torch.md.
+It needs CMake and a C++20 compiler. See docs/reference/torch-plugin.md.
 """
 
 # It imports nothing of the package, so that a checkout can run it before that is built.

@@ -10,7 +10,7 @@ from lockstep._convert.options import engine_options
 
 
 class ImageProcessor:
-    """Processes images with the engine's own code. It loads no weights. See docs/images.md."""
+    """Runs the engine's own code on images, and loads no weights. See docs/reference/images.md."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """The arguments are those of LLM."""

@@ -1,4 +1,4 @@
-"""Says what holds of the CUDA platform on this machine's GPU. See docs/gpu-check.md."""
+"""Says what holds of the CUDA platform on this machine's GPU. See docs/reference/gpu-check.md."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-# The plugin's kernels as plain C++, and the emulator that runs them; see docs/cuda.md.
+# The plugin's kernels as plain C++, and the emulator that runs them; see docs/reference/cuda.md.
 set_source_files_properties(${LOCKSTEP_CUDA_KERNELS} PROPERTIES LANGUAGE CXX)
 add_library(cuda_emulator STATIC emulator/block.cpp emulator/driver.cpp ${LOCKSTEP_CUDA_KERNELS})
 target_link_libraries(cuda_emulator PUBLIC cuda_platform)

@@ -4,7 +4,7 @@ target_link_libraries(strict_platform PRIVATE lockstep_cpu lockstep_tensor)
 set_target_properties(strict_platform PROPERTIES PREFIX "" OUTPUT_NAME strict
                       LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/platforms")
 
-# The conformance suite; see docs/platforms.md.
+# The conformance suite; see docs/reference/plugins.md.
 lockstep_test(platform
   SOURCES attention_test.cpp memory_test.cpp parallel_test.cpp rig.cpp rowwise_test.cpp
           sampling_test.cpp

@@ -30,7 +30,7 @@ struct WorldOptions {
   std::function<void(const std::string& cause)> on_failure;
   /// Every rank proves that it holds this before it may join. The default is LOCKSTEP_JOB_SECRET.
   /// Without either, the ranks of one host and user trust each other, and those of different hosts
-  /// need the same launcher; see docs/groups.md.
+  /// need the same launcher; see docs/reference/process-groups.md.
   std::string secret;
 };
 

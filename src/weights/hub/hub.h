@@ -23,7 +23,7 @@ struct HubSettings {
   /// For the rate limit, which counts requests over five minutes.
   std::chrono::seconds longest_wait{600};
 
-  /// From the variables that huggingface_hub reads; see docs/hub.md.
+  /// From the variables that huggingface_hub reads; see docs/reference/hub.md.
   static HubSettings from_environment();
 };
 
