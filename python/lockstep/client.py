@@ -11,9 +11,9 @@ from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 from lockstep import _core
-from lockstep._convert import arrays, safetensors
+from lockstep._convert import safetensors
+from lockstep._convert.arrays import Array, NamedTensors, each_pair
 from lockstep.llm import Running
-from lockstep.weights import NamedTensors, each_pair
 
 _ERRORS = {409: _core.NotServing, 429: _core.NotServing, 503: _core.NotServing}
 _CONNECT_SECONDS = 30
@@ -44,7 +44,7 @@ class Client:
         self._timeout = timeout
 
     def wait_until_ready(self, timeout: float = 600) -> None:
-        """For a server that is still starting."""
+        """Returns once the server answers, which it does only after it has loaded the model."""
         deadline = time.monotonic() + timeout
         while True:
             try:
@@ -108,7 +108,7 @@ class Client:
     def update_weights_from_disk(
         self, path: str | os.PathLike[str], *, running: Running = "finish", revision: str = "main"
     ) -> int:
-        """The path is the server's."""
+        """`path` is a path on the server's machine, or a hub name."""
         reply = self._post(
             "/update_weights_from_disk", model_path=os.fspath(path), mode=running, revision=revision
         )
@@ -129,7 +129,7 @@ class Client:
     def load_adapter(
         self, name: str, path: str | os.PathLike[str], *, running: Running = "finish"
     ) -> int:
-        """Adds or replaces it, and returns its version. The path is the server's."""
+        """Adds or replaces an adapter, and returns its version. The server opens `path`."""
         reply = self._post(
             "/v1/load_lora_adapter", lora_name=name, lora_path=os.fspath(path), mode=running
         )
@@ -159,7 +159,7 @@ class Client:
             raise _core.InvalidArgument(f"the arguments must be JSON: {error}") from None
         return self._call("POST", path, body, {"Content-Type": "application/json"})
 
-    def _upload(self, pairs: Sequence[tuple[str, arrays.Array]], **query: object) -> Any:
+    def _upload(self, pairs: Sequence[tuple[str, Array]], **query: object) -> Any:
         stream = safetensors.Stream(pairs)
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(stream.size)}
         return self._call("PUT", f"/weights?{urlencode(query)}", stream, headers)
@@ -175,7 +175,7 @@ class Client:
         try:
             with contextlib.closing(self._connect(timeout or self._timeout)) as connection:
                 all_headers = {**self._headers, **(headers or {})}
-                # A server that refuses an upload may stop reading, but has said why.
+                # A server that refuses an upload may stop reading it. Its reply still says why.
                 with contextlib.suppress(BrokenPipeError, ConnectionResetError):
                     connection.request(method, self._prefix + target, body, all_headers)
                 response = connection.getresponse()
@@ -195,7 +195,7 @@ class Client:
         return connection
 
 
-def _first(pairs: Iterable[tuple[str, arrays.Array]]) -> tuple[str, arrays.Array]:
+def _first(pairs: Iterable[tuple[str, Array]]) -> tuple[str, Array]:
     for pair in pairs:
         return pair
     raise _core.InvalidArgument("the update has no tensors")

@@ -27,9 +27,9 @@ Conversation = Sequence[Mapping[str, Any]]
 
 class ParsedPrompt(NamedTuple):
     text: str | None
-    """For the output."""
+    """What the output shows as its prompt."""
     content: str | list[int] | _core.Chat
-    """For the engine."""
+    """What the engine gets."""
     images: Sequence[AnyImage] = ()
 
 

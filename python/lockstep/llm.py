@@ -6,16 +6,18 @@ from typing import Any, Literal, Self
 
 from lockstep import _core, inputs, weights
 from lockstep._convert.adapters import AdapterConfig, checked_name, checked_path, config_json
+from lockstep._convert.arrays import NamedTensors, each_tensor
 from lockstep._convert.chats import parse_chats
 from lockstep._convert.options import engine_options
 from lockstep._engine import generation, launch
 from lockstep._engine.adapter_cache import AdapterCache, LoRARequests
+from lockstep._engine.hosts import start_host
 from lockstep._engine.tokenizer import load_tokenizer
 from lockstep.distributed.group import ProcessGroup, core_group
 from lockstep.inputs import Conversation, PromptType
 from lockstep.outputs import RequestOutput
 from lockstep.sampling_params import SamplingParams, defaults_of
-from lockstep.weights import NamedTensors, WeightUpdate
+from lockstep.weights import WeightUpdate
 
 Running = Literal["finish", "abort", "keep"]
 """What becomes of requests that other threads have running: the call waits for them, they end with
@@ -37,9 +39,7 @@ class LLM:
         self._adapters = AdapterCache(options.pop("max_cpu_loras", None))
         resolved = _engine_options({"model": model, **options})
         self._replaces_template = bool(resolved.chat_template)
-        self._host: launch.Host | launch.LaunchedHost = (
-            launch.LaunchedHost(resolved) if resolved.external_launcher else launch.Host(resolved)
-        )
+        self._host = start_host(resolved)
 
     def __enter__(self) -> Self:
         return self
@@ -123,7 +123,7 @@ class LLM:
         return load_tokenizer(self.plan()["model_path"], info, self._replaces_template)
 
     def update_weights(self, named_tensors: NamedTensors, *, running: Running = "finish") -> int:
-        """One transaction. Returns the new version.
+        """Replaces the weights in one transaction, and returns their new version.
 
         A dict or list is checked whole before the first write, so after an error the old version
         goes on serving. An iterator is streamed, as in weight_update().
@@ -142,8 +142,8 @@ class LLM:
     def update_weights_from_disk(
         self, path: str | os.PathLike[str], *, running: Running = "finish", revision: str = "main"
     ) -> int:
-        """From a checkpoint, in a folder or on the hub, that is checked before the first write."""
-        with weights.refused_together(self._host):
+        """Takes the weights of a checkpoint in a folder or on the hub, after checking all of it."""
+        with self._host.checking():
             model, choice = os.fspath(path), _core.running_requests(running)
             if not isinstance(revision, str):
                 raise _core.InvalidArgument(f"revision cannot be {revision!r}")
@@ -159,8 +159,8 @@ class LLM:
     def receive_weights(
         self, group: ProcessGroup, src: int = 0, *, running: Running = "finish"
     ) -> int:
-        """From member `src`, which calls send_weights(). If it dies, this raises CommError."""
-        with weights.refused_together(self._host):
+        """Takes the weights that member `src` gives to send_weights(). CommError if it dies."""
+        with self._host.checking():
             choice = _core.running_requests(running)
         return self._host.call(
             lambda engine: engine.receive_weights(core_group(group), src, choice)
@@ -168,7 +168,7 @@ class LLM:
 
     @property
     def weight_version(self) -> int:
-        """0 at the start, and one more with each update."""
+        """It is 0 at the start, and rises by one with each update."""
         return self._host.call(_core.Engine.weight_version)
 
     def weights_digest(self) -> str:
@@ -183,7 +183,7 @@ class LLM:
         After an error the old version goes on serving. In this call and the next two, `running`
         concerns only the requests that use the adapter.
         """
-        with weights.refused_together(self._host):
+        with self._host.checking():
             name, source = checked_name(name), checked_path(path)
             choice = _core.running_requests(running)
         return self._host.call(lambda engine: engine.load_adapter(name, source, choice))
@@ -196,38 +196,38 @@ class LLM:
         *,
         running: Running = "finish",
     ) -> int:
-        """The same from a trainer's tensors, such as a PEFT model's state dict, and its config."""
+        """Like load_adapter(), from tensors such as a PEFT model's state dict, and its config."""
 
         def update(engine: _core.Engine) -> int:
-            with weights.refused_together(self._host):
+            with self._host.checking():
                 arguments = checked_name(name), config_json(config)
-                tensors = list(weights.each_tensor(named_tensors))
+                tensors = list(each_tensor(named_tensors))
                 choice = _core.running_requests(running)
             return engine.update_adapter(*arguments, tensors, choice)
 
         return self._host.call(update)
 
     def remove_adapter(self, name: str, *, running: Running = "finish") -> None:
-        with weights.refused_together(self._host):
+        with self._host.checking():
             name, choice = checked_name(name), _core.running_requests(running)
         self._host.call(lambda engine: engine.remove_adapter(name, choice))
 
     def adapters(self) -> dict[str, dict[str, Any]]:
-        """By name, each adapter's version, source, max_rank and parameters."""
+        """Maps each adapter's name to its version, source, max_rank and parameters."""
         return self._host.call(_core.Engine.adapters)
 
     def sleep(
         self, level: int = 1, tags: Iterable[str] | None = None, *, running: Running = "finish"
     ) -> None:
         """Frees the KV cache, scratch memory and device groups. Level 2 also discards weights."""
-        with weights.refused_together(self._host):
+        with self._host.checking():
             depth, parts = _core.sleep_level(level), _core.memory_tags(tags)
             choice = _core.running_requests(running)
         self._host.call(lambda engine: engine.sleep(depth, *parts, choice))
 
     def wake_up(self, tags: Iterable[str] | None = None) -> None:
         """The tags are "weights" and "kv_cache"; by default both."""
-        with weights.refused_together(self._host):
+        with self._host.checking():
             parts = _core.memory_tags(tags)
         self._host.call(lambda engine: engine.wake_up(*parts))
 

@@ -36,11 +36,11 @@ class CompletionOutput:
     seed: int | None
     """With it, an n=1 request gives this sample again. None if greedy."""
     weight_version: int
-    """Of the last token."""
+    """The version of the weights that drew the last token."""
     token_weight_versions: list[int]
     """They differ only after an update with running="keep"."""
     adapter_version: int
-    """Of the request's adapter at the last token, or 0 without one."""
+    """The version of the request's adapter at the last token, or 0 without an adapter."""
     token_adapter_versions: list[int]
 
     def finished(self) -> bool:

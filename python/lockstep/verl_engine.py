@@ -1,5 +1,6 @@
 """An engine whose tensor-parallel ranks are a trainer's own. See docs/rl.md."""
 
+import functools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lockstep import _core
 from lockstep._convert.adapters import AdapterConfig, checked_name, checked_path
-from lockstep._convert.arrays import Array
-from lockstep._verl import replies, requests
+from lockstep._convert.arrays import NamedTensors
+from lockstep._verl import generation
 from lockstep._verl.options import timeout_of, verl_options
 from lockstep._verl.peers import Peers
 from lockstep._verl.processors import Processor
@@ -92,33 +93,30 @@ class VerlEngine:
         batch, a list has one item per prompt and any other value applies to all. With
         `return_errors`, a prompt that the engine refuses gets aborted replies and the others go on.
         """
-
-        def run() -> replies.Reply | list[replies.Reply]:
-            queries, is_batch = requests.parse(
-                self._engine,
-                prompt=prompt,
-                input_ids=input_ids,
-                sampling_params=sampling_params,
-                image_data=image_data,
-                return_logprob=return_logprob,
-                logprob_start_len=logprob_start_len,
-                top_logprobs_num=top_logprobs_num,
-                token_ids_logprob=token_ids_logprob,
-                lora_path=lora_path,
-                custom_logit_processor=custom_logit_processor,
-            )
-            results = replies.run(self._engine, queries, return_errors)
-            return results if is_batch or len(results) > 1 else results[0]
-
+        run = functools.partial(
+            generation.generate,
+            self._engine,
+            return_errors,
+            prompt=prompt,
+            input_ids=input_ids,
+            sampling_params=sampling_params,
+            image_data=image_data,
+            return_logprob=return_logprob,
+            logprob_start_len=logprob_start_len,
+            top_logprobs_num=top_logprobs_num,
+            token_ids_logprob=token_ids_logprob,
+            lora_path=lora_path,
+            custom_logit_processor=custom_logit_processor,
+        )
         self._live_peers().agree("generate")
-        return self._peers.from_first(run, replies.restore)
+        return generation.with_tuples(self._peers.outcomes.from_first(run))
 
     def update_weights_from_tensor(
         self,
-        named_tensors: Mapping[str, Array] | Iterable[tuple[str, Array]],
+        named_tensors: NamedTensors,
         load_format: str | None = None,
     ) -> int:
-        """One transaction, from tensors, DTensors or ShardedTensors. Returns the new version.
+        """Replaces the weights with tensors, DTensors or ShardedTensors. Returns the new version.
 
         A dict or list is checked before the first write; any other iterable is streamed. If the
         tensors' mesh is wider than the engine's, all of its ranks make this call on their engines.
@@ -138,10 +136,10 @@ class VerlEngine:
     def load_lora_adapter_from_tensors(
         self,
         lora_name: str,
-        tensors: Mapping[str, Array] | Iterable[tuple[str, Array]],
+        tensors: NamedTensors,
         config_dict: AdapterConfig,
     ) -> int:
-        """The same from tensors as in update_weights_from_tensor(), and PEFT's config or its dict.
+        """Like load_lora_adapter(), from tensors that may be sharded, and PEFT's config.
 
         All is checked first, so after an error the old version goes on serving.
         """
@@ -172,7 +170,7 @@ class VerlEngine:
 
     @property
     def weight_version(self) -> int:
-        """0 at the start, and one more with each update. Any rank may read it alone."""
+        """It is 0 at the start, and rises by one with each update. Any rank may read it alone."""
         return self._engine.weight_version()
 
     def shutdown(self) -> None:

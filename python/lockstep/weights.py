@@ -1,37 +1,18 @@
 """Weight updates, for both the engine's side and a trainer's."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from types import TracebackType
 from typing import Self
 
 from lockstep import _core
-from lockstep._convert import arrays
 from lockstep._convert.adapters import AdapterConfig, checked_name, config_json
-from lockstep._convert.arrays import Array
+from lockstep._convert.arrays import Array, NamedTensors, each_tensor
 from lockstep._convert.options import QUANTIZATIONS, choose, dtype_name
-from lockstep._engine import launch
+from lockstep._engine.hosts import Host, cause_of
 from lockstep.distributed.group import ProcessGroup, core_group
 
 __all__ = ["WeightUpdate", "digest", "send_weights"]
-
-NamedTensors = Mapping[str, Array] | Iterable[tuple[str, Array]]
-AnyHost = launch.Host | launch.LaunchedHost
-
-
-def each_pair(named_tensors: NamedTensors) -> Iterator[tuple[str, Array]]:
-    pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
-    for pair in pairs:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise _core.InvalidArgument(
-                f"expected pairs of a name and a tensor, but got a {type(pair).__name__}"
-            )
-        yield pair[0], pair[1]
-
-
-def each_tensor(named_tensors: NamedTensors) -> Iterator[_core.NamedTensor]:
-    for name, array in each_pair(named_tensors):
-        yield arrays.named_tensor(name, array)
 
 
 def digest(
@@ -58,27 +39,13 @@ def _abandoned_on_error(update: _core.WeightUpdate | _core.WeightSender) -> Iter
     try:
         yield
     except BaseException as error:
-        update.abandon(_describe(error))
+        update.abandon(cause_of(error))
         raise
 
 
-def _describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
-
-
-@contextlib.contextmanager
-def refused_together(host: AnyHost) -> Iterator[None]:
-    """For the checks before a control call, in which other replicas may be waiting already."""
-    try:
-        yield
-    except Exception as error:
-        with contextlib.suppress(_core.Error):
-            host.refuse_call(_describe(error))
-        raise
-
-
-def update(host: AnyHost, engine: _core.Engine, named_tensors: NamedTensors, running: str) -> int:
-    with refused_together(host):
+def update(host: Host, engine: _core.Engine, named_tensors: NamedTensors, running: str) -> int:
+    """The body of LLM.update_weights()."""
+    with host.checking():
         choice = _core.running_requests(running)
         whole = list(each_tensor(named_tensors)) if isinstance(named_tensors, Collection) else None
     if whole is not None:
@@ -105,11 +72,11 @@ def send_weights(group: ProcessGroup, named_tensors: NamedTensors) -> None:
 class WeightUpdate:
     """What LLM.weight_update() returns. Its `with` block is one transaction."""
 
-    def __init__(self, host: AnyHost, running: str) -> None:
+    def __init__(self, host: Host, running: str) -> None:
         self.version: int | None = None
         """The new version, once the block has ended well."""
         self._host = host
-        with refused_together(host):
+        with host.checking():
             self._running = _core.running_requests(running)
         self._begun: _core.WeightUpdate | None = None
 
@@ -122,7 +89,7 @@ class WeightUpdate:
         self.put_all([(name, tensor)])
 
     def put_all(self, named_tensors: NamedTensors) -> None:
-        """The same for a bucket, all of which is checked first. An error ends the update."""
+        """Like put() for several tensors, which are all checked first. An error ends the update."""
         self._host.call(lambda _: self._put(named_tensors))
 
     def __exit__(
@@ -134,7 +101,7 @@ class WeightUpdate:
         if error is None:
             self.version = self._host.call(lambda _: self._transaction().commit())
         else:
-            self._host.call(lambda _: self._transaction().abandon(_describe(error)))
+            self._host.call(lambda _: self._transaction().abandon(cause_of(error)))
 
     def _begin(self, engine: _core.Engine) -> None:
         self._begun = engine.begin_update(self._running)

@@ -24,7 +24,10 @@ def checked_path(path: object) -> str:
 
 
 def named_paths(given: Any) -> dict[str, str]:
-    """From a dict, or a list of "NAME=PATH", of paths that are their own names, or of dicts."""
+    """Takes a dict of paths by name, or a list.
+
+    An item is "NAME=PATH", a dict with a name and a path, or a path that is its own name.
+    """
     if isinstance(given, Mapping):
         pairs = list(given.items())
     else:

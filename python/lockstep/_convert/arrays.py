@@ -1,11 +1,12 @@
 """Converts between users' arrays and the binding's tensors, without copying.
 
-Neither torch nor numpy is imported for that: whoever holds one of their arrays has done so already.
+To recognise an array, it looks for torch and numpy in sys.modules and imports neither. A caller
+that holds one of their arrays has imported the library already.
 """
 
 import array as builtin_array
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from lockstep import _core
@@ -13,7 +14,9 @@ from lockstep import _core
 Array = Any
 """A torch tensor, a numpy array, or anything else that offers DLPack or the buffer protocol."""
 
-# DLPack's numbers. torch knows none for an NPU.
+NamedTensors = Mapping[str, Array] | Iterable[tuple[str, Array]]
+
+# DLPack's device types. torch knows none for an NPU, so all but CUDA count as the generic one.
 _CUDA, _OTHER_DEVICE = 2, 12
 
 
@@ -77,6 +80,26 @@ def named_tensor(
     return _core.NamedTensor(name, checked_tensor(name, array), shard)
 
 
+def each_pair(named_tensors: NamedTensors) -> Iterator[tuple[str, Array]]:
+    try:
+        pairs = iter(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
+    except TypeError as error:
+        raise _core.InvalidArgument(
+            f"named_tensors is a {type(named_tensors).__name__}, not a dict or iterable of pairs"
+        ) from error
+    for pair in pairs:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise _core.InvalidArgument(
+                f"expected pairs of a name and a tensor, but got a {type(pair).__name__}"
+            )
+        yield pair[0], pair[1]
+
+
+def each_tensor(named_tensors: NamedTensors) -> Iterator[_core.NamedTensor]:
+    for name, array in each_pair(named_tensors):
+        yield named_tensor(name, array)
+
+
 def to_torch(tensor: _core.Tensor) -> Array:
     from torch.utils.dlpack import from_dlpack
 
@@ -107,7 +130,7 @@ CONVERTERS = {"torch": to_torch, "numpy": to_numpy}
 
 
 def library_of(value: object) -> str | None:
-    """Its key in CONVERTERS, if it has one."""
+    """The key in CONVERTERS of the library that the value is from, if there is one."""
     if _is_a(value, "torch", "Tensor"):
         return "torch"
     return "numpy" if _is_a(value, "numpy", "ndarray") else None

@@ -1,4 +1,4 @@
-"""Turns conversations into JSON. What they mean is for the engine to say."""
+"""Turns conversations into JSON. The engine checks their messages and applies the template."""
 
 import contextlib
 import json
@@ -34,7 +34,7 @@ def _json_message(message: Any, images: list[AnyImage]) -> Any:
 
 
 def _without_nones(value: Any) -> Any:
-    """Parquet gives each dict of a column the keys of all the others too."""
+    """Parquet gives each dict of a column the keys of all the others too, with None for values."""
     if isinstance(value, dict):
         return {key: _without_nones(item) for key, item in value.items() if item is not None}
     return list(map(_without_nones, value)) if isinstance(value, list) else value
@@ -80,7 +80,7 @@ def parse_chats(
 
 
 def prompt_text(engine: _core.Engine, prompt: ParsedPrompt, lora: str) -> str | None:
-    """A chat's depends on its adapter, which may have a template of its own."""
+    """The prompt as text. For a chat it depends on the adapter, which may have its own template."""
     if isinstance(prompt.content, _core.Chat):
         with contextlib.suppress(_core.InvalidArgument):  # Its request will fail for that cause.
             return engine.apply_chat_template(prompt.content, lora)

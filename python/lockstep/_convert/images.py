@@ -11,7 +11,7 @@ AnyImage = Any
 """A path, URL, data URL or base64; a file's bytes; a PIL image; or an array of pixels."""
 
 _CHANNEL_COUNTS = (1, 3, 4)
-# SGLang's, then those of an image column that `datasets` has not decoded.
+# Where a dict may hold its image: SGLang's key, then those of an undecoded column of `datasets`.
 _KEYS = ("url", "bytes", "path")
 
 

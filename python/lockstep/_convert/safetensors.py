@@ -9,7 +9,7 @@ from typing import Any
 from lockstep import _core
 from lockstep._convert import arrays
 
-# Its name in the header, and an element's bytes.
+# For each dtype, its name in the header and the bytes of one element.
 _DTYPES = {
     "float64": ("F64", 8),
     "float32": ("F32", 4),

@@ -50,7 +50,7 @@ def _to_load(requests: Sequence[LoRARequest | None]) -> list[LoRARequest]:
 
 
 class AdapterCache:
-    """The adapters that LoRARequests have loaded. Past `capacity`, the longest unused ones go."""
+    """The adapters that LoRARequests have loaded, of which it keeps the `capacity` last used."""
 
     def __init__(self, capacity: object) -> None:
         if capacity is not None and not (isinstance(capacity, int) and capacity > 0):
@@ -58,9 +58,9 @@ class AdapterCache:
         self._capacity = capacity
         self._loading = threading.Lock()
         self._loaded: dict[str, tuple[int, str]] = {}  # In the order of their last use.
-        self._changed = threading.Condition()  # Of the next two.
-        self._users: Counter[str] = Counter()
-        self._queue: dict[object, Counter[str]] = {}  # The calls that are not users yet, in order.
+        self._changed = threading.Condition()  # It guards _users and _queue.
+        self._users: Counter[str] = Counter()  # How many running prompts use each adapter.
+        self._queue: dict[object, Counter[str]] = {}  # The calls that wait to start, in order.
 
     @contextlib.contextmanager
     def serving(
@@ -73,7 +73,8 @@ class AdapterCache:
         if not names:
             yield choices
             return
-        # Before any lock, which a forked child or a thread with an open update would never get.
+        # A forked child, or a thread with an open update, would wait for the locks below for ever.
+        # This raises for them first.
         engine.check_serving()
         wanted = _to_load(requests)
         with contextlib.ExitStack() as stack:
@@ -90,7 +91,10 @@ class AdapterCache:
 
     @contextlib.contextmanager
     def _first_in_queue(self, names: Counter[str]) -> Iterator[None]:
-        """Among the calls that share a name. Or new users could keep a replacement out for ever."""
+        """Waits for the earlier calls that name any of these adapters.
+
+        Otherwise a stream of new users could keep a call that replaces an adapter waiting for ever.
+        """
         ticket = object()
 
         def is_first() -> bool:
@@ -122,7 +126,7 @@ class AdapterCache:
         source = engine.adapters().get(request.lora_name, {}).get("source")
         if loaded is None:
             return request.load_inplace or source != identity[1]
-        # A trainer's tensors, which have no source, take the place of the folder's.
+        # An empty source means that update_adapter() has replaced the folder's tensors. Keep those.
         return request.load_inplace or loaded != identity or source not in (identity[1], "")
 
     def _load(self, engine: _core.Engine, request: LoRARequest) -> None:
@@ -136,7 +140,7 @@ class AdapterCache:
         if self._capacity is None:
             return
         adapters = engine.adapters()
-        # What came from tensors could not be loaded again.
+        # An adapter that came from tensors has no folder to be loaded from again, so it stays.
         reloadable = [name for name in self._loaded if adapters.get(name, {}).get("source")]
         unused = [name for name in reloadable if name not in self._users]
         for name in unused[: max(0, len(reloadable) - self._capacity)]:

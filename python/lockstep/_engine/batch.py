@@ -8,7 +8,7 @@ from lockstep._convert.images import AnyImage, to_image
 
 
 class Failure(NamedTuple):
-    """In place of a request that could not be made, or of its output."""
+    """Stands in for a request that could not be made, or for the output of one that failed."""
 
     cause: str
 
@@ -34,7 +34,9 @@ def run(
     on_end: Callable[[int], object],
     return_errors: bool,
 ) -> list[_core.RequestOutput | Failure]:
-    """Calls `on_end` with each request's index. A failure raises, unless `return_errors`."""
+    """Calls `on_end` with the index of each request that ends. Unless `return_errors` is set, the
+    first failure raises and aborts the rest.
+    """
     results: dict[int, _core.RequestOutput | Failure] = {}
     made = {index: one for index, one in enumerate(requests) if not isinstance(one, Failure)}
     indices = list(made)

@@ -10,7 +10,7 @@ VARIABLE = "LOCKSTEP_PLUGIN_PATH"
 
 
 def _folders_of(package: str) -> list[str]:
-    """Without importing it."""
+    """Finds the package's folders without importing it."""
     try:
         spec = find_spec(package)
     except ImportError:
@@ -24,7 +24,7 @@ def _folders_of(package: str) -> list[str]:
 def add_installed_plugins() -> None:
     """Each entry point names a package whose folder holds plugins.
 
-    They go into the environment, which workers and the `lockstep` program inherit.
+    Those folders go into the environment, which workers and the `lockstep` program inherit.
     """
     known = [folder for folder in os.getenv(VARIABLE, "").split(":") if folder]
     found = [folder for entry in entry_points(group=GROUP) for folder in _folders_of(entry.module)]

@@ -7,7 +7,10 @@ from typing import Any
 
 
 def load_tokenizer(folder: str, info: Mapping[str, Any], replaces_template: bool) -> Any:
-    """AutoTokenizer would swap the stages for those of a class, which may cut text otherwise."""
+    """Builds it from the engine's own normalizer, pre-tokenizer and other stages.
+
+    AutoTokenizer may replace them with those of a model's class, which can give other token ids.
+    """
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 

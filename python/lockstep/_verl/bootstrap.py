@@ -1,6 +1,9 @@
-"""Lets some of a trainer's ranks find a Lockstep store, through torch.distributed's.
+"""Starts a Lockstep store for some of a trainer's ranks, and tells them where it is.
 
-No collective of torch is used, so the other ranks take no part and its backend doesn't matter.
+They talk through torch.distributed's store. The first rank posts an invitation there, and each of
+the others answers with a card that gives its network address. The first rank then starts the store
+at an address that all can reach, and replies to each card. No collective of torch is used, so the
+trainer's other ranks take no part, and its backend does not matter.
 """
 
 import ipaddress
@@ -36,7 +39,7 @@ class Meeting:
 
 
 class _Board:
-    """Notes in torch's store, which keeps those of the ranks that torchrun has restarted."""
+    """Notes in torch's store. It may still hold those of processes that torchrun has replaced."""
 
     def __init__(self, name: str, check: Callable[[], None] = lambda: None) -> None:
         assert dist.group.WORLD is not None
@@ -48,7 +51,7 @@ class _Board:
         self.store.set(f"{self._prefix}/{topic}", json.dumps(note))
 
     def read(self, topic: object) -> Any:
-        """None if there is no such note. get() would wait for it, deaf to Ctrl-C."""
+        """Returns None if there is no such note, where get() would wait and ignore Ctrl-C."""
         self._check()
         return json.loads(self.store.compare_set(f"{self._prefix}/{topic}", "null", "null"))
 
@@ -65,7 +68,7 @@ def _polls(seconds: float) -> Iterator[None]:
 
 
 def _network_identity() -> str:
-    """Equal in processes that have one loopback interface. Host names don't tell that."""
+    """Equal in processes that share a loopback interface, which equal host names do not prove."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot}/{os.readlink('/proc/self/ns/net')}"
 
@@ -110,7 +113,7 @@ def _absence(rank: int, ranks: Sequence[int], timeout: float) -> _core.CommError
 
 
 def _collect_cards(board: _Board, ranks: Sequence[int], timeout: float) -> Iterator[dict[str, str]]:
-    """The cards that answer a new invitation, and so none from an earlier attempt."""
+    """Posts a new invitation and yields the cards that answer it, never an earlier attempt's."""
     invitation = uuid.uuid4().hex
     board.post("invitation", invitation)
     try:
@@ -149,7 +152,8 @@ def _join(board: _Board, ranks: Sequence[int], timeout: float) -> Meeting:
     posted = set()
     try:
         for _ in _polls(timeout):
-            invitation = board.read("invitation")  # First, or it might be for the next meeting.
+            # If it were read after the reply, it might be the invitation to the next meeting.
+            invitation = board.read("invitation")
             if reply := board.read(reply_to):
                 break
             if invitation and (topic := f"{invitation}/{dist.get_rank()}") not in posted:
@@ -171,16 +175,19 @@ def meet(
     occasion: int = 0,
     check: Callable[[], None] = lambda: None,
 ) -> Meeting:
-    """Called by all of these global ranks, with one `occasion`. `check` may raise to end a wait."""
+    """All of these global ranks call it, and only those that give the same `occasion` meet.
+
+    `check` is called again and again during each wait, and may raise to end it.
+    """
     board = _Board(f"{','.join(map(str, ranks))}/{occasion}", check)
     return (_serve if dist.get_rank() == ranks[0] else _join)(board, ranks, timeout)
 
 
 def count_ranks_on_host() -> int:
-    """The trainer's ranks on this host, where no launcher tells.
+    """How many of the trainer's ranks run on this host, for jobs whose launcher does not say.
 
-    All that start an engine call this at about the same time. One that doesn't may be anywhere, and
-    is counted, so that the host is never given out twice.
+    All ranks that start an engine call this at about the same time. A rank that does not call it
+    counts as one of this host's, so that the engines never take more cores or memory than it has.
     """
     board, here = _Board("hosts"), _network_identity()
     board.post(dist.get_rank(), here)

@@ -1,7 +1,8 @@
-"""Tells the ranks of other engines of a failed update, before it is known which of them take part.
+"""Tells other engines of an update that failed before this engine knew which of them take part.
 
-The notices lie in torch's store. Each rank counts the updates that have failed, and only ranks with
-equal counts meet. So one that tries again never joins the attempt that it has missed.
+The failing rank leaves a notice in torch's store, and ranks that wait for it look there. Each rank
+also counts the updates that have failed, and only ranks with equal counts meet. A rank that tries
+again therefore never joins the earlier attempt of the others.
 """
 
 import contextlib
@@ -39,9 +40,8 @@ class _Failures:
             notice = [dist.get_rank(), time.time(), describe_error(error)]
             with contextlib.suppress(dist.DistError):  # Then nobody can wait for us there.
                 _store().append(key, json.dumps(notice) + "\n")  # type: ignore[attr-defined]
-                _store().check(
-                    [key]
-                )  # Appending waits for no answer, and the notice must be there.
+                # append() returns at once. This round trip makes sure that the notice has arrived.
+                _store().check([key])
 
     def check(self, ranks: Collection[int]) -> None:
         """Raises the error of one of these ranks, if its update has failed."""
@@ -57,4 +57,4 @@ class _Failures:
 
 
 failures = _Failures()
-"""This process's, since its notices outlast the engine that failed."""
+"""There is one for the whole process, since its notices outlast the engine that failed."""

@@ -3,16 +3,16 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from lockstep import _core
+from lockstep._engine.outcomes import Outcomes
 from lockstep._verl import bootstrap
 
-T = TypeVar("T")
-
-# Peers raise the nearest of these, so that one `except` clause takes every rank the same way.
+# The other ranks raise the error's nearest base class among these, so that an `except` clause
+# catches it on every rank alike.
 _ERROR_TYPES: dict[str, type[Exception]] = {
     kind.__name__: kind
     for kind in (
@@ -24,7 +24,7 @@ _ERROR_TYPES: dict[str, type[Exception]] = {
 
 
 def describe_error(error: BaseException) -> list[str]:
-    """The type for peers to raise, and the text."""
+    """The name of the type that the other ranks are to raise, and the text."""
     names = [kind.__name__ for kind in type(error).__mro__]
     nearest = next((name for name in names if name in _ERROR_TYPES), "Error")
     return [nearest, str(error) if nearest == names[0] else f"{names[0]}: {error}"]
@@ -56,7 +56,7 @@ class Answer(NamedTuple):
 
 
 def require_agreement(own: Attempt, answers: Sequence[Answer]) -> None:
-    """Raises on every rank or on none."""
+    """Raises if a rank has failed or is in another call. All ranks come to the same verdict."""
     if own.error is not None:
         raise own.error
     for answer in answers:
@@ -71,8 +71,27 @@ def require_agreement(own: Attempt, answers: Sequence[Answer]) -> None:
             )
 
 
+class _JsonOutcomes(Outcomes):
+    """Outcomes travel as JSON, so that no rank can make another run code."""
+
+    def __init__(self, world: _core.World, name: str, first_rank: int) -> None:
+        super().__init__(world, name, slots=2)
+        self._first_rank = first_rank
+
+    def _encode(self, result: object, error: BaseException | None) -> bytes:
+        return json.dumps([result, None if error is None else describe_error(error)]).encode()
+
+    def _decode(self, message: bytes | None) -> Any:
+        if message is None:
+            raise _core.CommError(f"rank {self._first_rank} has shut down")
+        result, error = json.loads(message)
+        if error is not None:
+            raise rebuild_error(self._first_rank, error)
+        return result
+
+
 class Peers:
-    """Some global ranks, this one among them, that watch each other. All of them construct it."""
+    """Some of a trainer's ranks, with this one, that watch each other. All of them construct it."""
 
     def __init__(
         self,
@@ -81,7 +100,7 @@ class Peers:
         occasion: int = 0,
         check: Callable[[], None] = lambda: None,
     ) -> None:
-        """The last two are as in bootstrap.meet()."""
+        """`ranks` are global ranks. `occasion` and `check` are as in bootstrap.meet()."""
         self.ranks = list(ranks)
         self.index = self.ranks.index(dist.get_rank())
         self.meeting = bootstrap.meet(ranks, timeout, occasion, check)
@@ -91,12 +110,12 @@ class Peers:
         options.timeout = timeout
         options.prefix, options.secret = "trainer", self.meeting.secret
         self._world = _core.World(options)
-        members = list(range(len(ranks)))
         name = f"trainer ranks {self.ranks}"
-        self.group = _core.Group(self._world, members, name, _core.GroupOptions())
-        self._results = _core.MessageQueue(self._world, 0, members[1:], name, slots=2)
+        self.group = _core.Group(self._world, range(len(ranks)), name, _core.GroupOptions())
+        self.outcomes = _JsonOutcomes(self._world, name, self.ranks[0])
 
     def roll_call(self, own: Attempt) -> list[Answer]:
+        """Tells every rank of this one's attempt, and returns those of all."""
         error = None if own.error is None else describe_error(own.error)
         answer = Answer(self.ranks[self.index], own.call, own.step, own.note, error)
         answers = self.group.all_gather_bytes(json.dumps(answer).encode())
@@ -112,39 +131,6 @@ class Peers:
         answers = self.roll_call(own)
         require_agreement(own, answers)
         return [answer.note for answer in answers]
-
-    def from_first(self, work: Callable[[], T], restore: Callable[[Any], T]) -> T:
-        """Runs `work` on the first rank, for however long. `restore` gets its result from JSON."""
-        if len(self.ranks) == 1:
-            return work()
-        if self.index != 0:
-            return restore(self._receive())
-        try:
-            result = work()
-            message = json.dumps({"result": result})
-        except BaseException as error:
-            self._send_error(error)
-            raise
-        self._results.write(message.encode())
-        return result
-
-    def _send_error(self, error: BaseException) -> None:
-        if self._world.failure() is None:
-            self._results.write(json.dumps({"error": describe_error(error)}).encode())
-
-    def _receive(self) -> Any:
-        try:
-            data = self._results.read()
-        except BaseException as error:
-            # The message that is still to come must never be taken for a later call's.
-            self.fail(error)
-            raise
-        if data is None:
-            raise _core.CommError(f"rank {self.ranks[0]} has shut down")
-        message = json.loads(data)
-        if "error" in message:
-            raise rebuild_error(self.ranks[0], message["error"])
-        return message["result"]
 
     def fail(self, error: BaseException) -> None:
         """Gives every rank a CommError in its present and later calls, without waiting for any."""

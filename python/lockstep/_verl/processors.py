@@ -94,7 +94,8 @@ def _limit_thinking(
     return _core.limit_thinking(budget, start, end, newline)
 
 
-# SGLang has a class per model for the ids of the marks, which we take from the tokenizer.
+# SGLang has a class for each model, since the ids of <think> and </think> differ. Here those ids
+# come from the tokenizer, so one function serves all three names.
 _BUILT_IN = {
     "DisallowedTokensLogitsProcessor": _ban_tokens,
     "ThinkingBudgetLogitProcessor": _limit_thinking,
@@ -104,7 +105,7 @@ _BUILT_IN = {
 
 
 class Processors:
-    """Those of one batch. Requests with the same callable get their rows to it in one call."""
+    """The processors of one batch. Requests that share a callable reach it in a single call."""
 
     def __init__(self, engine: _core.Engine) -> None:
         self._engine = engine

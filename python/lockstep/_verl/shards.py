@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -11,7 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from lockstep import _core
-from lockstep._convert.arrays import Array, named_tensor
+from lockstep._convert.arrays import Array, NamedTensors, each_pair, named_tensor
 
 Runs = list[range]
 """The indices that a shard holds along one axis of the whole tensor, in its own order."""
@@ -81,7 +82,14 @@ class LocalShards:
     tensors: list[_core.NamedTensor] = field(default_factory=list)
     holders: set[int] = field(default_factory=set)  # The global ranks that hold the other parts.
 
-    def add(self, name: str, tensor: Array) -> None:
+    @classmethod
+    def of(cls, named_tensors: NamedTensors) -> Self:
+        shards = cls()
+        for name, tensor in each_pair(named_tensors):
+            shards._add(name, tensor)
+        return shards
+
+    def _add(self, name: str, tensor: Array) -> None:
         if isinstance(tensor, DTensor):
             self.holders.update(tensor.device_mesh.mesh.flatten().tolist())
             self._add_pieces(name, tensor, list(_pieces_of_dtensor(name, tensor)))

@@ -1,19 +1,22 @@
 """Takes the ranks that hold a trainer's tensors through a weight update together.
 
-Each step (a whole dict or list, or one item of a stream) starts with a roll call among the engine's
-ranks. If the tensors' mesh reaches beyond them, another follows among all ranks that take part.
+An update runs in steps: a whole dict or list is one step, and so is each item of a stream. A step
+starts with a roll call, in which each of the engine's ranks tells the others what it is about to
+do, or which error it has met. The tensors may be sharded over the ranks of several engines. All
+those ranks then form a "party", and a second roll call follows among them.
 """
 
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch.distributed as dist
 
 from lockstep import _core
 from lockstep._convert.adapters import checked_name, config_json
+from lockstep._convert.arrays import NamedTensors, each_pair
 from lockstep._verl.failures import failures
 from lockstep._verl.peers import Attempt, Peers, require_agreement
 from lockstep._verl.shards import LocalShards
@@ -21,46 +24,27 @@ from lockstep._verl.shards import LocalShards
 _BATCH = " (with a dict or list)"
 _END = " (at the end of its tensors)"
 _ADAPTER = ""
-# The engine raises these on all ranks that hold shards.
+# When the engine raises one of these, it does so on every rank that holds shards.
 _REFUSALS = (_core.InvalidArgument, _core.ModelError, _core.NotServing)
 
 Step = tuple[str, LocalShards]
 """What a rank is about to do, in words, and with which tensors."""
 
 
-def _shards_of(items: Iterable[Any]) -> LocalShards:
-    shards = LocalShards()
-    for item in items:
-        if not isinstance(item, tuple | list) or len(item) != 2:
-            raise _core.InvalidArgument(
-                f"named_tensors must hold (name, tensor) pairs, but has a {type(item).__name__}"
-            )
-        shards.add(*item)
-    return shards
-
-
-def _steps(named_tensors: Any, load_format: str | None) -> Iterator[Step]:
+def _steps(named_tensors: NamedTensors, load_format: str | None) -> Iterator[Step]:
     if load_format not in (None, "direct"):
         raise _core.InvalidArgument(f'load_format is {load_format!r}; it must be None or "direct"')
-    if isinstance(named_tensors, Mapping):
-        yield _BATCH, _shards_of(named_tensors.items())
-    elif isinstance(named_tensors, list | tuple):
-        yield _BATCH, _shards_of(named_tensors)
-    elif isinstance(named_tensors, Iterable):
-        for item in named_tensors:
-            shards = _shards_of([item])
-            yield f' (at the tensor "{item[0]}")', shards
-        yield _END, LocalShards()
-    else:
-        raise _core.InvalidArgument(
-            f"named_tensors is a {type(named_tensors).__name__}, not a dict or iterable of pairs"
-        )
+    if isinstance(named_tensors, Mapping | list | tuple):
+        yield _BATCH, LocalShards.of(named_tensors)
+        return
+    for name, tensor in each_pair(named_tensors):
+        yield f' (at the tensor "{name}")', LocalShards.of([(name, tensor)])
+    yield _END, LocalShards()
 
 
-def _single_step(named_tensors: Any) -> Iterator[Step]:
-    """A generator, so that its errors come within the roll call."""
-    pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
-    yield _ADAPTER, _shards_of(pairs)
+def _single_step(named_tensors: NamedTensors) -> Iterator[Step]:
+    """It is a generator, so that its errors arise where the roll call reports them to all ranks."""
+    yield _ADAPTER, LocalShards.of(named_tensors)
 
 
 def _raising(error: BaseException) -> Iterator[Step]:
@@ -80,15 +64,16 @@ class Updater:
         self._timeout = timeout
         self._call = ""
         self._parties: dict[frozenset[int], Peers] = {}  # Connecting is slow, so they are kept.
-        self._party: Peers | None = None  # All who take part, if they are more than `peers`.
-        self._may_be_awaited = False  # By ranks that a later tensor's mesh would show.
-        self._shared_error: BaseException | None = None  # One that all of the party raise.
+        self._party: Peers | None = None  # This update's, once a tensor has shown that it has one.
+        # Whether other engines may be waiting for this one. Only a later tensor would name them.
+        self._may_be_awaited = False
+        self._shared_error: BaseException | None = None  # An error that the whole party raises.
 
-    def update(self, named_tensors: Any, load_format: str | None) -> int:
+    def update(self, named_tensors: NamedTensors, load_format: str | None) -> int:
         with self._making("update_weights_from_tensor"):
             return self._run(_steps(named_tensors, load_format))
 
-    def update_adapter(self, name: str, named_tensors: Any, config: Any) -> int:
+    def update_adapter(self, name: str, named_tensors: NamedTensors, config: Any) -> int:
         with self._making("load_lora_adapter_from_tensors"):
             _, tensors, holders = self._next_step(
                 _single_step(named_tensors), lambda: _describe_adapter(name, config)
@@ -159,14 +144,15 @@ class Updater:
     def _next_step(
         self, steps: Iterator[Step], describe: Callable[[], str] = str
     ) -> tuple[str, list[_core.NamedTensor], _core.Group | None]:
-        """Returns once every rank has the same step before it, with the same `describe()`."""
+        """Returns once all ranks are about to take the same step, with the same `describe()`."""
         own, shards = Attempt(self._call, note={"failures": failures.count}), LocalShards()
         is_last = False
         try:
             own.step, shards = next(steps)
             is_last = own.step in (_BATCH, _END, _ADAPTER)
             own.note["holders"] = sorted(shards.holders)
-            own.step += describe()  # After the note, with which its error reaches all holders.
+            # If this raises, the note above lets the error reach every holder of the shards.
+            own.step += describe()
         except BaseException as error:
             own.error = error
         is_wide = self._meet_in_engine(own)
@@ -214,7 +200,7 @@ class Updater:
         self._party = self._parties[ranks]
 
     def _dismiss(self, party: Peers, error: BaseException) -> None:
-        """Its ranks all get an error, and connect anew for the next update."""
+        """Gives all of the party's ranks an error. They connect anew for the next update."""
         if party is self._party:
             self._party = None
         party.fail(error)

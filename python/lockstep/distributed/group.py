@@ -10,8 +10,6 @@ from lockstep._convert import arrays
 from lockstep._convert.arrays import Array
 from lockstep._convert.options import assign, choose
 
-__all__ = ["ProcessGroup", "stateless_init_process_group"]
-
 Sizes = Sequence[int] | None
 TensorDict = dict[Any, Any]
 
@@ -28,7 +26,7 @@ def _listed(sizes: Sizes) -> Sequence[int]:
 
 
 def _split(values: Mapping[Any, Any]) -> tuple[list[Any], dict[str, _core.Tensor]]:
-    """A dictionary's outline, which can be pickled, and its arrays by position."""
+    """Parts a dictionary into an outline that can be pickled, and its arrays by their position."""
     outline, tensors = [], {}
     for index, (key, value) in enumerate(values.items()):
         if library := arrays.library_of(value):
@@ -45,7 +43,7 @@ def _join(outline: list[Any], tensors: Mapping[str, _core.Tensor]) -> TensorDict
 
 
 class Collectives:
-    """What both kinds of group can do. All members make the same calls in the same order.
+    """The calls of ProcessGroup and GroupCoordinator. All members make them in the same order.
 
     `src` and `dst` are ranks in the group. A result is the kind of array that was given. Objects
     travel as pickles, so take them only from processes that you trust.
@@ -58,7 +56,7 @@ class Collectives:
 
     @property
     def _device(self) -> _core.Group:
-        """Carries the arrays."""
+        """The group that carries arrays. Objects and bytes always go through `_host`."""
         return self._host
 
     def _result(self, x: Array, result: _core.Tensor) -> Array:
@@ -173,7 +171,7 @@ class Collectives:
     def broadcast_tensor_dict(
         self, tensor_dict: TensorDict | None = None, src: int = 0
     ) -> TensorDict:
-        """Receivers need know nothing of it. Values other than arrays go along as objects."""
+        """Receivers need not know the keys or shapes. Values other than arrays are pickled."""
         if src != self.rank_in_group:
             return _join(self.broadcast_object(None, src), self._host.broadcast_tensors({}, src))
         if tensor_dict is None:
@@ -209,7 +207,7 @@ class Collectives:
 
 
 class ProcessGroup(Collectives):
-    """A stateless group, or one of a coordinator's two."""
+    """A stateless group, or a coordinator's cpu_group or device_group."""
 
     @property
     def rank(self) -> int:
@@ -218,11 +216,11 @@ class ProcessGroup(Collectives):
 
     @property
     def backend(self) -> str:
-        """What carries it, such as "shm" or "nccl"."""
+        """The backend that carries its calls, such as "shm" or "nccl"."""
         return self._host.backend
 
     def recent_calls(self) -> str:
-        """The last few, oldest first, one a line."""
+        """The group's last few calls, one on each line, with the oldest first."""
         return self._host.recent_calls()
 
 

@@ -19,6 +19,7 @@ from lockstep.distributed.group import (
 
 __all__ = [
     "GroupCoordinator",
+    "ProcessGroup",
     "destroy_distributed_environment",
     "destroy_model_parallel",
     "ensure_model_parallel_initialized",
@@ -60,8 +61,9 @@ def _current() -> _Environment:
 class GroupCoordinator(Collectives):
     """This rank's group among `group_ranks`, which partition the world.
 
-    All ranks make their coordinators in one order. Arrays travel on the device group, whose
-    communicator equal groups share, and all else on a host group of the coordinator's own.
+    All ranks must make their coordinators in the same order. Arrays travel on the device group,
+    which shares its communicator with other groups of the same ranks. Objects and bytes travel on
+    a host group that belongs to this coordinator alone.
     """
 
     def __init__(
@@ -112,7 +114,7 @@ class GroupCoordinator(Collectives):
         return self._coordinator.device_group()
 
     def broadcast_bytes(self, data: bytes | None = None, src: int = 0) -> bytes:
-        """From member 0 it takes the message queue, if there is one, and so waits for nobody."""
+        """Member 0 sends through the message queue, if there is one, and so waits for nobody."""
         if self._queue is None or src != 0:
             return super().broadcast_bytes(data, src)
         if self.rank_in_group == 0:
@@ -123,7 +125,7 @@ class GroupCoordinator(Collectives):
         return message
 
     def check_device_calls(self) -> None:
-        """For a platform's own backend: fails the job unless all have made the same calls on it."""
+        """Fails the job unless all members have made the same calls on the platform's backend."""
         self._coordinator.check_device_calls()
 
     def suspend(self) -> bool:
@@ -131,7 +133,7 @@ class GroupCoordinator(Collectives):
         return self._coordinator.suspend()
 
     def resume(self) -> bool:
-        """Makes it again, in place, with all members. Returns False if it is there already."""
+        """Undoes suspend(), together with all members. Returns False if it was not suspended."""
         return self._coordinator.resume()
 
     def destroy(self) -> None:
@@ -182,7 +184,7 @@ def init_distributed_environment(
     options.prefix = "distributed"
     options.timeout = seconds(timeout)
     world = _core.World(options)
-    # A launcher's local rank is no device's number where each rank sees only its own.
+    # The launcher's local rank would be the wrong index where each rank sees only its own device.
     device = local_rank if local_rank >= 0 else world.device_index()
     candidates = local_rank, launchers_local_rank, device
     local_rank = next(candidate for candidate in candidates if candidate >= 0)
@@ -287,7 +289,7 @@ def get_tensor_model_parallel_rank() -> int:
 
 
 def destroy_model_parallel() -> None:
-    """Safe at any time."""
+    """Closes the groups of initialize_model_parallel(). It is safe to call at any time."""
     if _environment is None:
         return
     axes, _environment.axes = _environment.axes, {}

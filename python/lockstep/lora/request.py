@@ -1,4 +1,4 @@
-"""A module of its own, as in vLLM."""
+"""LoRARequest, at the path where programs written for vLLM import it."""
 
 import os
 from dataclasses import dataclass, field
