@@ -1,4 +1,4 @@
-"""GRPO with an FSDP2 trainer and a VerlEngine on the same ranks. See docs/rl.md.
+"""GRPO with an FSDP2 trainer and a VerlEngine on the same ranks. See docs/guides/training.md.
 
 torchrun --standalone --nproc-per-node 2 examples/grpo_fsdp.py
 """

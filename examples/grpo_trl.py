@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer, with its rollouts from a VerlEngine or a server. See docs/rl.md.
+"""TRL's GRPOTrainer, with its rollouts from a VerlEngine or a server. See docs/guides/training.md.
 
 torchrun --standalone --nproc-per-node 1 examples/grpo_trl.py [--server http://127.0.0.1:8000]
 """

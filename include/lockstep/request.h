@@ -18,7 +18,7 @@ namespace lockstep {
 using RequestId = uint64_t;
 
 /// Applied in this order: logit_bias and the min_tokens mask, penalties, the logits processor,
-/// temperature, min_p, top_k, top_p. See docs/sampling.md.
+/// temperature, min_p, top_k, top_p. See docs/reference/sampling.md.
 struct LOCKSTEP_API SamplingParams {
   static constexpr int kMaxSamples = 16384;
 

@@ -1,4 +1,4 @@
-"""Drives `lockstep serve` from a trainer. See docs/server-control.md."""
+"""Drives `lockstep serve` from a trainer. See docs/reference/server.md."""
 
 import contextlib
 import http.client

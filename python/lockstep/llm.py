@@ -32,7 +32,7 @@ def _engine_options(keywords: dict[str, Any]) -> _core.EngineOptions:
 
 
 class LLM:
-    """A model on one or more ranks. Any thread may call any method. See docs/python.md."""
+    """A model on one or more ranks, which any thread may call. See docs/reference/python.md."""
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
         """`model` is a folder or a hub name. The options are the long flags, with underscores."""

@@ -14,7 +14,7 @@ _LONGEST = 2**30
 
 @dataclasses.dataclass(kw_only=True)
 class SamplingParams:
-    """vLLM's names and defaults; see docs/sampling.md. A bad value raises InvalidArgument."""
+    """vLLM's names and defaults (docs/reference/sampling.md). Bad values raise InvalidArgument."""
 
     n: int = 1
     temperature: float = 1.0

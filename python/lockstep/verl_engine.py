@@ -1,4 +1,4 @@
-"""An engine whose tensor-parallel ranks are a trainer's own. See docs/rl.md."""
+"""An engine whose tensor-parallel ranks are a trainer's own. See docs/reference/verl-engine.md."""
 
 import functools
 import os

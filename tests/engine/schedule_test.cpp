@@ -1,4 +1,5 @@
-// Random schedules of requests and control calls, against a model of the rules in docs/weights.md.
+// Random schedules of requests and control calls, against a model of the rules in
+// docs/reference/weight-updates.md.
 
 #include <cmath>
 #include <csignal>

@@ -1,4 +1,4 @@
-// op::Sample, for all of a rank's rows at once. docs/sampling.md has the rules.
+// op::Sample, for all of a rank's rows at once. docs/reference/sampling.md has the rules.
 
 #include <algorithm>
 #include <cfloat>

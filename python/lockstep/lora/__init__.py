@@ -1,4 +1,4 @@
-"""LoRA adapters. See docs/python.md."""
+"""LoRA adapters. See docs/reference/python.md."""
 
 from lockstep.lora.request import LoRARequest
 

@@ -4,7 +4,7 @@
 
 namespace lockstep::server {
 
-/// What clients may ask of the server. docs/server.md lists them.
+/// What clients may ask of the server. docs/reference/server.md lists them.
 struct Limits {
   static constexpr int kHeadBytes = 16 << 10;
   static constexpr int kPrompts = 4096;

@@ -6,7 +6,7 @@
 
 #include "protocol/requests/job.h"
 
-/// The body of /generate, and the arguments of VerlEngine.generate(); see docs/rl.md.
+/// The arguments of /generate and VerlEngine.generate(); see docs/reference/verl-engine.md.
 namespace lockstep::server {
 
 class Fields;

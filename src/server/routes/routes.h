@@ -3,7 +3,7 @@
 #include "server/generation/generation_queue.h"
 #include "server/routes/route_table.h"
 
-/// docs/server.md describes each route.
+/// docs/reference/server.md describes each route.
 namespace lockstep::server {
 
 /// Completions, chat completions and /generate, and the tokenizer's routes.

@@ -8,7 +8,7 @@
 
 namespace lockstep::server {
 
-/// See docs/server.md.
+/// See docs/reference/server.md.
 struct ServerOptions {
   /// From SIGTERM to the end of the process, whatever is stuck.
   double longest_drain() const;
