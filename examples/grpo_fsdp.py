@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from grpo_task import ANSWER_TOKENS, make_problem, reward
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -55,10 +55,10 @@ def engine_rollout(args: argparse.Namespace, mesh: DeviceMesh, model: Any) -> Ro
 
 
 def sharded_model(name: str, mesh: DeviceMesh) -> Any:
+    # On a CPU without bfloat16 instructions, torch trains ten times faster in float32.
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
     for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+        fully_shard(module, mesh=mesh, reshard_after_forward=False)
     return model
 
 

@@ -81,6 +81,7 @@ def main() -> None:
         max_completion_length=ANSWER_TOKENS,
         gradient_checkpointing=False,
         use_cpu=True,
+        bf16=False,  # On a CPU without bfloat16 instructions, float32 is ten times faster.
         logging_steps=1,
         save_strategy="no",
         report_to="none",
