@@ -77,3 +77,11 @@ def tiny(made_once):
 def tiny_copy(tiny, tmp_path):
     """The same, but it copies the model into tmp_path, for the test to change."""
     return lambda name: shutil.copytree(tiny(name), tmp_path, dirs_exist_ok=True)
+
+
+@pytest.fixture(scope="session")
+def worded(made_once, default_model):
+    """The folder of a tiny model with the default model's tokenizer."""
+    from support.worded_model import save_worded_model
+
+    return made_once("worded", lambda folder: save_worded_model(folder, default_model))

@@ -1,12 +1,11 @@
 import shutil
 
 import pytest
-from support.worded_model import save_worded_model
 
 
 @pytest.fixture(scope="session")
-def model(tmp_path_factory, default_model):
-    return save_worded_model(tmp_path_factory.mktemp("model"), default_model)
+def model(worded):
+    return worded
 
 
 @pytest.fixture

@@ -189,6 +189,7 @@ def test_a_trace_has_a_timeline_for_every_rank(model):
     assert "the trace cannot be written" in refusal
 
 
+@pytest.mark.long
 def test_under_torchrun_only_the_first_process_does_the_io(model):
     args = ["generate", "-m", model, "--seed", 1, "--max-tokens", 4, "--logprobs", 0, "a", "b"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2"]

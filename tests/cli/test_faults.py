@@ -27,6 +27,7 @@ def all_gone(pids):
     return wait_until(lambda: not any(map(is_alive, pids)), PROMISED_SECONDS)
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize("busy", [False, True])
 @pytest.mark.parametrize("layout", [["--tp", 3], ["--dp", 2, "--tp", 2]], ids=["tp3", "dp2-tp2"])
 def test_a_dead_worker_ends_the_job_and_is_named(model, layout, busy):
@@ -41,6 +42,7 @@ def test_a_dead_worker_ends_the_job_and_is_named(model, layout, busy):
     assert json.loads(Path("stats").read_text())["rows"] == 1
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize("busy", [False, True])
 def test_workers_follow_a_killed_parent(model, busy):
     with running(command("generate", "-m", model, "-i", "-", "--dp", 2, "--tp", 2)) as process:
@@ -49,6 +51,7 @@ def test_workers_follow_a_killed_parent(model, busy):
         assert len(workers) == 3 and all_gone(workers)
 
 
+@pytest.mark.serial
 def test_ctrl_c_on_a_terminal_is_no_failure_of_a_worker(model):
     args = ["generate", "-m", model, "-i", "-", "--tp", 2]
     with running(command(*args), start_new_session=True) as process:

@@ -119,6 +119,7 @@ def unread(kind):
         os.close(theirs)
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize("kind", ["pipe", "terminal", "socket"])
 def test_unread_streams_delay_no_failure(model, kind):
     Path("in.jsonl").write_text(WIDE_ROWS)

@@ -1,19 +1,11 @@
 """An installed tree works by itself, wherever it is moved, and scripts/run works from anywhere."""
 
-import os
 import re
-import subprocess
 from pathlib import Path
 
 from support.cli import lockstep
+from support.llm import run
 from support.paths import BUILD, ROOT
-
-
-def run(*command, **options):
-    words = [str(word) for word in command]
-    result = subprocess.run(words, capture_output=True, encoding="utf-8", timeout=600, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result
 
 
 def test_another_project_builds_against_an_installed_tree(model, tmp_path):
@@ -31,7 +23,7 @@ def test_another_project_builds_against_an_installed_tree(model, tmp_path):
 
 def test_scripts_run_keeps_the_directory_and_input_and_says_nothing(model):
     args = ["generate", "-m", model, "--seed", 1, "--max-tokens", 4, "-i", "-"]
-    env = os.environ | {"LOCKSTEP_BUILD_DIR": str(BUILD), "LOCKSTEP_LOG_LEVEL": "warning"}
+    env = {"LOCKSTEP_BUILD_DIR": str(BUILD), "LOCKSTEP_LOG_LEVEL": "warning"}
     result = run(ROOT / "scripts/run", *args, "-o", "out", input="a\n", env=env)
     assert result.stdout == result.stderr == ""
     assert Path("out").read_text() == lockstep(*args, input="a\n").stdout

@@ -121,6 +121,7 @@ def test_what_would_change_the_bits_is_refused(job, model_copy):
     assert "keep_prompt was" in refusal("--keep-prompt")
     assert "add_generation_prompt was" in refusal("--no-add-generation-prompt")
     assert "dtype was" in refusal("--dtype", "float32")
+    assert "quantization was" in refusal("--quantization", "int8")
     assert "max_model_len was" in refusal("--max-model-len", 99)
     assert "kv_cache_tokens was null and is now 64" in refusal("--kv-cache-tokens", 64)
     assert "load_format was" in refusal("--load-format", "dummy")
@@ -158,6 +159,7 @@ def test_a_small_cache_and_banned_tokens_must_stay_the_same(job, first, then, st
     lockstep(*job, *then, "--resume", status=status)
 
 
+@pytest.mark.serial
 def test_a_share_of_the_memory_that_shrinks_the_cache_must_stay_the_same(model, job):
     sizes = plan(model)
     available = json.loads(lockstep("info", "--json").stdout)["available_memory_bytes"]

@@ -14,6 +14,8 @@ from support.paths import LONG
 from support.processes import wait_until
 from support.ranks import ask_all, free_port, job, joined
 
+pytestmark = pytest.mark.serial
+
 TIMEOUT = 1.5
 both_backends = pytest.mark.parametrize("backend", ["shm", "gloo"])
 

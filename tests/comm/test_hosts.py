@@ -38,6 +38,7 @@ def test_shm_is_refused_between_hosts(hosts):
             assert "shares no memory with" in answer
 
 
+@pytest.mark.serial
 def test_a_death_on_the_other_host_is_named_within_two_seconds(hosts):
     with joined(2, "auto", hosts=hosts) as ranks:
         ranks[0].tell("barrier")
@@ -45,6 +46,7 @@ def test_a_death_on_the_other_host_is_named_within_two_seconds(hosts):
         assert f"rank 1 (pid {ranks[1].pid} on" in ranks[0].answer(seconds=2)
 
 
+@pytest.mark.serial
 def test_a_cut_link_is_an_error_by_the_timeout(hosts):
     with joined(4, "auto", timeout=2, hosts=[hosts[0]] * 2 + [hosts[1]] * 2) as ranks:
         for rank in ranks:
@@ -64,6 +66,7 @@ def test_a_cut_link_is_an_error_by_the_timeout(hosts):
 NO_SECRET = {"LOCKSTEP_JOB_SECRET": ""}
 
 
+@pytest.mark.serial
 def test_without_a_secret_no_rank_of_another_host_gets_in(hosts):
     with job(3, [hosts[0], hosts[0], hosts[1]], env=NO_SECRET) as ranks:
         answers = ask_all(ranks, "join auto 1")

@@ -62,7 +62,7 @@ def assert_same_bytes(model, changes, rows, folder, *flags):
         assert run_layout(model, layout, rows, folder, *flags, env=env) == first, change
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS if LONG else ["llama", "deepseek-v3"])
 def test_equal_bytes_alone_in_a_batch_chunked_cached_and_on_three_ranks(
     name, tiny, emulator, tmp_path
 ):

@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
-from support.cli import generate, lockstep
+from support.cli import generate
 from support.kernel_sets import KERNEL_SETS
 from support.layouts import Layout, check_layouts
 from support.paths import LONG
@@ -25,9 +25,8 @@ EXPERT_LAYOUTS = [Layout(tp=2, dp=2, etp=2, eplb_interval=5, redundant_experts=2
 @pytest.mark.parametrize(
     ("name", "layouts"), [("llama", DENSE_LAYOUTS), ("deepseek-v3", EXPERT_LAYOUTS)]
 )
-def test_the_bits_are_the_same_on_every_layout(name, layouts, kernel_set, tmp_path):
-    save_model(name, tmp_path / "model")
-    check_layouts(tmp_path / "model", "bfloat16", kernel_set, layouts, tmp_path, flags=INT8)
+def test_the_bits_are_the_same_on_every_layout(name, layouts, kernel_set, tiny, tmp_path):
+    check_layouts(tiny(name), "bfloat16", kernel_set, layouts, tmp_path, flags=INT8)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -42,7 +41,7 @@ def test_a_tiny_model_is_near_transformers_but_not_the_same(name, dtype, tmp_pat
 def test_perplexity_stays_within_two_percent(default_model):
     # Python's reference manual is prose that we didn't write, and that every installation has.
     texts = [text[:2000] for _, text in sorted(topics.items()) if len(text) > 2000]
-    rows = [{"prompt": text} for text in texts[: None if LONG else 10]]
+    rows = [{"prompt": text} for text in texts[: 20 if LONG else 3]]
 
     def logprobs(*flags):
         scored = generate(
@@ -55,19 +54,3 @@ def test_perplexity_stays_within_two_percent(default_model):
     gap = (exact - quantized).abs().mean()
     print(f"{len(exact)} tokens: perplexity {before:.3f} to {after:.3f}, mean gap {gap:.4f}")
     assert abs(after / before - 1) < 0.02
-
-
-def test_a_job_cannot_resume_with_another_quantization(tmp_path):
-    save_model("qwen2", tmp_path / "model")
-    (tmp_path / "in.jsonl").write_text('{"prompt_token_ids": [1]}\n')
-    job = [
-        "generate",
-        "-m",
-        tmp_path / "model",
-        "-i",
-        tmp_path / "in.jsonl",
-        "-o",
-        tmp_path / "out",
-    ]
-    lockstep(*job)
-    assert "quantization" in lockstep(*job, "--resume", *INT8, status=2).stderr

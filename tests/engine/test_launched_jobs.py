@@ -78,7 +78,10 @@ def test_a_host_that_disagrees_or_cannot_start_ends_both(job, second_args, cause
             assert status == 2
 
 
-@pytest.mark.parametrize(("dp", "far_ranks"), [(1, "1"), (2, "[23]")])
+@pytest.mark.serial
+@pytest.mark.parametrize(
+    ("dp", "far_ranks"), [pytest.param(1, "1", marks=pytest.mark.long), (2, "[23]")]
+)
 def test_a_cut_link_is_an_error_by_the_timeout(job, dp, far_ranks):
     timeout = 4
     endless = [*job[:3], "-i", "-", "--tp", 2, "--dp", dp, "--timeout", timeout]

@@ -5,7 +5,7 @@ import itertools
 import pytest
 from support import tiny_adapters
 from support.cli import generate
-from support.kernel_sets import KERNEL_SETS
+from support.kernel_sets import BEST_KERNEL_SET, KERNEL_SETS
 from support.layouts import ROWS, Layout, check_layouts, varied_rows
 from support.mtp import FEW_TOKENS, Drafter
 from support.paths import LONG
@@ -47,14 +47,14 @@ def test_alone_and_mixed(kernel_set, tmp_path):
 def test_chunked_preempted_and_speculating(flags, tmp_path):
     model = save_model("llama-biases", tmp_path / "model")
     dtype = "bfloat16" if flags else "float32"
-    check(model, tmp_path, dtype, KERNEL_SETS[-1], OTHERS, flags=flags)
+    check(model, tmp_path, dtype, BEST_KERNEL_SET, OTHERS, flags=flags)
 
 
 def test_with_shared_experts_and_a_prediction_layer(tmp_path):
     model = Drafter().save(tmp_path / "model").model
     configs = {"a": {"r": 5, "target_modules": ["q_b_proj", "o_proj", "lm_head"]}}
     layouts = [Layout(dp=2, tp=2, etp=2, speculation="mtp", drafts=2, eplb_interval=4)]
-    check(model, tmp_path, "float32", KERNEL_SETS[-1], layouts, configs)
+    check(model, tmp_path, "float32", BEST_KERNEL_SET, layouts, configs)
 
 
 def test_loading_adapters_changes_no_bit_of_the_base_model(tmp_path):
@@ -81,5 +81,5 @@ def test_the_default_model(default_model, tmp_path):
     flags = save_adapters(load_model(default_model), tmp_path, configs, strength=0.1)
     rows = mixed_rows(configs, 18)
     check_layouts(
-        default_model, "bfloat16", KERNEL_SETS[-1], ALONE_AND_MIXED, tmp_path, rows, flags
+        default_model, "bfloat16", BEST_KERNEL_SET, ALONE_AND_MIXED, tmp_path, rows, flags
     )

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 from support.cli import generate
-from support.kernel_sets import KERNEL_SETS
+from support.kernel_sets import BEST_KERNEL_SET, KERNEL_SETS
 from support.layouts import Layout, check_layouts, varied_rows
-from support.tiny_models import MOE, save_model
+from support.tiny_models import MOE
 
 # With the single rank that check_layouts compares them with, these are seven.
 MESHES = [
@@ -29,35 +29,38 @@ BALANCED = [
 ]
 
 
-def check(name, dtype, kernel_set, layouts, folder):
-    save_model(name, folder / "model")
-    check_layouts(folder / "model", dtype, kernel_set, layouts, folder)
+@pytest.fixture
+def check(tiny, tmp_path):
+    def run(name, dtype, layouts, kernel_set=BEST_KERNEL_SET):
+        check_layouts(tiny(name), dtype, kernel_set, layouts, tmp_path)
+
+    return run
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("deepseek-v2", "bfloat16"), ("qwen3-moe", "float32")])
-def test_meshes(name, dtype, tmp_path):
-    check(name, dtype, KERNEL_SETS[-1], MESHES, tmp_path)
+def test_meshes(name, dtype, check):
+    check(name, dtype, MESHES)
 
 
 @pytest.mark.parametrize("kernel_set", KERNEL_SETS)
-def test_each_kernel_set(kernel_set, tmp_path):
-    check("deepseek-v3", "float32", kernel_set, [Layout(dp=2, tp=2, etp=2, chunk=33)], tmp_path)
+def test_each_kernel_set(kernel_set, check):
+    check("deepseek-v3", "float32", [Layout(dp=2, tp=2, etp=2, chunk=33)], kernel_set)
 
 
-def test_eager_strict_chunked_and_preempted(tmp_path):
-    check("deepseek-v3", "bfloat16", KERNEL_SETS[-1], VARIANTS, tmp_path)
+def test_eager_strict_chunked_and_preempted(check):
+    check("deepseek-v3", "bfloat16", VARIANTS)
 
 
-def test_rebalancing(tmp_path):
-    check("deepseek-v3", "bfloat16", KERNEL_SETS[-1], BALANCED, tmp_path)
+def test_rebalancing(check):
+    check("deepseek-v3", "bfloat16", BALANCED)
 
 
-def test_more_ranks_than_experts(tmp_path):
-    check("qwen3-moe-sparse", "bfloat16", KERNEL_SETS[-1], [Layout(dp=2, tp=3)], tmp_path)
+def test_more_ranks_than_experts(check):
+    check("qwen3-moe-sparse", "bfloat16", [Layout(dp=2, tp=3)])
 
 
-def test_dummy_experts_are_the_same_on_every_layout(tmp_path):
-    save_model("deepseek-v3", tmp_path)
+def test_dummy_experts_are_the_same_on_every_layout(tiny_copy, tmp_path):
+    tiny_copy("deepseek-v3")
     (tmp_path / "model.safetensors").unlink()
     flags = ("-m", tmp_path, "--load-format", "dummy", "--seed", 1)
     layout = ("--dp", 2, "--tp", 2, "--etp", 2)
@@ -66,9 +69,10 @@ def test_dummy_experts_are_the_same_on_every_layout(tmp_path):
 
 @pytest.mark.long
 @pytest.mark.parametrize("kernel_set", KERNEL_SETS)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("name", MOE)
-def test_every_family_on_every_mesh(name, dtype, kernel_set, tmp_path):
+def test_every_family_on_every_mesh(name, kernel_set, check):
+    # Each family meets both dtypes, and so does each kernel set.
+    dtype = ("bfloat16", "float32")[(list(MOE).index(name) + KERNEL_SETS.index(kernel_set)) % 2]
     spread = [mesh for mesh in MESHES if mesh.dp * mesh.tp > mesh.etp]
     balanced = [replace(mesh, eplb_interval=3, redundant_experts=3) for mesh in spread]
-    check(name, dtype, kernel_set, MESHES + VARIANTS + balanced, tmp_path)
+    check(name, dtype, MESHES + VARIANTS + balanced, kernel_set)

@@ -22,10 +22,10 @@ def assert_prints_what_one_rank_generates(printed, model, prompts, replicas):
     ]
 
 
-def test_a_dense_model_with_an_empty_share(default_model):
+def test_a_dense_model_with_an_empty_share(worded):
     prompts = ["The capital of France is", "One, two,"]
-    printed = torchrun(3, EXAMPLE, "--model", default_model, "--tp", 2, *prompts).stdout
-    assert_prints_what_one_rank_generates(printed, default_model, prompts, replicas=3)
+    printed = torchrun(3, EXAMPLE, "--model", worded, "--tp", 2, *prompts).stdout
+    assert_prints_what_one_rank_generates(printed, worded, prompts, replicas=3)
 
 
 def wait_for_ranks(launcher, count):

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from support import tiny_vlm
 from support.cli import generate, generate_with_stats, lockstep, to_jsonl
 from support.image_files import data_url, saved
-from support.kernel_sets import KERNEL_SETS, using
+from support.kernel_sets import BEST_KERNEL_SET, KERNEL_SETS, using
 from support.layouts import Layout, check_layouts
 from support.paths import LONG
 from support.tiny_vlm import IMAGE_TOKEN, random_image
@@ -101,7 +101,7 @@ def test_the_same_bits_on_every_layout(vlm, dtype, flags, layouts, tmp_path):
         for turn in range(4 if LONG else 2)
     ]
     rows[3]["prompt_logprobs"] = 0
-    check_layouts(vlm, dtype, KERNEL_SETS[-1], layouts, tmp_path, rows, flags)
+    check_layouts(vlm, dtype, BEST_KERNEL_SET, layouts, tmp_path, rows, flags)
 
 
 def test_an_image_is_encoded_once_for_all_samples(vlm, tmp_path):

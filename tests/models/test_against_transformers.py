@@ -6,8 +6,16 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support import tiny_models
 from support.cli import generate, lockstep, plan
-from support.kernel_sets import KERNEL_SETS, using
-from support.reference import check_bfloat16, check_chats, errors, run_chats, run_tiny
+from support.kernel_sets import BEST_KERNEL_SET, KERNEL_SETS, using
+from support.paths import LONG
+from support.reference import (
+    CONVERSATIONS,
+    check_bfloat16,
+    check_chats,
+    errors,
+    run_chats,
+    run_tiny,
+)
 from support.tiny_models import edit_config, save_model
 
 
@@ -45,7 +53,7 @@ def test_sharded_half_precision_checkpoints_load_exactly(dtype, tmp_path):
 
 @pytest.mark.parametrize("name", ["llama3", "deepseek-v2"])
 @pytest.mark.parametrize("type_key", ["rope_type", "type"])
-def test_the_old_config_spelling_means_the_same(name, type_key, tmp_path):
+def test_the_old_config_spelling_means_the_same(name, type_key, tiny_copy, tmp_path):
     def to_old_spelling(config):
         rope = config.pop("rope_parameters")
         config["rope_theta"] = rope.pop("rope_theta")
@@ -53,14 +61,14 @@ def test_the_old_config_spelling_means_the_same(name, type_key, tmp_path):
         config["rope_scaling"] = rope
         config["torch_dtype"] = config.pop("dtype")
 
-    save_model(name, tmp_path)
+    tiny_copy(name)
     expected = run_tiny(tmp_path)
     edit_config(tmp_path, to_old_spelling)
     assert run_tiny(tmp_path) == expected
 
 
-def test_a_tied_head_may_be_stored_under_either_name_or_both(tmp_path):
-    save_model("llama", tmp_path)
+def test_a_tied_head_may_be_stored_under_either_name_or_both(tiny_copy, tmp_path):
+    tiny_copy("llama")
     expected = run_tiny(tmp_path)
     path = tmp_path / "model.safetensors"
     tensors = load_file(path)
@@ -88,11 +96,12 @@ def test_a_tied_head_may_be_stored_under_either_name_or_both(tmp_path):
         ({"hidden_act": "gelu"}, "the activation gelu"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "the rope type longrope"),
         ({"layer_types": ["sliding_attention"] * 3}, "sliding-window"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantised with fp8"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
     ],
 )
-def test_a_config_that_cannot_be_honoured_is_refused(change, cause, tmp_path):
-    save_model("qwen2", tmp_path)
+def test_a_config_that_cannot_be_honoured_is_refused(change, cause, tiny_copy, tmp_path):
+    tiny_copy("qwen2")
     edit_config(tmp_path, lambda config: config.update(change))
     assert cause in lockstep("generate", "-m", tmp_path, "--tp", 2, "x", status=2).stderr
 
@@ -131,12 +140,15 @@ class TestTheDefaultModel:
         check_chats("the default model", default_model, reference, rows)
 
     def test_bfloat16(self, default_model, reference):
-        check_bfloat16(
-            "the default model",
-            default_model,
-            reference,
-            lambda env: run_chats(default_model, env=env),
-        )
+        """Without AVX512-BF16, transformers takes a minute over the long conversation."""
+
+        def run(env):
+            return run_chats(
+                default_model, conversations=CONVERSATIONS[: 4 if LONG else 2], env=env
+            )
+
+        kernel_sets = KERNEL_SETS if LONG else [BEST_KERNEL_SET]
+        check_bfloat16("the default model", default_model, reference, run, kernel_sets)
 
     def test_each_rank_holds_only_its_share(self, default_model):
         def weight_bytes(tp):

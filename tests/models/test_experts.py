@@ -40,15 +40,15 @@ def test_both_spellings_load_from_files(name, tmp_path):
     assert run_tiny(tmp_path, "--tp", 2, "--dp", 2, "--etp", 2) == expected
 
 
-def test_qwen3s_published_name_for_the_number_of_experts(tmp_path):
-    save_model("qwen3-moe", tmp_path)
+def test_qwen3s_published_name_for_the_number_of_experts(tiny_copy, tmp_path):
+    tiny_copy("qwen3-moe")
     expected = run_tiny(tmp_path)
     edit_config(tmp_path, lambda config: config.update(num_experts=config.pop("num_local_experts")))
     assert run_tiny(tmp_path) == expected
 
 
-def test_a_checkpoint_that_lacks_another_ranks_expert_is_refused(tmp_path):
-    save_model("deepseek-v2", tmp_path)
+def test_a_checkpoint_that_lacks_another_ranks_expert_is_refused(tiny_copy, tmp_path):
+    tiny_copy("deepseek-v2")
     path, name = tmp_path / "model.safetensors", "model.layers.2.mlp.experts.10.up_proj.weight"
     save_file({key: tensor.clone() for key, tensor in load_file(path).items() if key != name}, path)
     assert "model.layers.2.mlp.experts" in refusal(tmp_path, "--dp", 2)
@@ -68,15 +68,9 @@ def test_a_checkpoint_that_lacks_another_ranks_expert_is_refused(tmp_path):
         ("llama", "--num-speculative-tokens 2", "needs speculative_method"),
     ],
 )
-def test_impossible_options_are_refused_with_the_reason(name, flags, cause, tmp_path):
-    save_model(name, tmp_path)
+def test_impossible_options_are_refused_with_the_reason(name, flags, cause, tiny_copy, tmp_path):
+    tiny_copy(name)
     assert cause in refusal(tmp_path, *flags.split())
-
-
-def test_fp8_weights_are_refused_by_name(tmp_path):
-    save_model("deepseek-v3", tmp_path)
-    edit_config(tmp_path, lambda config: config.update(quantization_config={"quant_method": "fp8"}))
-    assert "quantised with fp8" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize(

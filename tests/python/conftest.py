@@ -2,9 +2,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
-from support import tiny_models
 from support.llm import bits
 
 from lockstep import LLM
@@ -21,6 +18,11 @@ class Version:
 
 
 def make_version(folder, seed, model="qwen2"):
+    # Not at the top, which xdist's controller would run too, before it starts its workers.
+    import torch
+    from safetensors.torch import load_file, save_file
+    from support import tiny_models
+
     tiny_models.save_model(model, folder)
     generator = torch.Generator().manual_seed(seed)
     # Multiples of 1/256 below 1 are the same in every dtype.

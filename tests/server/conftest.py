@@ -1,4 +1,3 @@
-import openai
 import pytest
 from support.server import serving
 from support.worded_model import save_worded_model
@@ -34,5 +33,7 @@ def controlled(model):
 
 @pytest.fixture
 def sdk(server):
+    import openai
+
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
         yield client

@@ -243,6 +243,7 @@ def test_a_bad_header_leaves_the_old_weights(controlled, old_bits, body, cause):
     assert_serves(controlled.client, OLD, old_bits, 0)
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize("stalls", [False, True])
 @pytest.mark.parametrize("kept", [2000, -10])
 def test_a_cut_upload_never_mixes_weights(model, old_bits, new_bits, kept, stalls):
@@ -262,6 +263,7 @@ def test_a_cut_upload_never_mixes_weights(model, old_bits, new_bits, kept, stall
         assert_serves(server.client, NEW, new_bits, 1)
 
 
+@pytest.mark.serial
 def test_a_trainer_that_dies_between_parts_holds_up_nobody(model, new_bits):
     part = save(dict([next(iter(NEW.items()))]))
     with serving(model, "--enable-control", "--client-timeout", 1) as server:
@@ -275,6 +277,7 @@ def test_a_trainer_that_dies_between_parts_holds_up_nobody(model, new_bits):
         assert_serves(server.client, NEW, new_bits, 1)
 
 
+@pytest.mark.serial
 def test_a_part_without_its_id_is_not_taken_for_a_whole_update(model):
     first, *others = NEW.items()
     with serving(model, "--enable-control", "--client-timeout", 1) as server:

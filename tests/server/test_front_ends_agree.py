@@ -5,7 +5,7 @@ import random
 
 import pytest
 from support import cli, llm
-from support.server import serving
+from support.server import lasting, serving
 from support.worded_model import save_worded_model
 
 from lockstep import LLM, InvalidArgument, SamplingParams
@@ -223,6 +223,33 @@ def test_sglangs_front_ends_take_the_same_calls(server, verl):
     assert both({"logprobs": 2, "prompt_logprobs": 2, "prompt_logprobs_start": 1}) == usual
     assert both({"spaces_between_special_tokens": False, "custom_params": {}}) == {}
     assert post(server, "/generate", {"input_ids": []}) == verl("generate", input_ids=[]) == []
+
+
+SEEDED = {"sampling_seed": 3, "max_new_tokens": 5, "temperature": 0.7}
+SCORED = {"return_logprob": True, "top_logprobs_num": 2, "token_ids_logprob": [7, 9]}
+CALLS = [
+    {"prompt": "Hello", "sampling_params": SEEDED},
+    {"prompt": ["Hello"], "sampling_params": SEEDED | {"logit_bias": {"2": 100}}},
+    {"prompt": "Hello", "sampling_params": SEEDED | {"n": 2}, **SCORED},
+    {"input_ids": [4, 5, 6], "sampling_params": {"max_new_tokens": 0}, "logprob_start_len": 0}
+    | SCORED,
+    {
+        "input_ids": [[4, 5, 6, 7], [8, 9]],
+        "sampling_params": [
+            SEEDED | {"logit_bias": {"9": 100}, "stop_token_ids": [9], "min_new_tokens": 2},
+            SEEDED | {"logit_bias": {"81": 100}, "stop": "aa", "no_stop_trim": True},
+        ],
+        "return_logprob": [True, False],
+        "logprob_start_len": [1, None],
+        "token_ids_logprob": [[3], None],
+    },
+]
+
+
+def test_generate_gives_verl_engines_replies(server, verl):
+    expected = [verl("generate", **call) for call in CALLS]
+    assert lasting([server.client.generate(**call) for call in CALLS]) == lasting(expected)
+    assert [reply["meta_info"]["finish_reason"]["matched"] for reply in expected[-1]] == [9, "aa"]
 
 
 def test_control_arguments(server, offline, verl):

@@ -1,56 +1,10 @@
-"""SGLang's /generate, whose replies must be VerlEngine's."""
-
-import json
+"""SGLang's /generate. test_front_ends_agree.py compares its replies with VerlEngine's."""
 
 import pytest
-from support import llm
-from support.server import last
+from support.server import last, lasting
 
 SEEDED = {"sampling_seed": 3, "max_new_tokens": 5, "temperature": 0.7}
 SCORED = {"return_logprob": True, "top_logprobs_num": 2, "token_ids_logprob": [7, 9]}
-CALLS = [
-    {"prompt": "Hello", "sampling_params": SEEDED},
-    {"prompt": ["Hello"], "sampling_params": SEEDED | {"logit_bias": {"2": 100}}},
-    {"prompt": "Hello", "sampling_params": SEEDED | {"n": 2}, **SCORED},
-    {"input_ids": [4, 5, 6], "sampling_params": {"max_new_tokens": 0}, "logprob_start_len": 0}
-    | SCORED,
-    {
-        "input_ids": [[4, 5, 6, 7], [8, 9]],
-        "sampling_params": [
-            SEEDED | {"logit_bias": {"9": 100}, "stop_token_ids": [9], "min_new_tokens": 2},
-            SEEDED | {"logit_bias": {"81": 100}, "stop": "aa", "no_stop_trim": True},
-        ],
-        "return_logprob": [True, False],
-        "logprob_start_len": [1, None],
-        "token_ids_logprob": [[3], None],
-    },
-]
-
-ON_VERL_ENGINE = """
-    import json, sys
-    import torch.distributed as dist
-    from torch.distributed.device_mesh import init_device_mesh
-    from lockstep import VerlEngine
-
-    dist.init_process_group("gloo")
-    engine = VerlEngine(init_device_mesh("cpu", (1,)), model_path=sys.argv[1])
-    print(json.dumps([engine.generate(**call) for call in json.loads(sys.argv[2])]))
-"""
-
-
-def lasting(reply):
-    """Without what differs from call to call."""
-    if isinstance(reply, list):
-        return list(map(lasting, reply))
-    varying = {name: type(reply["meta_info"][name]) for name in ("id", "e2e_latency")}
-    return reply | {"meta_info": reply["meta_info"] | varying}
-
-
-def test_replies_equal_verl_engines(server, model):
-    with llm.ranks(1, ON_VERL_ENGINE, model, json.dumps(CALLS)) as (process,):
-        expected = json.loads(llm.finish(process)[0])
-    assert lasting([server.client.generate(**call) for call in CALLS]) == lasting(expected)
-    assert [reply["meta_info"]["finish_reason"]["matched"] for reply in expected[-1]] == [9, "aa"]
 
 
 def test_each_event_has_all_of_its_sample_so_far(server):

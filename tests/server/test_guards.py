@@ -188,6 +188,7 @@ def test_one_connection_serves_requests_in_order(server):
     assert b"chunked" not in stream and stream.endswith(b"}\n\ndata: [DONE]\n\n")
 
 
+@pytest.mark.serial
 def test_slow_clients_time_out_and_hold_up_nobody(model):
     with serving(model, "--client-timeout", 1) as server, contextlib.ExitStack() as stack:
         silent, headless, bodiless, trickling, deaf = (

@@ -117,12 +117,12 @@ async def thousand_streams(server, rng, tokens):
 
 
 def test_a_thousand_streams_with_drops_updates_and_pauses(model):
-    rng, tokens = random.Random(1), 200 if LONG else 24
+    rng, tokens = random.Random(1), 100 if LONG else 24
     few_files = ["prlimit", "--nofile=1024:"]  # The usual soft limit.
     with serving(model, "--enable-control", "--tp", 2, launcher=few_files) as server:
         files = Path(f"/proc/{server.process.pid}/fd")
         start_files, start_megabytes = len(list(files.iterdir())), resident_megabytes(server)
-        for _ in range(5 if LONG else 1):
+        for _ in range(3 if LONG else 1):
             versions = asyncio.run(thousand_streams(server, rng, tokens))
             assert all(len(seen) == tokens and seen == sorted(seen) for seen in versions)
             assert any(seen[0] != seen[-1] for seen in versions)

@@ -1,11 +1,10 @@
-"""lm-eval and TRL."""
+"""lm-eval and TRL's client. tests/examples runs TRL's trainer against the server."""
 
 import json
-import re
 
 import pytest
-from support import cli, llm
-from support.paths import DEFAULT_MODEL, LONG, ROOT
+from support import cli
+from support.paths import LONG
 from support.server import serving
 
 QUESTIONS = [
@@ -89,24 +88,3 @@ def test_trls_own_client_generates_and_scores(model, monkeypatch):
         chat = client.chat([[{"role": "user", "content": "Hi"}]], max_tokens=3, logprobs=1)
         assert len(chat["completion_ids"][0]) == len(chat["logprobs"][0]) == 3
         client.reset_prefix_cache()
-
-
-def train(model, steps, folder):
-    """Each step's mean reward."""
-    with serving(model, "--enable-control", "--load-format", "dummy", "--seed", 0) as server:
-        options = ["--model", model, "--steps", steps, "--output-dir", folder]
-        command = llm.torchrun_command(1, ROOT / "examples/grpo_trl.py", *options)
-        output = llm.run(*command, "--server", server.url, timeout=1800).stdout
-        assert server.client.weight_version == steps
-    return [float(value) for value in re.findall(r"last_word/mean': '?([\d.]+)", output)]
-
-
-def test_grpo_trainer_runs_against_the_server(model, tmp_path):
-    assert len(train(model, 2, tmp_path)) == 2
-
-
-@pytest.mark.long
-def test_grpo_trainer_learns_against_the_server(tmp_path):
-    rewards = train(DEFAULT_MODEL, 10, tmp_path)
-    print(f"rewards: {rewards}")
-    assert sum(rewards[-3:]) / 3 > rewards[0] + 0.2

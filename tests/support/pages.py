@@ -24,7 +24,6 @@ import re
 import select
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import urllib.request
@@ -34,6 +33,7 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 from support.paths import BUILD, LONG, ROOT
 from support.processes import wait_until
+from support.ranks import free_port
 
 SECONDS_PER_BLOCK = 900
 MARK = re.compile(r"<!-- (not run|long only): \S.* -->")
@@ -102,11 +102,6 @@ def install_command(folder):
     return os.pathsep.join([str(folder), str(Path(sys.executable).parent), os.environ["PATH"]])
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
-
-
 def kill_group(process):
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
@@ -149,7 +144,7 @@ class Reader(contextlib.ExitStack):
         rest = SERVER_ADDRESS.sub("", code) if self.server else code
         if fixed := FIXED_PORT.search(rest):
             raise PageError(f"line {line}: {fixed[0]} may reach another program")
-        code = OTHER_PORT.sub(lambda port: self.ports.setdefault(port[0], free_port()), code)
+        code = OTHER_PORT.sub(lambda port: self.ports.setdefault(port[0], str(free_port())), code)
         return SERVER_ADDRESS.sub(lambda _: self.server_address, code)
 
     def start(self, command, **popen):

@@ -56,8 +56,8 @@ def mean_error_of_transformers_in_bfloat16(folder, reference, rows):
     return errors(reference, theirs).mean()
 
 
-def check_bfloat16(label, folder, reference, run):
-    for kernel_set in KERNEL_SETS:
+def check_bfloat16(label, folder, reference, run, kernel_sets=KERNEL_SETS):
+    for kernel_set in kernel_sets:
         rows = run(env=using(kernel_set))
         ours = errors(reference, rows).mean()
         theirs = mean_error_of_transformers_in_bfloat16(folder, reference, rows)
@@ -65,8 +65,8 @@ def check_bfloat16(label, folder, reference, run):
         assert ours <= theirs
 
 
-def run_chats(folder, *args, **options):
-    rows = [{"messages": messages} for messages in CONVERSATIONS]
+def run_chats(folder, *args, conversations=CONVERSATIONS, **options):
+    rows = [{"messages": messages} for messages in conversations]
     flags = "--logprobs 0 --prompt-logprobs 0 --max-tokens 32 --seed 1".split()
     return generate(rows, "-m", folder, *flags, *args, **options)
 

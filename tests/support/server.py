@@ -110,6 +110,14 @@ def last(stream):
     return event
 
 
+def lasting(reply):
+    """A reply of /generate, without what differs from call to call."""
+    if isinstance(reply, list):
+        return list(map(lasting, reply))
+    varying = {name: type(reply["meta_info"][name]) for name in ("id", "e2e_latency")}
+    return reply | {"meta_info": reply["meta_info"] | varying}
+
+
 def post_head(path, length, extra=""):
     return f"POST {path} HTTP/1.1\r\n{extra}Content-Length: {length}\r\n\r\n".encode()
 

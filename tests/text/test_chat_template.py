@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from jinja2 import TemplateError
 from support.chats import TEMPLATES, TOOLS, call, parts, turn
-from support.paths import TRAINED_MOE
+from support.paths import LONG, TRAINED_MOE
 from text.samples import random_text
 from text.snippets import FAILURES, SNIPPETS, VARIABLES
 from tokenizers import Tokenizer, models
@@ -202,8 +202,9 @@ def compare_on_random_chats(driver, folder, reference, count):
 def real_templates():
     for path in sorted(TEMPLATES.glob("*.jinja")):
         if path.name.startswith(OUR_FAMILIES):
-            yield pytest.param(path, 30, id=path.stem)
-        yield pytest.param(path, 200, id=f"{path.stem}-long", marks=pytest.mark.long)
+            yield pytest.param(path, 200 if LONG else 30, id=path.stem)
+        else:
+            yield pytest.param(path, 30, id=path.stem, marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize(("path", "count"), list(real_templates()))

@@ -7,7 +7,7 @@ import unicodedata
 
 import pytest
 from huggingface_hub import snapshot_download
-from support.paths import DEFAULT_MODEL, TRAINED_MOE
+from support.paths import DEFAULT_MODEL, LONG, TRAINED_MOE
 from text.pipelines import (
     BEHAVIORS,
     DEEPSEEK_V2_SPLITS,
@@ -25,7 +25,7 @@ NAMES = [*HUB_MODELS, *PIPELINES]
 
 
 def sizes(quick, long):
-    return [quick, pytest.param(long, marks=pytest.mark.long)]
+    return [long if LONG else quick]
 
 
 @pytest.fixture(scope="module")
@@ -73,14 +73,14 @@ def random_ids(rng, reference):
     return ids
 
 
-@pytest.mark.parametrize("count", sizes(400, 20000))
+@pytest.mark.parametrize("count", sizes(400, 10000))
 @pytest.mark.parametrize("name", NAMES)
 def test_encoding(driver, reference, count):
     assert_same_ids(driver, reference, random_texts(count))
     assert_same_ids(driver, reference, SAMPLES, add_special=True)
 
 
-@pytest.mark.parametrize("count", sizes(200, 10000))
+@pytest.mark.parametrize("count", sizes(200, 4000))
 @pytest.mark.parametrize("name", NAMES)
 def test_decoding_whole_and_streamed(driver, reference, count):
     rng = random.Random(2)

@@ -70,6 +70,7 @@ def test_a_file_that_is_open_for_writing_is_not_read(save, file):
             LLM(new)
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize("in_place", [True, False])
 def test_an_update_that_races_a_save_leaves_one_whole_version(save, in_place):
     folder, numbers = save(0), random.Random(0)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import tiny_models
 from support.cli import generate_with_stats, lockstep
-from support.kernel_sets import KERNEL_SETS, using
+from support.kernel_sets import BEST_KERNEL_SET, KERNEL_SETS, using
 from support.layouts import Layout, check_layouts, varied_rows
 from support.llm import run
 from support.mtp import FEW_TOKENS, Drafter
@@ -158,13 +158,12 @@ def check_mtp(dtype, kernel_set, layouts, folder):
 def test_mtp_changes_no_bit(tmp_path):
     balanced = {"dp": 2, "tp": 2, "etp": 2, "eplb_interval": 3, "redundant_experts": 3}
     layouts = [Layout(speculation=method, drafts=2, **balanced) for method in ("mtp", "ngram")]
-    check_mtp("bfloat16", KERNEL_SETS[-1], drafting_layouts("mtp") + layouts, tmp_path)
+    check_mtp("bfloat16", BEST_KERNEL_SET, drafting_layouts("mtp") + layouts, tmp_path)
 
 
-def test_ngram_changes_no_bit_of_a_dense_model(tmp_path):
-    save_model("qwen3", tmp_path / "model")
+def test_ngram_changes_no_bit_of_a_dense_model(tiny, tmp_path):
     layouts, rows = drafting_layouts("ngram"), guessable_rows()
-    check_layouts(tmp_path / "model", "float32", KERNEL_SETS[-1], layouts, tmp_path, rows)
+    check_layouts(tiny("qwen3"), "float32", BEST_KERNEL_SET, layouts, tmp_path, rows)
 
 
 @pytest.mark.long

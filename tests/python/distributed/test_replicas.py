@@ -102,6 +102,7 @@ def test_resetting_the_prefix_cache_is_local(moe_a):
         assert list(map(newly_cached, replicas)) == [True, False]
 
 
+@pytest.mark.serial
 def test_idle_and_waiting_replicas_use_no_cpu_and_outlive_the_timeout(moe_a):
     def assert_at_rest(replicas):
         pids = all_pids(replicas)
@@ -251,6 +252,7 @@ def test_replicas_of_a_dense_model_never_wait_for_each_other(a, b):
         second.finish()
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize(("size", "options"), [(3, BALANCED), (2, PAIRS)], ids=["eplb", "etp"])
 def test_rounds_of_sleep_update_wake_and_generate_at_random_times(moe_a, moe_b, size, options):
     rounds, batch = (500 if LONG else 25), 25

@@ -217,6 +217,7 @@ def test_a_bad_option_is_refused(a, options, message):
         LLM(a.folder, **options)
 
 
+@pytest.mark.serial
 def test_options_reach_the_engine(a, tmp_path):
     assert engine_options(compilation_config=0, enforce_eager=False).enforce_eager
     assert not engine_options(compilation_config={"level": 1}).enforce_eager

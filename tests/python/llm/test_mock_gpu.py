@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.mock_cuda import MOCK_GPU, MOCK_WITHOUT_A_DEVICE, without_plugins
 from support.pretended_devices import CUDA, OTHER, pretend_tensors_are_on
-from support.tiny_models import make_model, save_model
+from support.tiny_models import make_model
 
 import lockstep
 
@@ -75,9 +75,9 @@ _core.digest([_core.NamedTensor("lm_head.weight", view)], "auto", _core.Quantiza
 @pytest.mark.parametrize(
     ("options", "platform"), [({}, "cuda"), ({"dtype": "float32"}, "cpu"), ({"tp": 3}, "cpu")]
 )
-def test_the_platform_auto(options, platform, tmp_path, monkeypatch, capfd):
+def test_the_platform_auto(options, platform, tiny_copy, tmp_path, monkeypatch, capfd):
     use(MOCK_GPU, monkeypatch)
-    save_model("qwen2", tmp_path)
+    tiny_copy("qwen2")
     with lockstep.LLM(tmp_path, platform="auto", gpu_memory_utilization=0.5, **options) as llm:
         assert llm.plan()["platform"] == platform
         assert (llm.plan()["kernel_set"] == "mock") == (platform == "cuda")

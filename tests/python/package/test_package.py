@@ -45,19 +45,25 @@ def assert_runs_the_main_job(environment, model):
         assert run(program, *command[1:], env=ALONE, cwd=environment).stdout == wanted
 
 
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    """With the build folder's compiler and flags, so that ccache has every object already."""
-    folder, scratch = tmp_path_factory.mktemp("wheel"), f"{BUILD}-wheel"
-    values = [f"build-dir={scratch}", "cmake.define.LOCKSTEP_WERROR=ON"]
-    settings = [f"--config-settings={value}" for value in values]
+def as_in_the_build(folder):
+    """pip's options for the build folder's compiler and flags, whose objects are in ccache."""
     (compiler,) = re.findall("CMAKE_CXX_COMPILER:.*=(.*)", (BUILD / "CMakeCache.txt").read_text())
+    defined = [f"cmake.define.CMAKE_CXX_COMPILER={compiler}", "cmake.define.LOCKSTEP_WERROR=ON"]
+    return [f"--config-settings={value}" for value in (f"build-dir={folder}", *defined)]
+
+
+def build_wheel(folder):
+    scratch = f"{BUILD}-wheel"
     try:
-        options = ["--no-build-isolation", "--no-deps", "-w", folder, *settings]
-        run(*PIP, "wheel", *options, ROOT, env=ALONE | {"CXX": compiler}, timeout=3600)
+        options = ["--no-build-isolation", "--no-deps", "-w", folder, *as_in_the_build(scratch)]
+        run(*PIP, "wheel", *options, ROOT, env=ALONE, timeout=3600)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    (path,) = folder.glob(f"lockstep_engine-{lockstep.__version__}-*.whl")
+
+
+@pytest.fixture(scope="module")
+def wheel(made_once):
+    (path,) = made_once("wheel", build_wheel).glob(f"lockstep_engine-{lockstep.__version__}-*.whl")
     return path
 
 
@@ -133,5 +139,5 @@ def test_the_stub_declares_what_the_binding_has():
 @pytest.mark.long
 def test_pip_installs_from_a_git_url(tmp_path, default_model):
     environment = new_environment(tmp_path)
-    install(environment, f"git+{ROOT.as_uri()}")
+    install(environment, *as_in_the_build("build-wheel"), f"git+{ROOT.as_uri()}")
     assert_runs_the_main_job(environment, default_model)

@@ -1,10 +1,12 @@
 """Every control call in every state, and with requests running."""
 
 import contextlib
+import random
 from dataclasses import dataclass, field
 
 import pytest
 from support.llm import PROMPTS, bits, request_running, scores
+from support.paths import LONG
 
 from lockstep import LLM, EngineError, Error, InvalidArgument, NotServing, SamplingParams
 
@@ -93,7 +95,7 @@ def restore(llm, state, version):
 @pytest.mark.parametrize("first", CALLS)
 def test_every_call_after_every_other(llm, a, b, first):
     state = Expected(a)
-    for second in CALLS.values():
+    for second in CALLS.values() if LONG else random.Random(first).sample(list(CALLS.values()), 3):
         CALLS[first](llm, state, b)
         check(llm, state)
         second(llm, state, a)

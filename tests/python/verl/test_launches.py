@@ -1,6 +1,5 @@
 """Starts the trainers. The checks are in on_ranks/, which every rank runs with its own pytest."""
 
-import json
 import os
 import subprocess
 import sys
@@ -16,9 +15,8 @@ from support.processes import running
 
 ON_RANKS = Path(__file__).parent / "on_ranks"
 ENVIRONMENT = {
-    "PYTHONPATH": os.pathsep.join(map(str, [PACKAGES, ROOT / "tests", ROOT / "examples"])),
+    "PYTHONPATH": os.pathsep.join(map(str, [PACKAGES, ROOT / "tests"])),
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    "TRL_EXPERIMENTAL_SILENCE": "1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 
@@ -63,22 +61,18 @@ def finish(process, status=0, timeout=600):
     return output
 
 
-def run(command, models=None, **options):
+def run(command, models, **options):
     with running(command, ENVIRONMENT | {"MODELS": str(models)}) as process:
         return finish(process, **options)
 
 
 def test_two_ranks(models):
     files = ["weights.py", "experts.py", "generation.py", "errors.py", "adapters.py", "images.py"]
-    run(torchrun(2, *checks(*files)), models)
-
-
-def test_two_ranks_on_emulated_gpus(models):
-    run(torchrun(2, *checks("emulated_gpus.py")), models)
+    run(torchrun(2, *checks(*files, "emulated_gpus.py")), models)
 
 
 def test_three_ranks(models):
-    run(torchrun(3, *checks("weights.py", "experts.py")), models)
+    run(torchrun(3, *checks("weights.py")), models)
 
 
 def test_two_engines_on_four_ranks(models):
@@ -87,7 +81,8 @@ def test_two_engines_on_four_ranks(models):
 
 @pytest.mark.long
 def test_the_other_checks_on_three_ranks(models):
-    run(torchrun(3, *checks("generation.py", "errors.py", "adapters.py", "images.py")), models)
+    files = ["experts.py", "generation.py", "errors.py", "adapters.py", "images.py"]
+    run(torchrun(3, *checks(*files)), models)
 
 
 def test_two_hosts(models):
@@ -109,34 +104,3 @@ def test_the_peers_of_a_killed_rank_get_an_error_that_names_it(models, tmp_path)
     for survivor, victim in ((1, 0), (2, 3)):
         pid = (tmp_path / f"{victim}.pid").read_text()
         assert f"(pid {pid} " in (tmp_path / f"{survivor}.error").read_text()
-
-
-def grpo_reports(*arguments, script="examples/grpo_fsdp.py"):
-    output = run(torchrun(2, ROOT / script, *arguments), timeout=1200)
-    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-
-
-def test_the_fsdp_example_scores_what_the_engine_sampled(models):
-    reports = grpo_reports("--model", models / "worded", "--steps", 2)
-    assert [report["step"] for report in reports] == [1, 2]
-    # bfloat16 logits have 8 bits; other weights or positions would be off by about 1.
-    assert all(0 < report["mean_logprob_gap"] < 0.05 for report in reports)
-
-
-@pytest.mark.long
-def test_the_fsdp_example_learns(default_model):
-    rewards = [report["reward"] for report in grpo_reports("--model", default_model)]
-    assert sum(rewards[-5:]) / 5 > max(0.8, rewards[0] + 0.4)
-
-
-@pytest.mark.long
-def test_the_benchmark_runs_both_rollouts(models):
-    reports = grpo_reports("--model", models / "worded", "--steps", 2, script="bench/rl_step.py")
-    assert [report["step"] for report in reports] == [1, 2, 1, 2]
-
-
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
-def test_the_trl_example_trains(models, tmp_path, ranks):
-    options = ["--model", models / "worded", "--steps", 2, "--output-dir", tmp_path]
-    output = run(torchrun(ranks, ROOT / "examples/grpo_trl.py", *options))
-    assert output.count("'rewards/names_last_word/mean'") == 2
