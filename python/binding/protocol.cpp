@@ -12,7 +12,7 @@ namespace {
 
 /// Python's SglangPrompt, which outlives the arguments that it was read from.
 struct SglangQuery {
-  server::SglangItem item;
+  protocol::SglangItem item;
   Request request;
   Json images;
   Json processor;
@@ -22,7 +22,7 @@ struct SglangQuery {
 
 SamplingParams parse_sampling_params(nb::handle given) {
   const Json object = json_of(given);
-  server::Fields fields(object);
+  protocol::Fields fields(object);
   SamplingParams params;
   fields.sampling(params);
   fields.refuse_others();
@@ -30,7 +30,7 @@ SamplingParams parse_sampling_params(nb::handle given) {
   return params;
 }
 
-server::Catalog sglang_catalog(const Engine& engine) {
+protocol::Catalog sglang_catalog(const Engine& engine) {
   return {.adapters = engine.adapters(),
           .max_model_len = engine.plan().max_model_len,
           .tokenize = std::bind_front(&Engine::tokenize_prompt, &engine),
@@ -41,7 +41,7 @@ std::pair<std::vector<SglangQuery>, bool> read_sglang_call(const Owned<Engine>& 
                                                            nb::handle arguments) {
   const Json body = json_of(arguments);
   std::vector<SglangQuery> queries;
-  const auto add = [&](server::SglangPrompt prompt) {
+  const auto add = [&](protocol::SglangPrompt prompt) {
     prompt.request.params.validate();  // Even with return_errors: `n` is the number of replies.
     Json::Array images;
     for (const Json* image : prompt.images) images.push_back(*image);
@@ -49,9 +49,9 @@ std::pair<std::vector<SglangQuery>, bool> read_sglang_call(const Owned<Engine>& 
                        *prompt.processor, *prompt.custom_params, std::move(prompt.refusal)});
   };
   const bool is_batch = without_gil([&] {
-    server::Fields fields(body);
+    protocol::Fields fields(body);
     constexpr size_t kNoLimit = std::numeric_limits<size_t>::max();
-    return server::read_sglang_prompts(fields, sglang_catalog(*engine), kNoLimit, add);
+    return protocol::read_sglang_prompts(fields, sglang_catalog(*engine), kNoLimit, add);
   });
   return {std::move(queries), is_batch};
 }
@@ -59,7 +59,7 @@ std::pair<std::vector<SglangQuery>, bool> read_sglang_call(const Owned<Engine>& 
 nb::list sglang_replies(const SglangQuery& query, const RequestOutput& output, double seconds) {
   nb::list replies;
   for (const CompletionOutput& sample : output.outputs)
-    replies.append(object_of(server::sglang_reply(query.item, output, sample, seconds)));
+    replies.append(object_of(protocol::sglang_reply(query.item, output, sample, seconds)));
   return replies;
 }
 
@@ -94,17 +94,17 @@ void bind_sglang_calls(nb::module_& module) {
 void bind_control_fields(nb::module_& module) {
   module.def(
       "running_requests",
-      [](nb::handle mode) { return server::parse_running("running", json_of(mode)); },
+      [](nb::handle mode) { return protocol::parse_running("running", json_of(mode)); },
       "running"_a.none());
   module.def(
       "memory_tags",
       [](nb::handle given) {
-        const MemoryTags tags = server::parse_memory_tags(json_of(given));
+        const MemoryTags tags = protocol::parse_memory_tags(json_of(given));
         return std::pair(tags.weights, tags.kv_cache);
       },
       "tags"_a.none());
   module.def(
-      "sleep_level", [](nb::handle level) { return server::parse_sleep_level(json_of(level)); },
+      "sleep_level", [](nb::handle level) { return protocol::parse_sleep_level(json_of(level)); },
       "level"_a.none());
 }
 

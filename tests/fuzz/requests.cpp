@@ -10,9 +10,9 @@
 namespace lockstep::fuzz {
 namespace {
 
-using server::Catalog;
-using server::Job;
-using server::Limits;
+using protocol::Catalog;
+using protocol::Job;
+using protocol::Limits;
 
 Catalog make_catalog() {
   const auto byte_by_byte = [](std::string_view text, bool /*add_special_tokens*/) {
@@ -48,9 +48,9 @@ void check_body(std::string_view target, std::string_view text) {
     const auto parsed = unless_refused<Error>([&] { return parse(*body, kCatalog); });
     if (parsed) check_job(parsed->job);
   };
-  check(server::parse_completion);
-  check(server::parse_chat_completion);
-  check(server::parse_generate);
+  check(protocol::parse_completion);
+  check(protocol::parse_chat_completion);
+  check(protocol::parse_generate);
 }
 
 void check_headers(std::string_view lines) {

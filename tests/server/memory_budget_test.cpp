@@ -29,14 +29,14 @@ struct Client {
     leases.clear();
     try {
       std::rethrow_exception(error);
-    } catch (const HttpError& refusal) {
+    } catch (const protocol::HttpError& refusal) {
       status = refusal.status();
     }
   }
 
   std::shared_ptr<Account> account;
   std::vector<LeasePtr> leases;
-  Status status = Status::kOk;
+  Status status = protocol::Status::kOk;
 };
 
 class MemoryBudgetTest : public testing::Test {
@@ -84,7 +84,7 @@ TEST_F(MemoryBudgetTest, OfTwoThatWaitForEachOtherTheLaterGivesWay) {
   second.ask(20 * kMiB, Claimant::kUnderWay);
   tick();
   EXPECT_EQ(first.leases.size(), 2);
-  EXPECT_EQ(second.status, Status::kTooManyRequests);
+  EXPECT_EQ(second.status, protocol::Status::kTooManyRequests);
 }
 
 TEST_F(MemoryBudgetTest, PastTheLimitOnlyTheLargestGo) {
@@ -92,10 +92,10 @@ TEST_F(MemoryBudgetTest, PastTheLimitOnlyTheLargestGo) {
   const Client& largest = holding(30 * kMiB);
   const Client& large = holding(25 * kMiB);
   tick();
-  EXPECT_EQ(largest.status, Status::kTooManyRequests);
-  EXPECT_EQ(small.status, Status::kOk);
-  EXPECT_EQ(large.status, Status::kOk);
-  EXPECT_EQ(asking(57 * kMiB, Claimant::kUnderWay).status, Status::kContentTooLarge);
+  EXPECT_EQ(largest.status, protocol::Status::kTooManyRequests);
+  EXPECT_EQ(small.status, protocol::Status::kOk);
+  EXPECT_EQ(large.status, protocol::Status::kOk);
+  EXPECT_EQ(asking(57 * kMiB, Claimant::kUnderWay).status, protocol::Status::kContentTooLarge);
 }
 
 // Each client asks three times, or gets unasked, and then leaves.
@@ -111,7 +111,7 @@ TEST_F(MemoryBudgetTest, RandomClientsStayWithinTheLimitAndNoneWaitsForEver) {
       const Claimant newcomer =
           budget_.is_small(bytes) ? Claimant::kSmallNewcomer : Claimant::kLargeNewcomer;
       if (client.account->is_waiting()) continue;
-      if (client.status != Status::kOk || client.leases.size() == 3) {
+      if (client.status != protocol::Status::kOk || client.leases.size() == 3) {
         client.leases.clear();
         std::erase(busy, &client);
       } else if (!client.leases.empty() && random() % 4 == 0) {

@@ -64,7 +64,7 @@ class BatchJob {
 
   Engine& engine_;
   RowDefaults defaults_;
-  server::Catalog catalog_;
+  protocol::Catalog catalog_;
   Input& input_;
   Output& output_;
   ResultStyle style_;

@@ -23,14 +23,14 @@ bool is_chat_row(const Json& row) {
 }
 
 // A body names a hosted model, which stands for the job's own. Only an adapter's name counts.
-bool names_adapter(const Json& model, const server::Catalog& catalog) {
+bool names_adapter(const Json& model, const protocol::Catalog& catalog) {
   return std::ranges::any_of(catalog.adapters,
                              [&](const AdapterInfo& adapter) { return model == adapter.name; });
 }
 
 }  // namespace
 
-server::Catalog batch_catalog(const Engine& engine) {
+protocol::Catalog batch_catalog(const Engine& engine) {
   return {.adapters = engine.adapters(),
           .max_model_len = engine.plan().max_model_len,
           .kv_cache_tokens = engine.plan().kv_cache_tokens,
@@ -42,9 +42,9 @@ bool is_openai_key(std::string_view key) {
   return key == "custom_id" || key == "method" || key == "url" || key == "body";
 }
 
-Request read_openai_row(const Json& row, const RowDefaults& defaults, server::Catalog catalog) {
+Request read_openai_row(const Json& row, const RowDefaults& defaults, protocol::Catalog catalog) {
   const bool is_chat = is_chat_row(row);
-  const auto parse = is_chat ? server::parse_chat_completion : server::parse_completion;
+  const auto parse = is_chat ? protocol::parse_chat_completion : protocol::parse_completion;
   catalog.default_params = [&](bool /*is_chat*/, const SamplingParams& /*of_server*/) {
     return defaults.params_for(is_chat);
   };
@@ -54,7 +54,7 @@ Request read_openai_row(const Json& row, const RowDefaults& defaults, server::Ca
     body.set("add_generation_prompt", defaults.add_generation_prompt);
   }
   Request request = under_key("body", [&] {
-    server::OpenAiRequest parsed = parse(body, catalog);
+    protocol::OpenAiRequest parsed = parse(body, catalog);
     if (parsed.job.queries().size() != 1) {
       fail<InvalidArgument>("a row has one prompt, not {}", parsed.job.queries().size());
     }

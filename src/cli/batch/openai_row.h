@@ -9,11 +9,11 @@
 namespace lockstep::cli {
 
 /// What the server's reader needs to know, without the limits that guard a server.
-server::Catalog batch_catalog(const Engine& engine);
+protocol::Catalog batch_catalog(const Engine& engine);
 
 bool is_openai_key(std::string_view key);
 
 /// The body as the server reads it, with the job's defaults. Throws InvalidArgument.
-Request read_openai_row(const Json& row, const RowDefaults& defaults, server::Catalog catalog);
+Request read_openai_row(const Json& row, const RowDefaults& defaults, protocol::Catalog catalog);
 
 }  // namespace lockstep::cli

@@ -164,7 +164,7 @@ void read_labels(const Json& row, RowLayout layout, const RowDefaults& defaults,
 }
 
 void read_json_row(const InputRow& input, const RowDefaults& defaults,
-                   const server::Catalog& catalog, ParsedRow& parsed) {
+                   const protocol::Catalog& catalog, ParsedRow& parsed) {
   Json row = Json::parse(input.text);
   if (input.format == InputFormat::kJson && row.is_string()) {
     row = Json::Object{{defaults.prompt_key.empty() ? "prompt" : defaults.prompt_key, row}};
@@ -200,7 +200,7 @@ void read_text_row(const InputRow& row, const RowDefaults& defaults, ParsedRow& 
 }  // namespace
 
 ParsedRow parse_row(const InputRow& row, const RowDefaults& defaults,
-                    const server::Catalog& catalog) {
+                    const protocol::Catalog& catalog) {
   ParsedRow parsed;
   parsed.labels.index = row.index;
   parsed.request.lora = defaults.lora;

@@ -28,6 +28,6 @@ struct ParsedRow {
 
 /// Checks a row's syntax and types. Ranges are for the engine to check.
 ParsedRow parse_row(const InputRow& row, const RowDefaults& defaults,
-                    const server::Catalog& catalog = {});
+                    const protocol::Catalog& catalog = {});
 
 }  // namespace lockstep::cli

@@ -7,7 +7,7 @@
 #include "protocol/replies/openai_logprobs.h"
 #include "protocol/replies/text_offsets.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 namespace {
 
 Json usage_json(const Usage& usage) {
@@ -172,4 +172,4 @@ std::unique_ptr<ReplyFormat> openai_format(OpenAiStyle style, const TokenNames& 
   return std::make_unique<OpenAiFormat>(std::move(style), names);
 }
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

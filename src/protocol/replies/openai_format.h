@@ -6,9 +6,9 @@
 #include "protocol/replies/token_names.h"
 #include "protocol/requests/openai_requests.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 
 /// Completions and chat completions. `names` must outlive it.
 std::unique_ptr<ReplyFormat> openai_format(OpenAiStyle style, const TokenNames& names);
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

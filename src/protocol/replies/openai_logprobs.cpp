@@ -3,7 +3,7 @@
 #include <cmath>
 #include <unordered_set>
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 namespace {
 
 // JSON has no infinity, and this is OpenAI's stand-in. As a double, a float reads back exactly.
@@ -92,4 +92,4 @@ Json OpenAiLogprobs::top_by_id(const ScoredToken& chosen) const {
   return entries;
 }
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

@@ -7,7 +7,7 @@
 #include "protocol/replies/token_names.h"
 
 /// The three shapes that log-probabilities have in OpenAI's and vLLM's replies.
-namespace lockstep::server {
+namespace lockstep::protocol {
 
 class OpenAiLogprobs {
  public:
@@ -30,4 +30,4 @@ class OpenAiLogprobs {
   bool tokens_as_ids_;
 };
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

@@ -6,7 +6,7 @@
 
 #include "lockstep/request.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 
 /// Over all the prompts of one request.
 struct Usage {
@@ -41,4 +41,4 @@ class ReplyFormat {
   virtual int64_t bytes() const = 0;
 };
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

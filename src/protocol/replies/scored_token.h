@@ -5,7 +5,7 @@
 
 #include "lockstep/request.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 
 struct ScoredToken {
   TokenId token = 0;
@@ -29,4 +29,4 @@ inline void append_scored(const CompletionOutput& sample, std::vector<ScoredToke
   }
 }
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

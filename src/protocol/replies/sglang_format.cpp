@@ -4,7 +4,7 @@
 
 #include "protocol/replies/sglang_reply.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 namespace {
 
 class SglangFormat final : public ReplyFormat {
@@ -71,4 +71,4 @@ std::unique_ptr<ReplyFormat> sglang_format(std::vector<SglangItem> items, bool i
   return std::make_unique<SglangFormat>(std::move(items), is_batch);
 }
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

@@ -6,9 +6,9 @@
 #include "protocol/replies/reply_format.h"
 #include "protocol/requests/sglang_requests.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 
 /// As in SGLang, each event of a stream has all of its sample so far.
 std::unique_ptr<ReplyFormat> sglang_format(std::vector<SglangItem> items, bool is_batch);
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

@@ -8,7 +8,7 @@
 #include "fields/request_fields.h"
 #include "protocol/replies/scored_token.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 namespace {
 
 Json finish_reason(const CompletionOutput& sample) {
@@ -81,4 +81,4 @@ Json sglang_reply(const SglangItem& item, const RequestOutput& output,
   return result;
 }
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

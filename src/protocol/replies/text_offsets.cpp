@@ -5,7 +5,7 @@
 #include <optional>
 #include <utility>
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 namespace {
 
 struct Spelling {
@@ -70,4 +70,4 @@ void TextOffsets::pass(std::string_view bytes) {
   }
 }
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

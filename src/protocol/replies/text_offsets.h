@@ -6,7 +6,7 @@
 
 #include "protocol/replies/token_names.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 
 /// Where each token begins in the text of one choice, in characters: OpenAI's `text_offset`.
 class TextOffsets {
@@ -31,4 +31,4 @@ class TextOffsets {
   int missing_bytes_ = 0;  // Of the last character.
 };
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

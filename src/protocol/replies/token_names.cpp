@@ -6,7 +6,7 @@
 
 #include "base/json/json.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 namespace {
 
 bool has_tokenizer(const Engine& engine) try {
@@ -50,4 +50,4 @@ std::string TokenNames::text(const std::vector<TokenId>& tokens) const {
   return has_tokenizer_ ? engine_.detokenize(tokens, /*skip_special_tokens=*/false) : "";
 }
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

@@ -4,7 +4,7 @@
 
 #include "lockstep/engine.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 
 /// How replies spell single tokens. It works for a model without a tokenizer too.
 class TokenNames {
@@ -28,4 +28,4 @@ class TokenNames {
   bool has_tokenizer_;
 };
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

@@ -2,7 +2,7 @@
 
 #include "fields/request_fields.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 
 RunningRequests parse_running(std::string_view key, const Json& mode) {
   if (mode == "finish" || mode == "wait") return RunningRequests::kFinish;
@@ -27,4 +27,4 @@ int parse_sleep_level(const Json& level) {
   return level.is_null() ? 1 : under_key("level", [&] { return to_int(level); });
 }
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 namespace {
 
 const Json& empty_object() {
@@ -102,4 +102,4 @@ void Fields::refuse_others() const {
   }
 }
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

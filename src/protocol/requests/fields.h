@@ -9,7 +9,7 @@
 #include "base/json/json.h"
 #include "fields/request_fields.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 
 /// A boolean, or 0 or 1. Throws InvalidArgument.
 bool to_flag(const Json& value);
@@ -55,4 +55,4 @@ class Fields {
   std::set<std::string, std::less<>> taken_;
 };
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

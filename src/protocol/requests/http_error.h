@@ -6,7 +6,7 @@
 
 #include "lockstep/error.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 
 enum class Status : int {
   kOk = 200,
@@ -39,4 +39,4 @@ class HttpError : public Error {
   Status status_;
 };
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

@@ -7,7 +7,7 @@
 #include "fields/request_fields.h"
 #include "protocol/requests/http_error.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 namespace {
 
 void check_top_logprobs(std::optional<int> count, int limit) {
@@ -136,4 +136,4 @@ std::string random_id() {
   return fmt::format("{:016x}{:016x}", bits(), bits());
 }
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

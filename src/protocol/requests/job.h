@@ -11,7 +11,7 @@
 #include "lockstep/request.h"
 #include "protocol/requests/limits.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 
 /// What reading a request needs to know of the server and its engine.
 struct Catalog {
@@ -80,4 +80,4 @@ std::vector<TokenId> tokens_of(const Json& prompt, const Catalog& catalog, bool 
 /// 32 hexadecimal digits.
 std::string random_id();
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

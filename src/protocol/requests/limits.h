@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 
 /// What clients may ask of the server. docs/reference/server.md lists them.
 struct Limits {
@@ -17,4 +17,4 @@ struct Limits {
   int max_queued_requests = 16384;  ///< Each sample counts as one, until its reply is made.
 };
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

@@ -4,7 +4,7 @@
 
 #include "protocol/requests/fields.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 namespace {
 
 // No spaces are ever put between special tokens, which is what vLLM's default does with any
@@ -167,4 +167,4 @@ Chat read_chat(Fields& fields) {
           fields.flag("add_generation_prompt", true)};
 }
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

@@ -7,7 +7,7 @@
 #include "protocol/requests/job.h"
 
 /// The bodies of /v1/completions and /v1/chat/completions, with the fields that vLLM adds.
-namespace lockstep::server {
+namespace lockstep::protocol {
 
 /// What a request says about its reply.
 struct OpenAiStyle {
@@ -39,4 +39,4 @@ class Fields;
 /// Reads `messages` and the fields that go with it to the chat template.
 Chat read_chat(Fields& fields);
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

@@ -5,7 +5,7 @@
 
 #include "protocol/requests/fields.h"
 
-namespace lockstep::server {
+namespace lockstep::protocol {
 namespace {
 
 constexpr int kDefaultMaxNewTokens = 128;
@@ -280,4 +280,4 @@ SglangRequest parse_generate(const Json& body, const Catalog& catalog) {
   return parsed;
 }
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

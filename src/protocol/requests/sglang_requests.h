@@ -7,7 +7,7 @@
 #include "protocol/requests/job.h"
 
 /// The arguments of /generate and VerlEngine.generate(); see docs/reference/verl-engine.md.
-namespace lockstep::server {
+namespace lockstep::protocol {
 
 class Fields;
 
@@ -48,4 +48,4 @@ struct SglangRequest {
 /// The same under the server's rules and limits. Throws InvalidArgument.
 SglangRequest parse_generate(const Json& body, const Catalog& catalog);
 
-}  // namespace lockstep::server
+}  // namespace lockstep::protocol

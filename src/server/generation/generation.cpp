@@ -63,7 +63,7 @@ void Generation::submit(const LeasePtr& memory) {
 
 // Always as a stream, for the time to the first token.
 void Generation::submit_on_worker() {
-  for (Query& query : order_.job.queries()) {
+  for (protocol::Query& query : order_.job.queries()) {
     query.request.stream = true;
     const auto pass_on = [&loop = services_.loop, weak = weak_from_this(),
                           index = ids_.size()](RequestOutput output) {

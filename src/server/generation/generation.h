@@ -13,8 +13,8 @@
 namespace lockstep::server {
 
 struct Order {
-  Job job;
-  std::shared_ptr<ReplyFormat> format;
+  protocol::Job job;
+  std::shared_ptr<protocol::ReplyFormat> format;
   int64_t bytes_to_run = 0;  ///< See footprint.h for these two.
   int64_t bytes_to_submit = 0;
 };
@@ -68,7 +68,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   std::vector<RequestId> ids_;  // The worker's, while it submits.
   std::vector<Progress> progress_;
   size_t ended_ = 0;
-  Usage usage_;
+  protocol::Usage usage_;
 };
 
 }  // namespace lockstep::server

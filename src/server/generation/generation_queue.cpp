@@ -12,7 +12,7 @@ void GenerationQueue::add(const ExchangePtr& exchange, std::function<Order()> pa
   const auto order = std::make_shared<Order>();
   const auto parse_and_measure = [order, &engine = services_.engine, make = std::move(parse)] {
     *order = make();
-    for (const Query& query : order->job.queries()) {
+    for (const protocol::Query& query : order->job.queries()) {
       order->bytes_to_run += footprint::to_run(query.request, engine.plan().max_model_len);
       order->bytes_to_submit =
           std::max(order->bytes_to_submit, footprint::to_submit(query.request, engine));

@@ -21,7 +21,7 @@ std::string event_stream(const std::vector<std::string>& events) {
 }  // namespace
 
 ReplyWriter::ReplyWriter(WorkerPool& printers, ExchangePtr exchange,
-                         std::shared_ptr<ReplyFormat> format, bool is_stream)
+                         std::shared_ptr<protocol::ReplyFormat> format, bool is_stream)
     : printers_(printers),
       exchange_(std::move(exchange)),
       format_(std::move(format)),
@@ -37,19 +37,19 @@ void ReplyWriter::start(int64_t samples) {
   advance();
 }
 
-void ReplyWriter::add(News news) {
+void ReplyWriter::add(protocol::News news) {
   if (has_ended_ || exchange_->is_over()) return;
   memory_->grow(footprint::of_prompt(news.output));
   for (const CompletionOutput& sample : news.output.outputs) memory_->grow(footprint::of(sample));
   prompt_printing_bytes_[news.query] += footprint::to_print_prompt(news.output);
-  News& unsent = unsent_[news.query];
+  protocol::News& unsent = unsent_[news.query];
   unsent.query = news.query;
   unsent.seconds = news.seconds;
   unsent.output.append(std::move(news.output));
   advance();
 }
 
-void ReplyWriter::finish(const Usage& usage) {
+void ReplyWriter::finish(const protocol::Usage& usage) {
   usage_ = usage;
   advance();
 }
@@ -127,7 +127,7 @@ void ReplyWriter::print_piece(const LeasePtr& memory) {
 void ReplyWriter::print_on_worker() {
   auto& [items, text, printed_bytes] = batch_;
   for (; !items.empty() && std::ssize(text) < kPieceBytes; items.pop_front()) {
-    News& news = items.front().news;
+    protocol::News& news = items.front().news;
     printed_bytes += footprint::of(news.output.outputs.front());
     text += is_stream_ ? event_stream(format_->events(std::move(news)))
                        : format_->whole_part(std::move(news), *usage_);

@@ -17,21 +17,21 @@ namespace lockstep::server {
 /// reply that waits to be read never exists as a whole. For the event loop's thread.
 class ReplyWriter : public std::enable_shared_from_this<ReplyWriter> {
  public:
-  ReplyWriter(WorkerPool& printers, ExchangePtr exchange, std::shared_ptr<ReplyFormat> format,
-              bool is_stream);
+  ReplyWriter(WorkerPool& printers, ExchangePtr exchange,
+              std::shared_ptr<protocol::ReplyFormat> format, bool is_stream);
 
   /// Once the engine has taken the request. A stream may begin.
   void start(int64_t samples);
-  void add(News news);
+  void add(protocol::News news);
   /// All outputs have been added.
-  void finish(const Usage& usage);
+  void finish(const protocol::Usage& usage);
   /// Drops the outputs and ends the reply with this error, unless it has ended.
   void fail(const std::exception_ptr& error);
 
  private:
   /// One sample's news.
   struct Item {
-    News news;
+    protocol::News news;
     int64_t printing_bytes = 0;
   };
 
@@ -54,14 +54,14 @@ class ReplyWriter : public std::enable_shared_from_this<ReplyWriter> {
 
   WorkerPool& printers_;
   const ExchangePtr exchange_;
-  const std::shared_ptr<ReplyFormat> format_;
+  const std::shared_ptr<protocol::ReplyFormat> format_;
   const bool is_stream_;
   const LeasePtr memory_;
-  std::map<size_t, News> unsent_;  // By query.
+  std::map<size_t, protocol::News> unsent_;  // By query.
   Batch batch_;
   std::map<size_t, int64_t> prompt_printing_bytes_;
   std::map<std::pair<size_t, int>, int64_t> repeated_printing_bytes_;  // By query and sample.
-  std::optional<Usage> usage_;
+  std::optional<protocol::Usage> usage_;
   bool has_begun_ = false;   // The reply's head has gone out.
   bool is_waiting_ = false;  // For the client, or for memory.
   bool is_printing_ = false;

@@ -21,10 +21,11 @@ void check_key(const RequestHead& head, std::string_view key) {
   constexpr std::string_view kScheme = "bearer ";
   const std::string given = head.header("authorization");
   if (!lower_case(given).starts_with(kScheme)) {
-    throw HttpError(Status::kUnauthorized, "send the API key as `Authorization: Bearer KEY`");
+    throw protocol::HttpError(protocol::Status::kUnauthorized,
+                              "send the API key as `Authorization: Bearer KEY`");
   }
   if (!is_key(given.substr(kScheme.size()), key)) {
-    throw HttpError(Status::kUnauthorized, "the API key is wrong");
+    throw protocol::HttpError(protocol::Status::kUnauthorized, "the API key is wrong");
   }
 }
 
@@ -43,8 +44,9 @@ void check_host(const RequestHead& head) {
   const std::string host =
       authority.ends_with(']') ? authority : authority.substr(0, authority.rfind(':'));
   if (host.empty() || is_loopback(host)) return;
-  throw HttpError(Status::kForbidden,
-                  "without --api-key, control routes answer only to a loopback name as Host");
+  throw protocol::HttpError(
+      protocol::Status::kForbidden,
+      "without --api-key, control routes answer only to a loopback name as Host");
 }
 
 }  // namespace
@@ -53,13 +55,15 @@ void check_access(const RequestHead& head, Access needed, const AccessRules& rul
   if (needed == Access::kAnyone) return;
   if (!rules.api_key.empty()) check_key(head, rules.api_key);
   if (may_be_from_a_page(head, needed)) {
-    throw HttpError(Status::kForbidden,
-                    "requests that a web page could have sent are refused: send no Origin or "
-                    "Referer, and send JSON as application/json");
+    throw protocol::HttpError(
+        protocol::Status::kForbidden,
+        "requests that a web page could have sent are refused: send no Origin or "
+        "Referer, and send JSON as application/json");
   }
   if (needed != Access::kControl) return;
   if (!rules.enable_control) {
-    throw HttpError(Status::kForbidden, "this route needs a server started with --enable-control");
+    throw protocol::HttpError(protocol::Status::kForbidden,
+                              "this route needs a server started with --enable-control");
   }
   if (rules.api_key.empty()) check_host(head);
 }

@@ -132,7 +132,7 @@ class BeastConnection final : public Connection,
  private:
   void await_request() {
     parser_.emplace();
-    parser_->header_limit(Limits::kHeadBytes);
+    parser_->header_limit(protocol::Limits::kHeadBytes);
     parser_->body_limit(std::numeric_limits<uint64_t>::max());  // Each route has its own.
     idle_since_ = Clock::now();
     read_deadline_ = Deadline::after(options_.timeout);
@@ -156,7 +156,7 @@ class BeastConnection final : public Connection,
   }
 
   void read_head() {
-    head_bytes_ = 2 * Limits::kHeadBytes;  // What the input may grow to meanwhile.
+    head_bytes_ = 2 * protocol::Limits::kHeadBytes;  // What the input may grow to meanwhile.
     recount();
     is_reading_ = true;
     reading_pace_ = {};
@@ -233,9 +233,9 @@ class BeastConnection final : public Connection,
     if (read_failure_) return read_failure_;
     if (!error) return nullptr;
     if (error == http::error::header_limit) {
-      return std::make_exception_ptr(
-          HttpError(Status::kHeadTooLarge,
-                    "the request's head is larger than the limit of {} bytes", Limits::kHeadBytes));
+      return std::make_exception_ptr(HttpError(
+          Status::kHeadTooLarge, "the request's head is larger than the limit of {} bytes",
+          protocol::Limits::kHeadBytes));
     }
     return std::make_exception_ptr(
         HttpError(Status::kBadRequest, "the request's {} is broken: {}", part, error.message()));

@@ -26,7 +26,8 @@ Exchange::Exchange(Transport& transport, std::shared_ptr<Account> account, Reque
 
 void Exchange::reserve(int64_t bytes, OnLease done) {
   if (is_over_) return done(nullptr, client_has_left());
-  const bool has_short_body = head_.content_length && *head_.content_length <= Limits::kHeadBytes;
+  const bool has_short_body =
+      head_.content_length && *head_.content_length <= protocol::Limits::kHeadBytes;
   if (is_control_ && has_short_body) return done(take(bytes), nullptr);
   const Claimant newcomer =
       account_->budget().is_small(bytes) ? Claimant::kSmallNewcomer : Claimant::kLargeNewcomer;

@@ -17,6 +17,9 @@
 
 namespace lockstep::server {
 
+using protocol::HttpError;
+using protocol::Status;
+
 struct Reply {
   Status status = Status::kOk;
   std::string body;

@@ -92,14 +92,14 @@ void MemoryBudget::evict_largest() {
 
 std::exception_ptr MemoryBudget::refusal(int64_t needed) const {
   if (needed <= ceiling()) {
-    return std::make_exception_ptr(HttpError(
-        Status::kTooManyRequests,
+    return std::make_exception_ptr(protocol::HttpError(
+        protocol::Status::kTooManyRequests,
         "the requests under way need more than the {} MiB that the server has for its clients, and "
         "this one had to make room (--client-memory-bytes)",
         limit_ >> 20));
   }
-  return std::make_exception_ptr(HttpError(
-      Status::kContentTooLarge,
+  return std::make_exception_ptr(protocol::HttpError(
+      protocol::Status::kContentTooLarge,
       "the request needs at least {} MiB of memory, and one may take 7/8 of the {} MiB that the "
       "server has for its clients; split it, or raise --client-memory-bytes",
       needed >> 20, limit_ >> 20));

@@ -15,7 +15,7 @@ ControlOptions read_mode(Fields& fields, const Exchange& exchange, const char* f
   ControlOptions options{.poll = [&exchange] {
     if (exchange.is_over()) throw HttpError(Status::kClientLeft, "the client has left");
   }};
-  options.running = parse_running("mode", mode);
+  options.running = protocol::parse_running("mode", mode);
   return options;
 }
 
@@ -78,13 +78,13 @@ class Controls {
   }
 
   void sleep(Fields& fields, const Exchange& exchange) {
-    sleep_at(parse_sleep_level(fields.take("level")), fields, exchange);
+    sleep_at(protocol::parse_sleep_level(fields.take("level")), fields, exchange);
   }
 
   void release_memory(Fields& fields, const Exchange& exchange) { sleep_at(2, fields, exchange); }
 
   void wake_up(Fields& fields, const Exchange& /*exchange*/) {
-    const MemoryTags tags = parse_memory_tags(fields.take("tags"));
+    const MemoryTags tags = protocol::parse_memory_tags(fields.take("tags"));
     fields.refuse_others();
     engine_.wake_up(tags);
   }
@@ -145,7 +145,7 @@ class Controls {
 
  private:
   void sleep_at(int level, Fields& fields, const Exchange& exchange) {
-    const MemoryTags tags = parse_memory_tags(fields.take("tags"));
+    const MemoryTags tags = protocol::parse_memory_tags(fields.take("tags"));
     const ControlOptions options = read_mode(fields, exchange, "finish");
     fields.refuse_others();
     engine_.sleep(level, tags, options);

@@ -9,9 +9,10 @@
 namespace lockstep::server {
 namespace {
 
-using ParseOrder = Order (*)(const Json& body, const Catalog& catalog, const Services& services);
+using ParseOrder = Order (*)(const Json& body, const protocol::Catalog& catalog,
+                             const Services& services);
 
-Catalog catalog_of(const Services& services) {
+protocol::Catalog catalog_of(const Services& services) {
   const Engine& engine = services.engine;
   return {.model_name = services.options.model_name,
           .adapters = engine.adapters(),
@@ -24,14 +25,15 @@ Catalog catalog_of(const Services& services) {
 }
 
 template <auto kParse>
-Order openai_order(const Json& body, const Catalog& catalog, const Services& services) {
+Order openai_order(const Json& body, const protocol::Catalog& catalog, const Services& services) {
   auto [job, style] = kParse(body, catalog);
-  return {std::move(job), openai_format(std::move(style), services.token_names)};
+  return {std::move(job), protocol::openai_format(std::move(style), services.token_names)};
 }
 
-Order sglang_order(const Json& body, const Catalog& catalog, const Services& /*services*/) {
-  auto [job, items, is_batch] = parse_generate(body, catalog);
-  return {std::move(job), sglang_format(std::move(items), is_batch)};
+Order sglang_order(const Json& body, const protocol::Catalog& catalog,
+                   const Services& /*services*/) {
+  auto [job, items, is_batch] = protocol::parse_generate(body, catalog);
+  return {std::move(job), protocol::sglang_format(std::move(items), is_batch)};
 }
 
 // As in vLLM, a chat's images count as their placeholders.
@@ -39,11 +41,12 @@ std::string text_to_tokenize(Fields& fields, const Engine& engine, const std::st
   std::optional<std::string> prompt = fields.text("prompt");
   if (prompt.has_value() != fields.take("messages").is_null())
     fail<InvalidArgument>("give either prompt or messages");
-  return prompt ? std::move(*prompt) : engine.apply_chat_template(read_chat(fields), lora);
+  return prompt ? std::move(*prompt)
+                : engine.apply_chat_template(protocol::read_chat(fields), lora);
 }
 
 Json tokenize(Fields& fields, const Exchange& exchange, const Services& services) {
-  const Catalog catalog = catalog_of(services);
+  const protocol::Catalog catalog = catalog_of(services);
   const std::string lora = catalog.adapter_of(fields.text("model"));
   const std::string text = text_to_tokenize(fields, services.engine, lora);
   const bool add_special_tokens =
@@ -80,15 +83,15 @@ void add_generation_routes(RouteTable& routes, Services& services, GenerationQue
     const auto on_body = [&services, &queue, parse](const ExchangePtr& exchange,
                                                     const BodyPtr& body) {
       queue.add(exchange, [&services, parse, exchange, body] {
-        Catalog catalog = catalog_of(services);
+        protocol::Catalog catalog = catalog_of(services);
         catalog.require_memory = std::bind_front(&Exchange::require_memory, exchange.get());
         return parse(parse_arguments(exchange->head().target, body->text), catalog, services);
       });
     };
     routes.add_post(path, Access::kClient, on_body);
   };
-  add("/v1/completions", openai_order<parse_completion>);
-  add("/v1/chat/completions", openai_order<parse_chat_completion>);
+  add("/v1/completions", openai_order<protocol::parse_completion>);
+  add("/v1/chat/completions", openai_order<protocol::parse_chat_completion>);
   add("/generate", sglang_order);
 
   routes.add_json("POST", "/tokenize", Access::kClient, services.workers,

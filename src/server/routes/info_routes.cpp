@@ -35,7 +35,7 @@ void add_model_routes(RouteTable& routes, const Services& services) {
     for (const Json& card : model_cards(services, created)) {
       if (card["id"] == name) return exchange->reply({.body = card.dump()});
     }
-    fail_unknown_model(name.as_string());
+    protocol::fail_unknown_model(name.as_string());
   };
   routes.add("GET", std::string(kPrefix), Access::kClient, describe_one);
 }

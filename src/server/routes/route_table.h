@@ -11,6 +11,8 @@
 
 namespace lockstep::server {
 
+using protocol::Fields;
+
 /// Finds a request's route, checks its access, turns what it throws into a reply, and logs it.
 class RouteTable {
  public:

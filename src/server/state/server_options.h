@@ -19,7 +19,7 @@ struct ServerOptions {
   std::string model_name;
   /// For /generate. SGLang's clients expect this one.
   LogprobsMode sglang_logprobs_mode = LogprobsMode::kTemperature;
-  Limits limits;
+  protocol::Limits limits;
   double client_timeout = 30;
   double drain_timeout = 60;
 };

@@ -22,7 +22,7 @@ struct Services {
   const ServerOptions& options;
   EventLoop& loop;
   MemoryBudget& budget;
-  const TokenNames token_names{engine};
+  const protocol::TokenNames token_names{engine};
   PauseGate gate{engine};
   Metrics metrics;
   WeightUploads uploads{engine, options.client_timeout};

@@ -47,16 +47,17 @@ void WeightUploads::displace(const std::string& cause) {
 void WeightUploads::check_joins(const UploadPart& part) const {
   if (part.begins) fail<InvalidArgument>("give either begin or update_id");
   if (*part.update_id == id_ && update_) return;
-  throw HttpError(Status::kConflict, "weight update {} is not open: {}", *part.update_id,
-                  *part.update_id == id_ ? last_end_ : "another has begun, or it never did");
+  throw protocol::HttpError(
+      protocol::Status::kConflict, "weight update {} is not open: {}", *part.update_id,
+      *part.update_id == id_ ? last_end_ : "another has begun, or it never did");
 }
 
 // A sender that leaves out the id has waited for its own update to end.
 void WeightUploads::check_begins(const UploadPart& part) {
   check_invariant(!update_, "senders take turns");
   if (part.begins || !std::exchange(may_have_stray_part_, false)) return;
-  throw HttpError(
-      Status::kConflict,
+  throw protocol::HttpError(
+      protocol::Status::kConflict,
       "this may be the rest of a weight update that was abandoned; give each part after "
       "the first its update_id, or add begin=1 if this is the first");
 }
