@@ -11,7 +11,7 @@ find_package(nlohmann_json QUIET)
 lockstep_require(nlohmann_json_FOUND nlohmann-json3-dev)
 find_package(CLI11 QUIET)
 lockstep_require(CLI11_FOUND libcli11-dev)
-# Beast is all headers. Debian 12's plain libboost-dev is older than the one that we test with.
+# Beast and PFR are all headers. Debian 12's plain libboost-dev is older than the one that we test with.
 find_package(Boost 1.81 CONFIG QUIET)
 lockstep_require(Boost_FOUND libboost1.81-dev)
 find_package(CURL QUIET)

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <boost/pfr/core.hpp>
+
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -14,15 +16,28 @@
 #include "base/error.h"
 
 /// The encoding of messages between ranks of one build. Numbers are little-endian, and a string or
-/// list is a u64 length and its items. A struct joins in by naming its fields once:
+/// list is a u64 length and its items. A plain struct is its members in order, and needs no code. A
+/// class, or a struct with members that stay in their process, names what travels beside its
+/// definition:
 ///
-///     void wire_fields(auto& archive, Point& point) { archive(point.x, point.y); }
+///     void wire_fields(auto& archive, Parcel& parcel) { archive(parcel.serial, parcel.content); }
 namespace lockstep::wire {
 
 static_assert(std::endian::native == std::endian::little);
 
 template <typename T>
 concept Scalar = std::is_arithmetic_v<T> || std::is_enum_v<T>;
+
+/// Passes the members of a struct to a Writer or a Reader.
+template <typename Archive, typename T>
+void visit_members(Archive& archive, T& value) {
+  if constexpr (requires { wire_fields(archive, value); }) {
+    wire_fields(archive, value);
+  } else {
+    static_assert(std::is_aggregate_v<T>, "only a plain struct can travel without wire_fields()");
+    boost::pfr::for_each_field(value, [&](auto& member) { archive(member); });
+  }
+}
 
 class Writer {
  public:
@@ -39,7 +54,7 @@ class Writer {
     if constexpr (Scalar<T>) {
       put_bytes(&value, sizeof value);
     } else if constexpr (!std::is_empty_v<T>) {
-      wire_fields(*this, const_cast<T&>(value));
+      visit_members(*this, const_cast<T&>(value));
     }
   }
 
@@ -101,7 +116,7 @@ class Reader {
     if constexpr (Scalar<T>) {
       get_bytes(&value, sizeof value);
     } else if constexpr (!std::is_empty_v<T>) {
-      wire_fields(*this, value);
+      visit_members(*this, value);
     }
   }
 

@@ -27,8 +27,6 @@ struct Header {
   std::string cause;
 };
 
-void wire_fields(auto& a, Header& m) { a(m.kind, m.part, m.dtype, m.cause); }
-
 void send(comm::Group& group, const Header& header) {
   group.broadcast_bytes(wire::encode(header), group.rank());
 }

@@ -23,8 +23,6 @@ struct Introduction {
   std::vector<std::string> kernel_sets;
 };
 
-void wire_fields(auto& a, Introduction& m) { a(m.settings, m.kernel_sets); }
-
 template <typename Number>
 std::string describe(std::optional<Number> setting) {
   return setting ? fmt::to_string(*setting) : "unset";

@@ -68,8 +68,6 @@ struct Message {
   bool operator==(const Message&) const = default;
 };
 
-void wire_fields(auto& archive, Message& m) { archive(m.names, m.table, m.flag, m.payload); }
-
 RC_GTEST_PROP(Wire, RoundTripsAndRefusesEveryTruncation,
               (const std::vector<std::string>& names, const std::vector<int>& numbers)) {
   const Message message{names, {{3, 0.5}}, true, numbers};

@@ -5,14 +5,7 @@
 
 namespace lockstep::comm {
 
-void wire_fields(auto& archive, Challenge& m) { archive(m.nonce); }
-void wire_fields(auto& archive, Hello& m) {
-  archive(m.token, m.rank, m.size, m.pid, m.host, m.timeout_seconds, m.visible_devices, m.proof);
-}
-void wire_fields(auto& archive, Stall& m) { archive(m.call, m.awaited); }
-void wire_fields(auto& archive, Heartbeat& m) { archive(m.stall); }
-void wire_fields(auto& archive, Failure& m) { archive(m.cause); }
-void wire_fields(auto& archive, Closed& m) { archive(m.serial, m.index, m.progress); }
+// The descriptor goes beside the bytes.
 void wire_fields(auto& archive, Parcel& m) {
   archive(m.serial, m.refusal, m.content, m.has_attachment);
 }

@@ -84,10 +84,6 @@ struct PackedTensor {
   std::string bytes;
 };
 
-void wire_fields(auto& archive, PackedTensor& tensor) {
-  archive(tensor.dtype, tensor.shape, tensor.bytes);
-}
-
 using PackedDict = std::map<std::string, PackedTensor>;
 
 std::string encode(const TensorViewDict& tensors) {

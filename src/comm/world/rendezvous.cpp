@@ -30,10 +30,6 @@ struct Card {
   std::string socket_name() const { return fmt::format("lockstep-{:016x}", token); }
 };
 
-void wire_fields(auto& archive, Card& card) {
-  archive(card.version, card.token, card.address.host, card.address.port);
-}
-
 Card read_card(const std::string& bytes, int rank) {
   if (!bytes.starts_with(wire::encode(kProtocolVersion))) {
     fail<InvalidArgument>("rank {} runs another version of Lockstep", rank);

@@ -15,6 +15,7 @@ struct Assignment {
   comm::WorldOptions world;
 };
 
+// A worker sets the world's timeouts and callback itself.
 void wire_fields(auto& a, Assignment& m) {
   a(m.version, m.options, m.world.host, m.world.port, m.world.prefix, m.world.rank, m.world.size,
     m.world.serve_store, m.world.secret);

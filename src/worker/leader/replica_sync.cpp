@@ -7,8 +7,6 @@
 
 namespace lockstep::worker {
 
-void wire_fields(auto& a, ReplicaSync::Wish& m) { a(m.has_work, m.has_call, m.is_leaving); }
-
 ReplicaSync::ReplicaSync(comm::World& world, const std::vector<int>& leaders,
                          std::function<void()> on_ring)
     : leaders_(std::in_place, world, leaders, "dp"), on_ring_(std::move(on_ring)) {

@@ -28,8 +28,6 @@ struct Refusal {
   [[noreturn]] void raise() const;
 };
 
-void wire_fields(auto& a, Refusal& m) { a(m.kind, m.cause); }
-
 /// Runs a step, and returns what it threw of the errors that Refusal has kinds for. Catching
 /// CommError is safe: if the job itself has failed, the next collective throws it again.
 std::optional<Refusal> attempt(const std::function<void()>& step);
