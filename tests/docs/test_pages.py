@@ -13,7 +13,7 @@ from support.tiny_models import save_model
 from support.tiny_vlm import TRAINED_VLM, save_vlm
 from support.worded_model import TINY_CONFIG, save_worded_model
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/index.md"), *sorted(ROOT.glob("docs/guides/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "docs/index.md", *sorted(ROOT.glob("docs/guides/*.md"))]
 
 
 def snapshot(cache, name):

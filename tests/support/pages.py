@@ -10,7 +10,8 @@ The blocks run in order, in a folder that looks like the repository's root:
     <!-- not run: REASON -->       Before a block that cannot run here, such as one for a GPU.
     <!-- long only: REASON -->     Before a block that is too slow for the quick tier.
 
-Any other block is an error, and so is indented code.
+Any other block is an error, and so is indented code. Nothing compares the output with a text
+block, since the quick tier's models are tiny and a CPU's rounding changes the text.
 
 A bash block with a line that starts `lockstep serve` runs in the background, until the next such
 block or the end of the page. Pages run side by side, so none may use a fixed port. The server takes
@@ -102,9 +103,13 @@ def install_command(folder):
     return os.pathsep.join([str(folder), str(Path(sys.executable).parent), os.environ["PATH"]])
 
 
+def ending(process):
+    """None while it runs. It is not reaped, so that no other group can get its id."""
+    return os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+
+
 def kill_group(process):
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
+    os.killpg(process.pid, signal.SIGKILL)
     process.wait()
 
 
@@ -128,7 +133,7 @@ class Reader(contextlib.ExitStack):
             (self.checkout / block.title).parent.mkdir(parents=True, exist_ok=True)
             (self.checkout / block.title).write_text(code)
         elif is_server:
-            self.start_server(code)
+            self.start_server(code, block.line)
         elif block.language == "bash":
             self.wait(self.start_bash(code), f"line {block.line}: the block")
         else:
@@ -154,7 +159,7 @@ class Reader(contextlib.ExitStack):
         return process
 
     def wait(self, process, name):
-        if status := process.wait(SECONDS_PER_BLOCK):
+        if status := wait_until(lambda: ending(process), SECONDS_PER_BLOCK).si_status:
             raise PageError(f"{name} ended with status {status}")
 
     def start_bash(self, code, **popen):
@@ -165,16 +170,17 @@ class Reader(contextlib.ExitStack):
             ["bash", "-c", f'set -aeuo pipefail; . "{state}"\n{code}\n{save}'], **popen
         )
 
-    def start_server(self, code):
+    def start_server(self, code, line):
         self.stop_server()
-        log = self.folder / "server.log"
+        log = self.folder / f"server{line}.log"
+        self.callback(lambda: print(log.read_text()))
         with log.open("w") as stderr:
             code = SERVE.sub(r"\1exec lockstep serve --port 0", code)
             self.server = self.start_bash(code, stderr=stderr)
 
         def listening():
-            if self.server.poll() is not None:
-                raise PageError(f"the server did not start:\n{log.read_text()}")
+            if ending(self.server):
+                raise PageError(f"line {line}: the server did not start")
             return re.search(r"listening on http://\S+:(\d+)\n", log.read_text())
 
         self.server_address = f"127.0.0.1:{wait_until(listening, SECONDS_PER_BLOCK)[1]}"
@@ -183,8 +189,7 @@ class Reader(contextlib.ExitStack):
 
     def stop_server(self):
         if self.server:
-            self.server.terminate()
-            print((self.folder / "server.log").read_text(), flush=True)
+            os.kill(self.server.pid, signal.SIGTERM)
             self.wait(self.server, "the server")
 
     def start_python(self):
