@@ -1,5 +1,7 @@
 #include "self_check.h"
 
+#include <lockstep/plugin/recorder.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -67,31 +69,25 @@ class SmallLayer {
     return made;
   }
 
-  Value add(Operation operation, std::vector<Value> inputs, Dtype dtype, int64_t width = kWidth) {
-    const auto output = static_cast<Value>(program_.values.size());
-    program_.values.push_back({dtype, width});
-    program_.ops.push_back({std::move(operation), std::move(inputs), output});
-    return output;
+  Value norm(Recorder& r, Value x) {
+    return r.record(op::RmsNorm{weight({kWidth}, 2), 1e-6F}, {x});
   }
 
-  Value norm(Value x) { return add(op::RmsNorm{weight({kWidth}, 2), 1e-6F}, {x}, Dtype::kBF16); }
-
-  Value linear(Value x, int64_t outputs = kWidth) {
-    const Weight matrix = weight({outputs, program_.type(x).width}, 0.2F);
-    return add(op::Linear{matrix}, {x}, Dtype::kF32, outputs);
+  Value linear(Recorder& r, Value x, int64_t outputs = kWidth) {
+    return r.linear(x, {weight({outputs, r.type(x).width}, 0.2F)});
   }
 
-  Value attend(Value x) {
+  Value attend(Recorder& r, Value x) {
     const KvShape shape{Dtype::kBF16, 1, kWidth};
     const size_t block_bytes = platform_.kv_block_bytes(shape);
     const KvCache cache{shape, take(block_bytes * ceil_div(kTokens, kBlockTokens)), block_bytes};
     op::RotaryAngles angles{{1}};
     while (angles.frequencies.size() < kWidth / 2)
       angles.frequencies.push_back(0.75F * angles.frequencies.back());
-    const std::vector<Value> inputs = {linear(x, 2 * kWidth), linear(x), linear(x),
-                                       add(angles, {}, Dtype::kF32)};
-    const Value queries = add(op::RotaryKvWrite{cache}, inputs, Dtype::kBF16, 2 * kWidth);
-    return linear(add(op::PagedAttention{cache, 0, 2, 0.25F}, {queries}, Dtype::kBF16, 2 * kWidth));
+    const Value queries =
+        r.record(op::RotaryKvWrite{cache},
+                 {linear(r, x, 2 * kWidth), linear(r, x), linear(r, x), r.record(angles)});
+    return linear(r, r.record(op::PagedAttention{cache, 0, 2, 0.25F}, {queries}));
   }
 
   void compile() {
@@ -99,25 +95,22 @@ class SmallLayer {
     logits_ = take(sizeof(float) * kTokens * kWidth);
     samples_ = take(sizeof(SampleResult) * kSamples);
 
-    program_ = {.max_rows = kTokens};
-    Value x = add(op::Embed{weight({kTokens, kWidth}, 1)}, {}, Dtype::kF32);
-    x = add(op::Add(), {x, attend(norm(x))}, Dtype::kF32);
-    const Value normed = norm(x);
-    const Value logits =
-        linear(add(op::GatedSilu(), {linear(normed), linear(normed)}, Dtype::kBF16));
-    program_.ops.push_back({op::StoreRows{logits_}, {logits}});
-    body_ = platform_.compile(program_, {});
+    Recorder r(Dtype::kBF16, kTokens, 0, 1);
+    Value x = r.record(op::Embed{weight({kTokens, kWidth}, 1)});
+    x = r.record(op::Add{}, {x, attend(r, norm(r, x))});
+    x = norm(r, x);
+    x = r.record(op::GatedSilu{}, {linear(r, x), linear(r, x)});
+    r.record(op::StoreRows{logits_}, {linear(r, x)});
+    body_ = platform_.compile(std::move(r).finish(), {});
 
-    program_ = {.max_rows = kSamples};
-    const Value gathered = add(op::GatherRows{logits_}, {}, Dtype::kF32);
-    program_.ops.push_back({op::Sample{samples_, take(0)}, {gathered}});
-    head_ = platform_.compile(program_, {});
+    Recorder head(Dtype::kBF16, kSamples, 0, 1);
+    head.record(op::Sample{samples_, take(0)}, {head.record(op::GatherRows{logits_, kWidth})});
+    head_ = platform_.compile(std::move(head).finish(), {});
   }
 
   Platform& platform_;
   Location next_;
   uint64_t drawn_ = 0;
-  Program program_;
   Location logits_;
   Location samples_;
   std::unique_ptr<Executable> body_;

@@ -9,14 +9,24 @@
 namespace lockstep::aten {
 namespace {
 
-template <typename... Kinds>
-bool is_one_of(const Op& op) {
-  return (std::holds_alternative<Kinds>(op.operation) || ...);
+using Evaluator = at::Tensor (*)(const Call&);
+
+// For each op, its overload of evaluate().
+std::vector<Evaluator> find_evaluators(const Program& program) {
+  const auto find = []<typename Kind>(const Kind& kind) -> Evaluator {
+    if constexpr (requires(const Call& call) { evaluate(kind, call); }) {
+      return [](const Call& call) { return evaluate(std::get<Kind>(call.op.operation), call); };
+    } else {
+      refuse_op(vendor().platform, kind);
+    }
+  };
+  std::vector<Evaluator> evaluators;
+  evaluators.reserve(program.ops.size());
+  for (const Op& op : program.ops) evaluators.push_back(std::visit(find, op.operation));
+  return evaluators;
 }
 
-bool involves_other_ranks(const Op& op) {
-  return is_one_of<op::AllReduce, op::AllGather, op::AllToAll, op::JoinRows, op::Experts>(op);
-}
+bool involves_other_ranks(const Op& op) { return op.is_collective() || op.is<op::Experts>(); }
 
 // For each op, the values that no later one reads.
 std::vector<std::vector<size_t>> find_last_uses(const Program& program) {
@@ -39,6 +49,7 @@ class TorchExecutable final : public Executable {
         memory_(memory),
         program_(program),
         options_(options),
+        evaluators_(find_evaluators(program)),
         last_uses_(find_last_uses(program)) {}
 
   void launch(const Batch& batch) override {
@@ -47,7 +58,7 @@ class TorchExecutable final : public Executable {
       std::vector<at::Tensor> values(program_.values.size());
       for (size_t i = 0; i < program_.ops.size(); ++i) {
         const Op& op = program_.ops[i];
-        at::Tensor output = run({step, op, values});
+        at::Tensor output = run(evaluators_[i], {step, op, values});
         if (op.output) values[static_cast<size_t>(*op.output)] = std::move(output);
         for (const size_t value : last_uses_[i]) values[value].reset();
       }
@@ -55,18 +66,19 @@ class TorchExecutable final : public Executable {
   }
 
  private:
-  static at::Tensor run(const Call& call) {
+  static at::Tensor run(Evaluator evaluator, const Call& call) {
     if (call.op.output && !involves_other_ranks(call.op)) {
       const ValueType& type = call.output_type();
       if (call.step.rows_of(type).count * type.width == 0) return call.empty_output();
     }
-    return std::visit([&](const auto& kind) { return evaluate(kind, call); }, call.op.operation);
+    return evaluator(call);
   }
 
   const Accelerator& accelerator_;
   const Memory& memory_;
   Program program_;
   CompileOptions options_;
+  std::vector<Evaluator> evaluators_;
   std::vector<std::vector<size_t>> last_uses_;
   int64_t launches_ = 0;
 };
@@ -85,8 +97,8 @@ int64_t workspace_bytes(const Program& program, const Op& op) {
   const int64_t rows = program.max_rows;
   const int64_t width = program.type(op.inputs[0]).width;
   const int64_t copies = kCopiesOfRow * rows * width * int64_t{sizeof(float)};
-  if (is_one_of<op::Sample>(op)) return ceil_div(rows, program.group_size) * width * kBytesPerLogit;
-  if (is_one_of<op::PagedAttention, op::LatentAttention>(op))
+  if (op.is<op::Sample>()) return ceil_div(rows, program.group_size) * width * kBytesPerLogit;
+  if (op.is<op::PagedAttention, op::LatentAttention>())
     return copies + 2 * PagedCache::kWorkspaceBytes;
   if (const auto* linear = std::get_if<op::Linear>(&op.operation))
     return widened_bytes(linear->matrix);

@@ -14,20 +14,19 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-void add_stages(const StageContext& context, const OpGroup& group, Stages& stages) {
-  const Op& op = group.ops[0];
-  switch (group.kind) {
-    case StageKind::kRowwise: return stages.push_back(make_rowwise(context, group.ops));
-    case StageKind::kLinear: return add_linear(context, group.ops, stages);
-    case StageKind::kActivatedLinear: return add_activated_linear(context, group.ops, stages);
-    case StageKind::kRotaryKvWrite: return stages.push_back(make_rotary_kv_write(context, op));
-    case StageKind::kAttention: return stages.push_back(make_attention(context, op));
-    case StageKind::kFullAttention: return add_full_attention(context, op, stages);
-    case StageKind::kLatentAttention: return add_latent_attention(context, op, stages);
-    case StageKind::kExperts: return add_experts(context, op, stages);
-    case StageKind::kCollective: return stages.push_back(make_collective(context, op));
-    case StageKind::kSample: return stages.push_back(make_sample(context, op));
-  }
+void add_group(const StageContext& context, OpGroup group, Stages& stages) {
+  const Op& op = group[0];
+  if (is_rowwise(op)) return stages.push_back(make_rowwise(context, group));
+  if (op.is<op::Linear>()) return add_linear(context, group, stages);
+  if (op.is_collective()) return stages.push_back(make_collective(context, op));
+  const auto add = [&](const auto& kind) {
+    if constexpr (requires { add_stages(context, op, kind, stages); }) {
+      add_stages(context, op, kind, stages);
+    } else {
+      refuse_op("cpu", kind);
+    }
+  };
+  std::visit(add, op.operation);
 }
 
 class CpuExecutable : public Executable {
@@ -47,7 +46,7 @@ class CpuExecutable : public Executable {
     const StageContext context{program,    options,  kernels,
                                memory,     matrices, values_->data() + plan.workspace_offset,
                                team.size()};
-    for (const OpGroup& group : groups) add_stages(context, group, stages_);
+    for (const OpGroup group : groups) add_group(context, group, stages_);
     starts_.resize(stages_.size() + 1);
     chain_prefetches();
     allocate_thread_scratch();

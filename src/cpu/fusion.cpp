@@ -3,30 +3,10 @@
 namespace lockstep::cpu {
 namespace {
 
-template <typename... Kinds>
-bool is(const Op& op) {
-  return (std::holds_alternative<Kinds>(op.operation) || ...);
-}
-
-StageKind kind_of(const Op& op) {
-  if (is<op::Linear>(op)) return StageKind::kLinear;
-  if (is<op::RotaryKvWrite>(op)) return StageKind::kRotaryKvWrite;
-  if (is<op::PagedAttention>(op)) return StageKind::kAttention;
-  if (is<op::FullAttention>(op)) return StageKind::kFullAttention;
-  if (is<op::LatentAttention>(op)) return StageKind::kLatentAttention;
-  if (is<op::Experts>(op)) return StageKind::kExperts;
-  if (is<op::AllReduce, op::AllGather, op::AllToAll, op::JoinRows>(op))
-    return StageKind::kCollective;
-  if (is<op::Sample>(op)) return StageKind::kSample;
-  return StageKind::kRowwise;
-}
-
 bool can_join(const Op& first, const Op& next) {
-  const StageKind kind = kind_of(first);
-  if (kind != kind_of(next)) return false;
-  if (kind == StageKind::kLinear) return first.inputs[0] == next.inputs[0];
-  // These read other rows than their own, which the ops before them may not have written yet.
-  return kind == StageKind::kRowwise && !is<op::GatherRows, op::SelectRows>(next);
+  if (first.is<op::Linear>()) return next.is<op::Linear>() && first.inputs[0] == next.inputs[0];
+  // These two read other rows than their own, which the ops before them may not have written yet.
+  return is_rowwise(first) && is_rowwise(next) && !next.is<op::GatherRows, op::SelectRows>();
 }
 
 std::vector<int> count_uses(const Program& program) {
@@ -40,7 +20,7 @@ std::vector<int> count_uses(const Program& program) {
 // Whether `ops` start with that many Linear ops, and then an activation that alone reads them.
 template <typename Activation>
 bool starts_activated(std::span<const Op> ops, size_t linears, std::span<const int> uses) {
-  if (ops.size() <= linears || !is<op::Linear>(ops[0]) || !is<Activation>(ops[linears]))
+  if (ops.size() <= linears || !ops[0].is<op::Linear>() || !ops[linears].is<Activation>())
     return false;
   for (size_t i = 0; i < linears; ++i) {
     const Value input = ops[linears].inputs[i];
@@ -51,12 +31,11 @@ bool starts_activated(std::span<const Op> ops, size_t linears, std::span<const i
 }
 
 OpGroup longest_group(std::span<const Op> ops, std::span<const int> uses) {
-  if (starts_activated<op::Gelu>(ops, 1, uses)) return {StageKind::kActivatedLinear, ops.first(2)};
-  if (starts_activated<op::GatedSilu>(ops, 2, uses))
-    return {StageKind::kActivatedLinear, ops.first(3)};
+  if (starts_activated<op::Gelu>(ops, 1, uses)) return ops.first(2);
+  if (starts_activated<op::GatedSilu>(ops, 2, uses)) return ops.first(3);
   size_t count = 1;
   while (count < ops.size() && can_join(ops[0], ops[count])) ++count;
-  return {kind_of(ops[0]), ops.first(count)};
+  return ops.first(count);
 }
 
 }  // namespace
@@ -66,7 +45,7 @@ std::vector<OpGroup> group_ops(const Program& program, bool eager) {
   std::vector<OpGroup> groups;
   for (std::span<const Op> rest = program.ops; !rest.empty();) {
     groups.push_back(longest_group(eager ? rest.first(1) : rest, uses));
-    rest = rest.subspan(groups.back().ops.size());
+    rest = rest.subspan(groups.back().size());
   }
   return groups;
 }

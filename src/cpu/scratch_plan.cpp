@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cpu/stages/stage.h"
-
 namespace lockstep::cpu {
 namespace {
 
@@ -30,9 +28,10 @@ std::vector<Home> find_homes(const Program& program) {
   return homes;
 }
 
-// The ops of a group whose outputs reach memory.
-std::span<const Op> writers(const OpGroup& group) {
-  return group.kind == StageKind::kActivatedLinear ? group.ops.last(1) : group.ops;
+// The ops of a group whose outputs reach memory. Products that are fused with their activation
+// store only its output.
+OpGroup writers(OpGroup group) {
+  return group.front().is<op::Linear>() && !group.back().is<op::Linear>() ? group.last(1) : group;
 }
 
 // For each owner, the groups from the first that writes to it to the last that reads it.
@@ -44,7 +43,7 @@ std::vector<Range> find_lives(std::span<const OpGroup> groups, std::span<const H
       Range& life = lives[homes[index_of(*op.output)].owner];
       life = {life.empty() ? time : life.begin, time + 1};
     }
-    for (const Op& op : groups[time].ops) {
+    for (const Op& op : groups[time]) {
       for (const Value input : op.inputs) {
         Range& life = lives[homes[index_of(input)].owner];
         if (!life.empty()) life.end = time + 1;
@@ -54,15 +53,17 @@ std::vector<Range> find_lives(std::span<const OpGroup> groups, std::span<const H
   return lives;
 }
 
-size_t workspace_bytes(const Program& program, const OpGroup& group) {
-  switch (group.kind) {
-    case StageKind::kLinear:
-    case StageKind::kActivatedLinear: return linear_workspace(program, group.ops);
-    case StageKind::kFullAttention: return full_attention_workspace(program, group.ops[0]);
-    case StageKind::kLatentAttention: return latent_attention_workspace(program, group.ops[0]);
-    case StageKind::kExperts: return experts_workspace(program, group.ops[0]);
-    default: return 0;
-  }
+size_t group_workspace(const Program& program, OpGroup group) {
+  const Op& op = group[0];
+  if (op.is<op::Linear>()) return linear_workspace(program, group);
+  const auto bytes = [&](const auto& kind) -> size_t {
+    if constexpr (requires { workspace_bytes(program, op, kind); }) {
+      return workspace_bytes(program, op, kind);
+    } else {
+      return 0;
+    }
+  };
+  return std::visit(bytes, op.operation);
 }
 
 }  // namespace
@@ -101,8 +102,8 @@ ScratchPlan plan_scratch(const Program& program, std::span<const OpGroup> groups
     plan.placements[value].offset += homes[value].column_offset;
   }
   plan.workspace_offset = plan.bytes;
-  for (const OpGroup& group : groups)
-    plan.bytes = std::max(plan.bytes, plan.workspace_offset + workspace_bytes(program, group));
+  for (const OpGroup group : groups)
+    plan.bytes = std::max(plan.bytes, plan.workspace_offset + group_workspace(program, group));
   return plan;
 }
 

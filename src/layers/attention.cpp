@@ -39,7 +39,7 @@ Value Attention::record(Recorder& r, Value x, Value angles) const {
   const Value q = query_.record_share(r, x);
   const Value k = key_.record_share(r, x);
   const Value v = value_.record_share(r, x);
-  const Value heads = r.paged_attention(r.rotary_kv_write(q, k, v, angles, write_), attention_);
+  const Value heads = r.record(attention_, {r.record(write_, {q, k, v, angles})});
   return output_.record(r, query_.gather(r, heads));
 }
 

@@ -5,7 +5,7 @@
 
 #include "base/range.h"
 #include "layers/lora.h"
-#include "platform/recorder.h"
+#include "lockstep/plugin/recorder.h"
 #include "weights/table/weight_table.h"
 
 namespace lockstep::layers {

@@ -34,7 +34,7 @@ GatedMlp::GatedMlp(Context& context, const std::string& name, int64_t hidden, in
 Value GatedMlp::record(Recorder& r, Value x) const {
   const Value gate = gate_.record_share(r, x);
   const Value up = up_.record_share(r, x);
-  return down_.record(r, up_.gather(r, r.gated_silu(gate, up)));
+  return down_.record(r, up_.gather(r, r.record(op::GatedSilu{}, {gate, up})));
 }
 
 Vocabulary::Vocabulary(Context& context, const Config& config)
@@ -52,11 +52,12 @@ Vocabulary::Vocabulary(Context& context, const Config& config)
 }
 
 Value Vocabulary::record_embedding(Recorder& r) const {
-  return r.all_reduce(r.embed({embedding_, tokens_.own.begin, token_slots_}));
+  return r.record(op::AllReduce{},
+                  {r.record(op::Embed{embedding_, tokens_.own.begin, token_slots_})});
 }
 
 Value Vocabulary::record_logits(Recorder& r, Value x) const {
-  return r.all_to_all(r.linear(x, with_adapters({head_}, lora_)), tokens_.widths);
+  return r.record(op::AllToAll{tokens_.widths}, {r.linear(x, with_adapters({head_}, lora_))});
 }
 
 }  // namespace lockstep::layers

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "layers/context.h"
-#include "platform/recorder.h"
 
 /// Every matrix is cut by output rows and the results are gathered, so no sum crosses a rank.
 /// Unless it says otherwise, a layer takes and returns whole rows.
@@ -11,7 +10,10 @@ class RmsNorm {
  public:
   RmsNorm(Context& context, const std::string& name, int64_t width, float epsilon);
 
-  Value record(Recorder& r, Value x) const { return r.rms_norm(x, op_); }
+  Value record(Recorder& r, Value x) const { return r.record(op_, {x}); }
+  Value record_in_float32(Recorder& r, Value x) const {
+    return r.record(op::RmsNorm{op_.scale, op_.epsilon, /*keeps_float32=*/true}, {x});
+  }
   const op::RmsNorm& op() const { return op_; }
 
  private:
@@ -26,7 +28,9 @@ class Linear {
   /// Only this rank's columns.
   Value record_share(Recorder& r, Value x) const;
   /// Joins something that is cut as this layer's outputs are.
-  Value gather(Recorder& r, Value share) const { return r.all_gather(share, outputs_.widths); }
+  Value gather(Recorder& r, Value share) const {
+    return r.record(op::AllGather{outputs_.widths}, {share});
+  }
 
  private:
   Split outputs_;

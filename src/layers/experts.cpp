@@ -59,9 +59,10 @@ MixtureOfExperts::MixtureOfExperts(Context& context, const std::string& name, co
 }
 
 Value MixtureOfExperts::record(Recorder& r, Value x) const {
-  const Value routes = r.route(r.linear(x, router_), route_);
-  const Value routed = r.join_rows(r.experts(x, routes, experts_, matrices_));
-  return shared_ ? r.add(routed, shared_->record(r, x)) : routed;
+  const Value routes = r.record(route_, {r.linear(x, router_)});
+  const Value routed =
+      r.record(op::JoinRows{}, {r.record(experts_, {r.operand(x, matrices_), routes})});
+  return shared_ ? r.record(op::Add{}, {routed, shared_->record(r, x)}) : routed;
 }
 
 }  // namespace lockstep::layers

@@ -51,8 +51,8 @@ Value LatentAttention::record(Recorder& r, Value x, Value angles) const {
   const Value query_input =
       compression ? compression->norm.record(r, compression->down.record(r, x)) : x;
   const Value q = query_.record_share(r, query_input);
-  const Value heads = r.latent_attention(q, latent_.record(r, x), angles, attention_);
-  return output_.record(r, r.all_gather(heads, values_.widths));
+  const Value heads = r.record(attention_, {q, latent_.record(r, x), angles});
+  return output_.record(r, r.record(op::AllGather{values_.widths}, {heads}));
 }
 
 }  // namespace lockstep::layers

@@ -24,8 +24,9 @@ PatchEmbedding::PatchEmbedding(Context& context, const std::string& name, const 
                              {0, c.patches})} {}
 
 Value PatchEmbedding::record(Recorder& r, Value pixels) const {
-  const Value patches = r.all_gather(r.linear(r.cast(pixels), projection_), outputs_.widths);
-  return r.add(patches, r.embed(places_));
+  const Value patches = r.record(op::AllGather{outputs_.widths},
+                                 {r.linear(r.record(op::Cast{}, {pixels}), projection_)});
+  return r.record(op::Add{}, {patches, r.record(places_)});
 }
 
 FullAttention::FullAttention(Context& context, const std::string& name, int64_t hidden, int heads)
@@ -40,7 +41,7 @@ Value FullAttention::record(Recorder& r, Value x) const {
   const Value q = query_.record_share(r, x);
   const Value k = key_.record_share(r, x);
   const Value v = value_.record_share(r, x);
-  return output_.record(r, query_.gather(r, r.full_attention(q, k, v, op_)));
+  return output_.record(r, query_.gather(r, r.record(op_, {q, k, v})));
 }
 
 GeluMlp::GeluMlp(Context& context, const std::string& name, int64_t hidden, int64_t width)
@@ -48,7 +49,7 @@ GeluMlp::GeluMlp(Context& context, const std::string& name, int64_t hidden, int6
       down_(context, name + ".fc2", width, context.split(hidden), true) {}
 
 Value GeluMlp::record(Recorder& r, Value x) const {
-  return down_.record(r, up_.gather(r, r.gelu(up_.record_share(r, x))));
+  return down_.record(r, up_.gather(r, r.record(op::Gelu{}, {up_.record_share(r, x)})));
 }
 
 }  // namespace lockstep::layers

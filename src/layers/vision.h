@@ -9,8 +9,10 @@ class LayerNorm {
  public:
   LayerNorm(Context& context, const std::string& name, int64_t width, float epsilon);
 
-  Value record(Recorder& r, Value x) const { return r.layer_norm(x, op_); }
-  const op::LayerNorm& op() const { return op_; }
+  Value record(Recorder& r, Value x) const { return r.record(op_, {x}); }
+  Value record_in_float32(Recorder& r, Value x) const {
+    return r.record(op::LayerNorm{op_.scale, op_.bias, op_.epsilon, /*keeps_float32=*/true}, {x});
+  }
 
  private:
   op::LayerNorm op_;

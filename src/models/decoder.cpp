@@ -29,7 +29,7 @@ class DecoderLayer {
   /// Nothing reads the last layer's other rows, once their KV is written.
   Value record(Recorder& r, Value x, Value angles, Rows rows) const {
     x = add(r, x, attention_, input_norm_.record(r, x), angles);
-    if (rows == Rows::kOutput) x = r.select_rows(x);
+    if (rows == Rows::kOutput) x = r.record(op::SelectRows{}, {x});
     return add(r, x, mlp_, post_attention_norm_.record(r, x));
   }
 
@@ -52,7 +52,7 @@ class DecoderLayer {
 
   Value add(Recorder& r, Value x, const auto& any_block, auto... inputs) const {
     const auto record = [&](const auto& block) { return block.record(r, inputs...); };
-    return r.add(x, r.scale(std::visit(record, any_block), scale_));
+    return r.record(op::Add{}, {x, r.record(op::Scale{scale_}, {std::visit(record, any_block)})});
   }
 
   std::string name_;
@@ -78,18 +78,19 @@ class DecoderEnds : public Model {
         norm_(context, names.norm, c.hidden, c.norm_epsilon) {}
 
   Value record_logits(Recorder& r, Value hidden) const override {
-    return r.scale(vocabulary_.record_logits(r, norm_.record(r, hidden)), config_.logit_scale);
+    return r.record(op::Scale{config_.logit_scale},
+                    {vocabulary_.record_logits(r, norm_.record(r, hidden))});
   }
 
   Value record_draft_state(Recorder& r, Value hidden) const override {
-    return r.rms_norm_in_float32(hidden, norm_.op());
+    return norm_.record_in_float32(r, hidden);
   }
 
  protected:
-  Value record_angles(Recorder& r) const { return r.rotary_angles(config_.rope.angles); }
+  Value record_angles(Recorder& r) const { return r.record(config_.rope.angles); }
 
   Value record_embedding(Recorder& r) const {
-    return r.scale(vocabulary_.record_embedding(r), config_.embedding_scale);
+    return r.record(op::Scale{config_.embedding_scale}, {vocabulary_.record_embedding(r)});
   }
 
  private:
@@ -112,7 +113,7 @@ class Decoder : public DecoderEnds {
   Value record_hidden(Recorder& r, Rows rows) const override {
     const Value angles = record_angles(r);
     Value x = record_embedding(r);
-    if (tiles_) x = r.replace_rows(x, *tiles_);
+    if (tiles_) x = r.record(op::ReplaceRows{*tiles_}, {x});
     for (const DecoderLayer& layer : layers_)
       x = layer.record(r, x, angles, &layer == &layers_.back() ? rows : Rows::kAll);
     return x;
@@ -142,8 +143,8 @@ class PredictionLayer : public DecoderEnds {
   Value record_hidden(Recorder& r, Rows rows) const override {
     const Value angles = record_angles(r);
     const Value token = embedding_norm_.record(r, record_embedding(r));
-    const Value state = state_norm_.record(r, r.gather_rows(states_, hidden_));
-    return layer_.record(r, join_.record(r, r.concat(token, state)), angles, rows);
+    const Value state = state_norm_.record(r, r.record(op::GatherRows{states_, hidden_}));
+    return layer_.record(r, join_.record(r, r.record(op::Concat{}, {token, state})), angles, rows);
   }
 
  private:

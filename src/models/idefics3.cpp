@@ -29,8 +29,8 @@ class EncoderLayer {
         mlp_(context, name + ".mlp", c.hidden, c.mlp_width) {}
 
   Value record(Recorder& r, Value x) const {
-    x = r.add(x, attention_.record(r, attention_norm_.record(r, x)));
-    return r.add(x, mlp_.record(r, mlp_norm_.record(r, x)));
+    x = r.record(op::Add{}, {x, attention_.record(r, attention_norm_.record(r, x))});
+    return r.record(op::Add{}, {x, mlp_.record(r, mlp_norm_.record(r, x))});
   }
 
  private:
@@ -55,11 +55,11 @@ class Encoder : public VisionEncoder {
   Value record_patches(Recorder& r, Value pixels) const override {
     Value x = embedding_.record(r, pixels);
     for (const EncoderLayer& layer : layers_) x = layer.record(r, x);
-    return r.layer_norm_in_float32(x, norm_.op());
+    return norm_.record_in_float32(r, x);
   }
 
   Value record_tokens(Recorder& r, Value merged) const override {
-    return connector_.record(r, r.cast(merged));
+    return connector_.record(r, r.record(op::Cast{}, {merged}));
   }
 
  private:

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "layers/context.h"
-#include "platform/recorder.h"
+#include "lockstep/plugin/recorder.h"
 
 namespace lockstep::models {
 

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "cpu/cpu_platform.h"
-#include "platform/recorder.h"
+#include "lockstep/plugin/recorder.h"
 #include "platform/region.h"
 #include "tensor/half.h"
 
@@ -81,7 +81,8 @@ std::vector<float> run(Device& device, Dtype compute, const TensorView& input, i
   std::vector<float> result(rows * width);
   const Weight out = device.allocate(Dtype::kF32, {std::ssize(result)});
   Recorder r(compute, rows, 0, 1);
-  r.store_rows(record(r, r.embed({device.upload(compute, input)})), out.location);
+  r.record(op::StoreRows{out.location},
+           {record(r, r.record(op::Embed{device.upload(compute, input)}))});
   std::vector<TokenId> tokens(rows);
   std::iota(tokens.begin(), tokens.end(), 0);
   device.platform->compile(std::move(r).finish(), {})->launch({.tokens = tokens, .chunks = chunks});
@@ -94,7 +95,7 @@ std::vector<float> multiply(Device& device, Dtype dtype, const TensorView& input
                             const TensorView& matrix) {
   const Dtype compute = dtype == Dtype::kI8 ? Dtype::kBF16 : dtype;
   return run(device, compute, input, matrix.shape[0], {}, [&](Recorder& r, Value x) {
-    return r.linear(r.cast(x), {device.upload(dtype, matrix)});
+    return r.linear(r.record(op::Cast{}, {x}), {device.upload(dtype, matrix)});
   });
 }
 
@@ -163,8 +164,9 @@ RC_GTEST_PROP(CpuPlatform, AnAdapterChangesItsOwnRowsAlone, (uint32_t seed)) {
   op::Linear adapted = base;
   adapted.adapters = {{9, device.upload(dtype, a.view()), device.upload(dtype, b.view()), 0.25F}};
   const auto product = [&](const op::Linear& linear, const TensorView& x, auto rows) {
-    return run(device, dtype, x, outputs, rows,
-               [&](Recorder& r, Value value) { return r.linear(r.cast(value), linear); });
+    return run(device, dtype, x, outputs, rows, [&](Recorder& r, Value value) {
+      return r.linear(r.record(op::Cast{}, {value}), linear);
+    });
   };
   const int32_t row = below(input.shape[0]);
   const int32_t output = below(outputs);
@@ -195,7 +197,7 @@ RC_GTEST_PROP(CpuPlatform, FullAttentionSeesEveryRow, (uint32_t seed)) {
   const op::Linear widen{
       device.upload(dtype, TensorView::contiguous(identity.data(), Dtype::kF32, {width, width}))};
   const auto result = run(device, dtype, x.view(), width, {}, [&](Recorder& r, Value v) {
-    return r.linear(r.full_attention(v, v, v, {head_dim, 0.125F}), widen);
+    return r.linear(r.record(op::FullAttention{head_dim, 0.125F}, {v, v, v}), widen);
   });
 
   const int32_t row = below(x.shape[0]);

@@ -9,8 +9,8 @@
 #include "cuda/emulator/driver.h"
 #include "cuda/emulator/tensor_core.h"
 #include "kernels/kernel.h"
+#include "lockstep/plugin/recorder.h"
 #include "platform.h"
-#include "platform/recorder.h"
 #include "platform/region.h"
 #include "program/tuner.h"
 
@@ -97,10 +97,11 @@ std::vector<std::byte> run_mlp(std::unique_ptr<Driver> driver) {
     return made;
   };
   Recorder r(Dtype::kBF16, 8, 0, 1);
-  const Value x = r.cast(r.embed({weight({kWidth, kWidth})}));
+  const Value x = r.record(op::Cast{}, {r.record(op::Embed{weight({kWidth, kWidth})})});
   const Value gate = r.linear(x, {weight({kWidth, kWidth})});
-  const Value inner = r.gated_silu(gate, r.linear(x, {weight({kWidth, kWidth})}));
-  r.store_rows(r.linear(inner, {weight({kWidth, kWidth}), weight({kWidth})}), memory.start());
+  const Value inner = r.record(op::GatedSilu{}, {gate, r.linear(x, {weight({kWidth, kWidth})})});
+  r.record(op::StoreRows{memory.start()},
+           {r.linear(inner, {weight({kWidth, kWidth}), weight({kWidth})})});
   const std::vector<TokenId> tokens = {3, 1, 4, 1, 5};
   platform->compile(std::move(r).finish(), {})->launch({.tokens = tokens});
   std::vector<std::byte> out(sizeof(float) * kWidth * tokens.size());
@@ -111,6 +112,17 @@ std::vector<std::byte> run_mlp(std::unique_ptr<Driver> driver) {
 TEST(Tuner, AProgramHasTheSameBitsWithTheLibrary) {
   EXPECT_EQ(run_mlp(with_library({{FakeLibrary::kExact}})),
             run_mlp(open_tested_device("forwards")));
+}
+
+TEST(Lowering, RefusesByNameAnOpThatHasNoOverload) {
+  Recorder r(Dtype::kBF16, 8, 0, 1);
+  r.record(op::Quantize{}, {r.record(op::GatherRows{.width = 64})});
+  const Program program = std::move(r).finish();
+  const auto platform = make_platform(open_tested_device("forwards"));
+  const auto names_it =
+      ThrowsMessage<InvalidArgument>(HasSubstr("platform cuda has no op Quantize"));
+  EXPECT_THAT([&] { platform->scratch_bytes(program, false); }, names_it);
+  EXPECT_THAT([&] { platform->compile(program, {}); }, names_it);
 }
 
 void expect_refusal(std::function<float(float, const Grid&)> distort, const char* cause) {

@@ -29,7 +29,7 @@ KvCache make_cache(Rig& rig, int heads, int head_dim, int latent_dim = 0) {
 Value make_angles(Rig& rig, int rotary_dim) {
   op::RotaryAngles angles{.scale = 1.1F};
   for (int i = 0; i < rotary_dim / 2; ++i) angles.frequencies.push_back(std::pow(0.3F, i));
-  return rig.recorder().rotary_angles(angles);
+  return rig.recorder().record(angles);
 }
 
 // Sequences, whose blocks lie in no order.
@@ -111,11 +111,12 @@ KvCache record_attention(Rig& rig, const Heads& heads) {
   const Value k = rig.input(int64_t{heads.keys} * heads.dim);
   const Value v = rig.input(int64_t{heads.keys} * heads.dim);
   Recorder& r = rig.recorder();
-  const Value rotated = r.rotary_kv_write(q, k, v, make_angles(rig, heads.dim), write);
+  const Value rotated = r.record(write, {q, k, v, make_angles(rig, heads.dim)});
   rig.watch(rotated, width);
   const float scale = 1 / std::sqrt(static_cast<float>(heads.dim));
-  rig.watch(r.paged_attention(rotated, {write.cache, heads.first, heads.group_size, scale}), width,
-            attention_tolerance(rig));
+  rig.watch(
+      r.record(op::PagedAttention{write.cache, heads.first, heads.group_size, scale}, {rotated}),
+      width, attention_tolerance(rig));
   return write.cache;
 }
 
@@ -157,8 +158,8 @@ KvCache record_latent_attention(Rig& rig, const LatentHeads& heads) {
   }
   const Value q = rig.input(kHeads * (plain + rotary));
   const Value kv = rig.input(latent + rotary);
-  rig.watch(rig.recorder().latent_attention(q, kv, make_angles(rig, rotary), attention),
-            kHeads * value, attention_tolerance(rig));
+  rig.watch(rig.recorder().record(attention, {q, kv, make_angles(rig, rotary)}), kHeads * value,
+            attention_tolerance(rig));
   return attention.cache;
 }
 
@@ -190,7 +191,7 @@ TEST_P(Conformance, FullAttention) {
     const Value q = rig.input(kWidth);
     const Value k = rig.input(kWidth);
     const Value v = rig.input(kWidth);
-    rig.watch(rig.recorder().full_attention(q, k, v, {kHeadDim, 0.3F}), kWidth,
+    rig.watch(rig.recorder().record(op::FullAttention{kHeadDim, 0.3F}, {q, k, v}), kWidth,
               attention_tolerance(rig));
     for (const int rows : {1, 36, kMaxRows}) rig.launch(rows);
   });

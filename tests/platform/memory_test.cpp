@@ -53,7 +53,8 @@ TEST_P(Conformance, AProgramSurvivesTheDecommitOfItsWeights) {
     const size_t bytes = rig.platform().weight_bytes(rig.compute(), shape);
     Region region(rig.platform(), MemoryTag::kWeights, bytes);
     const Weight weight{region.start(), rig.compute(), shape};
-    rig.watch_float32(rig.recorder().linear(rig.recorder().cast(rig.input(9)), {weight}), 5);
+    rig.watch_float32(
+        rig.recorder().linear(rig.recorder().record(op::Cast{}, {rig.input(9)}), {weight}), 5);
     for (int version = 0; version < 2; ++version) {
       region.grow_to(bytes);
       const std::vector<float> values = rig.random(shape.numel());

@@ -30,10 +30,13 @@ TEST_P(Conformance, CollectivesWithUnevenAndEmptyShares) {
     Recorder& r = rig.recorder();
     const std::vector<int64_t> widths = {33, 0, 8};
     const Value share = own_input(rig, widths);
-    rig.watch(r.all_gather(r.cast(share), widths), 41, kExact);
-    rig.watch_float32(r.join_rows(r.all_to_all(share, widths)), 41, kExact);
+    rig.watch(r.record(op::AllGather{widths}, {r.record(op::Cast{}, {share})}), 41, kExact);
+    rig.watch_float32(r.record(op::JoinRows{}, {r.record(op::AllToAll{widths}, {share})}), 41,
+                      kExact);
     const Weight table = rig.matrix(rig.compute(), 7, 10);
-    rig.watch_float32(r.all_reduce(r.embed({table, int64_t{7} * rig.rank()})), 10, kExact);
+    rig.watch_float32(
+        r.record(op::AllReduce{}, {r.record(op::Embed{table, int64_t{7} * rig.rank()})}), 10,
+        kExact);
     for (const int rows : {20, 0, 1}) rig.launch(rows);
   });
 }
@@ -80,11 +83,11 @@ void run_experts(Rig& rig, int run_size, Dtype dtype) {
   rig.options().expert_group = rig.options().group;
   rig.options().expert_run = &rig.run_of(run_size);
   const op::Experts experts = make_experts(rig, run_size, dtype);
-  const Value x = r.cast(rig.input(kHidden));
-  const Value routes = r.route(rig.input(kAllExperts), {.top_k = 2});
+  const Value x = r.record(op::Cast{}, {rig.input(kHidden)});
+  const Value routes = r.record(op::Route{.top_k = 2}, {rig.input(kAllExperts)});
   const double rounding = dtype == Dtype::kF32 ? kFloat32Sums : kBfloat16Step;
-  rig.watch_float32(r.join_rows(r.experts(x, routes, experts, dtype)), kHidden,
-                    dtype == Dtype::kI8 ? kInt8Step : rounding);
+  rig.watch_float32(r.record(op::JoinRows{}, {r.record(experts, {r.operand(x, dtype), routes})}),
+                    kHidden, dtype == Dtype::kI8 ? kInt8Step : rounding);
   for (const int rows : {kMaxRows, 1, 0, 5}) rig.launch(rows);
 
   // Which copy gets a row is the platform's choice, but both must get some.

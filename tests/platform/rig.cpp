@@ -38,7 +38,13 @@ void compare_rank(Dtype compute, comm::World* world, const std::function<void(Ri
   std::unique_ptr<Platform> platform = make_tested_platform(built_in.rank());
   const comm::GroupOptions backend = tested_backend(*platform);
   Rig tested(std::move(platform), backend, compute, world);
-  run(tested);
+  try {
+    run(tested);
+  } catch (const InvalidArgument& error) {
+    // A platform need not have every op, if it says so.
+    if (std::string_view(error.what()).find(" has no op ") == std::string_view::npos) throw;
+    GTEST_SKIP() << error.what();
+  }
   expect_close(tested.results(), built_in.results());
 }
 
@@ -131,8 +137,8 @@ Weight Rig::matrix(Dtype dtype, int64_t outputs, int64_t inputs) {
 }
 
 Value Rig::input(int64_t width, float spread) {
-  return recorder_->embed(
-      {weight(Dtype::kF32, {kMaxRows, width}, random(kMaxRows * width, spread))});
+  return recorder_->record(
+      op::Embed{weight(Dtype::kF32, {kMaxRows, width}, random(kMaxRows * width, spread))});
 }
 
 // Only float32 can be stored, so a compute value goes through the identity matrix.
@@ -145,7 +151,7 @@ void Rig::watch(Value value, int64_t width, std::optional<double> tolerance) {
 
 void Rig::watch_float32(Value value, int64_t width, double tolerance) {
   watched_.push_back({memory(kMaxRows * width * sizeof(float)), width, tolerance});
-  recorder_->store_rows(value, watched_.back().start);
+  recorder_->record(op::StoreRows{watched_.back().start}, {value});
 }
 
 void Rig::launch(const Batch& batch, std::optional<int64_t> rows) {

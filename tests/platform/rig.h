@@ -7,7 +7,7 @@
 #include <random>
 
 #include "lockstep/comm/group.h"
-#include "platform/recorder.h"
+#include "lockstep/plugin/recorder.h"
 #include "platform/region.h"
 
 /// The platform conformance suite. A case runs twice on the same random numbers, on the built-in

@@ -15,9 +15,10 @@ TEST_P(Conformance, EmbedGivesNegativeZeroForAnotherRanksToken) {
   compare([](Rig& rig) {
     for (const Dtype dtype : tested_dtypes({rig.compute(), Dtype::kI8})) {
       const Weight table = rig.matrix(dtype, 20, kWidth);
-      rig.watch_float32(rig.recorder().embed({table, /*first_token=*/5}), kWidth, kExact);
+      rig.watch_float32(rig.recorder().record(op::Embed{table, /*first_token=*/5}), kWidth, kExact);
     }
-    rig.watch_float32(rig.recorder().embed({rig.matrix(rig.compute(), 0, kWidth)}), kWidth, kExact);
+    rig.watch_float32(rig.recorder().record(op::Embed{rig.matrix(rig.compute(), 0, kWidth)}),
+                      kWidth, kExact);
     launch_several(rig);
     EXPECT_TRUE(std::signbit(rig.results().front().values.front()));
   });
@@ -28,10 +29,11 @@ TEST_P(Conformance, AddScaleCastAndConcat) {
     Recorder& r = rig.recorder();
     const Value a = rig.input(kWidth);
     const Value b = rig.input(kWidth);
-    rig.watch_float32(r.add(a, b), kWidth, kExact);
-    rig.watch_float32(r.scale(a, 0.3F), kWidth, kExact);
-    const Value left = r.cast(a);
-    rig.watch(r.concat(left, r.cast(rig.input(9))), kWidth + 9, kExact);
+    rig.watch_float32(r.record(op::Add{}, {a, b}), kWidth, kExact);
+    rig.watch_float32(r.record(op::Scale{0.3F}, {a}), kWidth, kExact);
+    const Value left = r.record(op::Cast{}, {a});
+    rig.watch(r.record(op::Concat{}, {left, r.record(op::Cast{}, {rig.input(9)})}), kWidth + 9,
+              kExact);
     launch_several(rig);
   });
 }
@@ -40,12 +42,14 @@ TEST_P(Conformance, Norms) {
   compare([](Rig& rig) {
     Recorder& r = rig.recorder();
     const Value x = rig.input(kWidth, /*spread=*/0.01F);  // So that epsilon counts.
-    const op::RmsNorm rms{rig.vector(kWidth), 1e-4F};
-    rig.watch(r.rms_norm(x, rms), kWidth);
-    rig.watch_float32(r.rms_norm_in_float32(x, rms), kWidth);
-    const op::LayerNorm layer{rig.vector(kWidth), rig.vector(kWidth), 1e-4F};
-    rig.watch(r.layer_norm(x, layer), kWidth);
-    rig.watch_float32(r.layer_norm_in_float32(x, layer), kWidth);
+    op::RmsNorm rms{rig.vector(kWidth), 1e-4F};
+    rig.watch(r.record(rms, {x}), kWidth);
+    rms.keeps_float32 = true;
+    rig.watch_float32(r.record(rms, {x}), kWidth);
+    op::LayerNorm layer{rig.vector(kWidth), rig.vector(kWidth), 1e-4F};
+    rig.watch(r.record(layer, {x}), kWidth);
+    layer.keeps_float32 = true;
+    rig.watch_float32(r.record(layer, {x}), kWidth);
     launch_several(rig);
   });
 }
@@ -53,8 +57,8 @@ TEST_P(Conformance, Norms) {
 TEST_P(Conformance, Activations) {
   compare([](Rig& rig) {
     const Value gate = rig.input(kWidth, /*spread=*/3);
-    rig.watch(rig.recorder().gelu(gate), kWidth);
-    rig.watch(rig.recorder().gated_silu(gate, rig.input(kWidth)), kWidth);
+    rig.watch(rig.recorder().record(op::Gelu{}, {gate}), kWidth);
+    rig.watch(rig.recorder().record(op::GatedSilu{}, {gate, rig.input(kWidth)}), kWidth);
     launch_several(rig);
   });
 }
@@ -62,7 +66,7 @@ TEST_P(Conformance, Activations) {
 TEST_P(Conformance, LinearSumsInFloat32) {
   compare([](Rig& rig) {
     Recorder& r = rig.recorder();
-    const Value x = r.cast(rig.input(kWidth));
+    const Value x = r.record(op::Cast{}, {rig.input(kWidth)});
     rig.watch_float32(r.linear(x, {rig.matrix(rig.compute(), 45, kWidth)}), 45);
     rig.watch_float32(r.linear(x, {rig.matrix(rig.compute(), 3, kWidth), rig.vector(3)}), 3);
     rig.watch_float32(r.linear(x, {rig.matrix(rig.compute(), 0, kWidth), rig.vector(0)}), 0);
@@ -79,10 +83,10 @@ TEST_P(Conformance, AResidualItsNormAndAGatedMlp) {
     const op::Linear gate{rig.matrix(rig.compute(), 21, kWide), rig.vector(21)};
     const op::Linear up{rig.matrix(rig.compute(), 21, kWide), rig.vector(21)};
     const Value a = rig.input(kWide);
-    const Value sum = r.add(a, rig.input(kWide));
-    const Value x = r.rms_norm(sum, norm);
+    const Value sum = r.record(op::Add{}, {a, rig.input(kWide)});
+    const Value x = r.record(norm, {sum});
     const Value gated = r.linear(x, gate);
-    rig.watch(r.gated_silu(gated, r.linear(x, up)), 21);
+    rig.watch(r.record(op::GatedSilu{}, {gated, r.linear(x, up)}), 21);
     rig.watch_float32(sum, kWide, kExact);
     launch_several(rig);
   });
@@ -91,7 +95,7 @@ TEST_P(Conformance, AResidualItsNormAndAGatedMlp) {
 TEST_P(Conformance, LinearInInt8) {
   compare_in_int8(1, [](Rig& rig) {
     Recorder& r = rig.recorder();
-    const Value x = r.cast(rig.input(kWidth));
+    const Value x = r.record(op::Cast{}, {rig.input(kWidth)});
     rig.watch_float32(r.linear(x, {rig.matrix(Dtype::kI8, 45, kWidth), rig.vector(45)}), 45,
                       kInt8Step);
     launch_several(rig);
@@ -116,10 +120,11 @@ double adapter_tolerance(const Rig& rig) {
 TEST_P(Conformance, AdaptersApplyToTheirChunksAndToRowsSelectedFromThem) {
   compare([](Rig& rig) {
     Recorder& r = rig.recorder();
-    const Value x = r.cast(rig.input(kWidth));
+    const Value x = r.record(op::Cast{}, {rig.input(kWidth)});
     const op::Linear linear = adapted_linear(rig);
     rig.watch_float32(r.linear(x, linear), 45, adapter_tolerance(rig));
-    rig.watch_float32(r.linear(r.select_rows(x), linear), 45, adapter_tolerance(rig));
+    rig.watch_float32(r.linear(r.record(op::SelectRows{}, {x}), linear), 45,
+                      adapter_tolerance(rig));
     const std::vector<Chunk> chunks = {{.first_row = 0, .rows = 2, .adapter = 108},
                                        {.first_row = 2, .rows = 1},
                                        {.first_row = 3, .rows = 2, .adapter = 103},
@@ -137,7 +142,8 @@ TEST_P(Conformance, AdaptersApplyToTheirChunksAndToRowsSelectedFromThem) {
 TEST_P(Conformance, AdaptersApplyToTheirSamples) {
   compare([](Rig& rig) {
     Recorder& r = rig.recorder();
-    const Value x = r.cast(r.gather_rows(rig.upload(rig.random(4 * kWidth)), kWidth));
+    const Value x = r.record(
+        op::Cast{}, {r.record(op::GatherRows{rig.upload(rig.random(4 * kWidth)), kWidth})});
     rig.watch_float32(r.linear(x, adapted_linear(rig)), 45, adapter_tolerance(rig));
     const std::vector<SampleRow> samples = {
         {.source_row = 3, .adapter = 103}, {.source_row = 3}, {.source_row = 0, .adapter = 108}};
@@ -148,8 +154,8 @@ TEST_P(Conformance, AdaptersApplyToTheirSamples) {
 TEST_P(Conformance, SelectAndGatherRows) {
   compare([](Rig& rig) {
     Recorder& r = rig.recorder();
-    const Value x = r.gather_rows(rig.upload(rig.random(9 * kWidth)), kWidth);
-    rig.watch_float32(r.select_rows(x), kWidth, kExact);
+    const Value x = r.record(op::GatherRows{rig.upload(rig.random(9 * kWidth)), kWidth});
+    rig.watch_float32(r.record(op::SelectRows{}, {x}), kWidth, kExact);
     const std::vector<int32_t> sources = {8, 0, 3, 3, 5};
     for (const std::vector<int32_t>& outputs : {std::vector{4, 0, 2}, std::vector<int32_t>()}) {
       rig.launch({.tokens = sources, .source_rows = sources, .output_rows = outputs},
@@ -162,7 +168,7 @@ TEST_P(Conformance, ReplaceRows) {
   compare([](Rig& rig) {
     const Value x = rig.input(kWidth);
     const Location stored = rig.upload(rig.random(4 * kWidth));
-    rig.watch_float32(rig.recorder().replace_rows(x, stored), kWidth, kExact);
+    rig.watch_float32(rig.recorder().record(op::ReplaceRows{stored}, {x}), kWidth, kExact);
     rig.watch_float32(x, kWidth, kExact);
     const std::vector<int32_t> sources = {kNoRow, 3, 0, kNoRow, 3};
     rig.launch({.tokens = count_from(0, 5), .source_rows = sources});
@@ -182,7 +188,7 @@ TEST_P(Conformance, RouteInEveryStyle) {
     for (const float spread : {1.0F, 1e-30F}) {  // The second makes all scores equal.
       const Value logits = rig.input(kExperts, spread);
       for (const op::Route& route : routes)
-        rig.watch_float32(rig.recorder().route(logits, route), 6);
+        rig.watch_float32(rig.recorder().record(route, {logits}), 6);
     }
     launch_several(rig);
   });

@@ -94,10 +94,10 @@ void read_samples(Rig& rig, const op::Sample& sample, std::span<const SampleRow>
 void run_samples(Rig& rig, int inputs) {
   std::vector<Value> logits(inputs);
   for (Value& value : logits)
-    value = rig.recorder().gather_rows(rig.upload(make_logits(rig)), kVocabulary);
+    value = rig.recorder().record(op::GatherRows{rig.upload(make_logits(rig)), kVocabulary});
   const op::Sample sample{rig.memory(kMaxRows * sizeof(SampleResult)),
                           rig.memory(kMaxRows * sizeof(TokenLogprob) * 2 * kVocabulary)};
-  rig.recorder().sample(logits, sample);
+  rig.recorder().record(sample, logits);
   for (int seed = 0; seed < 3; ++seed) {
     const RandomRows rows(seed);
     // Alone, a row may take a shorter way.
@@ -117,9 +117,10 @@ TEST_P(Conformance, Sample) {
 TEST_P(Conformance, SampleFromALargeVocabulary) {
   compare([](Rig& rig) {
     constexpr int kLarge = 20'011;
-    const Value logits = rig.recorder().gather_rows(rig.upload(rig.random(kLarge, 3)), kLarge);
+    const Value logits =
+        rig.recorder().record(op::GatherRows{rig.upload(rig.random(kLarge, 3)), kLarge});
     const op::Sample sample{rig.memory(3 * sizeof(SampleResult)), rig.memory(1 << 16)};
-    rig.recorder().sample({logits}, sample);
+    rig.recorder().record(sample, {logits});
     const std::vector<SampleRow> rows = {
         {.temperature = 0.8F, .top_p = 0.95F, .uniform = 0.7, .wants_logprobs = true},
         {.temperature = 1,
@@ -139,10 +140,10 @@ TEST_P(Conformance, TokensAndTheirHistoryPassThroughSlots) {
   compare_on(2, [](Rig& rig) {
     Recorder& r = rig.recorder();
     const Location slots = rig.upload(std::vector<TokenSlot>(4));
-    const Value logits = r.gather_rows(rig.upload(rig.random(kVocabulary)), kVocabulary);
-    const Value own = r.all_to_all(logits, {kVocabulary, kVocabulary});
+    const Value logits = r.record(op::GatherRows{rig.upload(rig.random(kVocabulary)), kVocabulary});
+    const Value own = r.record(op::AllToAll{{kVocabulary, kVocabulary}}, {logits});
     const op::Sample sample{rig.memory(4 * sizeof(SampleResult)), rig.memory(8), slots};
-    r.keep_tokens(r.join_rows(r.sample_tokens({own}, sample)), slots);
+    r.record(op::KeepTokens{slots}, {r.record(op::JoinRows{}, {r.record(sample, {own})})});
     std::vector<SampleRow> rows(3, {.temperature = 1, .uniform = 0.3, .history = 5, .seed = 9});
     rows[0].slot = 3;
     rows[2].slot = 1;
@@ -156,7 +157,8 @@ TEST_P(Conformance, TokensAndTheirHistoryPassThroughSlots) {
   });
   compare([](Rig& rig) {
     const Location slots = rig.upload(std::vector<TokenSlot>{{.token = 7}, {.token = 2}, {}});
-    rig.watch_float32(rig.recorder().embed({rig.matrix(rig.compute(), 9, 5), 0, slots}), 5, kExact);
+    rig.watch_float32(rig.recorder().record(op::Embed{rig.matrix(rig.compute(), 9, 5), 0, slots}),
+                      5, kExact);
     const std::vector<TokenId> tokens = {token_in_slot(1), 4, token_in_slot(0), token_in_slot(2)};
     rig.launch({.tokens = tokens});
   });

@@ -115,9 +115,7 @@ class LateExecutable : public Executable {
 bool shares_experts_among_replicas(const Program& program, const CompileOptions& options) {
   return options.group != nullptr && options.expert_group != nullptr &&
          options.expert_group->size() > options.group->size() &&
-         std::ranges::any_of(program.ops, [](const Op& op) {
-           return std::holds_alternative<op::Experts>(op.operation);
-         });
+         std::ranges::any_of(program.ops, [](const Op& op) { return op.is<op::Experts>(); });
 }
 
 class StrictPlatform : public Platform {

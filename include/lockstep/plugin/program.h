@@ -2,10 +2,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <optional>
+#include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
+#include "lockstep/error.h"
 #include "lockstep/tensor.h"
 
 namespace lockstep {
@@ -56,11 +60,44 @@ struct ValueType {
   /// Has only this rank's share of its rows, of which the first (rows mod size) ranks have one
   /// more.
   bool own_rows = false;
+
+  ValueType with_dtype(Dtype other) const { return {other, width, output_rows, own_rows}; }
+  ValueType with_width(int64_t other) const { return {dtype, other, output_rows, own_rows}; }
+  ValueType with_output_rows() const { return {dtype, width, true, own_rows}; }
+  ValueType with_own_rows(bool other) const { return {dtype, width, output_rows, other}; }
+};
+
+/// What an op knows when it works out the type of its output.
+struct OpInputs {
+  std::vector<ValueType> types;
+  Dtype compute = Dtype::kF32;
+  int rank = 0;
+  int group_size = 1;
+
+  const ValueType& operator[](size_t index) const { return types.at(index); }
+  /// The first input's rows and width, in the compute dtype.
+  ValueType as_compute() const { return types.at(0).with_dtype(compute); }
+  /// The first input's rows, as that many float32.
+  ValueType as_floats(int64_t width) const {
+    return types.at(0).with_dtype(Dtype::kF32).with_width(width);
+  }
+  /// The first input of every rank, side by side.
+  ValueType joined(const std::vector<int64_t>& widths) const {
+    expect(std::ssize(widths) == group_size && widths[rank] == types.at(0).width,
+           "a collective knows every rank's width");
+    return types.at(0).with_width(std::reduce(widths.begin(), widths.end()));
+  }
+
+  static void expect(bool holds, const char* what) {
+    if (!holds) throw Error(std::string("internal error: expected that ") + what);
+  }
 };
 
 /// The ops, each with its inputs. Values are float32, except that those marked "compute" have the
 /// engine's dtype. An "operand" is a compute value, or its Quantize if the matrices are int8. All
 /// other arithmetic is float32.
+///
+/// An op has a name and an output(), which gives its output's type. It is also listed in Operation.
 namespace op {
 
 /// () -> the table's row for each token, or -0.0 if another rank has that token.
@@ -68,29 +105,54 @@ struct Embed {
   Weight table;
   int64_t first_token = 0;
   std::optional<Location> slots;  ///< TokenSlot entries, if a batch may have token_in_slot().
+
+  static constexpr std::string_view kName = "Embed";
+  ValueType output(const OpInputs& /*in*/) const { return {.width = table.shape[1]}; }
 };
 
 /// (a, b) -> a + b
-struct Add {};
+struct Add {
+  static constexpr std::string_view kName = "Add";
+  ValueType output(const OpInputs& in) const {
+    OpInputs::expect(in[0].width == in[1].width, "terms have one width");
+    return in[0];
+  }
+};
 
 /// (x) -> x * factor
 struct Scale {
   float factor = 1;
+
+  static constexpr std::string_view kName = "Scale";
+  ValueType output(const OpInputs& in) const { return in[0]; }
 };
 
 /// (compute a, compute b) -> compute: the two side by side.
-struct Concat {};
+struct Concat {
+  static constexpr std::string_view kName = "Concat";
+  ValueType output(const OpInputs& in) const { return in[0].with_width(in[0].width + in[1].width); }
+};
 
 /// (x) -> compute: x, rounded.
-struct Cast {};
+struct Cast {
+  static constexpr std::string_view kName = "Cast";
+  ValueType output(const OpInputs& in) const { return in.as_compute(); }
+};
 
 /// (compute x) -> x as int8, with scales that depend on its own row alone.
-struct Quantize {};
+struct Quantize {
+  static constexpr std::string_view kName = "Quantize";
+  ValueType output(const OpInputs& in) const { return in[0].with_dtype(Dtype::kI8); }
+};
 
 /// (x) -> compute or float32: x / sqrt(mean(x^2) + epsilon) * scale
 struct RmsNorm {
   Weight scale;
   float epsilon = 0;
+  bool keeps_float32 = false;
+
+  static constexpr std::string_view kName = "RmsNorm";
+  ValueType output(const OpInputs& in) const { return keeps_float32 ? in[0] : in.as_compute(); }
 };
 
 /// (x) -> compute or float32: (x - mean(x)) / sqrt(variance(x) + epsilon) * scale + bias
@@ -98,6 +160,10 @@ struct LayerNorm {
   Weight scale;
   Weight bias;
   float epsilon = 0;
+  bool keeps_float32 = false;
+
+  static constexpr std::string_view kName = "LayerNorm";
+  ValueType output(const OpInputs& in) const { return keeps_float32 ? in[0] : in.as_compute(); }
 };
 
 /// (operand x) -> x matrix^T + bias
@@ -116,18 +182,34 @@ struct Linear {
   Weight matrix;
   std::optional<Weight> bias;
   std::vector<Adapter> adapters;
+
+  static constexpr std::string_view kName = "Linear";
+  ValueType output(const OpInputs& in) const {
+    OpInputs::expect(in[0].dtype == matrix.dtype && in[0].width == matrix.shape[1],
+                     "a matrix fits its input");
+    return in.as_floats(matrix.shape[0]);
+  }
 };
 
 /// (x) -> compute: x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))
-struct Gelu {};
+struct Gelu {
+  static constexpr std::string_view kName = "Gelu";
+  ValueType output(const OpInputs& in) const { return in.as_compute(); }
+};
 
 /// (gate, up) -> compute: silu(gate) * up
-struct GatedSilu {};
+struct GatedSilu {
+  static constexpr std::string_view kName = "GatedSilu";
+  ValueType output(const OpInputs& in) const { return in.as_compute(); }
+};
 
 /// () -> the cosines, then the sines, of float32(position * frequency), times `scale`
 struct RotaryAngles {
   std::vector<float> frequencies;
   float scale = 1;
+
+  static constexpr std::string_view kName = "RotaryAngles";
+  ValueType output(const OpInputs& /*in*/) const { return {.width = 2 * std::ssize(frequencies)}; }
 };
 
 /// (q, k, v, angles) -> compute: the rotated q. Writes the rotated k, and v, to the cache. Element
@@ -136,6 +218,9 @@ struct RotaryKvWrite {
   KvCache cache;
   std::optional<RmsNorm> query_norm;
   std::optional<RmsNorm> key_norm;
+
+  static constexpr std::string_view kName = "RotaryKvWrite";
+  ValueType output(const OpInputs& in) const { return in.as_compute(); }
 };
 
 /// (compute q) -> compute: causal attention over the cache. Query head h reads the cache's head
@@ -145,6 +230,9 @@ struct PagedAttention {
   int first_head = 0;
   int group_size = 1;
   float scale = 1;
+
+  static constexpr std::string_view kName = "PagedAttention";
+  ValueType output(const OpInputs& in) const { return in.as_compute(); }
 };
 
 /// (q, k, v) -> compute: every row attends to all rows of the batch, after the three are rounded to
@@ -152,6 +240,9 @@ struct PagedAttention {
 struct FullAttention {
   int head_dim = 0;
   float scale = 1;
+
+  static constexpr std::string_view kName = "FullAttention";
+  ValueType output(const OpInputs& in) const { return in.as_compute(); }
 };
 
 /// (q, kv, angles) -> compute: causal attention in DeepSeek's absorbed form, a value for each head.
@@ -170,6 +261,13 @@ struct LatentAttention {
   std::vector<Head> heads;
   bool rotates_neighbours = true;  ///< Or else element i turns with element i + half.
   float scale = 1;
+
+  static constexpr std::string_view kName = "LatentAttention";
+  ValueType output(const OpInputs& in) const {
+    ValueType type{.dtype = in.compute};
+    for (const Head& head : heads) type.width += head.from_latent.shape[0];
+    return type;
+  }
 };
 
 /// (logits) -> the `top_k` chosen experts' numbers, best first, and then their weights. Ties go to
@@ -187,6 +285,9 @@ struct Route {
   int group_top = 1;
   bool normalises = false;  ///< Makes the weights add up to 1, before they are scaled.
   float scale = 1;
+
+  static constexpr std::string_view kName = "Route";
+  ValueType output(const OpInputs& in) const { return in.as_floats(int64_t{2} * top_k); }
 };
 
 /// (operand x, routes) -> own rows: the sum, in routing order, of weight * down(silu(gate(x)) *
@@ -209,25 +310,43 @@ struct Experts {
   int rank = 0;                       ///< In the expert group.
   Location placement;  ///< An int32 for each slot of the group: its expert. Each expert has a slot.
   Location load;       ///< An int64 for each slot of the group, which grows by its rows.
+
+  static constexpr std::string_view kName = "Experts";
+  ValueType output(const OpInputs& in) const {
+    return in.as_floats(in[0].width).with_own_rows(in.group_size > 1);
+  }
 };
 
 /// (x) -> the rows that Batch::output_rows names.
-struct SelectRows {};
+struct SelectRows {
+  static constexpr std::string_view kName = "SelectRows";
+  ValueType output(const OpInputs& in) const { return in[0].with_output_rows(); }
+};
 
 /// (x) -> nothing. Keeps the rows, densely, for another program.
 struct StoreRows {
   Location destination;
+
+  static constexpr std::string_view kName = "StoreRows";
+  std::optional<ValueType> output(const OpInputs& /*in*/) const { return std::nullopt; }
 };
 
 /// () -> the stored row that each sample names, or that Batch::source_rows names for each token.
 struct GatherRows {
   Location source;
+  int64_t width = 0;
+
+  static constexpr std::string_view kName = "GatherRows";
+  ValueType output(const OpInputs& /*in*/) const { return {.width = width}; }
 };
 
 /// (x) -> x, but the stored row for each token for which Batch::source_rows names one. That list is
 /// empty, or has kNoRow for the other tokens.
 struct ReplaceRows {
   Location source;
+
+  static constexpr std::string_view kName = "ReplaceRows";
+  ValueType output(const OpInputs& in) const { return in[0]; }
 };
 
 /// (logits) or (logits, logits after a host's processor) -> nothing. Writes a SampleResult per row.
@@ -239,28 +358,51 @@ struct Sample {
   Location results;
   Location logprobs;
   std::optional<Location> slots;
+
+  static constexpr std::string_view kName = "Sample";
+  std::optional<ValueType> output(const OpInputs& in) const {
+    return slots ? std::optional(in.as_floats(1)) : std::nullopt;
+  }
 };
 
 /// (every sample's token) -> nothing. Does SampleRow::keep() for each.
 struct KeepTokens {
   Location slots;
+
+  static constexpr std::string_view kName = "KeepTokens";
+  std::optional<ValueType> output(const OpInputs& in) const {
+    OpInputs::expect(!in[0].own_rows, "every rank keeps every token");
+    return std::nullopt;
+  }
 };
 
 /// (x) -> the sum over the ranks. Recorded only where all terms but one are -0.0, so it is exact.
-struct AllReduce {};
+struct AllReduce {
+  static constexpr std::string_view kName = "AllReduce";
+  ValueType output(const OpInputs& in) const { return in[0]; }
+};
 
 /// (x) -> every rank's x, side by side.
 struct AllGather {
   std::vector<int64_t> widths;
+
+  static constexpr std::string_view kName = "AllGather";
+  ValueType output(const OpInputs& in) const { return in.joined(widths); }
 };
 
 /// (x) -> this rank's own rows of every rank's x, side by side.
 struct AllToAll {
   std::vector<int64_t> widths;
+
+  static constexpr std::string_view kName = "AllToAll";
+  ValueType output(const OpInputs& in) const { return in.joined(widths).with_own_rows(true); }
 };
 
 /// (own rows x) -> every rank's rows.
-struct JoinRows {};
+struct JoinRows {
+  static constexpr std::string_view kName = "JoinRows";
+  ValueType output(const OpInputs& in) const { return in[0].with_own_rows(false); }
+};
 
 }  // namespace op
 
@@ -276,7 +418,25 @@ struct Op {
   Operation operation;
   std::vector<Value> inputs;
   std::optional<Value> output;
+
+  template <typename... Kinds>
+  bool is() const {
+    return (std::holds_alternative<Kinds>(operation) || ...);
+  }
+
+  /// Whether it only moves values between the ranks of the program's group.
+  bool is_collective() const {
+    return is<op::AllReduce, op::AllGather, op::AllToAll, op::JoinRows>();
+  }
 };
+
+/// What a platform calls when it compiles an op that it has no kernel for. So a new op needs no
+/// change to a platform whose models don't use it.
+template <typename Kind>
+[[noreturn]] void refuse_op(std::string_view platform, const Kind& /*op*/) {
+  throw InvalidArgument("the platform " + std::string(platform) + " has no op " +
+                        std::string(Kind::kName) + ", which this model needs");
+}
 
 /// One rank's part of a computation, as a list of coarse ops.
 struct Program {

@@ -10,7 +10,7 @@ constexpr size_t kStepAddresses = size_t{16} << 30;
 size_t usual_step_bytes(const Program& program) {
   size_t bytes = (8 << 20) + 256 * program.max_rows;
   for (const Op& op : program.ops) {
-    if (!std::holds_alternative<op::Sample>(op.operation)) continue;
+    if (!op.is<op::Sample>()) continue;
     const size_t logits = program.max_rows * program.type(op.inputs[0]).width;
     bytes += lesser<size_t>(logits * sizeof(LogitAdjustment), 64 << 20);
   }

@@ -12,8 +12,7 @@ const op::Linear& linear_of(const Op& op) { return std::get<op::Linear>(op.opera
 // The first ops, as far as they multiply the same input.
 std::span<const Op> siblings(std::span<const Op> ops) {
   size_t count = 1;
-  while (count < lesser<size_t>(ops.size(), Product::kMaxFactors) &&
-         std::holds_alternative<op::Linear>(ops[count].operation) &&
+  while (count < lesser<size_t>(ops.size(), Product::kMaxFactors) && ops[count].is<op::Linear>() &&
          ops[count].inputs[0] == ops[0].inputs[0]) {
     ++count;
   }
@@ -23,7 +22,7 @@ std::span<const Op> siblings(std::span<const Op> ops) {
 // Whether the ops start with a gate, an up and their activation, which alone reads the two.
 bool is_gated(const Lowering& l, std::span<const Op> ops) {
   if (siblings(ops).size() != 2 || ops.size() < 3) return false;
-  if (!std::holds_alternative<op::GatedSilu>(ops[2].operation)) return false;
+  if (!ops[2].is<op::GatedSilu>()) return false;
   const auto feeds_it = [&](size_t i) {
     return ops[2].inputs[i] == ops[i].output && !l.outlives(*ops[i].output, ops[2]) &&
            linear_of(ops[i]).adapters.empty();

@@ -40,9 +40,11 @@ size_t Lowering::lower_next(std::span<const Op> ops) {
       [&]<typename Operation>(const Operation& operation) -> size_t {
         if constexpr (requires { lower_fused(*this, ops, operation); }) {
           return lower_fused(*this, ops, operation);
-        } else {
+        } else if constexpr (requires { lower_op(*this, ops[0], operation); }) {
           lower_op(*this, ops[0], operation);
           return 1;
+        } else {
+          refuse_op("cuda", operation);
         }
       },
       ops[0].operation);

@@ -2,7 +2,7 @@
 
 #include "program/lowering.h"
 
-/// How each op becomes stages.
+/// How each op becomes stages. One without an overload here is refused by name.
 namespace lockstep::gpu {
 
 [[noreturn]] inline void refuse(Dtype dtype) {
@@ -18,7 +18,6 @@ void lower_op(Lowering& l, const Op& op, const op::Embed& embedding);
 void lower_op(Lowering& l, const Op& op, const op::Scale& scale);
 void lower_op(Lowering& l, const Op& op, const op::Concat& concat);
 void lower_op(Lowering& l, const Op& op, const op::Cast& cast);
-void lower_op(Lowering& l, const Op& op, const op::Quantize& quantize);
 void lower_op(Lowering& l, const Op& op, const op::RmsNorm& norm);
 void lower_op(Lowering& l, const Op& op, const op::LayerNorm& norm);
 void lower_op(Lowering& l, const Op& op, const op::Gelu& gelu);

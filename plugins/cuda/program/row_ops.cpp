@@ -59,9 +59,7 @@ Matrix stored_rows(const Lowering& l, Location location, int width) {
 
 size_t lower_fused(Lowering& l, std::span<const Op> ops, const op::Add& /*add*/) {
   const auto is_its_norm = [&](const Op& next) {
-    return (std::holds_alternative<op::RmsNorm>(next.operation) ||
-            std::holds_alternative<op::LayerNorm>(next.operation)) &&
-           next.inputs[0] == ops[0].output;
+    return next.is<op::RmsNorm, op::LayerNorm>() && next.inputs[0] == ops[0].output;
   };
   if (ops.size() == 1 || !is_its_norm(ops[1])) {
     add_elementwise(l, ops[0], Elementwise::Kind::kAdd);
@@ -86,10 +84,6 @@ void lower_op(Lowering& l, const Op& op, const op::Gelu& /*gelu*/) {
 
 void lower_op(Lowering& l, const Op& op, const op::GatedSilu& /*silu*/) {
   add_elementwise(l, op, Elementwise::Kind::kGatedSilu);
-}
-
-void lower_op(Lowering& /*l*/, const Op& /*op*/, const op::Quantize& /*quantize*/) {
-  refuse(Dtype::kI8);
 }
 
 void lower_op(Lowering& l, const Op& op, const op::RmsNorm& /*norm*/) {

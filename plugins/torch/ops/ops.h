@@ -3,7 +3,8 @@
 #include "step.h"
 
 /// Each op of program.h on ATen. They return their output, or an undefined tensor if they have
-/// none. One that involves no other rank is not called if its output has no elements.
+/// none. One that involves no other rank is not called if its output has no elements. An op without
+/// an overload here is refused by name.
 namespace lockstep::aten {
 
 // rowwise.cpp

@@ -89,9 +89,9 @@ StagePtr make_attention(const StageContext& context, const op::PagedAttention& a
   return std::make_unique<AttentionStage>(context, attention, queries, out);
 }
 
-StagePtr make_attention(const StageContext& context, const Op& op) {
-  return make_attention(context, std::get<op::PagedAttention>(op.operation), context.input(op),
-                        context.output(op));
+void add_stages(const StageContext& context, const Op& op, const op::PagedAttention& attention,
+                Stages& stages) {
+  stages.push_back(make_attention(context, attention, context.input(op), context.output(op)));
 }
 
 }  // namespace lockstep::cpu

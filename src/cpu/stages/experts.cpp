@@ -213,15 +213,15 @@ class GroupedStage : public Stage {
 
 }  // namespace
 
-size_t experts_workspace(const Program& program, const Op& op) {
+size_t workspace_bytes(const Program& program, const Op& op, const op::Experts& /*experts*/) {
   Workspace workspace;
   const Buffers buffers(workspace, program, op);
   return workspace.bytes();
 }
 
-void add_experts(const StageContext& context, const Op& op, Stages& stages) {
+void add_stages(const StageContext& context, const Op& op, const op::Experts& experts,
+                Stages& stages) {
   using Slot = op::Experts::Slot;
-  const auto& experts = std::get<op::Experts>(op.operation);
   const auto mixture = std::make_shared<Mixture>(context, op, Workspace(context.workspace));
   const Buffers& buffers = mixture->buffers();
   const ExpertDispatch& dispatch = mixture->dispatch();

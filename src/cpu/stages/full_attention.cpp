@@ -126,11 +126,13 @@ class FullAttentionStage : public Stage {
 
 }  // namespace
 
-size_t full_attention_workspace(const Program& program, const Op& op) {
+size_t workspace_bytes(const Program& program, const Op& op,
+                       const op::FullAttention& /*attention*/) {
   return Blocks(program, op, nullptr).bytes();
 }
 
-void add_full_attention(const StageContext& context, const Op& op, Stages& stages) {
+void add_stages(const StageContext& context, const Op& op, const op::FullAttention& /*attention*/,
+                Stages& stages) {
   stages.push_back(std::make_unique<BlockWriteStage>(context, op));
   stages.push_back(std::make_unique<FullAttentionStage>(context, op));
 }

@@ -117,17 +117,17 @@ StagePtr make_headwise(const StageContext& context, const op::LatentAttention& a
 
 }  // namespace
 
-size_t latent_attention_workspace(const Program& program, const Op& op) {
-  const auto& attention = std::get<op::LatentAttention>(op.operation);
+size_t workspace_bytes(const Program& program, const Op& /*op*/,
+                       const op::LatentAttention& attention) {
   if (attention.heads.empty()) return 0;
   Workspace workspace;
   const LatentBuffers buffers(workspace, program, attention);
   return workspace.bytes();
 }
 
-void add_latent_attention(const StageContext& context, const Op& op, Stages& stages) {
+void add_stages(const StageContext& context, const Op& op, const op::LatentAttention& attention,
+                Stages& stages) {
   using Head = op::LatentAttention::Head;
-  const auto& attention = std::get<op::LatentAttention>(op.operation);
   if (attention.heads.empty()) return;
   Workspace workspace(context.workspace);
   const LatentBuffers buffers(workspace, context.program, attention);

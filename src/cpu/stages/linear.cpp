@@ -152,8 +152,8 @@ class LinearStage : public Stage {
 
 // `activated` takes the place of the ops' own outputs.
 template <Activation kActivation>
-void add_linear_stages(const StageContext& context, std::span<const Op> ops,
-                       const Matrix* activated, Stages& stages) {
+void add_linear_stages(const StageContext& context, OpGroup ops, const Matrix* activated,
+                       Stages& stages) {
   Workspace workspace(context.workspace);
   std::vector<Resolved> resolved;
   std::vector<Adapters> adapters;
@@ -178,24 +178,21 @@ StagePtr make_projections(const StageContext& context, std::span<const Projectio
   return std::make_unique<LinearStage<Activation::kNone>>(context, std::move(resolved), false);
 }
 
-void add_linear(const StageContext& context, std::span<const Op> ops, Stages& stages) {
-  add_linear_stages<Activation::kNone>(context, ops, nullptr, stages);
-}
-
-void add_activated_linear(const StageContext& context, std::span<const Op> ops, Stages& stages) {
-  const Matrix* out = &context.output(ops.back());
-  if (std::holds_alternative<op::Gelu>(ops.back().operation)) {
-    add_linear_stages<Activation::kGelu>(context, ops.first(1), out, stages);
+void add_linear(const StageContext& context, OpGroup ops, Stages& stages) {
+  const Matrix* last = &context.output(ops.back());
+  if (ops.back().is<op::Gelu>()) {
+    add_linear_stages<Activation::kGelu>(context, ops.first(1), last, stages);
+  } else if (ops.back().is<op::GatedSilu>()) {
+    add_linear_stages<Activation::kGatedSilu>(context, ops.first(2), last, stages);
   } else {
-    add_linear_stages<Activation::kGatedSilu>(context, ops.first(2), out, stages);
+    add_linear_stages<Activation::kNone>(context, ops, nullptr, stages);
   }
 }
 
-size_t linear_workspace(const Program& program, std::span<const Op> ops) {
+size_t linear_workspace(const Program& program, OpGroup ops) {
   Workspace workspace;
   for (const Op& op : ops) {
-    if (std::holds_alternative<op::Linear>(op.operation))
-      Adapters::take_room(program, op, workspace);
+    if (op.is<op::Linear>()) Adapters::take_room(program, op, workspace);
   }
   return workspace.bytes();
 }

@@ -91,9 +91,9 @@ class RotaryKvWriteStage : public Stage {
 
 }  // namespace
 
-StagePtr make_rotary_kv_write(const StageContext& context, const Op& op) {
-  return std::make_unique<RotaryKvWriteStage>(context, op,
-                                              std::get<op::RotaryKvWrite>(op.operation));
+void add_stages(const StageContext& context, const Op& op, const op::RotaryKvWrite& write,
+                Stages& stages) {
+  stages.push_back(std::make_unique<RotaryKvWriteStage>(context, op, write));
 }
 
 }  // namespace lockstep::cpu

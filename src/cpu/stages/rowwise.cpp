@@ -13,7 +13,8 @@ namespace {
 
 using RowFunction = std::function<void(const StepRows&, int64_t row, float* scratch)>;
 
-// Turns an op into the function that computes one of its rows.
+// Turns an op into the function that computes one of its rows. `scratch` has room for a row of
+// float32. An overload here is all that a new op of this kind needs.
 struct RowCompiler {
   const StageContext& context;
   const Op& op;
@@ -170,21 +171,28 @@ struct RowCompiler {
       step.batch.samples[row].keep(static_cast<TokenId>(*tokens.row(row)), slots);
     };
   }
-
-  RowFunction operator()(const auto& /*other*/) const {
-    fail("internal error: op {} doesn't work row by row", op.operation.index());
-  }
 };
+
+RowFunction compile_row(const StageContext& context, const Op& op) {
+  const auto compile = [&]<typename Kind>(const Kind& kind) -> RowFunction {
+    if constexpr (std::invocable<RowCompiler, Kind>) {
+      return RowCompiler{context, op}(kind);
+    } else {
+      fail("internal error: {} doesn't work row by row", Kind::kName);
+    }
+  };
+  return std::visit(compile, op.operation);
+}
 
 // Takes each row through all the ops while it is in the L1 cache.
 class RowwiseStage : public Stage {
  public:
-  RowwiseStage(const StageContext& context, std::span<const Op> ops)
+  RowwiseStage(const StageContext& context, OpGroup ops)
       : first_(ops[0].output ? context.output(ops[0]) : context.input(ops[0])) {
     for (const Op& op : ops) {
-      functions_.push_back(std::visit(RowCompiler{context, op}, op.operation));
+      functions_.push_back(compile_row(context, op));
       if (op.output) width_ = std::max<size_t>(width_, context.output(op).type.width);
-      if (std::holds_alternative<op::Route>(op.operation))
+      if (op.is<op::Route>())
         width_ = std::max(width_, ExpertRouter::scratch_floats(context.input(op).type.width));
     }
   }
@@ -206,7 +214,12 @@ class RowwiseStage : public Stage {
 
 }  // namespace
 
-StagePtr make_rowwise(const StageContext& context, std::span<const Op> ops) {
+bool is_rowwise(const Op& op) {
+  return std::visit([]<typename Kind>(const Kind&) { return std::invocable<RowCompiler, Kind>; },
+                    op.operation);
+}
+
+StagePtr make_rowwise(const StageContext& context, OpGroup ops) {
   return std::make_unique<RowwiseStage>(context, ops);
 }
 

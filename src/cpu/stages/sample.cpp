@@ -45,8 +45,9 @@ class SampleStage : public Stage {
 
 }  // namespace
 
-StagePtr make_sample(const StageContext& context, const Op& op) {
-  return std::make_unique<SampleStage>(context, op, std::get<op::Sample>(op.operation));
+void add_stages(const StageContext& context, const Op& op, const op::Sample& sample,
+                Stages& stages) {
+  stages.push_back(std::make_unique<SampleStage>(context, op, sample));
 }
 
 }  // namespace lockstep::cpu

@@ -124,28 +124,32 @@ struct Projection {
   Matrix out;
 };
 
-/// All have the same rows.
+/// Consecutive ops that were fused, or one op.
+using OpGroup = std::span<const Op>;
+
+/// Whether rowwise.cpp has a kernel for the op, which computes one row of its output at a time.
+bool is_rowwise(const Op& op);
+StagePtr make_rowwise(const StageContext& context, OpGroup ops);
+StagePtr make_collective(const StageContext& context, const Op& op);
+/// Linear ops on one input, and perhaps the Gelu or GatedSilu that alone reads them.
+void add_linear(const StageContext& context, OpGroup ops, Stages& stages);
+size_t linear_workspace(const Program& program, OpGroup ops);
+
+/// Every other op has an overload of add_stages(), or is refused.
+void add_stages(const StageContext&, const Op&, const op::RotaryKvWrite&, Stages&);
+void add_stages(const StageContext&, const Op&, const op::PagedAttention&, Stages&);
+void add_stages(const StageContext&, const Op&, const op::FullAttention&, Stages&);
+void add_stages(const StageContext&, const Op&, const op::LatentAttention&, Stages&);
+void add_stages(const StageContext&, const Op&, const op::Experts&, Stages&);
+void add_stages(const StageContext&, const Op&, const op::Sample&, Stages&);
+/// One that keeps something between its stages also says how much.
+size_t workspace_bytes(const Program&, const Op&, const op::FullAttention&);
+size_t workspace_bytes(const Program&, const Op&, const op::LatentAttention&);
+size_t workspace_bytes(const Program&, const Op&, const op::Experts&);
+
+/// Latent attention is built from these two. The projections all have the same rows.
 StagePtr make_projections(const StageContext& context, std::span<const Projection> projections);
-/// Ops that compute each row of their output from the same row of their inputs.
-StagePtr make_rowwise(const StageContext& context, std::span<const Op> ops);
-StagePtr make_rotary_kv_write(const StageContext& context, const Op& op);
-StagePtr make_attention(const StageContext& context, const Op& op);
 StagePtr make_attention(const StageContext& context, const op::PagedAttention& attention,
                         const Matrix& queries, const Matrix& out);
-StagePtr make_collective(const StageContext& context, const Op& op);
-StagePtr make_sample(const StageContext& context, const Op& op);
-
-/// Linear ops on one input.
-void add_linear(const StageContext& context, std::span<const Op> ops, Stages& stages);
-/// Linear and its Gelu, or Linear, Linear and the GatedSilu of the two.
-void add_activated_linear(const StageContext& context, std::span<const Op> ops, Stages& stages);
-void add_full_attention(const StageContext& context, const Op& op, Stages& stages);
-void add_latent_attention(const StageContext& context, const Op& op, Stages& stages);
-void add_experts(const StageContext& context, const Op& op, Stages& stages);
-/// The bytes that those need between their stages.
-size_t linear_workspace(const Program& program, std::span<const Op> ops);
-size_t full_attention_workspace(const Program& program, const Op& op);
-size_t latent_attention_workspace(const Program& program, const Op& op);
-size_t experts_workspace(const Program& program, const Op& op);
 
 }  // namespace lockstep::cpu

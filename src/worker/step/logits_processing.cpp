@@ -14,15 +14,16 @@ SampleReader::Layout results_layout(const ModelShare& share, const Platform& pla
 }
 
 Program record_logits(const ModelShare& share, Location raw) {
-  return share.record_head(Role::kTarget, kHostedRows,
-                           [&](Recorder& r, Value logits) { r.store_rows(logits, raw); });
+  return share.record_head(Role::kTarget, kHostedRows, [&](Recorder& r, Value logits) {
+    r.record(op::StoreRows{raw}, {logits});
+  });
 }
 
 Program record_sampling(int64_t vocab_size, Location raw, Location processed,
                         const op::Sample& destination) {
   Recorder alone(Dtype::kF32, kHostedRows, 0, 1);
-  alone.sample({alone.gather_rows(raw, vocab_size), alone.gather_rows(processed, vocab_size)},
-               destination);
+  alone.record(destination, {alone.record(op::GatherRows{raw, vocab_size}),
+                             alone.record(op::GatherRows{processed, vocab_size})});
   return std::move(alone).finish();
 }
 

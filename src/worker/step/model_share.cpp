@@ -29,25 +29,26 @@ std::vector<Role> ModelShare::roles() const {
 Program ModelShare::record_body(Role role) const {
   Recorder r = context_.recorder(max_tokens_);
   const Value hidden = model(role).record_hidden(r, hidden_rows());
-  r.store_rows(hidden, hidden_);
-  if (drafter_) r.store_rows(model(role).record_draft_state(r, hidden), draft_states());
+  r.record(op::StoreRows{hidden_}, {hidden});
+  if (drafter_)
+    r.record(op::StoreRows{draft_states()}, {model(role).record_draft_state(r, hidden)});
   return std::move(r).finish();
 }
 
 Program ModelShare::record_head(Role role, const op::Sample& destination) const {
   return record_head(role, head_rows_, [&](Recorder& r, Value logits) {
     const std::optional<Location> slots = context_.token_slots();
-    if (!slots) return r.sample({logits}, destination);
+    const Value own =
+        r.record(op::Sample{destination.results, destination.logprobs, slots}, {logits});
     // The ranks share the draws, but each needs every token for the next step.
-    const Value own = r.sample_tokens({logits}, {destination.results, destination.logprobs, slots});
-    r.keep_tokens(r.join_rows(own), *slots);
+    if (slots) r.record(op::KeepTokens{*slots}, {r.record(op::JoinRows{}, {own})});
   });
 }
 
 Program ModelShare::record_head(Role role, int max_rows,
                                 const std::function<void(Recorder&, Value)>& use) const {
   Recorder r = context_.recorder(max_rows);
-  use(r, model(role).record_logits(r, r.gather_rows(hidden_, spec_.hidden_size)));
+  use(r, model(role).record_logits(r, r.record(op::GatherRows{hidden_, spec_.hidden_size})));
   return std::move(r).finish();
 }
 
@@ -59,15 +60,15 @@ ModelShare::EncoderMemory ModelShare::encoder_memory(Location start) const {
 
 Program ModelShare::record_patches(const EncoderMemory& memory) const {
   Recorder r = context_.recorder(vision().patches());
-  const Value pixels = r.gather_rows(memory.pixels, vision().patch_width());
-  r.store_rows(encoder_->record_patches(r, pixels), memory.patches);
+  const Value pixels = r.record(op::GatherRows{memory.pixels, vision().patch_width()});
+  r.record(op::StoreRows{memory.patches}, {encoder_->record_patches(r, pixels)});
   return std::move(r).finish();
 }
 
 Program ModelShare::record_tile_tokens(const EncoderMemory& memory) const {
   Recorder r = context_.recorder(vision().tokens());
-  const Value merged = r.gather_rows(memory.patches, vision().merged_width());
-  r.store_rows(encoder_->record_tokens(r, merged), memory.tokens);
+  const Value merged = r.record(op::GatherRows{memory.patches, vision().merged_width()});
+  r.record(op::StoreRows{memory.tokens}, {encoder_->record_tokens(r, merged)});
   return std::move(r).finish();
 }
 
