@@ -10,6 +10,7 @@
 #include "base/os/plugins.h"
 #include "engine/setup/platforms.h"
 #include "lockstep/adapters.h"
+#include "models/model.h"
 #include "weights/table/fused_experts.h"
 #include "weights/table/inspection.h"
 #include "weights/table/names.h"
@@ -48,19 +49,21 @@ class Fingerprinter {
 
 std::string digest_of(std::span<const NamedTensor> tensors, const weights::Precision& precision,
                       Fingerprinter& fingerprinter) {
+  const weights::NameRules& rules = models::name_rules();
   weights::Digest sum;
   std::set<std::string> names;
   for (const NamedTensor& given : tensors) {
     if (weights::is_unused(given.name)) continue;
-    for (const NamedTensor& tensor : weights::unfuse(given)) {
-      const auto [name, shape, box] = weights::describe(tensor);
+    for (const NamedTensor& tensor : weights::unfuse(rules, given)) {
+      const auto [name, shape, box] = weights::describe(rules, tensor);
       if (box.extent != shape)
         fail<InvalidArgument>("a digest is of whole tensors, but {} is a shard", name);
       if (!names.insert(name).second) fail<InvalidArgument>("{} is listed twice", name);
-      sum.add(name, shape, fingerprinter.read(name, tensor.values, precision.stored(name, shape)));
+      sum.add(name, shape,
+              fingerprinter.read(name, tensor.values, precision.stored(rules, name, shape)));
     }
   }
-  return std::move(sum).finish(precision);
+  return std::move(sum).finish(rules, precision);
 }
 
 void add_adapter(const std::string& name, const AdapterTensors& adapter,

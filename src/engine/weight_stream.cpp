@@ -8,6 +8,7 @@
 #include "base/range.h"
 #include "lockstep/comm/group.h"
 #include "lockstep/engine.h"
+#include "models/model.h"
 #include "weights/table/inspection.h"
 #include "worker/peers/agreement.h"
 #include "worker/peers/messages.h"
@@ -41,7 +42,7 @@ WeightSender::~WeightSender() { abandon("the sender was dropped before its commi
 
 void WeightSender::put(const NamedTensor& tensor) {
   if (is_over_) fail<InvalidArgument>("this weight update is over");
-  const weights::TensorPart whole = weights::describe(tensor);
+  const weights::TensorPart whole = weights::describe(models::name_rules(), tensor);
   const TensorView& values = tensor.values;
   // Before the header, after which the receivers expect the values.
   if (!group_.backend().device().reaches(values.device)) {

@@ -20,12 +20,12 @@ Split Split::scaled(int64_t factor) const {
 }
 
 Context::Context(const Platform& platform, const EngineOptions& options, int rank,
-                 const Memory& memory)
+                 const Memory& memory, const weights::NameRules& rules)
     : platform_(platform),
       options_(options),
       rank_(rank),
       memory_(memory),
-      table_(platform, weights::Precision(options), memory.weights) {}
+      table_(platform, weights::Precision(options), memory.weights, rules) {}
 
 Split Context::split(int64_t total, int64_t granule) const {
   const int ranks = options_.tensor_parallel_size;

@@ -51,7 +51,8 @@ class Context {
     Location token_slots;
   };
 
-  Context(const Platform& platform, const EngineOptions& options, int rank, const Memory& memory);
+  Context(const Platform& platform, const EngineOptions& options, int rank, const Memory& memory,
+          const weights::NameRules& rules);
 
   /// Among the tensor-parallel ranks.
   Split split(int64_t total, int64_t granule = kTile) const;

@@ -5,38 +5,25 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "models/deepseek.h"
-#include "models/granite.h"
-#include "models/idefics3.h"
-#include "models/llama.h"
-#include "models/qwen.h"
+#include "models/families/family.h"
 #include "models/unread_keys.h"
 
 namespace lockstep::models {
 namespace {
 
-struct Family {
-  std::string_view architecture;
-  std::string_view model_type;
-  ModelSpec (*read)(const Config&);
-};
-
-constexpr Family kFamilies[] = {
-    {"LlamaForCausalLM", "llama", read_llama},
-    {"Qwen2ForCausalLM", "qwen2", read_qwen2},
-    {"Qwen3ForCausalLM", "qwen3", read_qwen3},
-    {"Qwen3MoeForCausalLM", "qwen3_moe", read_qwen3_moe},
-    {"DeepseekV2ForCausalLM", "deepseek_v2", read_deepseek_v2},
-    {"DeepseekV3ForCausalLM", "deepseek_v3", read_deepseek_v3},
-    {"GraniteMoeForCausalLM", "granitemoe", read_granite_moe},
-    {"Idefics3ForConditionalGeneration", "idefics3", read_idefics3},
-    {"SmolVLMForConditionalGeneration", "smolvlm", read_idefics3},
-};
+const std::vector<Family>& families() {
+  static const std::vector<Family> kFamilies = {
+#define FAMILY(function) function(),
+#include "models/families/list.inc"
+#undef FAMILY
+  };
+  return kFamilies;
+}
 
 // A wrapper such as FSDP2 puts its own name before that of the class.
 const Family& family_of_class(const std::string& name) {
   std::vector<std::string_view> known;
-  for (const Family& family : kFamilies) {
+  for (const Family& family : families()) {
     if (name.ends_with(family.architecture)) return family;
     known.push_back(family.architecture);
   }
@@ -45,10 +32,9 @@ const Family& family_of_class(const std::string& name) {
 }
 
 const Family& family_of_type(std::string_view type) {
-  if (type == "kimi_k2") type = "deepseek_v3";  // Its config names that architecture.
   std::vector<std::string_view> known;
-  for (const Family& family : kFamilies) {
-    if (type == family.model_type) return family;
+  for (const Family& family : families()) {
+    if (type == family.model_type || type == family.other_model_type) return family;
     known.push_back(family.model_type);
   }
   fail<InvalidArgument>("the model_type {} is not supported; these are: {}", type,
@@ -117,6 +103,15 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   });
   if (spec.eos_token_ids.empty()) spec.eos_token_ids = text_model_eos;
   return spec;
+}
+
+const weights::NameRules& name_rules() {
+  static const weights::NameRules kRules = [] {
+    weights::NameRules all;
+    for (const Family& family : families()) all.add(family.names);
+    return all;
+  }();
+  return kRules;
 }
 
 }  // namespace lockstep::models

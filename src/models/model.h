@@ -1,90 +1,17 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
-#include <map>
-#include <memory>
-#include <optional>
-#include <string>
-#include <vector>
 
-#include "layers/context.h"
-#include "lockstep/plugin/recorder.h"
+#include "models/common/model_spec.h"
+#include "weights/table/names.h"
 
 namespace lockstep::models {
 
-/// Which of a batch's rows get a hidden state: all, or Batch::output_rows.
-enum class Rows : uint8_t { kAll, kOutput };
-
-/// A causal language model, in two halves: few of a step's rows need logits.
-class Model {
- public:
-  virtual ~Model() = default;
-
-  /// From the batch's tokens to their last hidden states.
-  virtual Value record_hidden(Recorder& r, Rows rows) const = 0;
-  virtual Value record_logits(Recorder& r, Value hidden) const = 0;
-  /// What a drafter goes on from.
-  virtual Value record_draft_state(Recorder& r, Value hidden) const = 0;
-};
-
-/// From a tile of an image to the embeddings of its tokens, in two halves with different rows.
-class VisionEncoder {
- public:
-  virtual ~VisionEncoder() = default;
-
-  /// A row for each patch, in and out.
-  virtual Value record_patches(Recorder& r, Value pixels) const = 0;
-  /// A row for each token, which comes in as the rows of its patches side by side.
-  virtual Value record_tokens(Recorder& r, Value merged) const = 0;
-};
-
-/// A tile is a square of patches, which are squares of pixels. `merge` x `merge` patches make a
-/// token.
-struct VisionSpec {
-  static constexpr int kChannels = 3;
-
-  int tile_size = 0;
-  int patch_size = 0;
-  int hidden = 0;
-  int merge = 1;
-
-  int side() const { return tile_size / patch_size; }
-  int patches() const { return side() * side(); }
-  int tokens() const { return patches() / (merge * merge); }
-  int64_t patch_width() const { return int64_t{kChannels} * patch_size * patch_size; }
-  int64_t merged_width() const { return int64_t{hidden} * merge * merge; }
-};
-
-/// What the engine needs to know of a model, whatever its family.
-struct ModelSpec {
-  std::string architecture;
-  int vocab_size = 0;
-  int hidden_size = 0;
-  int positions = 0;      ///< The default of max_model_len.
-  int max_positions = 0;  ///< Its limit.
-  bool has_experts = false;
-  bool drafter_has_experts = false;
-  std::vector<TokenId> eos_token_ids;  ///< Of the config and the generation config.
-  /// All in config.json that decides the arithmetic, whatever its spelling there.
-  std::map<std::string, std::string> settings;
-  std::vector<std::string> unknown_keys;  ///< Of config.json. transformers ignores them too.
-  std::function<std::unique_ptr<Model>(layers::Context&)> build;
-  /// Set if it has a multi-token-prediction layer: a model whose every token comes with the draft
-  /// state that predicted it, from the rows at `states`.
-  std::function<std::unique_ptr<Model>(layers::Context&, Location states)> build_drafter;
-  /// These two are set if it takes images.
-  std::optional<VisionSpec> vision;
-  std::function<std::unique_ptr<VisionEncoder>(layers::Context&)> build_encoder;
-
-  int tile_tokens() const { return vision ? vision->tokens() : 0; }
-  bool uses_experts(const EngineOptions& options) const {
-    return has_experts ||
-           (drafter_has_experts && options.speculative_method == SpeculativeMethod::kMtp);
-  }
-};
-
 /// Throws ModelError, naming what is unknown, unsupported or inconsistent.
 ModelSpec read_model_spec(const std::filesystem::path& folder);
+
+/// The rules of all families together. A digest has no model to choose a family by, and an engine
+/// must read a name as a digest does.
+const weights::NameRules& name_rules();
 
 }  // namespace lockstep::models

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "models/config.h"
+#include "models/common/config.h"
 
 namespace lockstep::models {
 

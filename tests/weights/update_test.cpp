@@ -72,10 +72,10 @@ TEST(CopyPlan, RefusesAnUnknownNameOrAnotherShape) {
 }
 
 TEST(Names, LoseTheirWrappers) {
-  EXPECT_EQ(canonical_name("module._orig_mod.base_model.model.model.layers.0._fsdp_wrapped_module._"
+  EXPECT_EQ(unwrapped_name("module._orig_mod.base_model.model.model.layers.0._fsdp_wrapped_module._"
                            "checkpoint_wrapped_module.mlp.up_proj.base_layer.weight"),
             "model.layers.0.mlp.up_proj.weight");
-  EXPECT_EQ(canonical_name("model.module.weight"), "model.module.weight");
+  EXPECT_EQ(unwrapped_name("model.module.weight"), "model.module.weight");
 }
 
 RC_GTEST_PROP(Fingerprint, AddsUpOverAnyCutAndSeesAnySwap, (uint32_t seed)) {

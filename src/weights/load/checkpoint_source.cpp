@@ -2,7 +2,6 @@
 #include "weights/files/checkpoint.h"
 #include "weights/load/loader.h"
 #include "weights/table/fused_experts.h"
-#include "weights/table/names.h"
 
 namespace lockstep::weights {
 namespace {
@@ -14,7 +13,7 @@ class CheckpointSource : public WeightSource {
     const auto& tensors = checkpoint_.tensors();
     for (const auto& [stored_name, tensor] : tensors) {
       if (table.ignores(stored_name)) continue;
-      std::string name = canonical_name(stored_name);
+      std::string name = table.rules().canonical(stored_name);
       if (const auto alias = table.aliases().find(name); alias != table.aliases().end())
         name = alias->second;
       if (name != stored_name && tensors.contains(name) &&

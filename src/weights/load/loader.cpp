@@ -99,7 +99,7 @@ std::vector<uint64_t> fingerprint_share(const WeightTable& table, const WeightSo
     const auto& [offset, extent] = slab.box;
     const TensorPart& tensor = tensors[slab.need];
     const TensorView rows = source.read_rows(slab.offer, offset[0], extent[0], staging);
-    const Dtype dtype = table.precision().stored(tensor.name, tensor.shape);
+    const Dtype dtype = table.stored_dtype(tensor.name, tensor.shape);
     sums[slab.need] += inspect(rows, offset, dtype, true).fingerprint;
   });
   return {sums.begin(), sums.end()};

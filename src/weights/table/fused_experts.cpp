@@ -54,8 +54,8 @@ std::vector<ExpertMatrix> matrices_of(std::string_view name, const Shape& shape)
   return matrices;
 }
 
-std::vector<NamedTensor> unfuse(const NamedTensor& tensor) {
-  const TensorPart part = describe(tensor);
+std::vector<NamedTensor> unfuse(const NameRules& rules, const NamedTensor& tensor) {
+  const TensorPart part = describe(rules, tensor);
   if (!is_fused(part.name)) return {tensor};
   std::vector<NamedTensor> tensors;
   for (const ExpertMatrix& matrix : matrices_of(part.name, part.shape))

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "lockstep/weights.h"
+#include "weights/table/names.h"
 
 /// Files name each expert's matrices, and so does the engine. transformers holds them fused, as
 /// `experts.gate_up_proj` [experts, gate rows + up rows, hidden] and `experts.down_proj`.
@@ -31,6 +32,6 @@ std::vector<ExpertMatrix> matrices_of(std::string_view name, const Shape& shape,
 std::vector<ExpertMatrix> matrices_of(std::string_view name, const Shape& shape);
 
 /// The tensor itself, or a shard of each of its matrices. Many of a shard's shards are empty.
-std::vector<NamedTensor> unfuse(const NamedTensor& tensor);
+std::vector<NamedTensor> unfuse(const NameRules& rules, const NamedTensor& tensor);
 
 }  // namespace lockstep::weights

@@ -93,21 +93,21 @@ bool lies_inside(const Box& box, const Shape& whole) {
 
 }  // namespace
 
-TensorPart describe(const NamedTensor& tensor) {
+TensorPart describe(const NameRules& rules, const NamedTensor& tensor) {
   const auto& [name, values, shard] = tensor;
   if (!is_floating(values.dtype)) {
     fail<InvalidArgument>("{} is {}, but a weight is float64, float32, float16 or bfloat16", name,
                           to_string(values.dtype));
   }
   if (values.ndim() == 0) fail<InvalidArgument>("{} has the shape [], which no weight has", name);
-  if (!shard) return {canonical_name(name), values.shape, Box::whole(values.shape)};
+  if (!shard) return {rules.canonical(name), values.shape, Box::whole(values.shape)};
   const Box box{shard->offset, values.shape};
   if (!lies_inside(box, shard->whole)) {
     fail<InvalidArgument>("a shard {} at {} lies outside {}, which has the shape {}",
                           to_string(box.extent), to_string(box.offset), name,
                           to_string(shard->whole));
   }
-  return {canonical_name(name), shard->whole, box};
+  return {rules.canonical(name), shard->whole, box};
 }
 
 Inspection inspect(const TensorView& values, const Shape& offset, Dtype dtype,
@@ -153,10 +153,12 @@ void Digest::add(const std::string& name, const Shape& shape, uint64_t fingerpri
   tensors_.try_emplace(name, Entry{shape}).first->second.fingerprint += fingerprint;
 }
 
-std::string Digest::finish(const Precision& precision) && {
+std::string Digest::finish(const NameRules& rules, const Precision& precision) && {
   if (const auto head = tensors_.find(std::string(kHeadName)); head != tensors_.end()) {
-    const bool has_vision = tensors_.contains(std::string(kVisionModelEmbeddingName));
-    const std::string_view name = has_vision ? kVisionModelEmbeddingName : kEmbeddingName;
+    std::string_view name = "model.embed_tokens.weight";
+    for (const std::string_view other : rules.embeddings) {
+      if (tensors_.contains(std::string(other))) name = other;
+    }
     const Entry& embedding = tensors_.emplace(name, head->second).first->second;
     if (embedding == head->second) tensors_.erase(head);
   }

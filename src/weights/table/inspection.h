@@ -12,7 +12,7 @@
 namespace lockstep::weights {
 
 /// Its canonical name and its box. Throws InvalidArgument unless it is a well-formed float tensor.
-TensorPart describe(const NamedTensor& tensor);
+TensorPart describe(const NameRules& rules, const NamedTensor& tensor);
 
 /// One pass over host values, which start at `offset` in their tensor. For int8 it reads them as
 /// bfloat16, which they pass through, so that it can take pieces of rows.
@@ -31,7 +31,7 @@ class Digest {
  public:
   void add(const std::string& name, const Shape& shape, uint64_t fingerprint);
   /// A head that equals the embedding doesn't count, so tying makes no difference.
-  std::string finish(const Precision& precision) &&;
+  std::string finish(const NameRules& rules, const Precision& precision) &&;
 
  private:
   struct Entry {

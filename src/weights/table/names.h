@@ -3,24 +3,43 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace lockstep::weights {
 
-inline constexpr std::string_view kEmbeddingName = "model.embed_tokens.weight";
-inline constexpr std::string_view kVisionModelEmbeddingName =
-    "model.text_model.embed_tokens.weight";
 inline constexpr std::string_view kHeadName = "lm_head.weight";
 
-/// Without what FSDP, activation checkpointing, DDP, torch.compile, PEFT and TRL add, and as
-/// transformers spells it in memory where Granite's files differ.
-std::string canonical_name(std::string_view name);
+/// Another ending of a tensor's name, and the one that the engine uses for it.
+struct Rename {
+  std::string_view from;
+  std::string_view to;
+};
+
+/// What a model family needs done with some of its tensors. Names alone decide, so that a digest of
+/// a trainer's tensors needs no model.
+struct NameRules {
+  std::vector<Rename> renames;
+  /// Endings of the matrices that an int8 engine does not quantise.
+  std::vector<std::string_view> never_int8;
+  /// Endings of the tensors that are float32 in every engine.
+  std::vector<std::string_view> always_float32;
+  /// Whole names of the embedding, where that is not "model.embed_tokens.weight".
+  std::vector<std::string_view> embeddings;
+
+  void add(const NameRules& other);
+  /// The engine's name for a tensor: unwrapped, and then renamed.
+  std::string canonical(std::string_view name) const;
+};
+
+/// The name without what FSDP, activation checkpointing, DDP, torch.compile, PEFT and TRL add.
+std::string unwrapped_name(std::string_view name);
 
 /// Whether it has no bearing on the logits: a buffer that follows from the config, which older
 /// checkpoints hold, or the value head that a PPO trainer saves with its policy.
 bool is_unused(std::string_view name);
 
 struct LoraMatrix {
-  std::string module;  ///< Canonical, such as "model.layers.0.mlp.up_proj".
+  std::string module;  ///< Unwrapped, such as "model.layers.0.mlp.up_proj".
   char letter = 'A';   ///< Or 'B'.
 
   std::string name() const { return module + ".lora_" + letter + ".weight"; }

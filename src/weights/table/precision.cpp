@@ -7,8 +7,8 @@
 namespace lockstep::weights {
 namespace {
 
-// A router's small errors choose other experts, and half of kv_b_proj is summed along its columns.
-constexpr std::string_view kNeverInt8[] = {".gate.weight", ".router.weight", ".kv_b_proj.weight"};
+// The usual name of a router, whose small errors would choose other experts.
+constexpr std::string_view kRouter = ".gate.weight";
 
 }  // namespace
 
@@ -21,10 +21,10 @@ Precision::Precision(std::string_view dtype, Quantization quantization)
   }
 }
 
-Dtype Precision::stored(std::string_view name, const Shape& shape) const {
-  if (name.ends_with(".e_score_correction_bias")) return Dtype::kF32;
-  const bool is_exempt =
-      std::ranges::any_of(kNeverInt8, [&](std::string_view end) { return name.ends_with(end); });
+Dtype Precision::stored(const NameRules& rules, std::string_view name, const Shape& shape) const {
+  const auto ends_name = [&](std::string_view ending) { return name.ends_with(ending); };
+  if (std::ranges::any_of(rules.always_float32, ends_name)) return Dtype::kF32;
+  const bool is_exempt = ends_name(kRouter) || std::ranges::any_of(rules.never_int8, ends_name);
   return is_int8 && shape.ndim() == 2 && !is_exempt ? Dtype::kI8 : compute;
 }
 

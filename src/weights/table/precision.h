@@ -5,17 +5,18 @@
 
 #include "lockstep/options.h"
 #include "lockstep/tensor.h"
+#include "weights/table/names.h"
 
 namespace lockstep::weights {
 
-/// How an engine holds its tensors. Names decide, so that a digest needs no model.
+/// How an engine holds its tensors.
 struct Precision {
   /// `dtype` is "auto", "bfloat16" or "float32". Throws InvalidArgument for another name.
   Precision(std::string_view dtype, Quantization quantization);
   explicit Precision(const EngineOptions& options)
       : Precision(options.dtype, options.quantization) {}
 
-  Dtype stored(std::string_view name, const Shape& shape) const;
+  Dtype stored(const NameRules& rules, std::string_view name, const Shape& shape) const;
   /// Adapters are never quantised.
   Precision for_adapters() const { return {to_string(compute), Quantization::kNone}; }
   /// Such as "bfloat16" or "bfloat16 with int8".

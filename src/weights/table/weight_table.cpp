@@ -2,12 +2,10 @@
 
 #include <algorithm>
 
-#include "weights/table/names.h"
-
 namespace lockstep::weights {
 
 Weight WeightTable::declare(TensorPart part, Layout layout) {
-  Weight weight{start_ + bytes_, precision_.stored(part.name, part.shape), part.box.extent};
+  Weight weight{start_ + bytes_, stored_dtype(part.name, part.shape), part.box.extent};
   if (part.shape.ndim() > 2) weight.shape = {weight.shape[0], part.shape.numel() / part.shape[0]};
   if (layout == Layout::kTransposed) std::swap(weight.shape[0], weight.shape[1]);
   bytes_ += platform_.weight_bytes(weight.dtype, weight.shape);
@@ -19,7 +17,7 @@ Weight WeightTable::declare(TensorPart part, Layout layout) {
 }
 
 bool WeightTable::ignores(std::string_view name) const {
-  const std::string canonical = canonical_name(name);
+  const std::string canonical = rules_.canonical(name);
   return is_unused(name) || std::ranges::any_of(ignored_, [&](const std::string& prefix) {
            return canonical.starts_with(prefix);
          });

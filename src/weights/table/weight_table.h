@@ -17,8 +17,9 @@ class WeightTable {
   /// How a part of a matrix lies in its Weight.
   enum class Layout : uint8_t { kAsStored, kTransposed };
 
-  WeightTable(const Platform& platform, const Precision& precision, Location start)
-      : platform_(platform), precision_(precision), start_(start) {}
+  WeightTable(const Platform& platform, const Precision& precision, Location start,
+              NameRules rules = {})
+      : platform_(platform), precision_(precision), rules_(std::move(rules)), start_(start) {}
 
   /// A convolution's kernel becomes a matrix with a row for each output, and is cut by those alone.
   Weight declare(TensorPart part, Layout layout = Layout::kAsStored);
@@ -41,6 +42,10 @@ class WeightTable {
   const std::map<std::string, std::string>& aliases() const { return aliases_; }
   const std::string& draft_prefix() const { return draft_prefix_; }
   const Precision& precision() const { return precision_; }
+  const NameRules& rules() const { return rules_; }
+  Dtype stored_dtype(std::string_view name, const Shape& shape) const {
+    return precision_.stored(rules_, name, shape);
+  }
   size_t bytes() const { return bytes_; }
   /// Of the whole model, not of this rank's share.
   int64_t parameters() const;
@@ -48,6 +53,7 @@ class WeightTable {
  private:
   const Platform& platform_;
   Precision precision_;
+  NameRules rules_;
   Location start_;
   std::vector<TensorPart> parts_;
   std::vector<Weight> weights_;

@@ -16,7 +16,7 @@ ModelShare::ModelShare(const models::ModelSpec& spec, const EngineOptions& optio
       tile_slots_(
           sched::ImageTilePool::slots_for(spec.tile_tokens(), max_tokens_, options.max_num_seqs)),
       hidden_(memory.hidden),
-      context_(platform, options, rank, memory.layers),
+      context_(platform, options, rank, memory.layers, models::name_rules()),
       target_(spec.build(context_)),
       drafter_(context_.wants_drafts() ? spec.build_drafter(context_, draft_states()) : nullptr),
       encoder_(spec.vision ? spec.build_encoder(context_) : nullptr) {}

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "models/config.h"
+#include "models/common/config.h"
 
 namespace lockstep::worker {
 namespace {

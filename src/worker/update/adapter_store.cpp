@@ -94,7 +94,7 @@ AdapterStore::Given AdapterStore::sort_out(std::span<const NamedTensor> tensors)
     if (const auto matrix = weights::lora_matrix(tensor.name)) {
       given.matrices.push_back({matrix->name(), tensor.values, tensor.shard});
     } else if (!runner_.weight_table().ignores(tensor.name)) {
-      base_.ledger().check_part(weights::describe(tensor));
+      base_.ledger().check_part(weights::describe(runner_.weight_table().rules(), tensor));
       given.base.push_back(tensor);
     }
   }

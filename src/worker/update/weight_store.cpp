@@ -171,12 +171,13 @@ std::vector<HeldOffer> WeightStore::collect_offers(comm::Group& group, const Loc
     if (call.abandoned) fail<InvalidArgument>("the update was abandoned: {}", *call.abandoned);
     for (const NamedTensor& tensor : call.tensors) {
       if (table_.ignores(tensor.name)) continue;
-      ledger_.check_part(weights::describe(tensor));
-      for (const NamedTensor& one : weights::unfuse(tensor)) {
+      ledger_.check_part(weights::describe(table_.rules(), tensor));
+      for (const NamedTensor& one : weights::unfuse(table_.rules(), tensor)) {
         const bool is_on_device = !one.values.device.is_host();
         if (is_on_device) check_device(one);
         own.push_back(
-            {{weights::describe(one), one.values.dtype, group.rank(), is_on_device}, one.values});
+            {{weights::describe(table_.rules(), one), one.values.dtype, group.rank(), is_on_device},
+             one.values});
       }
     }
   });
@@ -201,8 +202,8 @@ void WeightStore::check_device(const NamedTensor& tensor) const {
     fail<InvalidArgument>("{} is on {}, but the engine runs on {}; copy it to the host",
                           tensor.name, to_string(tensor.values.device), to_string(own));
   }
-  const auto [name, shape, box] = weights::describe(tensor);
-  const bool is_int8 = table_.precision().stored(name, shape) == Dtype::kI8;
+  const auto [name, shape, box] = weights::describe(table_.rules(), tensor);
+  const bool is_int8 = table_.stored_dtype(name, shape) == Dtype::kI8;
   if (is_int8 && box.numel() > 0 && box.extent[1] != shape[1]) {
     fail<InvalidArgument>(
         "an int8 engine takes whole rows from a device, but {} is sharded by columns", name);
@@ -211,7 +212,7 @@ void WeightStore::check_device(const NamedTensor& tensor) const {
 
 Inspection WeightStore::inspect(const HeldOffer& held, bool wants_fingerprint) const {
   const auto& [name, shape, box] = held.offer.part;
-  const Dtype dtype = table_.precision().stored(name, shape);
+  const Dtype dtype = table_.stored_dtype(name, shape);
   return held.offer.is_on_device
              ? weights::inspect_on(platform_, held.values, box.offset, dtype, wants_fingerprint)
              : weights::inspect(held.values, box.offset, dtype, wants_fingerprint);
@@ -291,8 +292,8 @@ std::optional<std::string> WeightStore::find_changed(std::span<const NamedTensor
   std::map<std::string, uint64_t> given;
   run_together(peers_, [&] {
     for (const NamedTensor& tensor : tensors) {
-      const auto [name, shape, box] = weights::describe(tensor);
-      const Dtype dtype = table_.precision().stored(ledger_.stored_name(name), shape);
+      const auto [name, shape, box] = weights::describe(table_.rules(), tensor);
+      const Dtype dtype = table_.stored_dtype(ledger_.stored_name(name), shape);
       given[name] = weights::stored_fingerprint(tensor.values, box.offset, dtype);
     }
   });
@@ -342,7 +343,7 @@ std::string WeightStore::digest_from(int first_holder) {
   for (size_t i = 0; i < wholes.size(); ++i) {
     if (!ledger_.is_missing(wholes[i].name)) digest.add(wholes[i].name, wholes[i].shape, sums[i]);
   }
-  return std::move(digest).finish(table_.precision());
+  return std::move(digest).finish(table_.rules(), table_.precision());
 }
 
 // Of the table's tensors, or only of the one with that index. Each element is read by the first

@@ -1,23 +1,23 @@
-#include "models/deepseek.h"
-
 #include <cmath>
 
 #include "base/error.h"
-#include "models/decoder.h"
-#include "models/rope.h"
+#include "models/families/family.h"
 
 namespace lockstep::models {
 namespace {
 
+// Attention uses half of it transposed, where int8's scale for each row would not fit.
+constexpr std::string_view kKvProjection = ".kv_b_proj.weight";
+
 // What transformers assumes where a config is silent.
-struct Defaults {
+struct DeepseekDefaults {
   int max_positions;
   int dense_layers;
   int shared_experts;
   double route_scale;
 };
 
-layers::LatentAttention::Config read_attention(const Config& config) {
+layers::LatentAttention::Config read_latent_attention(const Config& config) {
   layers::LatentAttention::Config a{.hidden = config.size("hidden_size"),
                                     .heads = config.size("num_attention_heads")};
   const int limit = Config::kMaxSize / a.heads;
@@ -51,10 +51,10 @@ void require_text(const Config& config, std::string_view key, const std::string&
     fail<InvalidArgument>("{} is {}, but this architecture has {}", key, value, expected);
 }
 
-DecoderConfig read_deepseek(const Config& config, const Defaults& defaults,
+DecoderConfig read_deepseek(const Config& config, const DeepseekDefaults& defaults,
                             bool rotates_neighbours) {
   DecoderConfig deepseek = read_decoder(config, defaults.max_positions);
-  layers::LatentAttention::Config attention = read_attention(config);
+  layers::LatentAttention::Config attention = read_latent_attention(config);
   const Rope rope = read_rope(config, attention.rotary_dim, deepseek.max_positions);
   attention.rotates_neighbours = rotates_neighbours;
   attention.scale = static_cast<float>(rope.all_dim_scale * rope.all_dim_scale /
@@ -75,8 +75,7 @@ DecoderConfig read_deepseek(const Config& config, const Defaults& defaults,
   return deepseek;
 }
 
-}  // namespace
-
+// Latent attention, and shared experts beside those that a softmax chooses.
 ModelSpec read_deepseek_v2(const Config& config) {
   DecoderConfig v2 = read_deepseek(config, {2048, 0, 2, 1.0}, true);
   v2.mlp_bias = v2.experts.shared_bias = config.flag("mlp_bias", false);
@@ -94,6 +93,7 @@ ModelSpec read_deepseek_v2(const Config& config) {
   return make_spec(v2);
 }
 
+// V2 with biased sigmoid routing and a multi-token-prediction layer.
 ModelSpec read_deepseek_v3(const Config& config) {
   constexpr int kMaxPredictionLayers = 64;
   DecoderConfig v3 = read_deepseek(config, {4096, 3, 1, 2.5}, config.flag("rope_interleave", true));
@@ -109,6 +109,23 @@ ModelSpec read_deepseek_v3(const Config& config) {
       "num_nextn_predict_layers",
       config.unrecorded().count("num_mtp_layers", 1, kMaxPredictionLayers), kMaxPredictionLayers);
   return make_spec(v3);
+}
+
+}  // namespace
+
+Family deepseek_v2_family() {
+  return {.architecture = "DeepseekV2ForCausalLM",
+          .model_type = "deepseek_v2",
+          .read = read_deepseek_v2,
+          .names = {.never_int8 = {kKvProjection}}};
+}
+
+Family deepseek_v3_family() {
+  return {.architecture = "DeepseekV3ForCausalLM",
+          .model_type = "deepseek_v3",
+          .read = read_deepseek_v3,
+          .names = {.never_int8 = {kKvProjection}, .always_float32 = {".e_score_correction_bias"}},
+          .other_model_type = "kimi_k2"};
 }
 
 }  // namespace lockstep::models

@@ -1,4 +1,4 @@
-#include "models/config.h"
+#include "models/common/config.h"
 
 #include <algorithm>
 #include <functional>

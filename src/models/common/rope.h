@@ -1,7 +1,7 @@
 #pragma once
 
 #include "lockstep/plugin/program.h"
-#include "models/config.h"
+#include "models/common/config.h"
 
 namespace lockstep::models {
 

@@ -1,8 +1,6 @@
-#include "models/idefics3.h"
-
 #include "base/error.h"
 #include "layers/vision.h"
-#include "models/llama.h"
+#include "models/families/family.h"
 
 namespace lockstep::models {
 namespace {
@@ -104,8 +102,7 @@ EncoderConfig read_encoder(const Config& config, int text_hidden) {
   return c;
 }
 
-}  // namespace
-
+// A SigLIP encoder, a connector, and Llama.
 ModelSpec read_idefics3(const Config& config) {
   const Config text = config.section("text_config");
   if (const std::string type = text.text("model_type", "llama"); type != "llama")
@@ -123,6 +120,22 @@ ModelSpec read_idefics3(const Config& config) {
     return std::make_unique<Encoder>(context, encoder);
   };
   return spec;
+}
+
+}  // namespace
+
+Family idefics3_family() {
+  return {.architecture = "Idefics3ForConditionalGeneration",
+          .model_type = "idefics3",
+          .read = read_idefics3,
+          .names = {.embeddings = {"model.text_model.embed_tokens.weight"}}};
+}
+
+Family smolvlm_family() {
+  Family smolvlm = idefics3_family();
+  smolvlm.architecture = "SmolVLMForConditionalGeneration";
+  smolvlm.model_type = "smolvlm";
+  return smolvlm;
 }
 
 }  // namespace lockstep::models

@@ -1,14 +1,12 @@
-#include "models/qwen.h"
-
 #include <algorithm>
 
 #include "base/error.h"
-#include "models/llama.h"
+#include "models/families/family.h"
 
 namespace lockstep::models {
 namespace {
 
-constexpr int kMaxPositions = 32768;
+constexpr int kQwenPositions = 32768;
 
 [[noreturn]] void refuse_sliding_window() {
   fail<InvalidArgument>("sliding-window attention is not supported");
@@ -28,24 +26,25 @@ void check_layer_types(const Config& config, int layers) {
 }
 
 LlamaConfig read_qwen3_config(const Config& config, std::optional<int> default_head_dim) {
-  LlamaConfig qwen(config, {kMaxPositions, default_head_dim});
+  LlamaConfig qwen(config, {kQwenPositions, default_head_dim});
   check_layer_types(config.unrecorded(), qwen.layers);
   qwen.read_attention_bias(config);
   qwen.heads().qk_norm_epsilon = qwen.norm_epsilon;
   return qwen;
 }
 
-}  // namespace
-
+// Llama with biases on the queries, keys and values.
 ModelSpec read_qwen2(const Config& config) {
-  LlamaConfig qwen(config, {kMaxPositions});
+  LlamaConfig qwen(config, {kQwenPositions});
   check_layer_types(config.unrecorded(), qwen.layers);
   qwen.heads().qkv_bias = true;
   return make_spec(qwen);
 }
 
+// Llama with a norm on each query and key head.
 ModelSpec read_qwen3(const Config& config) { return make_spec(read_qwen3_config(config, 128)); }
 
+// Qwen3 with experts.
 ModelSpec read_qwen3_moe(const Config& config) {
   LlamaConfig qwen = read_qwen3_config(config, std::nullopt);
   if (config.flag("use_sliding_window", false)) refuse_sliding_window();
@@ -59,6 +58,20 @@ ModelSpec read_qwen3_moe(const Config& config) {
     return (layer + 1) % step == 0 && std::ranges::count(dense, layer) == 0;
   };
   return make_spec(qwen);
+}
+
+}  // namespace
+
+Family qwen2_family() {
+  return {.architecture = "Qwen2ForCausalLM", .model_type = "qwen2", .read = read_qwen2};
+}
+
+Family qwen3_family() {
+  return {.architecture = "Qwen3ForCausalLM", .model_type = "qwen3", .read = read_qwen3};
+}
+
+Family qwen3_moe_family() {
+  return {.architecture = "Qwen3MoeForCausalLM", .model_type = "qwen3_moe", .read = read_qwen3_moe};
 }
 
 }  // namespace lockstep::models

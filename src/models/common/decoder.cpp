@@ -1,4 +1,4 @@
-#include "models/decoder.h"
+#include "models/common/decoder.h"
 
 #include <algorithm>
 
@@ -8,8 +8,6 @@ namespace lockstep::models {
 namespace {
 
 using namespace layers;
-
-constexpr int kPositionLimit = 1 << 24;  // The last that float32 counts exactly.
 
 std::string layer_name(const DecoderConfig& c, int index) {
   return fmt::format("{}.layers.{}", c.prefix, index);
@@ -157,31 +155,6 @@ class PredictionLayer : public DecoderEnds {
 };
 
 }  // namespace
-
-DecoderConfig read_decoder(const Config& config, int default_max_positions) {
-  if (const std::string name = config.unrecorded().text("hidden_act", "silu");
-      name != "silu" && name != "swish") {
-    fail<InvalidArgument>("the activation {} is not supported; silu is", name);
-  }
-  return {.vocab_size = config.size("vocab_size"),
-          .hidden = config.size("hidden_size"),
-          .layers = config.size("num_hidden_layers", std::nullopt, Config::kMaxLayers),
-          .max_positions =
-              config.size("max_position_embeddings", default_max_positions, kPositionLimit),
-          .norm_epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-6)),
-          .tied = config.flag("tie_word_embeddings", false),
-          .mlp_width = config.size("intermediate_size")};
-}
-
-MixtureOfExperts::Config read_experts(const Config& config, int experts, int width) {
-  constexpr int kMaxExperts = 4096;
-  if (experts > kMaxExperts)
-    fail<InvalidArgument>("{} experts a layer are more than {}", experts, kMaxExperts);
-  return {.hidden = config.size("hidden_size"),
-          .width = width,
-          .experts = experts,
-          .route = {.top_k = config.size("num_experts_per_tok", std::nullopt, experts)}};
-}
 
 ModelSpec make_spec(const DecoderConfig& c) {
   const auto lengthened = [&](double positions) {

@@ -1,6 +1,6 @@
 // The arithmetic is float32 in transformers' order: the position multiplies a frequency's error.
 
-#include "models/rope.h"
+#include "models/common/rope.h"
 
 #include <algorithm>
 #include <cmath>

@@ -5,15 +5,18 @@
 #include "layers/attention.h"
 #include "layers/experts.h"
 #include "layers/latent_attention.h"
-#include "models/config.h"
-#include "models/model.h"
-#include "models/rope.h"
+#include "models/common/config.h"
+#include "models/common/model_spec.h"
+#include "models/common/rope.h"
 
 namespace lockstep::models {
 
+/// The last position that float32 counts exactly.
+inline constexpr int kPositionLimit = 1 << 24;
+
 /// The pre-norm decoder, with the options by which the families differ.
 struct DecoderConfig {
-  std::string prefix = "model";  ///< Of its tensors' names, but for the head.
+  std::string prefix = "model";  ///< Starts the names of all its tensors but the head.
   int vocab_size = 0;
   int hidden = 0;
   int layers = 0;
@@ -40,6 +43,25 @@ struct DecoderConfig {
 DecoderConfig read_decoder(const Config& config, int default_max_positions);
 /// Likewise for their experts, whose count and width have a different name in each.
 layers::MixtureOfExperts::Config read_experts(const Config& config, int experts, int width);
+
+/// What transformers assumes for a family where its config is silent.
+struct LlamaDefaults {
+  int max_positions = 2048;
+  std::optional<int> head_dim;
+};
+
+/// A decoder with Llama's attention, for its relatives to change. No bias is on.
+struct LlamaConfig : DecoderConfig {
+  LlamaConfig(const Config& config, const LlamaDefaults& defaults);
+
+  layers::Attention::Config& heads() { return std::get<layers::Attention::Config>(attention); }
+  void read_attention_bias(const Config& config) {
+    heads().qkv_bias = heads().output_bias = config.flag("attention_bias", false);
+  }
+};
+
+/// Llama itself, which is also the text model of others.
+LlamaConfig read_llama_config(const Config& config);
 
 ModelSpec make_spec(const DecoderConfig& config);
 

@@ -1,0 +1,10 @@
+// The model families, one row each. A row names a function in this folder that returns a Family.
+FAMILY(llama_family)
+FAMILY(qwen2_family)
+FAMILY(qwen3_family)
+FAMILY(qwen3_moe_family)
+FAMILY(deepseek_v2_family)
+FAMILY(deepseek_v3_family)
+FAMILY(granite_moe_family)
+FAMILY(idefics3_family)
+FAMILY(smolvlm_family)
