@@ -5,7 +5,7 @@ add_library(cuda_platform OBJECT EXCLUDE_FROM_ALL
   peers/backend.cpp peers/store_link.cpp peers/watchdog.cpp platform.cpp program/attention_ops.cpp
   program/attention_plan.cpp program/collective_ops.cpp program/dense_product.cpp
   program/executable.cpp program/expert_ops.cpp program/linear_ops.cpp program/lowering.cpp
-  program/row_ops.cpp program/step_writer.cpp program/tuner.cpp runtime/mapping.cpp
+  program/row_ops.cpp program/batch_writer.cpp program/tuner.cpp runtime/mapping.cpp
   runtime/stream.cpp runtime/tensor_io.cpp self_check.cpp)
 target_include_directories(cuda_platform PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(cuda_platform PUBLIC lockstep::lockstep Threads::Threads)

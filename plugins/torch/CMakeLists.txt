@@ -56,6 +56,7 @@ set(sources
   comm/store.cpp
   comm/watchdog.cpp
   executable.cpp
+  launch.cpp
   memory.cpp
   ops/attention.cpp
   ops/collectives.cpp
@@ -66,7 +67,6 @@ set(sources
   ops/rowwise.cpp
   ops/sampling.cpp
   platform.cpp
-  step.cpp
   views.cpp
   weights.cpp)
 add_library(common OBJECT ${sources})

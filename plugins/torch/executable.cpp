@@ -54,11 +54,11 @@ class TorchExecutable final : public Executable {
 
   void launch(const Batch& batch) override {
     accelerator_.run([&] {
-      Step step(accelerator_, memory_, program_, options_, batch, launches_++);
+      Launch launch(accelerator_, memory_, program_, options_, batch, launches_++);
       std::vector<at::Tensor> values(program_.values.size());
       for (size_t i = 0; i < program_.ops.size(); ++i) {
         const Op& op = program_.ops[i];
-        at::Tensor output = run(evaluators_[i], {step, op, values});
+        at::Tensor output = run(evaluators_[i], {launch, op, values});
         if (op.output) values[static_cast<size_t>(*op.output)] = std::move(output);
         for (const size_t value : last_uses_[i]) values[value].reset();
       }
@@ -69,7 +69,7 @@ class TorchExecutable final : public Executable {
   static at::Tensor run(Evaluator evaluator, const Call& call) {
     if (call.op.output && !involves_other_ranks(call.op)) {
       const ValueType& type = call.output_type();
-      if (call.step.rows_of(type).count * type.width == 0) return call.empty_output();
+      if (call.launch.rows_of(type).count * type.width == 0) return call.empty_output();
     }
     return evaluator(call);
   }

@@ -55,16 +55,16 @@ class CpuExecutable : public Executable {
   void launch(const Batch& batch) override {
     check_invariant(batch.rows() <= max_rows_, "a batch fits its program");
     index_.index(batch);
-    const StepRows step{batch, index_, rank_, group_size_};
+    const Launch launch{batch, index_, rank_, group_size_};
     const std::span<const StagePtr> stages = stages_;
     if (eager_) {
-      for (size_t i = 0; i < stages.size(); ++i) run(step, stages.subspan(i, 1));
+      for (size_t i = 0; i < stages.size(); ++i) run(launch, stages.subspan(i, 1));
     } else {
-      run(step, stages);
+      run(launch, stages);
     }
     starts_.back() = Clock::now();
     for (size_t i = 0; on_op_ && i < stages.size(); ++i) {
-      on_op_({stages[i]->name(), starts_[i], starts_[i + 1], stages[i]->work(step)});
+      on_op_({stages[i]->name(), starts_[i], starts_[i + 1], stages[i]->work(launch)});
     }
   }
 
@@ -98,13 +98,13 @@ class CpuExecutable : public Executable {
     thread_scratch_.emplace(bytes).commit(0, bytes);
   }
 
-  void run(const StepRows& step, std::span<const StagePtr> stages) {
+  void run(const Launch& launch, std::span<const StagePtr> stages) {
     const auto job = [&](ThreadTeam::Member& member) {
       std::byte* scratch = thread_scratch_->data() + member.index() * thread_scratch_stride_;
       for (const StagePtr& stage : stages) {
         if (&stage != stages.data()) member.barrier();
         if (member.index() == 0) starts_[&stage - stages_.data()] = Clock::now();
-        run_stage(*stage, step, member, reinterpret_cast<float*>(scratch));
+        run_stage(*stage, launch, member, reinterpret_cast<float*>(scratch));
       }
     };
     team_.run(std::cref(job));
@@ -113,10 +113,10 @@ class CpuExecutable : public Executable {
 
   // After a failure the members skip the work but still meet at every barrier, so none is left
   // waiting.
-  void run_stage(Stage& stage, const StepRows& step, ThreadTeam::Member& member, float* scratch) {
+  void run_stage(Stage& stage, const Launch& launch, ThreadTeam::Member& member, float* scratch) {
     if (failed_.load(std::memory_order_relaxed)) return;
     try {
-      stage.run(step, member, scratch);
+      stage.run(launch, member, scratch);
     } catch (...) {
       if (!failed_.exchange(true)) failure_ = std::current_exception();
     }

@@ -34,7 +34,7 @@ Split Context::split(int64_t total, int64_t granule) const {
 
 Split Context::split_expert(int64_t total) const {
   const int ranks = options_.expert_tensor_parallel_size;
-  return Split::among(ranks, rank_ % ranks, total, kTile);
+  return Split::among(ranks, rank_ % ranks, total, kOutputGranule);
 }
 
 Weight Context::matrix(std::string name, int64_t outputs, int64_t inputs, Range own,

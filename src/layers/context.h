@@ -47,7 +47,7 @@ class Context {
     size_t kv_block_stride = 0;
     Location placements;
     Location loads;
-    Location tiles;  ///< The tokens of encoded tiles.
+    Location image_tokens;  ///< The embeddings that the vision encoder has made.
     Location token_slots;
   };
 
@@ -55,7 +55,7 @@ class Context {
           const weights::NameRules& rules);
 
   /// Among the tensor-parallel ranks.
-  Split split(int64_t total, int64_t granule = kTile) const;
+  Split split(int64_t total, int64_t granule = kOutputGranule) const;
   /// Among the ranks that hold parts of the same experts.
   Split split_expert(int64_t total) const;
 
@@ -73,7 +73,7 @@ class Context {
   ExpertSlots& add_expert_slots(std::string block, int experts);
 
   int rank() const { return rank_; }
-  Location tiles() const { return memory_.tiles; }
+  Location image_tokens() const { return memory_.image_tokens; }
   /// Only a platform that runs ahead has them.
   std::optional<Location> token_slots() const;
   bool wants_drafts() const { return options_.speculative_method == SpeculativeMethod::kMtp; }
@@ -88,7 +88,7 @@ class Context {
 
  private:
   // Matrix kernels work in tiles of outputs, and a partial tile costs as much as a whole one.
-  static constexpr int64_t kTile = 32;
+  static constexpr int64_t kOutputGranule = 32;
 
   const Platform& platform_;
   EngineOptions options_;

@@ -2,7 +2,7 @@
 
 #include "layers/dense.h"
 
-/// The layers of a vision transformer, whose rows are the patches of one tile.
+/// The layers of a vision transformer, whose rows are the patches of one image tile.
 namespace lockstep::layers {
 
 class LayerNorm {

@@ -1,7 +1,7 @@
 #include "cuda/workloads.h"
 
 #include "cuda/emulator/tensor_core.h"
-#include "program/step_writer.h"
+#include "program/batch_writer.h"
 
 namespace lockstep::gpu {
 namespace {
@@ -54,7 +54,7 @@ RandomAttention::RandomAttention(Bench& bench, const KvShape& shape, int heads, 
                 .arrivals = bench.upload(std::vector<uint32_t>(size_t{kMostRows} * heads))};
   shape_ = shape_of(bench.driver(), attention_);
   attention_.totals = reinterpret_cast<float*>(bench.poisoned(shape_.totals_bytes));
-  geometry_ = {attention_.queries_per_row(), shape_.tile_queries, shape.heads, shape_.blocks};
+  geometry_ = {attention_.queries_per_row(), shape_.bundle_queries, shape.heads, shape_.blocks};
 }
 
 int RandomAttention::block_of(int sequence, int position) const {
@@ -76,17 +76,17 @@ std::vector<std::vector<Bf16>> RandomAttention::run(const std::vector<Rows>& wor
     for (int i = 0; i < count; ++i)
       std::ranges::copy(queries_of(sequence, position + i), std::back_inserter(queries));
   }
-  StepNeeds needs{.attentions = {geometry_}};
+  BatchNeeds needs{.attentions = {geometry_}};
   needs.attentions[0].partials = partials;
   const std::vector<TokenId> tokens(rows);
-  std::byte* step = bench_.poisoned(1 << 16);
+  std::byte* on_device = bench_.poisoned(1 << 16);
   const Batch batch{.tokens = tokens, .chunks = chunks, .block_table = block_table_};
-  bench_.stream()->upload(step, write_step(needs, batch, {rows, rows}, 0, step));
+  bench_.stream()->upload(on_device, write_batch(needs, batch, {rows, rows}, 0, on_device));
 
   Attention attention = attention_;
   const int width = attention.heads * attention.out_stride;
-  attention.step = reinterpret_cast<const Step*>(step);
-  attention.work = attention_work(attention.step, 0);
+  attention.batch = reinterpret_cast<const DeviceBatch*>(on_device);
+  attention.work = attention_work(attention.batch, 0);
   attention.queries = as_matrix(bench_.upload(queries), attention.heads * attention.query_stride);
   attention.out = as_matrix(bench_.poisoned(sizeof(Bf16) * rows * padded(width)), width);
   attention.partials = reinterpret_cast<float*>(bench_.poisoned(partials * shape_.partial_bytes));

@@ -34,7 +34,7 @@ struct Merge {
 struct Query {
   int row = 0;
   int head = 0;
-  int last_key = -1;  // Below 0 where the tile has no query.
+  int last_key = -1;  // Below 0 where the bundle has no query.
   bool is_complete = false;
 };
 
@@ -46,7 +46,7 @@ LOCKSTEP_DEVICE Query find_query(const Attention& a, const AttentionItem& item, 
   const int head = greater(group_start, 0) + index % a.queries_per_row();
   if (head >= lesser(group_start + a.group_size, a.heads)) return {};
   const int row = a.work->members[item.first_member + index / a.queries_per_row()];
-  return {row, head, a.is_causal ? a.step->positions[row] : item.end_key - 1};
+  return {row, head, a.is_causal ? a.batch->positions[row] : item.end_key - 1};
 }
 
 LOCKSTEP_DEVICE void fetch_query(Vector<Bf16>* to, const Attention& a, const Query& query, int at) {
@@ -77,7 +77,7 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
   struct Shared {
     Line<kKeyDim> queries[kQueries];
     Line<kKeyDim> blocks[kStages][kStageLines];
-    Query tile[kQueries];
+    Query bundle[kQueries];
   };
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
 
@@ -102,7 +102,7 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
           last_keys{query(0).last_key, query(1).last_key} {}
 
     LOCKSTEP_DEVICE const Query& query(int half) const {
-      return shared.tile[first_query + lane_index() / 4 + 8 * half];
+      return shared.bundle[first_query + lane_index() / 4 + 8 * half];
     }
 
     LOCKSTEP_DEVICE int column(int group) const {
@@ -257,7 +257,7 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
 
     LOCKSTEP_DEVICE int find_block() const {
       if (!a.is_causal || key >= item.end_key) return key / kBlockTokens;
-      return a.step->block_table[item.table_offset + key / kBlockTokens];
+      return a.batch->block_table[item.table_offset + key / kBlockTokens];
     }
 
     LOCKSTEP_DEVICE void start_next(Line<kKeyDim>* lines) {
@@ -305,8 +305,8 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
   static LOCKSTEP_DEVICE void merge_if_complete(const Attention& a, Shared& shared, int queries) {
     fence();
     sync_block();
-    if (thread_index() < queries && shared.tile[thread_index()].last_key >= 0) {
-      Query& query = shared.tile[thread_index()];
+    if (thread_index() < queries && shared.bundle[thread_index()].last_key >= 0) {
+      Query& query = shared.bundle[thread_index()];
       uint32_t* arrivals = a.arrivals + query.row * a.heads + query.head;
       query.is_complete = static_cast<int>(atomic_add(arrivals, 1)) == query.last_key / kSpanKeys;
       if (query.is_complete) *arrivals = 0;
@@ -315,7 +315,7 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
     sync_block();
     constexpr int kEach = kValueDim / 4;
     for (int i = thread_index(); i < queries * kEach; i += kThreads) {
-      const Query query = shared.tile[i / kEach];
+      const Query query = shared.bundle[i / kEach];
       if (query.is_complete) merge_partials(a, query, i % kEach);
     }
   }
@@ -324,10 +324,10 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
     Shared& shared = shared_memory<Shared>();
     Loader loader{a, item, kv_head};
     if (thread_index() < kQueries)
-      shared.tile[thread_index()] = find_query(a, item, kv_head, thread_index());
+      shared.bundle[thread_index()] = find_query(a, item, kv_head, thread_index());
     sync_block();
     for (int i = thread_index(); i < kQueries * kVectors; i += kThreads) {
-      fetch_query(&shared.queries[i / kVectors][i % kVectors], a, shared.tile[i / kVectors],
+      fetch_query(&shared.queries[i / kVectors][i % kVectors], a, shared.bundle[i / kVectors],
                   i % kVectors * 8);
     }
     for (int stage = 0; stage < kStages - 1; ++stage) loader.start_next(shared.blocks[stage]);
@@ -389,7 +389,7 @@ AttentionShape shape_of(const Driver& driver, const Attention& attention) {
   AttentionShape shape;
   with_kernel(attention.cache.shape, [&]<typename K>(K) {
     const int blocks = K::kResidentBlocks * driver.properties().multiprocessors;
-    shape = {.tile_queries = K::kQueries,
+    shape = {.bundle_queries = K::kQueries,
              .blocks = blocks,
              .totals_bytes = sizeof(Vector<float>) * blocks * K::kGroups * K::kThreads,
              .partial_bytes = sizeof(float) * attention.heads * K::kPartialFloats};

@@ -9,8 +9,8 @@ namespace lockstep::gpu {
 /// block of threads takes all its spans, or each span goes to another.
 inline constexpr int kSpanKeys = 256;
 
-/// A tile of queries, and the keys that it walks. A query is a row's head: the heads of one KV head
-/// follow one another, and then come those of the next row.
+/// A bundle of queries, and the keys that it walks. A query is a row's head: the heads of one KV
+/// head follow one another, and then come those of the next row.
 struct AttentionItem {
   int32_t first_member = 0;  ///< In AttentionWork::members.
   RowRange queries;          ///< Counted from that member's first.
@@ -28,7 +28,7 @@ struct AttentionWork {
 };
 
 struct Attention {
-  const Step* step = nullptr;
+  const DeviceBatch* batch = nullptr;
   const AttentionWork* work = nullptr;
   KvView cache;
   Matrix queries;  ///< These two are bfloat16.
@@ -46,13 +46,13 @@ struct Attention {
   float* partials = nullptr;     ///< AttentionShape::partial_bytes for each split row and span.
   uint32_t* arrivals = nullptr;  ///< A zero for each row and head, which the kernel leaves so.
 
-  /// The queries that each row has in a tile. A rank may lack some heads of a group.
+  /// The queries that each row has in a bundle. A rank may lack some heads of a group.
   constexpr int queries_per_row() const { return lesser(group_size, heads); }
 };
 
 /// What the kernel for some heads needs.
 struct AttentionShape {
-  int tile_queries = 0;
+  int bundle_queries = 0;
   int blocks = 0;  ///< Its grid, whatever the batch.
   size_t totals_bytes = 0;
   size_t partial_bytes = 0;

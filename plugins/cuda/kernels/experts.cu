@@ -138,7 +138,7 @@ struct SortingKernel : Kernel<512> {
     if (!(chosen >= 0 && chosen < static_cast<float>(s.experts))) return -1;
     const auto expert = static_cast<int>(chosen);
     uint32_t slot = t.first_copy[expert];
-    for (uint32_t skip = (row + s.step->number) % t.copies[expert]; skip > 0; --skip)
+    for (uint32_t skip = (row + s.batch->number) % t.copies[expert]; skip > 0; --skip)
       slot = t.next_copy[slot];
     atomic_add(&t.counts[slot], 1);
     return static_cast<int>(slot);

@@ -40,7 +40,7 @@ void pack_choices(Driver& driver, const ChoicePacking& packing);
 
 /// Gives every choice a slot, alike on all ranks, and lists the work of this rank's slots.
 struct ChoiceSorting {
-  const Step* step = nullptr;
+  const DeviceBatch* batch = nullptr;
   const RowRange* rows = nullptr;  ///< Null for all of `row_bound`.
   int row_bound = 0;
   Matrix routes;

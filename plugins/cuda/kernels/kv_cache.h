@@ -2,7 +2,7 @@
 
 #include <lockstep/plugin/program.h>
 
-#include "kernels/step.h"
+#include "kernels/device_batch.h"
 
 namespace lockstep::gpu {
 

@@ -30,8 +30,8 @@ struct PieceKernel : Kernel<128> {
 struct EmbeddingKernel : PieceKernel {
   static LOCKSTEP_DEVICE void run(const Embedding& e) {
     const int row = row_index(e.out.width);
-    if (row >= e.step->inputs.all.count) return;
-    const int64_t token = resolve_token(e.step->tokens[row], e.slots) - e.first_token;
+    if (row >= e.batch->inputs.all.count) return;
+    const int64_t token = resolve_token(e.batch->tokens[row], e.slots) - e.first_token;
     fill(e.out.row<float>(row), e.out.width, [&](int column) {
       if (token < 0 || token >= e.tokens) return -0.0F;
       return e.is_float ? e.table.row<float>(token)[column]
@@ -51,9 +51,9 @@ struct RowMoveKernel : PieceKernel {
   }
 
   static LOCKSTEP_DEVICE const T* source(const RowMove& m, int row) {
-    const int32_t* sources = m.step->source_rows;
+    const int32_t* sources = m.batch->source_rows;
     switch (m.kind) {
-      case Kind::kSelect: return m.from.row<T>(m.step->output_rows[row]);
+      case Kind::kSelect: return m.from.row<T>(m.batch->output_rows[row]);
       case Kind::kGather: return m.from.row<T>(sources[row]);
       case Kind::kReplace:
         if (sources == nullptr || sources[row] == kNoRow) return m.otherwise.row<T>(row);

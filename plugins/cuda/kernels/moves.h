@@ -1,12 +1,12 @@
 #pragma once
 
-#include "kernels/step.h"
+#include "kernels/device_batch.h"
 
 /// The kernels that move rows and compute nothing. `rows` bounds the batch's.
 namespace lockstep::gpu {
 
 struct Embedding {
-  const Step* step = nullptr;
+  const DeviceBatch* batch = nullptr;
   const TokenSlot* slots = nullptr;
   Matrix table;
   bool is_float = false;
@@ -21,8 +21,8 @@ void embed(Driver& driver, const Embedding& embedding, int rows);
 struct RowMove {
   enum class Kind : uint8_t {
     kCopy,
-    kSelect,   ///< From the rows that Step::output_rows names.
-    kGather,   ///< From those that Step::source_rows names.
+    kSelect,   ///< From the rows that DeviceBatch::output_rows names.
+    kGather,   ///< From those that DeviceBatch::source_rows names.
     kReplace,  ///< Likewise, but from `otherwise` where it names none.
     /// To or from a matrix in which each rank's own rows start at a multiple of `rank_rows`. That
     /// keeps the size of a collective the same for all batches of a graph.
@@ -30,7 +30,7 @@ struct RowMove {
     kCollect,
   };
 
-  const Step* step = nullptr;
+  const DeviceBatch* batch = nullptr;
   const RowRange* rows = nullptr;
   Kind kind = Kind::kCopy;
   int element_bytes = sizeof(float);

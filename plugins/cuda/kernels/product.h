@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/step.h"
+#include "kernels/device_batch.h"
 
 namespace lockstep::gpu {
 

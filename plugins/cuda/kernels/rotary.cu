@@ -12,8 +12,8 @@ struct AnglesKernel : Kernel<128> {
     const int index = block_index() * kThreads + thread_index();
     const int row = index / half;
     const int i = index % half;
-    if (row >= a.step->inputs.all.count) return;
-    const auto position = static_cast<float>(a.step->positions[row]);
+    if (row >= a.batch->inputs.all.count) return;
+    const auto position = static_cast<float>(a.batch->positions[row]);
     const CosineSine angle = cosine_sine(position * a.frequencies[i]);
     a.out.row<float>(row)[i] = static_cast<float>(angle.cosine) * a.scale;
     a.out.row<float>(row)[half + i] = static_cast<float>(angle.sine) * a.scale;
@@ -60,8 +60,8 @@ constexpr int kHeadsInBlock = 4;
 
 LOCKSTEP_DEVICE int head_task() { return block_index() * kHeadsInBlock + warp_index(); }
 
-LOCKSTEP_DEVICE Bf16* key_of_row(const KvView& cache, const Step& step, int row, int head) {
-  return cache.key(step.kv_blocks[row], head, step.positions[row] % kBlockTokens);
+LOCKSTEP_DEVICE Bf16* key_of_row(const KvView& cache, const DeviceBatch& batch, int row, int head) {
+  return cache.key(batch.kv_blocks[row], head, batch.positions[row] % kBlockTokens);
 }
 
 struct KvWriteKernel : Kernel<kHeadsInBlock * kLanes> {
@@ -71,7 +71,7 @@ struct KvWriteKernel : Kernel<kHeadsInBlock * kLanes> {
 
   static LOCKSTEP_DEVICE void run(const KvWrite& w) {
     const int row = head_task() / tasks_in_row(w);
-    if (row >= w.step->inputs.all.count) return;
+    if (row >= w.batch->inputs.all.count) return;
     const int dim = w.cache.shape.head_dim;
     const int head = head_task() % tasks_in_row(w);
     const float* angles = w.angles.data != nullptr ? w.angles.row<float>(row) : nullptr;
@@ -81,7 +81,7 @@ struct KvWriteKernel : Kernel<kHeadsInBlock * kLanes> {
           .rotate(w.out.row<Bf16>(row) + column, angles);
       return;
     }
-    Bf16* key = angles != nullptr ? key_of_row(w.cache, *w.step, row, head)
+    Bf16* key = angles != nullptr ? key_of_row(w.cache, *w.batch, row, head)
                                   : w.cache.key(row / kBlockTokens, head, row % kBlockTokens);
     NormedHead(w.keys.row<float>(row) + head * dim, dim, w.key_norm).rotate(key, angles);
     NormedHead(w.values.row<float>(row) + head * dim, dim).store(key + w.cache.value_offset());
@@ -91,14 +91,14 @@ struct KvWriteKernel : Kernel<kHeadsInBlock * kLanes> {
 struct LatentWriteKernel : Kernel<kHeadsInBlock * kLanes> {
   static LOCKSTEP_DEVICE void run(const LatentWrite& w) {
     const int row = head_task() / (w.heads + 1);
-    if (row >= w.step->inputs.all.count) return;
+    if (row >= w.batch->inputs.all.count) return;
     const int head = head_task() % (w.heads + 1);
     const int latent_dim = w.cache.shape.latent_dim;
     const int rotary_dim = w.cache.shape.head_dim - latent_dim;
     const float* angles = w.angles.row<float>(row);
     if (head == w.heads) {
       const float* x = w.keys.row<float>(row);
-      Bf16* key = key_of_row(w.cache, *w.step, row, 0);
+      Bf16* key = key_of_row(w.cache, *w.batch, row, 0);
       NormedHead(x, latent_dim, w.latent_norm).store(key);
       NormedHead(x + latent_dim, rotary_dim).rotate(key + latent_dim, angles, w.rotates_neighbours);
       return;

@@ -6,7 +6,7 @@
 namespace lockstep::gpu {
 
 struct Angles {
-  const Step* step = nullptr;
+  const DeviceBatch* batch = nullptr;
   const float* frequencies = nullptr;
   float scale = 1;
   Matrix out;
@@ -22,7 +22,7 @@ struct HeadNorm {
 
 /// op::RotaryKvWrite. Without angles nothing turns, and the rows fill the cache's blocks in order.
 struct KvWrite {
-  const Step* step = nullptr;
+  const DeviceBatch* batch = nullptr;
   KvView cache;
   Matrix queries;
   Matrix keys;
@@ -37,7 +37,7 @@ void write_kv(Driver& driver, const KvWrite& write, int rows);
 
 /// The first part of op::LatentAttention: it writes the cache, and takes each query apart.
 struct LatentWrite {
-  const Step* step = nullptr;
+  const DeviceBatch* batch = nullptr;
   KvView cache;
   Matrix queries;
   Matrix keys;

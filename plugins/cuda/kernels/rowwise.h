@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/step.h"
+#include "kernels/device_batch.h"
 
 /// The kernels that compute each row from itself alone. `rows` bounds the batch's.
 namespace lockstep::gpu {

@@ -244,13 +244,13 @@ struct SamplingKernel : Kernel<kSamplerThreads> {
     for (int i = thread_index(); i < s.raw.width; i += thread_count()) adjusted[i] = logits[i];
     sync_block();
     for (int i = thread_index(); i < row.adjustments; i += thread_count())
-      s.step->adjustments[row.first_adjustment + i].apply(adjusted);
+      s.batch->adjustments[row.first_adjustment + i].apply(adjusted);
     sync_block();
     return adjusted;
   }
 
   static LOCKSTEP_DEVICE SampleResult sample_row(const Sampling& s, int index) {
-    const SampleRow& row = s.step->samples[s.rows->first + index];
+    const SampleRow& row = s.batch->samples[s.rows->first + index];
     const int count = s.raw.width;
     const float* raw = s.raw.row<float>(index);
     const float raw_largest = largest_of(raw, count);
@@ -270,8 +270,8 @@ struct SamplingKernel : Kernel<kSamplerThreads> {
     if (row.logprobs_mode != LogprobsMode::kProcessed)
       d = {raw, count, raw_largest, row.logprobs_mode == LogprobsMode::kRaw ? 1 : d.factor};
     if (d.total == 0) d.weigh();
-    report(d, row, s.step->listed_tokens + row.first_listed_token, result,
-           s.logprobs + s.step->rooms[index]);
+    report(d, row, s.batch->listed_tokens + row.first_listed_token, result,
+           s.logprobs + s.batch->rooms[index]);
     return result;
   }
 
@@ -289,8 +289,8 @@ struct SamplingKernel : Kernel<kSamplerThreads> {
 struct TokenKeepingKernel : Kernel<128> {
   static LOCKSTEP_DEVICE void run(const TokenKeeping& k) {
     const int row = block_index() * kThreads + thread_index();
-    if (row >= k.step->inputs.all.count) return;
-    k.step->samples[row].keep(static_cast<TokenId>(*k.tokens.row<float>(row)), k.slots);
+    if (row >= k.batch->inputs.all.count) return;
+    k.batch->samples[row].keep(static_cast<TokenId>(*k.tokens.row<float>(row)), k.slots);
   }
 };
 

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "kernels/step.h"
+#include "kernels/device_batch.h"
 
 namespace lockstep::gpu {
 
 /// op::Sample. Each probability becomes an integer, whose sums have no order. Histograms of those
 /// find the cuts of top-k and top-p without a sort, and the draw is a prefix sum in id order.
 struct Sampling {
-  const Step* step = nullptr;
+  const DeviceBatch* batch = nullptr;
   const RowRange* rows = nullptr;
   Matrix raw;
   Matrix processed;
@@ -22,7 +22,7 @@ int sampling_blocks(const Driver& driver, int rows);
 void sample(Driver& driver, const Sampling& sampling, int rows);
 
 struct TokenKeeping {
-  const Step* step = nullptr;
+  const DeviceBatch* batch = nullptr;
   Matrix tokens;
   TokenSlot* slots = nullptr;
 };

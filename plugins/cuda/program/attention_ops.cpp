@@ -23,15 +23,15 @@ void add_attention(Lowering& l, Attention attention) {
   const size_t partials =
       attention.is_causal ? lesser(kPartialsBytes / shape.partial_bytes, max_rows * kPartialsPerRow)
                           : 0;
-  const AttentionGeometry geometry{attention.queries_per_row(), shape.tile_queries,
+  const AttentionGeometry geometry{attention.queries_per_row(), shape.bundle_queries,
                                    attention.cache.shape.heads, shape.blocks,
                                    static_cast<int>(partials),  attention.is_causal};
   std::vector<AttentionGeometry>& known = l.result().needs.attentions;
   const size_t index = std::ranges::find(known, geometry) - known.begin();
   if (index == known.size()) known.push_back(geometry);
 
-  attention.step = l.step();
-  attention.work = attention_work(l.step(), index);
+  attention.batch = l.batch();
+  attention.work = attention_work(l.batch(), index);
   attention.totals = l.workspace<float>(shape.totals_bytes / sizeof(float));
   attention.partials = l.workspace<float>(partials * shape.partial_bytes / sizeof(float));
   attention.arrivals = l.zeros(max_rows * attention.heads);
@@ -52,7 +52,7 @@ Attention plain_attention(const KvView& cache, const Matrix& queries, const Matr
 }
 
 void add_kv_write(Lowering& l, const Op& op, KvWrite write) {
-  write.step = l.step();
+  write.batch = l.batch();
   write.queries = l.input(op, 0);
   write.keys = l.input(op, 1);
   write.values = l.input(op, 2);
@@ -78,7 +78,7 @@ void add_headwise(Lowering& l, const op::LatentAttention& attention,
                         .table = l.table(factors),
                         .factor_count = heads,
                         .table_width = factors[0].out.width,
-                        .rows = &l.step()->inputs.all};
+                        .rows = &l.batch()->inputs.all};
   l.add([=, &driver = l.driver()](const Extent& extent) {
     const int tile = guess_tile(driver, product, extent.inputs);
     multiply(driver, product, tile, ceil_div(extent.inputs, kTiles[tile].rows));
@@ -88,7 +88,7 @@ void add_headwise(Lowering& l, const op::LatentAttention& attention,
 }  // namespace
 
 void lower_op(Lowering& l, const Op& op, const op::RotaryAngles& angles) {
-  const Angles argument{l.step(), l.table(angles.frequencies), angles.scale, l.output(op)};
+  const Angles argument{l.batch(), l.table(angles.frequencies), angles.scale, l.output(op)};
   l.add([=, &driver = l.driver()](const Extent& extent) {
     compute_angles(driver, argument, extent.inputs);
   });
@@ -139,7 +139,7 @@ void lower_op(Lowering& l, const Op& op, const op::LatentAttention& attention) {
   const auto padded_heads = [&](int dim) {
     return l.workspace<Bf16>(l.program().max_rows, int64_t{heads} * padded(dim));
   };
-  const LatentWrite write{.step = l.step(),
+  const LatentWrite write{.batch = l.batch(),
                           .cache = cache,
                           .queries = l.input(op, 0),
                           .keys = l.input(op, 1),

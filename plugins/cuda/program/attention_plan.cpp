@@ -17,21 +17,21 @@ class Planner {
   void plan_all_to_all() {
     const auto rows = static_cast<int>(batch_.rows());
     add_members({.rows = rows}, 0);
-    add_tiles({.end_key = rows});
+    add_bundles({.end_key = rows});
   }
 
   void plan_causal() {
-    int64_t tiles = 0;
-    for (const Chunk& chunk : batch_.chunks) tiles += tiles_of(chunk.rows);
-    const bool fills_card = tiles * geometry_.kv_heads >= geometry_.blocks;
+    int64_t bundles = 0;
+    for (const Chunk& chunk : batch_.chunks) bundles += bundles_of(chunk.rows);
+    const bool fills_card = bundles * geometry_.kv_heads >= geometry_.blocks;
     std::vector<Chunk> split;
     for (const Chunk& chunk : batch_.chunks) {
-      const bool gains = end_of(chunk) > kSpanKeys && (tiles_of(chunk.rows) == 1 || !fills_card);
+      const bool gains = end_of(chunk) > kSpanKeys && (bundles_of(chunk.rows) == 1 || !fills_card);
       if (gains && take_partials(chunk)) {
         split.push_back(chunk);
       } else {
         add_members(chunk, 0);
-        add_tiles({.table_offset = chunk.table_offset, .end_key = end_of(chunk)});
+        add_bundles({.table_offset = chunk.table_offset, .end_key = end_of(chunk)});
       }
     }
     // The longest go first, so that none starts last.
@@ -43,8 +43,8 @@ class Planner {
   }
 
  private:
-  int tiles_of(int rows) const {
-    return ceil_div(rows * geometry_.queries_per_row, geometry_.tile_queries);
+  int bundles_of(int rows) const {
+    return ceil_div(rows * geometry_.queries_per_row, geometry_.bundle_queries);
   }
 
   bool take_partials(const Chunk& chunk) {
@@ -67,10 +67,10 @@ class Planner {
     for (size_t i = 0; i < chunks.size(); ++i) {
       add_members(chunks[i], key);
       if (i + 1 < chunks.size() && share_span(chunks[i], chunks[i + 1], key)) continue;
-      add_tiles({.table_offset = chunks[i].table_offset,
-                 .first_key = key,
-                 .end_key = lesser(end_of(chunks[i]), key + kSpanKeys),
-                 .is_split = true});
+      add_bundles({.table_offset = chunks[i].table_offset,
+                   .first_key = key,
+                   .end_key = lesser(end_of(chunks[i]), key + kSpanKeys),
+                   .is_split = true});
     }
   }
 
@@ -82,14 +82,14 @@ class Planner {
     }
   }
 
-  // For the members since the last call. A tile stops at the last key that any of its rows sees.
-  void add_tiles(AttentionItem item) {
+  // For the members since the last call. A bundle stops at the last key that any of its rows sees.
+  void add_bundles(AttentionItem item) {
     const int each = geometry_.queries_per_row;
     const int queries = static_cast<int>(ends_.size()) * each;
     const int end_key = item.end_key;
     item.first_member = static_cast<int32_t>(plan_.members.size() - ends_.size());
-    for (int first = 0; first < queries; first += geometry_.tile_queries) {
-      item.queries = {first, lesser(queries - first, geometry_.tile_queries)};
+    for (int first = 0; first < queries; first += geometry_.bundle_queries) {
+      item.queries = {first, lesser(queries - first, geometry_.bundle_queries)};
       const int seen = *std::max_element(
           ends_.begin() + first / each, ends_.begin() + ceil_div(first + item.queries.count, each));
       item.end_key = geometry_.is_causal ? lesser(end_key, seen) : end_key;
@@ -101,7 +101,7 @@ class Planner {
   const AttentionGeometry& geometry_;
   const Batch& batch_;
   AttentionPlan& plan_;
-  std::vector<int> ends_;  // One past the position of each member that has no tile yet.
+  std::vector<int> ends_;  // One past the position of each member that has no bundle yet.
   int partials_ = 0;
 };
 

@@ -9,7 +9,7 @@ namespace lockstep::gpu {
 /// All that the cutting of attention's work depends on, besides the batch.
 struct AttentionGeometry {
   int queries_per_row = 1;
-  int tile_queries = 0;
+  int bundle_queries = 0;
   int kv_heads = 0;
   int blocks = 0;    ///< Of the kernel's grid.
   int partials = 0;  ///< How many spans of single rows there is room for.
@@ -22,7 +22,7 @@ struct AttentionGeometry {
 ///
 /// Sequences with few rows give each span to another block, so that one long sequence fills the
 /// card. Neighbours that have a span's KV blocks in common, as a prompt's samples do, then share
-/// the tiles of that span, and so read its keys once.
+/// the bundles of that span, and so read its keys once.
 struct AttentionPlan {
   AttentionPlan(const AttentionGeometry& geometry, const Batch& batch);
 

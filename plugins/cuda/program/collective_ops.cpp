@@ -85,7 +85,7 @@ void lower_op(Lowering& l, const Op& op, const op::AllToAll& exchange) {
   const Rows all = l.rows(op.inputs[0]);
   const Rows own = l.rows(*op.output);
   const int max_own = ceil_div(l.program().max_rows, own.sharers);
-  const RowMove spread{.step = l.step(),
+  const RowMove spread{.batch = l.batch(),
                        .rows = all.range(),
                        .kind = RowMove::Kind::kSpread,
                        .from = l.input(op),
@@ -110,7 +110,7 @@ void lower_op(Lowering& l, const Op& op, const op::JoinRows& /*join*/) {
   const Matrix in = l.input(op);
   const SharedColumns shares(l, std::vector<int64_t>(own.sharers, in.width), 1, sizeof(float),
                              ceil_div(l.program().max_rows, own.sharers));
-  const RowMove collect{.step = l.step(),
+  const RowMove collect{.batch = l.batch(),
                         .rows = all.range(),
                         .kind = RowMove::Kind::kCollect,
                         .from = shares.stacked(),

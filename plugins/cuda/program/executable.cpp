@@ -3,11 +3,11 @@
 namespace lockstep::gpu {
 namespace {
 
-// Only a Step with millions of penalties or blocks outgrows its room. It then takes more, out of
-// what the platform keeps free.
-constexpr size_t kStepAddresses = size_t{16} << 30;
+// Only a DeviceBatch with millions of penalties or blocks outgrows its room. It then takes more,
+// out of what the platform keeps free.
+constexpr size_t kBatchAddresses = size_t{16} << 30;
 
-size_t usual_step_bytes(const Program& program) {
+size_t usual_batch_bytes(const Program& program) {
   size_t bytes = (8 << 20) + 256 * program.max_rows;
   for (const Op& op : program.ops) {
     if (!op.is<op::Sample>()) continue;
@@ -25,14 +25,14 @@ class GraphExecutable final : public Executable {
       : stream_(*resources.stream),
         max_rows_(program.max_rows),
         is_eager_(options.eager),
-        step_bytes_(usual_step_bytes(program)),
+        batch_bytes_(usual_batch_bytes(program)),
         arena_(resources.stream, sizes.arena_bytes),
         tables_(resources.stream, sizes.tables.size()),
-        step_(resources.stream, kStepAddresses),
-        lowered_(
-            Lowering::lower(program, options,
-                            {stream_.driver(), resources.tuner, &resources.buffers, arena_.data(),
-                             tables_.data(), reinterpret_cast<const Step*>(step_.data())})) {
+        device_batch_(resources.stream, kBatchAddresses),
+        lowered_(Lowering::lower(
+            program, options,
+            {stream_.driver(), resources.tuner, &resources.buffers, arena_.data(), tables_.data(),
+             reinterpret_cast<const DeviceBatch*>(device_batch_.data())})) {
     for (const DenseProduct::Shape& shape : lowered_.products)
       resources.tuner.prepare(shape, max_rows_);
     take_memory();
@@ -53,16 +53,16 @@ class GraphExecutable final : public Executable {
                         counts_outputs ? pad_rows(greater<int>(outputs, 1), max_rows_) : inputs};
 
     const Stream::Blocking blocking(stream_);
-    const std::vector<std::byte> step =
-        write_step(lowered_.needs, batch, extent, launches_++, step_.data());
-    step_.grow_to(step.size());
-    stream_.upload(step_.data(), step);
+    const std::vector<std::byte> bytes =
+        write_batch(lowered_.needs, batch, extent, launches_++, device_batch_.data());
+    device_batch_.grow_to(bytes.size());
+    stream_.upload(device_batch_.data(), bytes);
     stream_.check_dependencies();
     graph != graphs_.end() ? graph->second->launch() : queue_stages(extent);
   }
 
   bool suspend() override {
-    for (Mapping* mapping : {&arena_, &tables_, &step_}) mapping->decommit();
+    for (Mapping* mapping : {&arena_, &tables_, &device_batch_}) mapping->decommit();
     // Those hold on to a communicator, which sleep closes.
     if (lowered_.communicates) graphs_.clear();
     return true;
@@ -74,7 +74,7 @@ class GraphExecutable final : public Executable {
   void take_memory() {
     arena_.grow_to(lowered_.arena_bytes);
     tables_.grow_to(lowered_.tables.size());
-    step_.grow_to(step_bytes_);
+    device_batch_.grow_to(batch_bytes_);
     stream_.upload(tables_.data(), lowered_.tables);
     if (graphs_.empty()) capture_graphs();
   }
@@ -97,10 +97,10 @@ class GraphExecutable final : public Executable {
   Stream& stream_;
   int max_rows_;
   bool is_eager_;
-  size_t step_bytes_;
+  size_t batch_bytes_;
   Mapping arena_;
   Mapping tables_;
-  Mapping step_;
+  Mapping device_batch_;
   Lowered lowered_;
   std::map<int, std::unique_ptr<Graph>> graphs_;  // By their rows.
   uint32_t launches_ = 0;
@@ -116,7 +116,7 @@ size_t executable_bytes(const Resources& resources, const Program& program, bool
   const Lowered sizes = measure(resources, program, {.eager = eager});
   const size_t page = resources.stream->driver().properties().page_bytes;
   return round_up(sizes.arena_bytes, page) + round_up(sizes.tables.size(), page) +
-         round_up(usual_step_bytes(program), page);
+         round_up(usual_batch_bytes(program), page);
 }
 
 std::unique_ptr<Executable> make_executable(Resources& resources, const Program& program,

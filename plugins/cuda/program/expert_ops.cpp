@@ -78,7 +78,7 @@ class ExpertsStage {
     const std::span<const int64_t> counts = experts.slot_counts;
     const RowRange own_slots{sum_of(counts.first(rank_ / run_size_)),
                              static_cast<int>(experts.slots.size())};
-    sorting_ = {.step = l.step(),
+    sorting_ = {.batch = l.batch(),
                 .rows = exchanges_ ? nullptr : rows_.range(),
                 .routes = exchanges_
                               ? routes_in(exchanges_->inputs.stacked(), l.input(op).width, top_k_)

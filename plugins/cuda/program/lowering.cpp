@@ -62,7 +62,7 @@ int Lowering::element_bytes(Value value) const {
 Rows Lowering::rows(Value value) const {
   const ValueType& type = program_.type(value);
   const RowSet* set = nullptr;
-  if (step() != nullptr) set = type.output_rows ? &step()->outputs : &step()->inputs;
+  if (batch() != nullptr) set = type.output_rows ? &batch()->outputs : &batch()->inputs;
   return {set, type.output_rows, type.own_rows ? program_.group_size : 1};
 }
 

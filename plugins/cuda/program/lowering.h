@@ -6,7 +6,7 @@
 
 #include "kernels/kv_cache.h"
 #include "kernels/moves.h"
-#include "program/step_writer.h"
+#include "program/batch_writer.h"
 #include "program/tuner.h"
 #include "runtime/buffers.h"
 
@@ -15,7 +15,7 @@ namespace lockstep::gpu {
 /// Queues some kernels. It reads nothing of the batch but its extent, so a graph can hold them.
 using Stage = std::function<void(const Extent&)>;
 
-/// Which of a Step's rows a value has.
+/// Which of a DeviceBatch's rows a value has.
 struct Rows {
   const RowSet* set = nullptr;
   bool are_outputs = false;
@@ -32,7 +32,7 @@ struct Lowered {
   std::vector<Stage> stages;
   size_t arena_bytes = 0;
   std::vector<std::byte> tables;  ///< What that memory must hold before a launch.
-  StepNeeds needs;
+  BatchNeeds needs;
   std::set<DenseProduct::Shape> products;
   bool communicates = false;
 };
@@ -48,7 +48,7 @@ class Lowering {
     const Buffers* buffers = nullptr;
     std::byte* arena = nullptr;
     std::byte* tables = nullptr;
-    const Step* step = nullptr;
+    const DeviceBatch* batch = nullptr;
   };
 
   static Lowered lower(const Program& program, const CompileOptions& options, const Target& target);
@@ -57,7 +57,7 @@ class Lowering {
   const CompileOptions& options() const { return options_; }
   Driver& driver() const { return target_.driver; }
   const Tuner& tuner() const { return target_.tuner; }
-  const Step* step() const { return target_.step; }
+  const DeviceBatch* batch() const { return target_.batch; }
   Lowered& result() { return result_; }
 
   template <typename T>

@@ -45,7 +45,7 @@ void add_norm(Lowering& l, const Op& op, Norm norm) {
 // `value` has the rows and the dtype.
 void add_move(Lowering& l, Value value, RowMove move) {
   const Rows rows = l.rows(value);
-  move.step = l.step();
+  move.batch = l.batch();
   move.rows = rows.range();
   move.element_bytes = l.element_bytes(value);
   add_kernel(l, move_rows, move, rows);
@@ -99,7 +99,7 @@ void lower_op(Lowering& l, const Op& op, const op::Embed& embedding) {
   if (table.dtype == Dtype::kI8) refuse(table.dtype);
   const Matrix out = l.output(op);
   add_kernel(l, embed,
-             {.step = l.step(),
+             {.batch = l.batch(),
               .slots = l.address<TokenSlot>(embedding.slots),
               .table = {l.address<std::byte>(table.location), out.stride, out.width},
               .is_float = table.dtype == Dtype::kF32,
@@ -147,7 +147,7 @@ void lower_op(Lowering& l, const Op& op, const op::Sample& sampling) {
   const Matrix raw = l.input(op);
   const int blocks = sampling_blocks(l.driver(), l.program().max_rows);
   add_kernel(l, sample,
-             {.step = l.step(),
+             {.batch = l.batch(),
               .rows = rows.range(),
               .raw = raw,
               .processed = l.input(op, op.inputs.size() - 1),
@@ -160,7 +160,7 @@ void lower_op(Lowering& l, const Op& op, const op::Sample& sampling) {
 }
 
 void lower_op(Lowering& l, const Op& op, const op::KeepTokens& keep) {
-  add_kernel(l, keep_tokens, {l.step(), l.input(op), l.address<TokenSlot>(keep.slots)},
+  add_kernel(l, keep_tokens, {l.batch(), l.input(op), l.address<TokenSlot>(keep.slots)},
              l.rows(op.inputs[0]));
 }
 

@@ -41,25 +41,25 @@ std::vector<Weight> matrices_of(const op::LatentAttention& attention,
 }  // namespace
 
 at::Tensor evaluate(const op::RotaryAngles& angles, const Call& call) {
-  const Step& step = call.step;
-  std::vector<float> positions(step.batch.rows());
-  for (const Chunk& chunk : step.batch.chunks) {
+  const Launch& launch = call.launch;
+  std::vector<float> positions(launch.batch.rows());
+  for (const Chunk& chunk : launch.batch.chunks) {
     for (int32_t i = 0; i < chunk.rows; ++i)
       positions[chunk.first_row + i] = static_cast<float>(chunk.position + i);
   }
-  const at::Tensor radians =
-      at::outer(step.accelerator.upload(positions), step.accelerator.upload(angles.frequencies));
+  const at::Tensor radians = at::outer(launch.accelerator.upload(positions),
+                                       launch.accelerator.upload(angles.frequencies));
   return at::cat({radians.cos(), radians.sin()}, 1) * angles.scale;
 }
 
 at::Tensor evaluate(const op::RotaryKvWrite& write, const Call& call) {
   const auto heads_of = [&](size_t input, const std::optional<op::RmsNorm>& norm) {
     const at::Tensor heads = split_heads(call.input(input), write.cache.head_dim);
-    return norm ? normalise(call.step, *norm, heads) : heads;
+    return norm ? normalise(call.launch, *norm, heads) : heads;
   };
   const at::Tensor& angles = call.input(3);
   const at::Tensor keys = rotate(heads_of(1, write.key_norm), angles);
-  PagedCache(call.step, write.cache).write(at::cat({keys, heads_of(2, std::nullopt)}, 1));
+  PagedCache(call.launch, write.cache).write(at::cat({keys, heads_of(2, std::nullopt)}, 1));
   return call.as_output(rotate(heads_of(0, write.query_norm), angles).flatten(1));
 }
 
@@ -74,7 +74,7 @@ at::Tensor evaluate(const op::PagedAttention& attention, const Call& call) {
         at::constant_pad_nd(queries, {0, 0, attention.first_head, missing - attention.first_head});
   }
   queries = queries.unflatten(1, {cache.heads, attention.group_size}).transpose(0, 1);
-  const at::Tensor results = PagedCache(call.step, cache).attend(queries, attention.scale);
+  const at::Tensor results = PagedCache(call.launch, cache).attend(queries, attention.scale);
   if (missing == 0) return join_heads(call, results);
   const at::Tensor all = results.transpose(0, 1).flatten(1, 2);
   return call.as_output(all.narrow(1, attention.first_head, heads).flatten(1));
@@ -90,27 +90,27 @@ at::Tensor evaluate(const op::FullAttention& attention, const Call& call) {
 
 at::Tensor evaluate(const op::LatentAttention& attention, const Call& call) {
   using Head = op::LatentAttention::Head;
-  Step& step = call.step;
+  Launch& launch = call.launch;
   const int64_t latent_dim = attention.cache.latent_dim;
   const int64_t plain_dim = attention.heads.front().to_latent.shape[1];
   const auto turn = [&](const at::Tensor& x) {
     return rotate(x, call.input(2), attention.rotates_neighbours);
   };
 
-  const PagedCache cache(step, attention.cache);
+  const PagedCache cache(launch, attention.cache);
   const at::Tensor kv = call.input(1).unsqueeze(1);
-  const at::Tensor latent = normalise(step, attention.latent_norm, kv.slice(2, 0, latent_dim));
+  const at::Tensor latent = normalise(launch, attention.latent_norm, kv.slice(2, 0, latent_dim));
   cache.write(at::cat({latent, turn(kv.slice(2, latent_dim))}, 2));
 
   const at::Tensor q = call.input(0).unflatten(1, {std::ssize(attention.heads), -1});
   const at::Tensor plain = call.as_output(q.slice(2, 0, plain_dim)).transpose(0, 1);
   const at::Tensor absorbed =
-      multiply_each(step.memory, plain, matrices_of(attention, &Head::to_latent));
+      multiply_each(launch.memory, plain, matrices_of(attention, &Head::to_latent));
   const at::Tensor queries = at::cat({absorbed.transpose(0, 1), turn(q.slice(2, plain_dim))}, 2);
 
   // All heads are one group, on the cache's one head.
   const at::Tensor latents = cache.attend(call.as_output(queries).unsqueeze(0), attention.scale)[0];
-  return join_heads(call, multiply_each(step.memory, call.as_output(latents).transpose(0, 1),
+  return join_heads(call, multiply_each(launch.memory, call.as_output(latents).transpose(0, 1),
                                         matrices_of(attention, &Head::from_latent)));
 }
 

@@ -43,7 +43,7 @@ class Mixture {
  public:
   Mixture(const op::Experts& experts, const Call& call)
       : experts_(experts),
-        step_(call.step),
+        step_(call.launch),
         group_(*step_.options.expert_group),
         run_(*step_.options.expert_run),
         slots_(sum_of(experts.slot_counts)) {}
@@ -191,7 +191,7 @@ class Mixture {
   }
 
   const op::Experts& experts_;
-  const Step& step_;
+  const Launch& step_;
   Backend& group_;
   Backend& run_;
   int64_t slots_;
@@ -201,7 +201,7 @@ class Mixture {
 }  // namespace
 
 at::Tensor evaluate(const op::Experts& experts, const Call& call) {
-  const auto [first, count] = call.step.rows_of(call.output_type());
+  const auto [first, count] = call.launch.rows_of(call.output_type());
   const std::vector<at::Tensor> routes = call.input(1).narrow(0, first, count).chunk(2, 1);
   const at::Tensor results =
       Mixture(experts, call).run(call.input(0).narrow(0, first, count), routes[0].to(at::kLong));

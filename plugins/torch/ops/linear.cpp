@@ -40,36 +40,36 @@ at::Tensor multiply(const Memory& memory, const at::Tensor& x, const Weight& mat
 
 using RowsByAdapter = std::map<int32_t, at::Tensor>;
 
-RowsByAdapter find_adapted_rows(const Step& step, const ValueType& type) {
-  const Batch& batch = step.batch;
+RowsByAdapter find_adapted_rows(const Launch& launch, const ValueType& type) {
+  const Batch& batch = launch.batch;
   std::vector<int32_t> adapters(batch.rows(), kNoAdapter);
   for (const Chunk& chunk : batch.chunks)
     std::fill_n(adapters.begin() + chunk.first_row, chunk.rows, chunk.adapter);
   std::ranges::transform(batch.samples, adapters.begin(), &SampleRow::adapter);
 
   std::map<int32_t, std::vector<int64_t>> lists;
-  const auto [first, count] = step.rows_of(type);
+  const auto [first, count] = launch.rows_of(type);
   for (int64_t row = 0; row < count; ++row) {
     const int32_t adapter =
         adapters[type.output_rows ? batch.output_rows[first + row] : first + row];
     if (adapter != kNoAdapter) lists[adapter].push_back(row);
   }
   RowsByAdapter rows;
-  for (const auto& [adapter, list] : lists) rows[adapter] = step.accelerator.upload(list);
+  for (const auto& [adapter, list] : lists) rows[adapter] = launch.accelerator.upload(list);
   return rows;
 }
 
 void add_adapters(const op::Linear& linear, const Call& call, const at::Tensor& output) {
-  Step& step = call.step;
+  Launch& launch = call.launch;
   const ValueType& type = call.output_type();
-  const RowsByAdapter& in_use =
-      step.once({type.output_rows, type.own_rows}, [&] { return find_adapted_rows(step, type); });
+  const RowsByAdapter& in_use = launch.once({type.output_rows, type.own_rows},
+                                            [&] { return find_adapted_rows(launch, type); });
   for (const op::Linear::Adapter& adapter : linear.adapters) {
     const auto rows = in_use.find(adapter.id);
     if (rows == in_use.end()) continue;
     const at::Tensor x = call.input(1).index_select(0, rows->second);
-    const at::Tensor narrow = multiply(step.memory, x, adapter.a).to(x.scalar_type());
-    output.index_add_(0, rows->second, multiply(step.memory, narrow, adapter.b), adapter.scale);
+    const at::Tensor narrow = multiply(launch.memory, x, adapter.a).to(x.scalar_type());
+    output.index_add_(0, rows->second, multiply(launch.memory, narrow, adapter.b), adapter.scale);
   }
 }
 
@@ -104,8 +104,8 @@ at::Tensor evaluate(const op::Quantize& /*quantize*/, const Call& call) {
 }
 
 at::Tensor evaluate(const op::Linear& linear, const Call& call) {
-  const at::Tensor output = multiply(call.step.memory, call.input(), linear.matrix);
-  if (linear.bias) output.add_(elements_of(call.step.memory, *linear.bias));
+  const at::Tensor output = multiply(call.launch.memory, call.input(), linear.matrix);
+  if (linear.bias) output.add_(elements_of(call.launch.memory, *linear.bias));
   if (!linear.adapters.empty()) add_adapters(linear, call, output);
   return output;
 }

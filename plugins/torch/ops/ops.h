@@ -1,6 +1,6 @@
 #pragma once
 
-#include "step.h"
+#include "launch.h"
 
 /// Each op of program.h on ATen. They return their output, or an undefined tensor if they have
 /// none. One that involves no other rank is not called if its output has no elements. An op without
@@ -22,7 +22,7 @@ at::Tensor evaluate(const op::StoreRows& store, const Call& call);
 at::Tensor evaluate(const op::GatherRows& gather, const Call& call);
 at::Tensor evaluate(const op::ReplaceRows& replace, const Call& call);
 /// Along the last axis.
-at::Tensor normalise(const Step& step, const op::RmsNorm& norm, const at::Tensor& x);
+at::Tensor normalise(const Launch& launch, const op::RmsNorm& norm, const at::Tensor& x);
 
 // linear.cpp
 at::Tensor evaluate(const op::Quantize& quantize, const Call& call);

@@ -75,10 +75,10 @@ std::vector<std::vector<Chunk>> group_by_size(std::vector<Chunk> chunks,
 }
 
 // Undefined if it would pick all of `count` rows in order, as in most steps of decoding.
-at::Tensor upload_selection(const Step& step, const std::vector<int64_t>& rows, int64_t count) {
+at::Tensor upload_selection(const Launch& launch, const std::vector<int64_t>& rows, int64_t count) {
   bool is_all = std::ssize(rows) == count;
   for (int64_t i = 0; is_all && i < count; ++i) is_all = rows[i] == i;
-  return is_all ? at::Tensor() : step.accelerator.upload(rows);
+  return is_all ? at::Tensor() : launch.accelerator.upload(rows);
 }
 
 at::Tensor select_rows(const at::Tensor& by_head, const at::Tensor& selection) {
@@ -109,13 +109,13 @@ size_t PagedCache::block_bytes(const KvShape& shape) {
   return planes_in(shape) * plane_bytes(shape);
 }
 
-PagedCache::PagedCache(Step& step, const KvCache& cache)
-    : step_(step),
+PagedCache::PagedCache(Launch& launch, const KvCache& cache)
+    : step_(launch),
       cache_(cache),
       planes_per_block_(planes_in(cache)),
       block_stride_(static_cast<int64_t>(cache.block_stride) / plane_bytes(cache)),
-      planes_(step.memory.items(cache.location, to_scalar_type(cache.dtype),
-                                {kBlockTokens, cache.head_dim})) {
+      planes_(launch.memory.items(cache.location, to_scalar_type(cache.dtype),
+                                  {kBlockTokens, cache.head_dim})) {
   TORCH_CHECK(cache.block_stride % plane_bytes(cache) == 0, "the layers' heads differ in width");
 }
 

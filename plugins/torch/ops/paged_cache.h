@@ -1,11 +1,11 @@
 #pragma once
 
-#include "step.h"
+#include "launch.h"
 
 namespace lockstep::aten {
 
-/// One layer's KV cache in a step. A block is a list of planes [tokens, head_dim]: each head's keys
-/// and then, unless they are latent, each head's values.
+/// One layer's KV cache in a launch. A block is a list of planes [tokens, head_dim]: each head's
+/// keys and then, unless they are latent, each head's values.
 class PagedCache {
  public:
   /// What the copies of keys and the scores of one product may take.
@@ -13,7 +13,7 @@ class PagedCache {
 
   static size_t block_bytes(const KvShape& shape);
 
-  PagedCache(Step& step, const KvCache& cache);
+  PagedCache(Launch& launch, const KvCache& cache);
 
   /// Takes [rows, planes, head_dim].
   void write(const at::Tensor& entries) const;
@@ -31,7 +31,7 @@ class PagedCache {
   Sequences pad_together(const std::vector<Chunk>& chunks) const;
   at::Tensor attend_in(const Sequences& sequences, const at::Tensor& queries, float scale) const;
 
-  Step& step_;
+  Launch& step_;
   const KvCache& cache_;
   int64_t planes_per_block_;
   int64_t block_stride_;  // In planes.

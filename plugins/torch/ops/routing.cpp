@@ -19,7 +19,7 @@ at::Tensor evaluate(const op::Route& route, const Call& call) {
   constexpr float kTiny = 1e-20F;  // As in transformers: a sum of zeros must not divide.
   const at::Tensor scores =
       route.score == op::Route::Score::kSigmoid ? call.input().sigmoid() : call.input().softmax(1);
-  at::Tensor merits = route.bias ? scores + elements_of(call.step.memory, *route.bias) : scores;
+  at::Tensor merits = route.bias ? scores + elements_of(call.launch.memory, *route.bias) : scores;
   if (route.kept_groups < route.groups) merits = drop_groups(route, merits);
 
   const at::Tensor experts = Ranking(merits).best(route.top_k);

@@ -9,28 +9,28 @@ namespace lockstep::aten {
 namespace {
 
 at::Tensor stored_rows(const Call& call, Location source, const std::vector<int64_t>& rows) {
-  const at::Tensor all = call.step.memory.items(source, at::kFloat, {call.output_type().width});
-  return all.index_select(0, call.step.accelerator.upload(rows));
+  const at::Tensor all = call.launch.memory.items(source, at::kFloat, {call.output_type().width});
+  return all.index_select(0, call.launch.accelerator.upload(rows));
 }
 
 }  // namespace
 
 at::Tensor evaluate(const op::Embed& embed, const Call& call) {
-  const Step& step = call.step;
+  const Launch& launch = call.launch;
   std::vector<int64_t> places;
   std::vector<int64_t> entries;
-  for (int64_t row = 0; row < std::ssize(step.batch.tokens); ++row) {
-    const int64_t entry = step.batch.tokens[row] - embed.first_token;
+  for (int64_t row = 0; row < std::ssize(launch.batch.tokens); ++row) {
+    const int64_t entry = launch.batch.tokens[row] - embed.first_token;
     if (entry < 0 || entry >= embed.table.shape[0]) continue;
     places.push_back(row);
     entries.push_back(entry);
   }
-  const at::Tensor index = step.accelerator.upload(entries);
-  at::Tensor found = elements_of(step.memory, embed.table).index_select(0, index).to(at::kFloat);
+  const at::Tensor index = launch.accelerator.upload(entries);
+  at::Tensor found = elements_of(launch.memory, embed.table).index_select(0, index).to(at::kFloat);
   if (embed.table.dtype == Dtype::kI8)
-    found = found * scales_of(step.memory, embed.table).index_select(0, index);
-  if (places.size() == step.batch.tokens.size()) return found;
-  return call.empty_output().fill_(-0.0).index_copy_(0, step.accelerator.upload(places), found);
+    found = found * scales_of(launch.memory, embed.table).index_select(0, index);
+  if (places.size() == launch.batch.tokens.size()) return found;
+  return call.empty_output().fill_(-0.0).index_copy_(0, launch.accelerator.upload(places), found);
 }
 
 at::Tensor evaluate(const op::Add& /*add*/, const Call& call) {
@@ -49,17 +49,17 @@ at::Tensor evaluate(const op::Cast& /*cast*/, const Call& call) {
   return call.as_output(call.input());
 }
 
-at::Tensor normalise(const Step& step, const op::RmsNorm& norm, const at::Tensor& x) {
-  return at::rms_norm(x, {x.size(-1)}, elements_of(step.memory, norm.scale), norm.epsilon);
+at::Tensor normalise(const Launch& launch, const op::RmsNorm& norm, const at::Tensor& x) {
+  return at::rms_norm(x, {x.size(-1)}, elements_of(launch.memory, norm.scale), norm.epsilon);
 }
 
 at::Tensor evaluate(const op::RmsNorm& norm, const Call& call) {
-  return call.as_output(normalise(call.step, norm, call.input()));
+  return call.as_output(normalise(call.launch, norm, call.input()));
 }
 
 at::Tensor evaluate(const op::LayerNorm& norm, const Call& call) {
-  const at::Tensor scale = elements_of(call.step.memory, norm.scale);
-  const at::Tensor bias = elements_of(call.step.memory, norm.bias);
+  const at::Tensor scale = elements_of(call.launch.memory, norm.scale);
+  const at::Tensor bias = elements_of(call.launch.memory, norm.bias);
   return call.as_output(at::layer_norm(call.input(), scale.sizes(), scale, bias, norm.epsilon));
 }
 
@@ -73,24 +73,24 @@ at::Tensor evaluate(const op::GatedSilu& /*silu*/, const Call& call) {
 }
 
 at::Tensor evaluate(const op::SelectRows& /*select*/, const Call& call) {
-  return call.input().index_select(0, call.step.upload_indices(call.step.batch.output_rows));
+  return call.input().index_select(0, call.launch.upload_indices(call.launch.batch.output_rows));
 }
 
 at::Tensor evaluate(const op::StoreRows& store, const Call& call) {
   const at::Tensor& x = call.input();
-  call.step.memory.tensor(store.destination, x.scalar_type(), x.sizes()).copy_(x);
+  call.launch.memory.tensor(store.destination, x.scalar_type(), x.sizes()).copy_(x);
   return {};
 }
 
 at::Tensor evaluate(const op::GatherRows& gather, const Call& call) {
-  const Batch& batch = call.step.batch;
+  const Batch& batch = call.launch.batch;
   std::vector<int64_t> rows(batch.source_rows.begin(), batch.source_rows.end());
   for (const SampleRow& sample : batch.samples) rows.push_back(sample.source_row);
   return stored_rows(call, gather.source, rows);
 }
 
 at::Tensor evaluate(const op::ReplaceRows& replace, const Call& call) {
-  const std::span<const int32_t> sources = call.step.batch.source_rows;
+  const std::span<const int32_t> sources = call.launch.batch.source_rows;
   std::vector<int64_t> places;
   std::vector<int64_t> rows;
   for (int64_t row = 0; row < std::ssize(sources); ++row) {
@@ -99,7 +99,7 @@ at::Tensor evaluate(const op::ReplaceRows& replace, const Call& call) {
     rows.push_back(sources[row]);
   }
   if (places.empty()) return call.input();
-  return call.input().index_copy(0, call.step.accelerator.upload(places),
+  return call.input().index_copy(0, call.launch.accelerator.upload(places),
                                  stored_rows(call, replace.source, rows));
 }
 

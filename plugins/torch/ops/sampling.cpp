@@ -29,7 +29,7 @@ at::Tensor row_sum(const at::Tensor& x) { return x.sum(1, /*keepdim=*/true); }
 
 class Sampler {
  public:
-  Sampler(const Step& step, std::span<const SampleRow> rows) : step_(step), rows_(rows) {}
+  Sampler(const Launch& launch, std::span<const SampleRow> rows) : step_(launch), rows_(rows) {}
 
   void run(const op::Sample& destination, const at::Tensor& raw, const at::Tensor& given) const {
     at::Tensor logits = adjust(given);
@@ -169,7 +169,7 @@ class Sampler {
         .copy_(at::stack({tokens.to(at::kInt), values.view(at::kInt)}, 1));
   }
 
-  const Step& step_;
+  const Launch& step_;
   std::span<const SampleRow> rows_;
 };
 
@@ -179,9 +179,9 @@ static_assert(sizeof(TokenLogprob) == 2 * sizeof(int32_t));
 }  // namespace
 
 at::Tensor evaluate(const op::Sample& sample, const Call& call) {
-  const auto [first, count] = call.step.rows_of(call.input_type());
+  const auto [first, count] = call.launch.rows_of(call.input_type());
   if (count == 0) return {};
-  const Sampler sampler(call.step, call.step.batch.samples.subspan(first, count));
+  const Sampler sampler(call.launch, call.launch.batch.samples.subspan(first, count));
   sampler.run(sample, call.input(0), call.input(call.op.inputs.size() - 1));
   return {};
 }

@@ -22,18 +22,18 @@ class ShrinkStage : public Stage {
   size_t scratch_floats() const override { return adapters_[0].shrink_floats(); }
   std::string_view name() const override { return "adapters"; }
 
-  Work work(const StepRows& step) const override {
+  Work work(const Launch& launch) const override {
     Work total;
-    for (const Adapters& one : adapters_) total += one.work(step);
+    for (const Adapters& one : adapters_) total += one.work(launch);
     return total;
   }
 
-  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
-    const auto tiles = adapters_[0].rows(step).tiles();
+  void run(const Launch& launch, ThreadTeam::Member& member, float* scratch) override {
+    const auto tiles = adapters_[0].rows(launch).tiles();
     const int64_t count = std::ssize(tiles);
     member.for_each(std::ssize(adapters_) * count, [&](int64_t task) {
       const int64_t tile = task % count;
-      adapters_[task / count].shrink(step, tiles[tile], tiles[(tile + 1) % count], scratch);
+      adapters_[task / count].shrink(launch, tiles[tile], tiles[(tile + 1) % count], scratch);
     });
   }
 
@@ -62,10 +62,10 @@ Matrix Adapters::take_room(const Program& program, const Op& op, Workspace& work
                         rank);
 }
 
-Work Adapters::work(const StepRows& step) const {
+Work Adapters::work(const Launch& launch) const {
   Work total;
   const Adapter* previous = nullptr;
-  for (const AdapterRows::Tile& tile : rows(step).tiles()) {
+  for (const AdapterRows::Tile& tile : rows(launch).tiles()) {
     const Adapter* adapter = find(tile.adapter);
     if (adapter == nullptr) continue;
     Work more = Product(*kernels_, in_).work(tile.places.size(), adapter->rank);
@@ -75,14 +75,14 @@ Work Adapters::work(const StepRows& step) const {
   return total;
 }
 
-void Adapters::shrink(const StepRows& step, const AdapterRows::Tile& tile,
+void Adapters::shrink(const Launch& launch, const AdapterRows::Tile& tile,
                       const AdapterRows::Tile& next, float* scratch) const {
   const Adapter* adapter = find(tile.adapter);
   if (adapter == nullptr || outputs_ == 0) return;
   const Matrix gathered{reinterpret_cast<std::byte*>(scratch + kTileFloats), in_.stride, in_.type};
   const int64_t count = tile.places.size();
   for (int64_t i = 0; i < count; ++i) {
-    std::memcpy(gathered.at(i, 0), in_.at(rows(step).row_at(tile.places.begin + i), 0),
+    std::memcpy(gathered.at(i, 0), in_.at(rows(launch).row_at(tile.places.begin + i), 0),
                 row_bytes(in_.type.dtype, in_.type.width));
   }
 
@@ -104,9 +104,9 @@ void Adapters::shrink(const StepRows& step, const AdapterRows::Tile& tile,
   }
 }
 
-void Adapters::expand(const StepRows& step, int64_t panel, Range block, float* terms,
+void Adapters::expand(const Launch& launch, int64_t panel, Range block, float* terms,
                       float* sums) const {
-  const AdapterRows& sorted = rows(step);
+  const AdapterRows& sorted = rows(launch);
   // Row by row, since at -O2 g++ vectorises only a fill of known length.
   for (int64_t row = block.begin; row < block.end; ++row)
     std::fill_n(terms + row * kPanelWidth, kPanelWidth, -0.0F);

@@ -17,19 +17,21 @@ class Adapters {
   /// Room for the op's rows between the two stages.
   static Matrix take_room(const Program& program, const Op& op, Workspace& workspace);
 
-  bool applies(const StepRows& step) const {
-    return !adapters_.empty() && !rows(step).tiles().empty();
+  bool applies(const Launch& launch) const {
+    return !adapters_.empty() && !rows(launch).tiles().empty();
   }
-  const AdapterRows& rows(const StepRows& step) const { return step.index.adapter_rows(in_.type); }
-  Work work(const StepRows& step) const;
+  const AdapterRows& rows(const Launch& launch) const {
+    return launch.index.adapter_rows(in_.type);
+  }
+  Work work(const Launch& launch) const;
 
   size_t shrink_floats() const { return kTileFloats + kMaxTileRows * in_.stride / sizeof(float); }
   /// `next` is the tile to prefetch for.
-  void shrink(const StepRows& step, const AdapterRows::Tile& tile, const AdapterRows::Tile& next,
+  void shrink(const Launch& launch, const AdapterRows::Tile& tile, const AdapterRows::Tile& next,
               float* scratch) const;
   /// Writes what to add to 32 outputs of each row of the block: -0.0, which changes no bit, for a
   /// row without an adapter. `sums` has kTileFloats.
-  void expand(const StepRows& step, int64_t panel, Range block, float* terms, float* sums) const;
+  void expand(const Launch& launch, int64_t panel, Range block, float* terms, float* sums) const;
 
  private:
   struct Adapter {

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "cpu/stages/kv_view.h"
-#include "cpu/stages/query_tile.h"
+#include "cpu/stages/query_bundle.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -17,14 +17,14 @@ class AttentionStage : public Stage {
         in_(in),
         out_(out) {}
 
-  size_t scratch_floats() const override { return QueryTile::scratch_floats(kv_.layout); }
+  size_t scratch_floats() const override { return QueryBundle::scratch_floats(kv_.layout); }
   std::string_view name() const override { return "attention"; }
 
   // A block that several sequences share counts for each.
-  Work work(const StepRows& step) const override {
+  Work work(const Launch& launch) const override {
     double keys = 0;
     double pairs = 0;
-    for (const Chunk& chunk : step.batch.chunks) {
+    for (const Chunk& chunk : launch.batch.chunks) {
       keys += chunk.position + chunk.rows;
       pairs += chunk.rows * (chunk.position + (chunk.rows + 1) / 2.0);
     }
@@ -33,14 +33,14 @@ class AttentionStage : public Stage {
             keys * block_bytes / kBlockTokens};
   }
 
-  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
+  void run(const Launch& launch, ThreadTeam::Member& member, float* scratch) override {
     const int heads = kv_.cache.heads;
-    const std::span<const Range> cohorts = step.index.cohorts();
+    const std::span<const Range> cohorts = launch.index.cohorts();
     const int64_t tasks = std::ssize(cohorts) * heads;
     member.for_each(tasks, [&](int64_t task) {
       const int64_t next = std::min(task + 1, tasks - 1);
-      const int32_t next_block = step.index.blocks(cohorts[next / heads].begin)[0];
-      attend(step.index, cohorts[task / heads], task % heads,
+      const int32_t next_block = launch.index.blocks(cohorts[next / heads].begin)[0];
+      attend(launch.index, cohorts[task / heads], task % heads,
              cached(next % heads).block(next_block), scratch);
     });
   }
@@ -61,17 +61,17 @@ class AttentionStage : public Stage {
               float* scratch) const {
     const Range heads = query_heads(kv_head);
     const int64_t queries = rows.size() * heads.size();
-    const int64_t tile_count = ceil_div(queries, QueryTile::kCapacity);
-    for (int64_t i = 0; i < tile_count; ++i) {
-      QueryTile tile(kernels_, kv_.layout, attention_.scale, scratch);
-      const Range share = even_share(queries, tile_count, i);
+    const int64_t bundle_count = ceil_div(queries, QueryBundle::kCapacity);
+    for (int64_t i = 0; i < bundle_count; ++i) {
+      QueryBundle bundle(kernels_, kv_.layout, attention_.scale, scratch);
+      const Range share = even_share(queries, bundle_count, i);
       for (int64_t query = share.begin; query < share.end; ++query) {
         const int64_t row = rows.begin + query / heads.size();
         const int64_t head = heads.begin + query % heads.size();
-        tile.add_query(in_.at(row, head * kv_.cache.head_dim), index.position(row),
-                       index.blocks(row), out_.at(row, head * kv_.layout.value_dim));
+        bundle.add_query(in_.at(row, head * kv_.cache.head_dim), index.position(row),
+                         index.blocks(row), out_.at(row, head * kv_.layout.value_dim));
       }
-      tile.attend(cached(kv_head), afterwards);
+      bundle.attend(cached(kv_head), afterwards);
     }
   }
 

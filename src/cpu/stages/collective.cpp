@@ -19,9 +19,9 @@ class CollectiveStage : public Stage {
 
   std::string_view name() const override { return OpRecord::kCollective; }
 
-  void run(const StepRows& step, ThreadTeam::Member& member, float* /*scratch*/) override {
-    const TensorView in = in_.view({0, step.rows_of(in_).size()});
-    const TensorView out = out_.view({0, step.rows_of(out_).size()});
+  void run(const Launch& launch, ThreadTeam::Member& member, float* /*scratch*/) override {
+    const TensorView in = in_.view({0, launch.rows_of(in_).size()});
+    const TensorView out = out_.view({0, launch.rows_of(out_).size()});
     // One of the two has all the rows, so every rank skips an empty call alike.
     if (member.index() != 0 || in.shape[0] + out.shape[0] == 0) return;
     if (const auto* gather = std::get_if<op::AllGather>(&operation_)) {

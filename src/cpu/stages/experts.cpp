@@ -64,33 +64,33 @@ class Mixture {
   const Buffers& buffers() const { return buffers_; }
   const ExpertDispatch& dispatch() const { return dispatch_; }
 
-  void plan(const StepRows& step, Member& member) {
-    if (member.index() == 0) dispatch_.plan(routes_, step.rows_of(out_));
+  void plan(const Launch& launch, Member& member) {
+    if (member.index() == 0) dispatch_.plan(routes_, launch.rows_of(out_));
   }
 
-  void pack(const StepRows& step, Member& member) {
-    const Range rows = step.rows_of(out_);
+  void pack(const Launch& launch, Member& member) {
+    const Range rows = launch.rows_of(out_);
     member.for_each(rows.size(), [&](int64_t row) {
       for (int64_t choice = 0; choice < dispatch_.top_k(); ++choice)
         copy_row(in_, rows.begin + row, buffers_.sent, dispatch_.sent_row(row, choice));
     });
   }
 
-  void send(const StepRows& /*step*/, Member& member) {
+  void send(const Launch& /*launch*/, Member& member) {
     if (member.index() == 0) dispatch_.send(buffers_.sent, buffers_.arrived);
   }
 
-  void group(const StepRows& /*step*/, Member& member) {
+  void group(const Launch& /*launch*/, Member& member) {
     member.for_each(dispatch_.grouped_rows(), [&](int64_t row) {
       copy_row(buffers_.arrived, dispatch_.arrived_row(row), buffers_.grouped, row);
     });
   }
 
-  void gather_inner(const StepRows& /*step*/, Member& member) {
+  void gather_inner(const Launch& /*launch*/, Member& member) {
     if (member.index() == 0) dispatch_.gather_inner(buffers_.inner);
   }
 
-  void quantize_inner(const StepRows& /*step*/, Member& member) {
+  void quantize_inner(const Launch& /*launch*/, Member& member) {
     const Matrix& inner = buffers_.inner;
     member.for_each(dispatch_.grouped_rows(), [&](int64_t row) {
       kernels_.quantize(buffers_.inner_operand.row<Int8Block>(row), inner.at(row, 0),
@@ -98,12 +98,12 @@ class Mixture {
     });
   }
 
-  void send_back(const StepRows& /*step*/, Member& member) {
+  void send_back(const Launch& /*launch*/, Member& member) {
     if (member.index() == 0) dispatch_.send_back(buffers_.results, buffers_.returned);
   }
 
-  void combine(const StepRows& step, Member& member) {
-    const Range rows = step.rows_of(out_);
+  void combine(const Launch& launch, Member& member) {
+    const Range rows = launch.rows_of(out_);
     member.for_each(rows.size(), [&](int64_t row) {
       const float* weights = routes_.row(rows.begin + row) + dispatch_.top_k();
       std::fill_n(out_.row(row), out_.type.width, 0.0F);
@@ -125,15 +125,15 @@ class Mixture {
 
 class MixtureStage : public Stage {
  public:
-  using Method = void (Mixture::*)(const StepRows&, ThreadTeam::Member&);
+  using Method = void (Mixture::*)(const Launch&, ThreadTeam::Member&);
 
   MixtureStage(std::shared_ptr<Mixture> mixture, Method method, std::string_view name)
       : mixture_(std::move(mixture)), method_(method), name_(name) {}
 
   std::string_view name() const override { return name_; }
 
-  void run(const StepRows& step, ThreadTeam::Member& member, float* /*scratch*/) override {
-    std::invoke(method_, *mixture_, step, member);
+  void run(const Launch& launch, ThreadTeam::Member& member, float* /*scratch*/) override {
+    std::invoke(method_, *mixture_, launch, member);
   }
 
  private:
@@ -164,14 +164,14 @@ class GroupedStage : public Stage {
   size_t scratch_floats() const override { return kJoined * kTileFloats; }
   std::string_view name() const override { return "experts"; }
 
-  Work work(const StepRows& /*step*/) const override {
+  Work work(const Launch& /*launch*/) const override {
     Work total;
     for (const auto& group : dispatch_.groups())
       total += product_.work(group.rows.size(), kJoined * out_.type.width);
     return total;
   }
 
-  void run(const StepRows& /*step*/, ThreadTeam::Member& member, float* scratch) override {
+  void run(const Launch& /*launch*/, ThreadTeam::Member& member, float* scratch) override {
     member.for_each(task_count(), [&](int64_t task) {
       product_.run(dispatch_.groups()[task / panels_].rows, panels_of(task), panels_of(task + 1),
                    scratch, [&](Range rows) { write_out(task % panels_, rows, scratch); });

@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "cpu/stages/query_tile.h"
+#include "cpu/stages/query_bundle.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -41,8 +41,8 @@ class BlockWriteStage : public Stage {
   size_t scratch_floats() const override { return blocks_.layout.key_dim; }
   std::string_view name() const override { return "KV write"; }
 
-  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
-    const int64_t rows = step.batch.rows();
+  void run(const Launch& launch, ThreadTeam::Member& member, float* scratch) override {
+    const int64_t rows = launch.batch.rows();
     const int64_t count = ceil_div(rows, kBlockTokens);
     member.for_each(blocks_.heads * count, [&](int64_t task) {
       const int64_t first = task % count * kBlockTokens;
@@ -73,7 +73,7 @@ class BlockWriteStage : public Stage {
   Matrix values_;
 };
 
-// A task is one tile of one head's queries.
+// A task is one bundle of one head's queries.
 class FullAttentionStage : public Stage {
  public:
   FullAttentionStage(const StageContext& context, const Op& op)
@@ -86,19 +86,19 @@ class FullAttentionStage : public Stage {
   }
 
   size_t scratch_floats() const override {
-    return QueryTile::scratch_floats(blocks_.layout) + blocks_.layout.key_dim;
+    return QueryBundle::scratch_floats(blocks_.layout) + blocks_.layout.key_dim;
   }
 
   std::string_view name() const override { return "full attention"; }
 
-  Work work(const StepRows& step) const override {
-    const auto rows = static_cast<double>(step.batch.rows());
+  Work work(const Launch& launch) const override {
+    const auto rows = static_cast<double>(launch.batch.rows());
     return {.flops = 4 * rows * rows * static_cast<double>(out_.type.width)};
   }
 
-  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
-    const int64_t rows = step.batch.rows();
-    const int64_t count = ceil_div(rows, QueryTile::kCapacity);
+  void run(const Launch& launch, ThreadTeam::Member& member, float* scratch) override {
+    const int64_t rows = launch.batch.rows();
+    const int64_t count = ceil_div(rows, QueryBundle::kCapacity);
     member.for_each(blocks_.heads * count, [&](int64_t task) {
       attend(task / count, even_share(rows, count, task % count), rows, scratch);
     });
@@ -107,14 +107,16 @@ class FullAttentionStage : public Stage {
  private:
   void attend(int64_t head, Range rows, int64_t keys, float* scratch) const {
     const KvLayout& layout = blocks_.layout;
-    QueryTile tile(kernels_, layout, blocks_.attention.scale, scratch);
-    auto* const rounded = reinterpret_cast<std::byte*>(scratch + QueryTile::scratch_floats(layout));
+    QueryBundle bundle(kernels_, layout, blocks_.attention.scale, scratch);
+    auto* const rounded =
+        reinterpret_cast<std::byte*>(scratch + QueryBundle::scratch_floats(layout));
     const int64_t column = head * layout.key_dim;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       kernels_.store(rounded, layout.dtype, queries_.row(row) + column, layout.key_dim);
-      tile.add_query(rounded, static_cast<int32_t>(keys - 1), table_.data(), out_.at(row, column));
+      bundle.add_query(rounded, static_cast<int32_t>(keys - 1), table_.data(),
+                       out_.at(row, column));
     }
-    tile.attend({blocks_.at(head, 0), layout.head_bytes()}, blocks_.at(head, 0));
+    bundle.attend({blocks_.at(head, 0), layout.head_bytes()}, blocks_.at(head, 0));
   }
 
   const KernelSet& kernels_;

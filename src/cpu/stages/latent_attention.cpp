@@ -43,10 +43,10 @@ class LatentWriteStage : public Stage {
   size_t scratch_floats() const override { return 2 * (latent_dim_ + rotary_dim_); }
   std::string_view name() const override { return "rotary, KV write"; }
 
-  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
-    member.for_each(step.index.segments().size(), [&](int64_t task) {
-      const Chunk& segment = step.index.segments()[task];
-      std::byte* block = kv_.keys(step.batch, segment, segment.position / kBlockTokens, 0);
+  void run(const Launch& launch, ThreadTeam::Member& member, float* scratch) override {
+    member.for_each(launch.index.segments().size(), [&](int64_t task) {
+      const Chunk& segment = launch.index.segments()[task];
+      std::byte* block = kv_.keys(launch.batch, segment, segment.position / kBlockTokens, 0);
       const size_t first_slot = segment.position % kBlockTokens;
       if (first_slot == 0) kv_.layout.clear_values(block);
       for (int64_t i = 0; i < segment.rows; ++i) {

@@ -52,22 +52,22 @@ class LinearStage : public Stage {
   Bytes first_weights() const override { return columns_.empty() ? Bytes() : panels_of(0)[0]; }
   void prefetch_afterwards(Bytes weights) override { afterwards_ = weights; }
 
-  Work work(const StepRows& step) const override {
+  Work work(const Launch& launch) const override {
     Work total;
     for (const Resolved& one : resolved_)
-      total += one.product.work(step.rows_of(one.product.in()).size(), one.out.type.width);
+      total += one.product.work(launch.rows_of(one.product.in()).size(), one.out.type.width);
     return total;
   }
 
-  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
-    const int64_t rows = step.rows_of(resolved_[0].product.in()).size();
+  void run(const Launch& launch, ThreadTeam::Member& member, float* scratch) override {
+    const int64_t rows = launch.rows_of(resolved_[0].product.in()).size();
     const int64_t blocks = ceil_div(rows, kBlockRows);
     const int64_t columns = std::ssize(columns_);
     member.for_each(blocks * columns, [&](int64_t task) {
       const Range block = even_share(rows, blocks, task / columns);
       const Column& column = columns_[task % columns];
       const int64_t next = task + 1 < blocks * columns ? (task + 1) % columns : columns;
-      const Terms terms = expand_adapters(step, column, block, scratch);
+      const Terms terms = expand_adapters(launch, column, block, scratch);
       claim_outputs(column, block);
       column.joined->product.run(block, panels_of(task % columns), panels_of(next), scratch,
                                  [&](Range done) {
@@ -97,13 +97,13 @@ class LinearStage : public Stage {
     return panels;
   }
 
-  Terms expand_adapters(const StepRows& step, const Column& column, Range rows,
+  Terms expand_adapters(const Launch& launch, const Column& column, Range rows,
                         float* scratch) const {
     Terms terms{};
     for (size_t i = 0; i < kJoined; ++i) {
-      if (!column.joined[i].adapters.applies(step)) continue;
+      if (!column.joined[i].adapters.applies(launch)) continue;
       float* const room = scratch + kJoined * kTileFloats + i * term_floats_;
-      column.joined[i].adapters.expand(step, column.panel, rows, room, scratch);
+      column.joined[i].adapters.expand(launch, column.panel, rows, room, scratch);
       terms[i] = room;
     }
     return terms;

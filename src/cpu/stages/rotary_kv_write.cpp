@@ -23,12 +23,12 @@ class RotaryKvWriteStage : public Stage {
 
   std::string_view name() const override { return "rotary, KV write"; }
 
-  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
+  void run(const Launch& launch, ThreadTeam::Member& member, float* scratch) override {
     const int heads = kv_.cache.heads;
-    member.for_each(step.index.segments().size() * heads, [&](int64_t task) {
-      const Chunk& segment = step.index.segments()[task / heads];
+    member.for_each(launch.index.segments().size() * heads, [&](int64_t task) {
+      const Chunk& segment = launch.index.segments()[task / heads];
       const int64_t head = task % heads;
-      std::byte* panels = kv_.keys(step.batch, segment, segment.position / kBlockTokens, head);
+      std::byte* panels = kv_.keys(launch.batch, segment, segment.position / kBlockTokens, head);
       kv_.layout.claim_slot(panels, segment.position % kBlockTokens);
       rotate_queries(segment, even_share(out_.type.width / head_dim_, heads, head), scratch);
       write_cache(segment, head, panels, scratch);

@@ -11,7 +11,7 @@
 namespace lockstep::cpu {
 namespace {
 
-using RowFunction = std::function<void(const StepRows&, int64_t row, float* scratch)>;
+using RowFunction = std::function<void(const Launch&, int64_t row, float* scratch)>;
 
 // Turns an op into the function that computes one of its rows. `scratch` has room for a row of
 // float32. An overload here is all that a new op of this kind needs.
@@ -23,8 +23,8 @@ struct RowCompiler {
     const std::byte* table = context.memory.address(embed.table.location);
     const auto* slots = embed.slots ? context.memory.address<TokenSlot>(*embed.slots) : nullptr;
     return
-        [embed, table, slots, out = context.output(op)](const StepRows& step, int64_t row, float*) {
-          const int64_t index = resolve_token(step.batch.tokens[row], slots) - embed.first_token;
+        [embed, table, slots, out = context.output(op)](const Launch& launch, int64_t row, float*) {
+          const int64_t index = resolve_token(launch.batch.tokens[row], slots) - embed.first_token;
           if (index < 0 || index >= embed.table.shape[0]) {
             std::fill_n(out.row(row), out.type.width, -0.0F);
             return;
@@ -37,14 +37,14 @@ struct RowCompiler {
 
   RowFunction operator()(const op::Add& /*add*/) const {
     return [&kernels = context.kernels, a = context.input(op, 0), b = context.input(op, 1),
-            out = context.output(op)](const StepRows&, int64_t row, float*) {
+            out = context.output(op)](const Launch&, int64_t row, float*) {
       kernels.add(out.row(row), a.row(row), b.row(row), out.type.width);
     };
   }
 
   RowFunction operator()(const op::Scale& scale) const {
     return [&kernels = context.kernels, scale, in = context.input(op), out = context.output(op)](
-               const StepRows&, int64_t row, float*) {
+               const Launch&, int64_t row, float*) {
       std::copy_n(in.row(row), out.type.width, out.row(row));
       kernels.scale(out.row(row), scale.factor, out.type.width);
     };
@@ -52,7 +52,7 @@ struct RowCompiler {
 
   RowFunction operator()(const op::Concat& /*concat*/) const {
     return [a = context.input(op, 0), b = context.input(op, 1), out = context.output(op)](
-               const StepRows&, int64_t row, float*) {
+               const Launch&, int64_t row, float*) {
       std::copy(a.at(row, 0), a.at(row, a.type.width), out.at(row, 0));
       std::copy(b.at(row, 0), b.at(row, b.type.width), out.at(row, a.type.width));
     };
@@ -60,14 +60,14 @@ struct RowCompiler {
 
   RowFunction operator()(const op::Cast& /*cast*/) const {
     return [&kernels = context.kernels, in = context.input(op), out = context.output(op)](
-               const StepRows&, int64_t row, float*) {
+               const Launch&, int64_t row, float*) {
       kernels.store(out.row(row), out.type.dtype, in.row(row), out.type.width);
     };
   }
 
   RowFunction operator()(const op::Quantize& /*quantize*/) const {
     return [&kernels = context.kernels, in = context.input(op), out = context.output(op)](
-               const StepRows&, int64_t row, float*) {
+               const Launch&, int64_t row, float*) {
       kernels.quantize(out.row<Int8Block>(row), in.at(row, 0), in.type.dtype, in.type.width);
     };
   }
@@ -76,22 +76,22 @@ struct RowCompiler {
     const float* bias = route.bias ? context.memory.address<float>(route.bias->location) : nullptr;
     const Matrix& in = context.input(op);
     return [router = ExpertRouter(context.kernels, route, bias, in.type.width), in,
-            out = context.output(op)](const StepRows&, int64_t row, float* scratch) {
+            out = context.output(op)](const Launch&, int64_t row, float* scratch) {
       router.route(in.row(row), out.row(row), scratch);
     };
   }
 
   RowFunction operator()(const op::SelectRows& /*select*/) const {
-    return [in = context.input(op), out = context.output(op)](const StepRows& step, int64_t row,
+    return [in = context.input(op), out = context.output(op)](const Launch& launch, int64_t row,
                                                               float*) {
-      std::copy_n(in.row(step.batch.output_rows[row]), in.type.width, out.row(row));
+      std::copy_n(in.row(launch.batch.output_rows[row]), in.type.width, out.row(row));
     };
   }
 
   RowFunction operator()(const op::RmsNorm& norm) const {
     const float* scale = context.memory.address<float>(norm.scale.location);
     return [&kernels = context.kernels, scale, epsilon = norm.epsilon, in = context.input(op),
-            out = context.output(op)](const StepRows&, int64_t row, float* scratch) {
+            out = context.output(op)](const Launch&, int64_t row, float* scratch) {
       kernels.rms_norm(scratch, in.row(row), scale, epsilon, out.type.width);
       kernels.store(out.row(row), out.type.dtype, scratch, out.type.width);
     };
@@ -101,7 +101,7 @@ struct RowCompiler {
     const float* scale = context.memory.address<float>(norm.scale.location);
     const float* bias = context.memory.address<float>(norm.bias.location);
     return [&kernels = context.kernels, scale, bias, epsilon = norm.epsilon, in = context.input(op),
-            out = context.output(op)](const StepRows&, int64_t row, float* scratch) {
+            out = context.output(op)](const Launch&, int64_t row, float* scratch) {
       kernels.center(scratch, in.row(row), out.type.width);
       kernels.rms_norm(scratch, scratch, scale, epsilon, out.type.width);
       kernels.add(scratch, scratch, bias, out.type.width);
@@ -111,7 +111,7 @@ struct RowCompiler {
 
   RowFunction operator()(const op::Gelu& /*activation*/) const {
     return [&kernels = context.kernels, in = context.input(op), out = context.output(op)](
-               const StepRows&, int64_t row, float* scratch) {
+               const Launch&, int64_t row, float* scratch) {
       kernels.gelu(scratch, in.row(row), out.type.width);
       kernels.store(out.row(row), out.type.dtype, scratch, out.type.width);
     };
@@ -119,7 +119,7 @@ struct RowCompiler {
 
   RowFunction operator()(const op::GatedSilu& /*activation*/) const {
     return [&kernels = context.kernels, gate = context.input(op, 0), up = context.input(op, 1),
-            out = context.output(op)](const StepRows&, int64_t row, float* scratch) {
+            out = context.output(op)](const Launch&, int64_t row, float* scratch) {
       kernels.gated_silu(scratch, gate.row(row), up.row(row), out.type.width);
       kernels.store(out.row(row), out.type.dtype, scratch, out.type.width);
     };
@@ -127,8 +127,8 @@ struct RowCompiler {
 
   RowFunction operator()(const op::RotaryAngles& angles) const {
     return [frequencies = angles.frequencies, scale = angles.scale, out = context.output(op)](
-               const StepRows& step, int64_t row, float*) {
-      const auto position = static_cast<float>(step.index.position(row));
+               const Launch& launch, int64_t row, float*) {
+      const auto position = static_cast<float>(launch.index.position(row));
       for (size_t i = 0; i < frequencies.size(); ++i) {
         const auto [cosine, sine] = cosine_sine(position * frequencies[i]);
         out.row(row)[i] = static_cast<float>(cosine) * scale;
@@ -139,15 +139,15 @@ struct RowCompiler {
 
   RowFunction operator()(const op::StoreRows& store) const {
     auto* destination = context.memory.address<float>(store.destination);
-    return [destination, in = context.input(op)](const StepRows&, int64_t row, float*) {
+    return [destination, in = context.input(op)](const Launch&, int64_t row, float*) {
       std::copy_n(in.row(row), in.type.width, destination + row * in.type.width);
     };
   }
 
   RowFunction operator()(const op::GatherRows& gather) const {
     const float* source = context.memory.address<float>(gather.source);
-    return [source, out = context.output(op)](const StepRows& step, int64_t row, float*) {
-      const Batch& batch = step.batch;
+    return [source, out = context.output(op)](const Launch& launch, int64_t row, float*) {
+      const Batch& batch = launch.batch;
       const int64_t source_row =
           batch.samples.empty() ? batch.source_rows[row] : batch.samples[row].source_row;
       std::copy_n(source + source_row * out.type.width, out.type.width, out.row(row));
@@ -156,9 +156,9 @@ struct RowCompiler {
 
   RowFunction operator()(const op::ReplaceRows& replace) const {
     const float* source = context.memory.address<float>(replace.source);
-    return [source, in = context.input(op), out = context.output(op)](const StepRows& step,
+    return [source, in = context.input(op), out = context.output(op)](const Launch& launch,
                                                                       int64_t row, float*) {
-      const auto& stored = step.batch.source_rows;
+      const auto& stored = launch.batch.source_rows;
       const bool is_kept = stored.empty() || stored[row] == kNoRow;
       const float* from = is_kept ? in.row(row) : source + stored[row] * out.type.width;
       std::copy_n(from, out.type.width, out.row(row));
@@ -167,8 +167,8 @@ struct RowCompiler {
 
   RowFunction operator()(const op::KeepTokens& keep) const {
     auto* slots = context.memory.address<TokenSlot>(keep.slots);
-    return [slots, tokens = context.input(op)](const StepRows& step, int64_t row, float*) {
-      step.batch.samples[row].keep(static_cast<TokenId>(*tokens.row(row)), slots);
+    return [slots, tokens = context.input(op)](const Launch& launch, int64_t row, float*) {
+      launch.batch.samples[row].keep(static_cast<TokenId>(*tokens.row(row)), slots);
     };
   }
 };
@@ -200,9 +200,9 @@ class RowwiseStage : public Stage {
   size_t scratch_floats() const override { return width_; }
   std::string_view name() const override { return "rowwise"; }
 
-  void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) override {
-    member.for_each(step.rows_of(first_).size(), [&](int64_t row) {
-      for (const RowFunction& function : functions_) function(step, row, scratch);
+  void run(const Launch& launch, ThreadTeam::Member& member, float* scratch) override {
+    member.for_each(launch.rows_of(first_).size(), [&](int64_t row) {
+      for (const RowFunction& function : functions_) function(launch, row, scratch);
     });
   }
 

@@ -19,16 +19,16 @@ class SampleStage : public Stage {
 
   std::string_view name() const override { return "sample"; }
 
-  void run(const StepRows& step, ThreadTeam::Member& member, float* /*scratch*/) override {
-    const Range own = step.rows_of(logits_);
-    const auto rows = step.batch.samples.subspan(own.begin, own.size());
+  void run(const Launch& launch, ThreadTeam::Member& member, float* /*scratch*/) override {
+    const Range own = launch.rows_of(logits_);
+    const auto rows = launch.batch.samples.subspan(own.begin, own.size());
     member.for_each(own.size(), [&](int64_t index) {
       TokenLogprob* logprobs = logprobs_;
       for (const SampleRow& earlier : rows.first(index)) logprobs += earlier.logprobs_room();
       const Sampler::Logits logits{logits_.row(index), processed_.row(index)};
       SampleRow row = rows[index];
       row.uniform = row.place(slots_);
-      results_[index] = samplers_[member.index()].sample(logits, row, step.batch, logprobs);
+      results_[index] = samplers_[member.index()].sample(logits, row, launch.batch, logprobs);
       if (slots_ != nullptr) *tokens_.row(index) = static_cast<float>(results_[index].token);
     });
   }

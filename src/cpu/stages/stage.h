@@ -69,7 +69,7 @@ class Workspace {
 };
 
 /// One launch, as its stages see it.
-struct StepRows {
+struct Launch {
   const Batch& batch;
   const BatchIndex& index;
   int rank = 0;
@@ -87,12 +87,12 @@ class Stage {
   virtual ~Stage() = default;
 
   /// Every member calls it, each with scratch_floats() of its own. It allocates nothing.
-  virtual void run(const StepRows& step, ThreadTeam::Member& member, float* scratch) = 0;
+  virtual void run(const Launch& launch, ThreadTeam::Member& member, float* scratch) = 0;
   virtual size_t scratch_floats() const { return 0; }
 
   virtual std::string_view name() const = 0;
-  /// Of the step that it has just run.
-  virtual Work work(const StepRows& /*step*/) const { return {}; }
+  /// Of the launch that it has just run.
+  virtual Work work(const Launch& /*launch*/) const { return {}; }
 
   /// The first memory that this stage streams in, which the stages before it may prefetch.
   virtual std::span<const std::byte> first_weights() const { return {}; }

@@ -102,7 +102,7 @@ class Decoder : public DecoderEnds {
   Decoder(Context& context, const DecoderConfig& c)
       : DecoderEnds(context, {c.prefix + ".embed_tokens", c.prefix + ".norm", "lm_head"}, c,
                     c.tied) {
-    if (c.takes_images) tiles_ = context.tiles();
+    if (c.takes_images) image_tokens_ = context.image_tokens();
     for (int i = 0; i < c.layers; ++i) layers_.emplace_back(context, i, c);
     for (int i = context.wants_drafts() ? 1 : 0; i < c.prediction_layers; ++i)
       context.table().ignore(layer_name(c, c.layers + i) + ".");
@@ -111,14 +111,14 @@ class Decoder : public DecoderEnds {
   Value record_hidden(Recorder& r, Rows rows) const override {
     const Value angles = record_angles(r);
     Value x = record_embedding(r);
-    if (tiles_) x = r.record(op::ReplaceRows{*tiles_}, {x});
+    if (image_tokens_) x = r.record(op::ReplaceRows{*image_tokens_}, {x});
     for (const DecoderLayer& layer : layers_)
       x = layer.record(r, x, angles, &layer == &layers_.back() ? rows : Rows::kAll);
     return x;
   }
 
  private:
-  std::optional<Location> tiles_;
+  std::optional<Location> image_tokens_;
   std::vector<DecoderLayer> layers_;
 };
 

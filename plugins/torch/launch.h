@@ -12,15 +12,15 @@ namespace lockstep::aten {
 
 /// One launch of a program, as its ops see it. The batch stays on the host, where the ops work out
 /// the indices that they upload. So they need nothing back from the device.
-class Step {
+class Launch {
  public:
   struct Rows {
     int64_t first = 0;
     int64_t count = 0;
   };
 
-  Step(const Accelerator& own_accelerator, const Memory& own_memory, const Program& own_program,
-       const CompileOptions& own_options, const Batch& own_batch, int64_t own_number)
+  Launch(const Accelerator& own_accelerator, const Memory& own_memory, const Program& own_program,
+         const CompileOptions& own_options, const Batch& own_batch, int64_t own_number)
       : accelerator(own_accelerator),
         memory(own_memory),
         program(own_program),
@@ -56,9 +56,9 @@ class Step {
   std::map<std::pair<std::type_index, std::vector<int64_t>>, std::any> results_;
 };
 
-/// One op in a step. Values are matrices; an int8 value is float32 that has been rounded.
+/// One op in a launch. Values are matrices; an int8 value is float32 that has been rounded.
 struct Call {
-  Step& step;
+  Launch& launch;
   const Op& op;
   const std::vector<at::Tensor>& values;
 
@@ -66,9 +66,9 @@ struct Call {
     return values[static_cast<size_t>(op.inputs[index])];
   }
   const ValueType& input_type(size_t index = 0) const {
-    return step.program.type(op.inputs[index]);
+    return launch.program.type(op.inputs[index]);
   }
-  const ValueType& output_type() const { return step.program.type(*op.output); }
+  const ValueType& output_type() const { return launch.program.type(*op.output); }
 
   at::Tensor empty_output() const;
   /// Rounds a result to the output's dtype.

@@ -8,23 +8,23 @@
 namespace lockstep::gpu {
 
 /// What a program's kernels need to be told about a batch, besides its lists.
-struct StepNeeds {
+struct BatchNeeds {
   int rank = 0;
   int ranks = 1;
   std::vector<int32_t> adapters;  ///< Their ids, in the order of the tables of factors.
   std::vector<AttentionGeometry> attentions;
 };
 
-/// A Step is followed by an AttentionWork for each geometry.
-inline const AttentionWork* attention_work(const Step* step, size_t geometry) {
-  return reinterpret_cast<const AttentionWork*>(step + 1) + geometry;
+/// A DeviceBatch is followed by an AttentionWork for each geometry.
+inline const AttentionWork* attention_work(const DeviceBatch* batch, size_t geometry) {
+  return reinterpret_cast<const AttentionWork*>(batch + 1) + geometry;
 }
 
 /// The tile for which the jobs of adapters are cut.
 constexpr int adapter_tile(const Extent& extent) { return extent.inputs <= 64 ? 0 : 2; }
 
-/// The bytes that make a batch's Step when they are copied to `address`.
-std::vector<std::byte> write_step(const StepNeeds& needs, const Batch& batch, const Extent& extent,
-                                  uint32_t number, const std::byte* address);
+/// The bytes that make a batch's DeviceBatch when they are copied to `address`.
+std::vector<std::byte> write_batch(const BatchNeeds& needs, const Batch& batch,
+                                   const Extent& extent, uint32_t number, const std::byte* address);
 
 }  // namespace lockstep::gpu

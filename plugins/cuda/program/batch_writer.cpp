@@ -1,4 +1,4 @@
-#include "program/step_writer.h"
+#include "program/batch_writer.h"
 
 #include <cstring>
 
@@ -7,29 +7,29 @@
 namespace lockstep::gpu {
 namespace {
 
-class StepWriter {
+class BatchWriter {
  public:
-  StepWriter(const StepNeeds& needs, const Batch& batch, const std::byte* address)
+  BatchWriter(const BatchNeeds& needs, const Batch& batch, const std::byte* address)
       : needs_(needs),
         batch_(batch),
         address_(address),
-        bytes_(sizeof(Step) + needs.attentions.size() * sizeof(AttentionWork)) {}
+        bytes_(sizeof(DeviceBatch) + needs.attentions.size() * sizeof(AttentionWork)) {}
 
   std::vector<std::byte> write(const Extent& extent, uint32_t number) && {
-    Step step{.inputs = row_set(static_cast<int>(batch_.rows())),
-              .outputs = row_set(static_cast<int>(batch_.output_rows.size())),
-              .number = number,
-              .block_table = put(batch_.block_table),
-              .output_rows = put(batch_.output_rows)};
-    batch_.samples.empty() ? describe_tokens(step) : describe_samples(step);
-    if (!needs_.adapters.empty()) describe_adapters(step, kTiles[adapter_tile(extent)].rows);
-    std::memcpy(bytes_.data(), &step, sizeof step);
+    DeviceBatch out{.inputs = row_set(static_cast<int>(batch_.rows())),
+                    .outputs = row_set(static_cast<int>(batch_.output_rows.size())),
+                    .number = number,
+                    .block_table = put(batch_.block_table),
+                    .output_rows = put(batch_.output_rows)};
+    batch_.samples.empty() ? describe_tokens(out) : describe_samples(out);
+    if (!needs_.adapters.empty()) describe_adapters(out, kTiles[adapter_tile(extent)].rows);
+    std::memcpy(bytes_.data(), &out, sizeof out);
 
     for (size_t i = 0; i < needs_.attentions.size(); ++i) {
       const AttentionPlan plan(needs_.attentions[i], batch_);
       const AttentionWork work{static_cast<int32_t>(plan.items.size()), put(plan.items),
                                put(plan.members), put(plan.first_partials)};
-      std::memcpy(&bytes_[sizeof step + i * sizeof work], &work, sizeof work);
+      std::memcpy(&bytes_[sizeof out + i * sizeof work], &work, sizeof work);
     }
     return std::move(bytes_);
   }
@@ -48,7 +48,7 @@ class StepWriter {
 
   RowSet row_set(int rows) const { return {{0, rows}, own_share(rows, needs_.ranks, needs_.rank)}; }
 
-  void describe_tokens(Step& step) {
+  void describe_tokens(DeviceBatch& out) {
     std::vector<int32_t> positions(batch_.tokens.size());
     std::vector<int32_t> blocks(batch_.block_table.empty() ? 0 : positions.size());
     for (const Chunk& chunk : batch_.chunks) {
@@ -59,28 +59,27 @@ class StepWriter {
             batch_.block_table[chunk.table_offset + position / kBlockTokens];
       }
     }
-    step.tokens = put(batch_.tokens);
-    step.positions = put(positions);
-    step.kv_blocks = put(blocks);
-    step.source_rows = put(batch_.source_rows);
+    out.tokens = put(batch_.tokens);
+    out.positions = put(positions);
+    out.kv_blocks = put(blocks);
+    out.source_rows = put(batch_.source_rows);
   }
 
-  void describe_samples(Step& step) {
+  void describe_samples(DeviceBatch& out) {
     std::vector<int32_t> sources;
     sources.reserve(batch_.samples.size());
     for (const SampleRow& row : batch_.samples) sources.push_back(row.source_row);
     std::vector<int64_t> rooms = {0};
-    for (const SampleRow& row :
-         batch_.samples.subspan(step.inputs.own.first, step.inputs.own.count))
+    for (const SampleRow& row : batch_.samples.subspan(out.inputs.own.first, out.inputs.own.count))
       rooms.push_back(rooms.back() + row.logprobs_room());
-    step.source_rows = put(sources);
-    step.samples = put(batch_.samples);
-    step.rooms = put(rooms);
-    step.adjustments = put(batch_.adjustments);
-    step.listed_tokens = put(batch_.listed_tokens);
+    out.source_rows = put(sources);
+    out.samples = put(batch_.samples);
+    out.rooms = put(rooms);
+    out.adjustments = put(batch_.adjustments);
+    out.listed_tokens = put(batch_.listed_tokens);
   }
 
-  void describe_adapters(Step& step, int tile_rows) {
+  void describe_adapters(DeviceBatch& out, int tile_rows) {
     std::vector<int32_t> of_inputs(batch_.tokens.size(), kNoAdapter);
     for (const Chunk& chunk : batch_.chunks)
       std::fill_n(of_inputs.begin() + chunk.first_row, chunk.rows, chunk.adapter);
@@ -88,8 +87,8 @@ class StepWriter {
     std::vector<int32_t> of_outputs;
     of_outputs.reserve(batch_.output_rows.size());
     for (const int32_t row : batch_.output_rows) of_outputs.push_back(of_inputs[row]);
-    step.inputs.adapted = list_jobs(of_inputs, tile_rows);
-    step.outputs.adapted = list_jobs(of_outputs, tile_rows);
+    out.inputs.adapted = list_jobs(of_inputs, tile_rows);
+    out.outputs.adapted = list_jobs(of_outputs, tile_rows);
   }
 
   RowJobs list_jobs(const std::vector<int32_t>& adapter_of_row, int tile_rows) {
@@ -107,7 +106,7 @@ class StepWriter {
     return {static_cast<uint32_t>(jobs.size()), put(jobs), put(rows)};
   }
 
-  const StepNeeds& needs_;
+  const BatchNeeds& needs_;
   const Batch& batch_;
   const std::byte* address_;
   std::vector<std::byte> bytes_;
@@ -115,9 +114,10 @@ class StepWriter {
 
 }  // namespace
 
-std::vector<std::byte> write_step(const StepNeeds& needs, const Batch& batch, const Extent& extent,
-                                  uint32_t number, const std::byte* address) {
-  return StepWriter(needs, batch, address).write(extent, number);
+std::vector<std::byte> write_batch(const BatchNeeds& needs, const Batch& batch,
+                                   const Extent& extent, uint32_t number,
+                                   const std::byte* address) {
+  return BatchWriter(needs, batch, address).write(extent, number);
 }
 
 }  // namespace lockstep::gpu

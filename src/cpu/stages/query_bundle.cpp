@@ -1,4 +1,4 @@
-#include "cpu/stages/query_tile.h"
+#include "cpu/stages/query_bundle.h"
 
 #include <algorithm>
 #include <cmath>
@@ -13,11 +13,12 @@ size_t head_stride(const KvLayout& layout) { return round_up(layout.key_dim, kPa
 
 }  // namespace
 
-size_t QueryTile::scratch_floats(const KvLayout& layout) {
+size_t QueryBundle::scratch_floats(const KvLayout& layout) {
   return kValuePanelFloats + kCapacity * (kScoreStride + 2 * head_stride(layout));
 }
 
-QueryTile::QueryTile(const KernelSet& kernels, const KvLayout& layout, float scale, float* scratch)
+QueryBundle::QueryBundle(const KernelSet& kernels, const KvLayout& layout, float scale,
+                         float* scratch)
     : kernels_(kernels),
       tiles_(kernels.tiles(layout.dtype)),
       layout_(layout),
@@ -28,8 +29,8 @@ QueryTile::QueryTile(const KernelSet& kernels, const KvLayout& layout, float sca
       queries_(scores_ + kCapacity * kScoreStride),
       sums_(queries_ + kCapacity * head_stride_) {}
 
-void QueryTile::add_query(const std::byte* query, int32_t position, const int32_t* blocks,
-                          std::byte* out) {
+void QueryBundle::add_query(const std::byte* query, int32_t position, const int32_t* blocks,
+                            std::byte* out) {
   const int row = rows_.count++;
   float* const lanes = queries_ + row * head_stride_;
   lanes[layout_.key_bytes / kLineBytes - 1] = 0;  // An odd head fills only half of it.
@@ -47,7 +48,7 @@ void QueryTile::add_query(const std::byte* query, int32_t position, const int32_
   rows_.total[row] = 0;
 }
 
-void QueryTile::attend(const KvHead& head, const std::byte* afterwards) {
+void QueryBundle::attend(const KvHead& head, const std::byte* afterwards) {
   const Sequence& longest =
       *std::ranges::max_element(std::span(sequences_, sequence_count_), {}, &Sequence::block_count);
   for (int first = 0; first < longest.block_count; first += kSpanBlocks) {
@@ -64,7 +65,7 @@ void QueryTile::attend(const KvHead& head, const std::byte* afterwards) {
   }
 }
 
-std::span<const QueryTile::Pass> QueryTile::plan_span(const KvHead& head, int first_block) {
+std::span<const QueryBundle::Pass> QueryBundle::plan_span(const KvHead& head, int first_block) {
   Pass* end = passes_;
   for (int index = 0; index < kSpanBlocks; ++index) {
     const std::byte* previous = nullptr;
@@ -80,7 +81,7 @@ std::span<const QueryTile::Pass> QueryTile::plan_span(const KvHead& head, int fi
 }
 
 // The tiles take turns at the prefetch.
-void QueryTile::multiply(int rows, Tile tile, const std::byte* ahead) const {
+void QueryBundle::multiply(int rows, Tile tile, const std::byte* ahead) const {
   const int64_t count = ceil_div(rows, tiles_.max_rows);
   tile.prefetch = ahead;
   tile.prefetch_step = kLineBytes / count;
@@ -93,7 +94,7 @@ void QueryTile::multiply(int rows, Tile tile, const std::byte* ahead) const {
   }
 }
 
-void QueryTile::score(std::span<const Pass> passes) const {
+void QueryBundle::score(std::span<const Pass> passes) const {
   for (const Pass& pass : passes) {
     const bool is_last = &pass == &passes.back();
     multiply(pass.rows,
@@ -108,7 +109,7 @@ void QueryTile::score(std::span<const Pass> passes) const {
 }
 
 // Turns the scores into weights, and rescales what the rows have summed so far.
-void QueryTile::weigh(int first_key) {
+void QueryBundle::weigh(int first_key) {
   for (int row = 0; row < rows_.count; ++row)
     rows_.visible[row] = std::min(positions_[row] + 1 - first_key, kSpanBlocks * kBlockTokens);
   kernels_.weigh_scores(rows_, scores_, kScoreStride, scale_, layout_.dtype);
@@ -118,7 +119,7 @@ void QueryTile::weigh(int first_key) {
   }
 }
 
-void QueryTile::add_values(std::span<const Pass> passes, const std::byte* afterwards) const {
+void QueryBundle::add_values(std::span<const Pass> passes, const std::byte* afterwards) const {
   const size_t block_weights = kBlockTokens * size_of(layout_.dtype);
   for (const Pass& pass : passes) {
     const bool is_last = &pass == &passes.back();

@@ -17,15 +17,15 @@ struct KvHead {
 /// aligned to absolute positions.
 ///
 /// The heads of a group, the tokens of a prefill and the samples of a prompt share each load of a
-/// block that they have in common. A query sees the same arithmetic whatever shares its tile: keys
-/// that lie in its future get the weight 0, which changes no sum.
-class QueryTile {
+/// block that they have in common. A query sees the same arithmetic whatever shares its bundle:
+/// keys that lie in its future get the weight 0, which changes no sum.
+class QueryBundle {
  public:
   static constexpr int kCapacity = Softmaxes::kCapacity;
 
   static size_t scratch_floats(const KvLayout& layout);
 
-  QueryTile(const KernelSet& kernels, const KvLayout& layout, float scale, float* scratch);
+  QueryBundle(const KernelSet& kernels, const KvLayout& layout, float scale, float* scratch);
 
   /// The query sees the keys up to `position`, in the blocks that `blocks` lists.
   void add_query(const std::byte* query, int32_t position, const int32_t* blocks, std::byte* out);

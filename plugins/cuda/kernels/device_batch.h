@@ -50,7 +50,7 @@ struct RowSet {
 
 /// A Batch as kernels see it. It lies at a fixed address, so that a graph serves any batch that
 /// fits its grids: those are for a padded number of rows, and blocks past the real number leave.
-struct Step {
+struct DeviceBatch {
   RowSet inputs;
   RowSet outputs;
   uint32_t number = 0;  ///< Counts a program's launches.

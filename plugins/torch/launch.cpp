@@ -1,4 +1,4 @@
-#include "step.h"
+#include "launch.h"
 
 #include "arithmetic.h"
 #include "views.h"
@@ -12,11 +12,11 @@ at::ScalarType held_as(const ValueType& type) {
 
 }  // namespace
 
-int64_t Step::all_rows(const ValueType& type) const {
+int64_t Launch::all_rows(const ValueType& type) const {
   return type.output_rows ? std::ssize(batch.output_rows) : batch.rows();
 }
 
-Step::Rows Step::rows_of(const ValueType& type) const {
+Launch::Rows Launch::rows_of(const ValueType& type) const {
   if (!type.own_rows) return {0, all_rows(type)};
   const std::vector<int64_t> shares = even_shares(all_rows(type), program.group_size);
   return {std::reduce(shares.begin(), shares.begin() + program.rank), shares[program.rank]};
@@ -24,7 +24,8 @@ Step::Rows Step::rows_of(const ValueType& type) const {
 
 at::Tensor Call::empty_output() const {
   const ValueType& type = output_type();
-  return at::empty({step.rows_of(type).count, type.width}, step.accelerator.options(held_as(type)));
+  return at::empty({launch.rows_of(type).count, type.width},
+                   launch.accelerator.options(held_as(type)));
 }
 
 at::Tensor Call::as_output(const at::Tensor& result) const {
