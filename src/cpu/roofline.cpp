@@ -1,8 +1,7 @@
-#include "cpu/roofline.h"
-
 #include <chrono>
 #include <cstring>
 
+#include "cpu/cpu_platform.h"
 #include "cpu/kernels/kernel_set.h"
 #include "cpu/runtime/mapping.h"
 #include "cpu/runtime/thread_team.h"

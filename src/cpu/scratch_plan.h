@@ -16,7 +16,7 @@ struct Placement {
 /// input of an all-gather is computed in its place in the result.
 struct ScratchPlan {
   std::vector<Placement> placements;
-  size_t workspace_offset = 0;  ///< Of what an op keeps between its stages. All ops share it.
+  size_t workspace_offset = 0;  ///< Where an op keeps data between its stages. All share it.
   size_t bytes = 0;
 };
 

@@ -54,18 +54,19 @@ class Context {
   Context(const Platform& platform, const EngineOptions& options, int rank, const Memory& memory,
           const weights::NameRules& rules);
 
-  /// Among the tensor-parallel ranks.
+  /// Divides outputs among the tensor-parallel ranks.
   Split split(int64_t total, int64_t granule = kOutputGranule) const;
-  /// Among the ranks that hold parts of the same experts.
+  /// Divides them among the ranks that hold parts of the same experts.
   Split split_expert(int64_t total) const;
 
-  /// The rows `own` of a matrix [outputs, inputs].
+  /// Declares that this rank holds the rows `own` of a matrix [outputs, inputs].
   Weight matrix(std::string name, int64_t outputs, int64_t inputs, Range own,
                 weights::WeightTable::Layout layout = weights::WeightTable::Layout::kAsStored);
   /// The same of any tensor. Its later axes together are the matrix's inputs.
   Weight rows(std::string name, const Shape& shape, Range own);
   Weight vector(std::string name, int64_t size, Range own);
-  /// It lasts as long as the context. The layers that make drafts get none, and take no adapters.
+  /// Lets adapters apply to a linear layer. The site lasts as long as the context. Returns null for
+  /// the layers that make drafts, which take no adapters.
   const LoraSite* add_lora_site(const std::string& module, int64_t inputs, const Split& outputs);
   /// Room in each KV block for one more layer.
   KvCache kv_cache(int heads, int head_dim, int latent_dim = 0);

@@ -72,7 +72,7 @@ struct FingerprintKeys {
 
 enum class MemoryTag : uint8_t { kWeights, kKvCache, kScratch };
 
-/// The least that some work must do, whatever the kernel.
+/// The arithmetic and the memory traffic that an op needs at least, whatever its kernel.
 struct Work {
   double flops = 0;  ///< Of matrix products; a multiply-add is two.
   double bytes = 0;  ///< Of weights and KV.
@@ -80,7 +80,7 @@ struct Work {
 
 /// One run of an op, or of several that were fused.
 struct OpRecord {
-  /// The name of all that only move values between ranks.
+  /// The name of every op that only moves values between ranks.
   static constexpr std::string_view kCollective = "collective";
 
   std::string_view name;  ///< Lasts as long as the platform.
@@ -89,7 +89,7 @@ struct OpRecord {
   Work work;
 };
 
-/// The groups outlive the executable.
+/// How to compile a program. The groups must outlive the executable.
 struct CompileOptions {
   bool eager = false;               ///< Launch op by op, with no fusion.
   Backend* group = nullptr;         ///< For the program's collectives.
@@ -141,7 +141,7 @@ class LOCKSTEP_API Platform {
 
   /// How much more this rank can commit.
   virtual size_t available_memory() const = 0;
-  /// Takes addresses only. Newly committed memory has arbitrary content.
+  /// Reserves addresses, which have no memory until commit(). That memory starts with any content.
   virtual Buffer reserve(MemoryTag tag, size_t bytes) = 0;
   virtual void commit(Location start, size_t bytes) = 0;
   /// Gives all of a buffer's memory back. Its handle, and what was compiled with it, stay valid.
@@ -151,7 +151,8 @@ class LOCKSTEP_API Platform {
   /// The source may be changed as soon as this returns.
   virtual void upload(Location destination, std::span<const std::byte> source) = 0;
   virtual void download(std::span<std::byte> destination, Location source) = 0;
-  /// Of the bytes as they are at this point of the queue. By default it waits here and now.
+  /// Downloads the bytes as they are at this point of the queue. The default waits for them at
+  /// once.
   virtual std::unique_ptr<Download> start_download(Location source, size_t bytes) {
     struct Finished : Download {
       std::span<const std::byte> wait() override { return content; }

@@ -24,7 +24,7 @@ struct Location {
   Location operator+(size_t bytes) const { return {buffer, offset + bytes}; }
 };
 
-/// A rank's share of a parameter, packed as its platform likes. It is a vector or a matrix
+/// A rank's share of a parameter, in a layout that its platform chooses. It is a vector or a matrix
 /// [outputs, inputs], and its values are rounded to `dtype`. An int8 matrix has a scale for each
 /// output, and is written and read in whole rows of floating values.
 struct Weight {
@@ -57,8 +57,8 @@ struct ValueType {
   int64_t width = 0;  ///< May be 0, on a rank whose share is empty.
   /// Has a row for each of Batch::output_rows, and not for each token or sample.
   bool output_rows = false;
-  /// Has only this rank's share of its rows, of which the first (rows mod size) ranks have one
-  /// more.
+  /// The rows are divided evenly among the ranks, and this value has only this rank's. If some are
+  /// left over, the first ranks have one more each.
   bool own_rows = false;
 
   ValueType with_dtype(Dtype other) const { return {other, width, output_rows, own_rows}; }
@@ -93,11 +93,12 @@ struct OpInputs {
   }
 };
 
-/// The ops, each with its inputs. Values are float32, except that those marked "compute" have the
-/// engine's dtype. An "operand" is a compute value, or its Quantize if the matrices are int8. All
-/// other arithmetic is float32.
+/// The ops. The comment on each reads "(inputs) -> output". A value is float32 unless it is marked
+/// "compute", which means that it has the engine's dtype. An "operand" is what a matrix multiplies:
+/// a compute value, or the Quantize of one if the matrix is int8. All other arithmetic is float32.
 ///
-/// An op has a name and an output(), which gives its output's type. It is also listed in Operation.
+/// To add an op, give it a kName and an output() that returns its output's type, and list it in
+/// Operation.
 namespace op {
 
 /// () -> the table's row for each token, or -0.0 if another rank has that token.
@@ -293,8 +294,9 @@ struct Route {
 /// (operand x, routes) -> own rows: the sum, in routing order, of weight * down(silu(gate(x)) *
 /// up(x)). Every rank of the expert group launches it, with or without rows.
 ///
-/// That group is cut into runs of ranks, one for each of the `slot_counts`. The members of a run
-/// hold parts of the same slots, cut by output rows.
+/// A slot holds one expert's weights, and a busy expert may have several. The expert group is cut
+/// into runs of consecutive ranks, one for each of the `slot_counts`. The members of a run hold the
+/// same slots, each with some of the output rows of their matrices.
 struct Experts {
   struct Slot {
     Weight gate;
@@ -303,10 +305,10 @@ struct Experts {
   };
 
   int experts = 0;
-  std::vector<Slot> slots;            ///< This rank's.
-  std::vector<int64_t> slot_counts;   ///< Of each run.
-  std::vector<int64_t> inner_widths;  ///< Of gate and up, for each member of a run.
-  std::vector<int64_t> outer_widths;  ///< Of down, likewise.
+  std::vector<Slot> slots;            ///< The slots that this rank holds.
+  std::vector<int64_t> slot_counts;   ///< How many slots each run holds.
+  std::vector<int64_t> inner_widths;  ///< Each run member's rows of gate and up.
+  std::vector<int64_t> outer_widths;  ///< Each run member's rows of down.
   int rank = 0;                       ///< In the expert group.
   Location placement;  ///< An int32 for each slot of the group: its expert. Each expert has a slot.
   Location load;       ///< An int64 for each slot of the group, which grows by its rows.

@@ -23,7 +23,7 @@ inline const AttentionWork* attention_work(const DeviceBatch* batch, size_t geom
 /// The tile for which the jobs of adapters are cut.
 constexpr int adapter_tile(const Extent& extent) { return extent.inputs <= 64 ? 0 : 2; }
 
-/// The bytes that make a batch's DeviceBatch when they are copied to `address`.
+/// The bytes that are the batch's DeviceBatch once they are copied to `address`.
 std::vector<std::byte> write_batch(const BatchNeeds& needs, const Batch& batch,
                                    const Extent& extent, uint32_t number, const std::byte* address);
 

@@ -63,7 +63,7 @@ class GraphExecutable final : public Executable {
 
   bool suspend() override {
     for (Mapping* mapping : {&arena_, &tables_, &device_batch_}) mapping->decommit();
-    // Those hold on to a communicator, which sleep closes.
+    // Graphs with collectives hold on to a communicator, which sleep closes.
     if (lowered_.communicates) graphs_.clear();
     return true;
   }
@@ -79,8 +79,8 @@ class GraphExecutable final : public Executable {
     if (graphs_.empty()) capture_graphs();
   }
 
-  // All at once, while the caller waits. Later they could run out of memory, or meet a trainer's
-  // wait for the whole device, which breaks a capture.
+  // Captures all graphs now, while the caller waits. Later a capture could run out of memory, or
+  // meet a trainer's wait for the whole device, which breaks a capture.
   void capture_graphs() {
     if (is_eager_ || (lowered_.communicates && !stream_.allows_graphs())) return;
     for (const int rows : padded_row_counts(max_rows_)) {

@@ -55,7 +55,7 @@ class SharedColumns {
   void all_gather(Backend& group, const Matrix& own, int rows) const;
   /// Member i gets the i-th `rows` of `own`.
   void all_to_all(Backend& group, const Matrix& own, int rows) const;
-  /// For the caller to complete.
+  /// The argument of the kernel that joins the shares, for the caller to complete.
   ShareJoin join(int rows, const Matrix& to) const;
   /// The shares as one tall matrix, if all are as wide as the first.
   Matrix stacked() const { return {memory_, padded(shares_[0].width), shares_[0].width}; }

@@ -104,7 +104,7 @@ HWY_INLINE void multiply_int8_strip(const Tile& pass, const BlockPairs (&in)[kRo
       for (int row = 0; row < kRows; ++row) {
         sums[row][0] = sums[row][0] + multiply_pairs(low, in[row][part][line]);
         sums[row][1] = sums[row][1] + multiply_pairs(high, in[row][part][line]);
-        // Or g++ would reorder the sums, and run out of registers.
+        // Without this, g++ would reorder the sums, and run out of registers.
         asm("" : LOCKSTEP_IN_VECTOR(sums[row][0].raw), LOCKSTEP_IN_VECTOR(sums[row][1].raw));
       }
     }

@@ -13,7 +13,8 @@ namespace lockstep::cpu {
 
 inline constexpr int kMaxTileRows = 12;
 
-/// out[rows, 32] (+)= in[rows, depth] x one panel. Linear layers and attention are both made of it.
+/// A tile is the smallest matrix product: out[rows, 32] (+)= in[rows, depth] x one panel. Linear
+/// layers and attention are both made of tiles.
 struct Tile {
   const std::byte* in = nullptr;  ///< In the panel's dtype.
   size_t in_stride = 0;           ///< In bytes.
@@ -21,7 +22,7 @@ struct Tile {
   int64_t lines = 0;  ///< Without the line of an int8 panel's scales.
   float* out = nullptr;
   size_t out_stride = 0;    ///< In floats.
-  bool accumulate = false;  ///< Go on with the chains in `out`. Not for int8.
+  bool accumulate = false;  ///< Adds to the sums that are in `out`. Not for int8.
   /// Memory that is needed next, fetched `prefetch_step` bytes per line (at most a line's own
   /// size).
   const std::byte* prefetch = nullptr;
@@ -36,7 +37,7 @@ struct TileKernels {
   void operator()(int64_t rows, const Tile& tile) const { by_rows[rows - 1](tile); }
 };
 
-/// The running softmaxes of a tile of queries.
+/// The running softmaxes of a bundle of queries.
 struct Softmaxes {
   static constexpr int kCapacity = 2 * kMaxTileRows;
 
@@ -83,7 +84,7 @@ struct KernelSet {
   /// Turns each pair (x[i], x[i + n / 2]); `angles` holds n / 2 cosines, then the sines.
   void (*rotate)(float* out, const float* x, const float* angles, size_t n);
 
-  /// NaN if any element is.
+  /// Returns NaN if any element is NaN.
   float (*max)(const float* x, size_t n);
   float (*sum)(const float* x, size_t n);
   /// out = exp((x - shift) * factor), for x <= shift; 0 below e^-80. Returns the sum.
@@ -107,7 +108,7 @@ struct KernelSet {
 
 inline constexpr size_t kVectorSlack = 16;
 
-/// Those that this CPU runs and LOCKSTEP_CPU_ISA allows, slowest first.
+/// The kernel sets that this CPU runs and LOCKSTEP_CPU_ISA allows, slowest first.
 std::vector<KernelSet> available_kernel_sets();
 
 }  // namespace lockstep::cpu

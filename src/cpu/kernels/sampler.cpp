@@ -98,7 +98,8 @@ void Sampler::truncate_and_weigh(Softmax& softmax, const SampleRow& row) {
     }
   };
 
-  // top_k and min_p commute. It goes first, on the logits, which tell apart more than weights do.
+  // top_k and min_p commute. top_k goes first, on the logits, since unequal logits can round to
+  // equal weights.
   if (row.top_k > 0 && static_cast<size_t>(row.top_k) < vocabulary_) {
     float* logits = writable(softmax.logits);
     apply_cut(logits, find_cut(logits, Measure::kCount, row.top_k), -INFINITY);

@@ -26,8 +26,8 @@ struct KvLayout {
     return key_bytes + (is_latent ? 0 : value_panels * value_panel_bytes);
   }
 
-  /// Before a block's first token. Attention gives the unwritten slots the weight 0, and 0 times a
-  /// stale NaN is NaN.
+  /// Call it before a block's first token is written. Attention gives the unwritten slots the
+  /// weight 0, and 0 times a stale NaN is NaN.
   void clear_values(std::byte* head) const;
   /// Prefetches what writing that slot's key and value will touch.
   void claim_slot(const std::byte* head, size_t slot) const;
@@ -35,7 +35,7 @@ struct KvLayout {
   void write_key(std::byte* head, size_t slot, const std::byte* key) const;
   void write_value(std::byte* head, size_t slot, const std::byte* value) const;
 
-  /// In the block, or else made in `room`.
+  /// The value panels: those in the block, or for a latent cache ones that it makes in `room`.
   const std::byte* value_panel(const std::byte* head, size_t index, std::byte* room) const {
     if (is_latent) return transpose_keys(head, index, room);
     return head + key_bytes + index * value_panel_bytes;

@@ -19,7 +19,8 @@ Mapping::Mapping(size_t bytes)
   if (reservation_ == MAP_FAILED) fail_errno("cannot reserve {} bytes of addresses", bytes);
   const size_t misalignment = reinterpret_cast<uintptr_t>(reservation_) % kHugePage;
   data_ = static_cast<std::byte*>(reservation_) + (kHugePage - misalignment);
-  // Both are only advice. A trainer that forks must not make our weights copy-on-write.
+  // Both calls are only advice, so they may fail. A trainer that forks must not make our weights
+  // copy-on-write.
   ::madvise(data_, size_, MADV_HUGEPAGE);
   ::madvise(data_, size_, MADV_DONTFORK);
 }

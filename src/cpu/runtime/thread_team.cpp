@@ -7,7 +7,7 @@
 namespace lockstep::cpu {
 namespace {
 
-// Most waits are for the rest of one task.
+// Most waits last only until another thread has finished its task.
 constexpr int kSpins = 200;
 
 }  // namespace

@@ -22,7 +22,7 @@ class AdapterRows {
 
   void clear();
   void add(int32_t row, int32_t adapter);
-  /// After the last add().
+  /// Call it after the last add().
   void cut_tiles(int tile_rows);
 
   std::span<const Tile> tiles() const { return tiles_; }

@@ -10,7 +10,7 @@ namespace lockstep::cpu {
 /// and the op's stage takes them up again, one panel of outputs at a time.
 class Adapters {
  public:
-  /// For an op that has none.
+  /// For an op that has no adapters.
   Adapters() = default;
   Adapters(const StageContext& context, const Op& op, Workspace& workspace);
 

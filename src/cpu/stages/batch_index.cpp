@@ -5,7 +5,8 @@
 namespace lockstep::cpu {
 namespace {
 
-// More would leave too few tasks for a large team, and fill the bundles of queries no better.
+// A larger cohort would leave too few tasks for a large team, and fill the bundles of queries no
+// better.
 constexpr int64_t kMaxJoinedRows = 8;
 
 }  // namespace

@@ -22,7 +22,7 @@ class CollectiveStage : public Stage {
   void run(const Launch& launch, ThreadTeam::Member& member, float* /*scratch*/) override {
     const TensorView in = in_.view({0, launch.rows_of(in_).size()});
     const TensorView out = out_.view({0, launch.rows_of(out_).size()});
-    // One of the two has all the rows, so every rank skips an empty call alike.
+    // The input or the output has all the rows, so every rank skips an empty call alike.
     if (member.index() != 0 || in.shape[0] + out.shape[0] == 0) return;
     if (const auto* gather = std::get_if<op::AllGather>(&operation_)) {
       group_.all_gather(split_columns(out, gather->widths), in);

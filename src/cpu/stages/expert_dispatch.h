@@ -6,8 +6,8 @@
 
 namespace lockstep::cpu {
 
-/// Where the rows of one op::Experts go, and their journeys. A row travels once for each expert
-/// that it has chosen, and has a place in three orders:
+/// Sends the rows of one op::Experts to their experts, and brings the results back. A row travels
+/// once for each expert that it has chosen, and has a place in three orders:
 ///
 /// - sent: this rank's rows, by slot;
 /// - arrived: the rows for this rank's slots, by sender and then by slot;

@@ -115,7 +115,7 @@ class LinearStage : public Stage {
     return std::min<size_t>(kPanelWidth, left);
   }
 
-  // Those of the next tile, which another core is likely to have read last.
+  // Claims the cache lines of the next tile's outputs, which another core is likely to hold.
   static void claim_outputs(const Column& column, Range rows_left) {
     const Matrix& out = column.joined->out;
     const int64_t end = std::min(rows_left.end, rows_left.begin + kMaxTileRows);

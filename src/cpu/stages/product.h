@@ -23,7 +23,7 @@ class Product {
     return {matrix + index * panel_bytes_, panel_bytes_};
   }
 
-  /// Of a matrix with that many outputs.
+  /// The work of multiplying by a matrix with that many outputs.
   Work work(int64_t rows, int64_t outputs) const {
     const auto weights = static_cast<double>(outputs * in_.type.width);
     const auto bytes = static_cast<double>(size_of(in_.type.dtype));

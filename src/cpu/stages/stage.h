@@ -81,17 +81,17 @@ struct Launch {
   }
 };
 
-/// What the team does between two barriers: one op, or several that were fused.
+/// What the thread team does between two barriers: one op, or several that were fused.
 class Stage {
  public:
   virtual ~Stage() = default;
 
-  /// Every member calls it, each with scratch_floats() of its own. It allocates nothing.
+  /// Every thread calls it, each with its own `scratch` of scratch_floats(). It allocates nothing.
   virtual void run(const Launch& launch, ThreadTeam::Member& member, float* scratch) = 0;
   virtual size_t scratch_floats() const { return 0; }
 
   virtual std::string_view name() const = 0;
-  /// Of the launch that it has just run.
+  /// The work that it did in the launch that it has just run.
   virtual Work work(const Launch& /*launch*/) const { return {}; }
 
   /// The first memory that this stage streams in, which the stages before it may prefetch.

@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "base/os/plugins.h"
 #include "cpu/cpu_platform.h"
-#include "cpu/roofline.h"
 #include "lockstep/platform_backends.h"
 
 namespace lockstep::engine {

@@ -38,12 +38,12 @@ class Config {
   Config section(std::string_view key) const;
   /// Empty if it is absent. Its settings go by `name`, which is one for all spellings.
   Config optional_section(std::string_view key, std::string_view name) const;
-  /// For keys that are only checked, or are another spelling of a setting.
+  /// A view whose reads do not become settings, for keys that are only checked or respell another.
   Config unrecorded() const;
 
-  /// From 1 to `limit`.
+  /// An integer from 1 to `limit`.
   int size(std::string_view key, std::optional<int> fallback = {}, int limit = kMaxSize) const;
-  /// From 0 to `limit`.
+  /// An integer from 0 to `limit`.
   int count(std::string_view key, int fallback, int limit = kMaxSize) const;
   double non_negative(std::string_view key, double fallback) const;
   double positive(std::string_view key, std::optional<double> fallback = {}) const;
@@ -56,7 +56,7 @@ class Config {
   /// For a setting that several keys decide.
   void record(std::string_view name, const Json& value) const;
   const Settings& settings() const;
-  /// Of all the sections that were opened.
+  /// The keys that nothing has read, in all the sections that were opened.
   std::vector<UnreadKey> unread_keys() const;
 
  private:

@@ -24,7 +24,8 @@ class DecoderLayer {
                              c.norm_epsilon),
         mlp_(make_mlp(context, c, c.has_experts(index))) {}
 
-  /// Nothing reads the last layer's other rows, once their KV is written.
+  /// With Rows::kOutput, only those rows go through the MLP. The others have written their KV by
+  /// then.
   Value record(Recorder& r, Value x, Value angles, Rows rows) const {
     x = add(r, x, attention_, input_norm_.record(r, x), angles);
     if (rows == Rows::kOutput) x = r.record(op::SelectRows{}, {x});

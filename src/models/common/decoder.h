@@ -39,9 +39,9 @@ struct DecoderConfig {
   float logit_scale = 1;
 };
 
-/// Reads what all families share, which is neither attention nor experts.
+/// Reads the keys that all families share, and leaves attention and experts to the caller.
 DecoderConfig read_decoder(const Config& config, int default_max_positions);
-/// Likewise for their experts, whose count and width have a different name in each.
+/// Reads the keys that all experts share. Each family has its own keys for their count and width.
 layers::MixtureOfExperts::Config read_experts(const Config& config, int experts, int width);
 
 /// What transformers assumes for a family where its config is silent.
@@ -63,6 +63,7 @@ struct LlamaConfig : DecoderConfig {
 /// Llama itself, which is also the text model of others.
 LlamaConfig read_llama_config(const Config& config);
 
+/// What a family's `read` returns, once it has set its options.
 ModelSpec make_spec(const DecoderConfig& config);
 
 }  // namespace lockstep::models

@@ -35,7 +35,7 @@ class Checkpoint {
   /// Checks all but the tensors' values. Throws ModelError with the file and the cause, also if the
   /// folder holds an adapter, or a single file and shards that differ.
   explicit Checkpoint(const std::filesystem::path& folder);
-  /// The same for one file of any name.
+  /// Opens one safetensors file of any name, with the same checks.
   static Checkpoint of_file(const std::filesystem::path& path);
 
   const std::map<std::string, StoredTensor, std::less<>>& tensors() const { return tensors_; }
@@ -50,7 +50,7 @@ class Checkpoint {
   std::vector<std::filesystem::path> files() const;
   /// Equal for two processes of one host only if they have opened the same files in the same state.
   uint64_t identity() const;
-  /// Of those files, and of all that had a say in choosing them.
+  /// The stamps of those files, and of every file that had a say in choosing them.
   const FileStamps& stamps() const { return stamps_; }
   /// Makes programs wait that would write into the files. The checkpoint outlives the result.
   std::list<ReadLease> hold_off_writers() const;

@@ -26,8 +26,8 @@ class Ledger {
  public:
   using Aliases = std::map<std::string, std::string>;
 
-  /// Starts with every tensor valid, at version 0. Those with the draft prefix are not needed to
-  /// serve.
+  /// Starts with every tensor valid, at version 0. The engine can serve without the tensors that
+  /// have the draft prefix.
   Ledger(std::span<const TensorPart> tensors, Aliases aliases, std::string draft_prefix = "");
 
   int64_t version() const { return version_; }
@@ -39,15 +39,16 @@ class Ledger {
 
   /// The tensor that is stored for a name: the embedding for a tied head.
   const std::string& stored_name(const std::string& name) const;
-  /// It may be of fused experts, which the other methods take one by one.
+  /// Checks the name and the shape. It takes fused experts, which the other methods take one by
+  /// one.
   void check_part(const TensorPart& part) const;
   /// For each offer, whether it must be compared with another: a replica, or a tied tensor's twin.
   std::vector<bool> needs_fingerprints(std::span<const Offer> offers) const;
   /// Adds a batch to the open update. Returns the indices of the offers that bring something new.
   std::vector<size_t> receive(std::span<const Offer> offers);
-  /// The update has some tensors, and all of each.
+  /// Throws unless the update has at least one tensor, and has each of its tensors whole.
   void check_complete() const;
-  /// Of the names and sizes that the open update has brought.
+  /// A short text that differs if the open update has brought other names or sizes.
   std::string summary() const;
 
   /// From here on, abandoning the update leaves no tensor valid.

@@ -76,7 +76,7 @@ void for_each_slab(std::span<const Run> runs, Platform& platform,
 
 std::vector<Box> cut_into_slabs(const Box& box, bool is_on_device) {
   const int64_t elements = is_on_device ? 1 << 23 : 1 << 18;
-  constexpr int64_t kRowMultiple = 64;  // Whole tiles, for two threads at least.
+  constexpr int64_t kRowMultiple = 64;  // Whole panels, for two threads at least.
   std::vector<Box> slabs;
   if (box.numel() == 0) return slabs;
   const int64_t rows = box.extent[0];

@@ -11,7 +11,8 @@
 /// Reading a tensor's values as an engine would hold them: rounded to the dtype that it stores.
 namespace lockstep::weights {
 
-/// Its canonical name and its box. Throws InvalidArgument unless it is a well-formed float tensor.
+/// A tensor's canonical name and box. Throws InvalidArgument unless it is a well-formed float
+/// tensor.
 TensorPart describe(const NameRules& rules, const NamedTensor& tensor);
 
 /// One pass over host values, which start at `offset` in their tensor. For int8 it reads them as
@@ -23,7 +24,8 @@ Inspection inspect(const TensorView& values, const Shape& offset, Dtype dtype,
 Inspection inspect_on(Platform& platform, const TensorView& values, const Shape& offset,
                       Dtype dtype, bool wants_fingerprint);
 
-/// Of whole rows on the host, as an engine that stores them in that dtype reads them back.
+/// The fingerprint of whole rows on the host, as an engine that stores them in that dtype reads
+/// them back.
 uint64_t stored_fingerprint(const TensorView& values, const Shape& offset, Dtype dtype);
 
 /// Adds fingerprints up to the digest of a model.
