@@ -14,8 +14,9 @@ from support.worded_model import TINY_CONFIG
 
 from lockstep import LLM, ModelError, SamplingParams
 
-FAMILIES = ["llama3", "qwen2", "qwen3-yarn", "qwen3-moe", "deepseek-v2", "deepseek-v3"]
-FAMILIES += ["granite-moe"]
+# The first tiny model of each family, or one that has more keys.
+FIRST_OF_TYPE = {kind: name for name, (kind, _) in reversed(tiny_models.CONFIGS.items())}
+FAMILIES = sorted((FIRST_OF_TYPE | {"llama": "llama3", "qwen3": "qwen3-yarn"}).values())
 UNKNOWN = "neither Lockstep nor transformers knows"
 
 
@@ -51,7 +52,7 @@ def test_yarn_matches_past_max_position_embeddings(tmp_path):
     ("change", "cause"),
     [
         ({"is_causal": False}, "is_causal is false"),
-        ({"model_type": "mistral", "sliding_window": 16}, "the model_type mistral"),
+        ({"model_type": "made_up"}, "the model_type made_up"),
         ({"model_type": "qwen2"}, "model_type is qwen2, but the architecture is LlamaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"sliding_window": 16}, "sliding_window is 16"),
