@@ -71,7 +71,7 @@ class ThreadTeam {
     std::atomic<uint32_t> sleepers{0};
 
     void raise();
-    void wait_past(uint32_t seen);
+    void wait_past(uint32_t seen, bool may_spin);
   };
 
   // Phases alternate between two counters, so one can be cleared while the other is in use.
@@ -82,6 +82,8 @@ class ThreadTeam {
   void serve(int index);
   void stop();
 
+  // In a team that outnumbers its CPUs, a spinning member would keep a working one off its CPU.
+  bool may_spin_;
   std::vector<Cursor> cursors_;
   Member caller_{*this, 0};
   const Job* job_ = nullptr;
