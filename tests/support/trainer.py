@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 from lockstep import VerlEngine
 
@@ -44,6 +43,8 @@ def load_model(model="llama"):
 
 
 def with_fsdp(model, mesh):
+    from torch.distributed.fsdp import fully_shard  # This takes seconds too.
+
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
     return model

@@ -186,7 +186,9 @@ def test_runs(driver, reference):
 
 
 @pytest.mark.parametrize("run", [" ", "a", "\u0301\u0323"], ids=ascii)
-@pytest.mark.parametrize("name", ["smollm2", "llama2", "qwen", "deepseek-v2", "deepseek-v3"])
+@pytest.mark.parametrize(
+    "name", ["llama2", "qwen", *(["smollm2", "deepseek-v2", "deepseek-v3"] if LONG else [])]
+)
 def test_a_run_of_a_megabyte_survives(driver, reference, name, run):
     # `tokenizers` is itself quadratic on some of these.
     text = f"x{run * (2**20 // len(run.encode()))}x"

@@ -48,7 +48,11 @@ def torchrun(ranks, *arguments, master="127.0.0.1:0"):
 
 
 def checks(*files):
-    return ["-m", "pytest", "-xq", "-p", "no:cacheprovider", *(ON_RANKS / file for file in files)]
+    return ["-xq", "-p", "no:cacheprovider", *(ON_RANKS / file for file in files)]
+
+
+def forked(ranks, *files):
+    return [sys.executable, "-m", "support.forked_ranks", str(ranks), *checks(*files)]
 
 
 def finish(process, status=0, timeout=600):
@@ -68,21 +72,21 @@ def run(command, models, **options):
 
 def test_two_ranks(models):
     files = ["weights.py", "experts.py", "generation.py", "errors.py", "adapters.py", "images.py"]
-    run(torchrun(2, *checks(*files, "emulated_gpus.py")), models)
+    run(forked(2, *files, "emulated_gpus.py"), models)
 
 
 def test_three_ranks(models):
-    run(torchrun(3, *checks("weights.py")), models)
+    run(forked(3, "weights.py"), models)
 
 
 def test_two_engines_on_four_ranks(models):
-    run(torchrun(4, *checks("two_engines.py")), models)
+    run(forked(4, "two_engines.py"), models)
 
 
 @pytest.mark.long
 def test_the_other_checks_on_three_ranks(models):
     files = ["experts.py", "generation.py", "errors.py", "adapters.py", "images.py"]
-    run(torchrun(3, *checks(*files)), models)
+    run(forked(3, *files), models)
 
 
 def test_two_hosts(models):
@@ -91,7 +95,7 @@ def test_two_hosts(models):
         launch = ["--nnodes=2", f"--master-addr={hosts[0].address}", "--master-port=29500"]
         first, second = (
             host.command(*torchrun(1, *launch, f"--node-rank={node}", master=None))
-            + checks("two_hosts.py")
+            + ["-m", "pytest", *checks("two_hosts.py")]
             for node, host in enumerate(hosts)
         )
         with running(first, environment) as a, running(second, environment) as b:
@@ -100,7 +104,7 @@ def test_two_hosts(models):
 
 
 def test_the_peers_of_a_killed_rank_get_an_error_that_names_it(models, tmp_path):
-    run(torchrun(4, ON_RANKS / "killed.py", models / "llama", tmp_path), status=1)
+    run(torchrun(4, ON_RANKS / "killed.py", models / "llama", tmp_path), models, status=1)
     for survivor, victim in ((1, 0), (2, 3)):
         pid = (tmp_path / f"{victim}.pid").read_text()
         assert f"(pid {pid} " in (tmp_path / f"{survivor}.error").read_text()
