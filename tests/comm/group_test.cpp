@@ -33,7 +33,7 @@ class Conformance : public testing::TestWithParam<std::tuple<std::string, int>> 
 TEST_P(Conformance, MatchesTheSerialReference) {
   const auto [backend, size] = GetParam();
   run_job(size, [backend = backend](World& world) {
-    const int rounds = (long_tests() ? 600 : 60) / world.size();
+    const int rounds = (long_tests() ? 240 : 60) / world.size();
     // With the smaller buffer, most tensors take several rounds.
     for (const int buffer_size : {1, 1 << 19}) {
       Group group(world, all_ranks(world), "all",

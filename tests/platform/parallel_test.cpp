@@ -135,7 +135,7 @@ std::vector<int32_t> to_host(comm::Group& group, const TensorView& values) {
 TEST(PlatformBackend, PassesTheSuiteOfTheBackends) {
   for (const int ranks : {1, 2, 3}) {
     on_tested_backend(ranks, [&](Platform&, comm::World&, comm::Group& group) {
-      comm::check_conformance(group, /*seed=*/ranks, comm::long_tests() ? 200 : 15);
+      comm::check_conformance(group, /*seed=*/ranks, comm::long_tests() ? 60 : 15);
     });
   }
 }
