@@ -41,7 +41,7 @@ def test_a_tiny_model_is_near_transformers_but_not_the_same(name, dtype, tmp_pat
 def test_perplexity_stays_within_two_percent(default_model):
     # Python's reference manual is prose that we didn't write, and that every installation has.
     texts = [text[:2000] for _, text in sorted(topics.items()) if len(text) > 2000]
-    rows = [{"prompt": text} for text in texts[: 20 if LONG else 3]]
+    rows = [{"prompt": text} for text in texts[: None if LONG else 3]]
 
     def logprobs(*flags):
         scored = generate(

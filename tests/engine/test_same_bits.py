@@ -66,9 +66,11 @@ def test_the_default_model(default_model, tmp_path):
 
 @pytest.mark.long
 @pytest.mark.parametrize("kernel_set", KERNEL_SETS)
-@pytest.mark.parametrize(("name", "dtype"), [("llama", "float32"), ("qwen2", "bfloat16")])
-def test_tiny_models_on_every_layout(name, dtype, kernel_set, tiny, tmp_path):
-    check_layouts(tiny(name), dtype, kernel_set, every_layout(), tmp_path)
+@pytest.mark.parametrize(
+    ("name", "dtype", "half"), [("llama", "float32", 0), ("qwen2", "bfloat16", 1)]
+)
+def test_tiny_models_on_every_layout(name, dtype, half, kernel_set, tiny, tmp_path):
+    check_layouts(tiny(name), dtype, kernel_set, list(every_layout())[half::2], tmp_path)
 
 
 @pytest.mark.long

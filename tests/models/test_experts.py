@@ -108,7 +108,9 @@ class TestTheWidthsOfDeepSeekV2Lite:
 
     @pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 2), ("float32", 4)])
     def test_the_cache_takes_576_values_per_token_and_layer(self, dtype, size):
-        ranks = plan(V2_LITE, "--dtype", dtype, "--dp", 2, "--tp", 4, "--etp", 2)["ranks"]
+        layout = ("--dp", 2, "--tp", 4, "--etp", 2)
+        # At the model's own length, the eight caches would have to fit in the free memory.
+        ranks = plan(V2_LITE, "--dtype", dtype, "--max-model-len", 64, *layout)["ranks"]
         assert [rank["kv_bytes_per_token"] for rank in ranks] == [576 * 3 * size] * 8
 
     @pytest.mark.long
