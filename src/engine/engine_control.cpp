@@ -9,10 +9,10 @@
 namespace lockstep {
 namespace {
 
-using Kind = worker::Control::Kind;
+namespace control = worker::control;
 using weights::Unconfirmed;
 
-// The sole right to make control calls.
+// While it lives, this thread alone may make control calls, and new requests wait.
 class Turn {
  public:
   Turn(engine::Dispatcher& dispatcher, const ControlOptions& options,
@@ -32,8 +32,8 @@ class Turn {
 
 const ControlOptions kBetweenSteps{.running = RunningRequests::kKeep};
 
-// Reads what a call needs. If that fails, other processes may be waiting in the call, and would
-// pair it with our next.
+// Reads the files that a call needs. If that fails, the engine's other processes may already be
+// waiting in the call. Abandon it there too, or they would take our next call for this one.
 void read_or_abandon(Engine& engine, const std::function<void()>& read) {
   try {
     read();
@@ -43,11 +43,10 @@ void read_or_abandon(Engine& engine, const std::function<void()>& read) {
   }
 }
 
-// Returns its version, or 0 if it is gone.
+// Returns the adapter's new version, or 0 if it is gone.
 int64_t change_adapter(engine::Dispatcher& dispatcher, const ControlOptions& options,
-                       const worker::LocalCall& call) {
-  // The ranks refuse an empty name, and no request should be waited for or lost to it.
-  const std::string& name = call.control.adapter;
+                       const std::string& name, const worker::LocalCall& call) {
+  // The ranks will reject an empty name, so don't finish or abort the running requests first.
   const worker::Status status =
       Turn(dispatcher, name.empty() ? kBetweenSteps : options, name).call(call).status;
   return status.adapters.contains(name) ? status.adapters.at(name).info.version : 0;
@@ -75,7 +74,7 @@ struct WeightUpdate::State {
     shard_holders = local.shard_holders;
     try {
       const int64_t version = turn->call(local).status.weight_version;
-      if (local.control.kind == Kind::kPutAndCommit) turn.reset();
+      if (std::get<control::PutWeights>(local.control).commits) turn.reset();
       return version;
     } catch (...) {
       turn.reset();
@@ -85,7 +84,7 @@ struct WeightUpdate::State {
 
   void abandon(const std::string& cause) {
     try {
-      call({.abandoned = cause});
+      call({.control = control::PutWeights(), .abandoned = cause});
     } catch (const Error& expected) {
       log::debug("{}", expected.what());
     }
@@ -94,7 +93,7 @@ struct WeightUpdate::State {
   std::shared_ptr<engine::Dispatcher> dispatcher;  // Keeps the engine's state alive.
   std::mutex mutex;
   std::optional<Turn> turn;
-  comm::Group* shard_holders = nullptr;  // The last put's, who must hear how the update ends.
+  comm::Group* shard_holders = nullptr;  // Those of the last put(). They must hear how it ends.
 };
 
 WeightUpdate::WeightUpdate(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -103,10 +102,10 @@ WeightUpdate& WeightUpdate::operator=(WeightUpdate&&) noexcept = default;
 WeightUpdate::~WeightUpdate() = default;
 
 void WeightUpdate::put(std::span<const NamedTensor> tensors, comm::Group* shard_holders) {
-  state_->call({{Kind::kPut}, tensors, shard_holders});
+  state_->call({control::PutWeights(), tensors, shard_holders});
 }
 
-int64_t WeightUpdate::commit() { return state_->call({{Kind::kPutAndCommit}}); }
+int64_t WeightUpdate::commit() { return state_->call({control::PutWeights{.commits = true}}); }
 void WeightUpdate::abandon(const std::string& cause) { state_->abandon(cause); }
 
 WeightUpdate Engine::begin_update(const ControlOptions& options) {
@@ -117,25 +116,25 @@ WeightUpdate Engine::begin_update(const ControlOptions& options) {
 int64_t Engine::update_weights(std::span<const NamedTensor> tensors, const ControlOptions& options,
                                comm::Group* shard_holders) {
   return Turn(impl_->dispatcher(), options)
-      .call({{Kind::kPutAndCommit}, tensors, shard_holders})
+      .call({control::PutWeights{.commits = true}, tensors, shard_holders})
       .status.weight_version;
 }
 
 int64_t Engine::update_weights_from_disk(const std::string& model, const ControlOptions& options,
                                          const std::string& revision) {
-  worker::Control control{.kind = Kind::kLoad};
+  control::LoadWeights load;
   read_or_abandon(*this, [&] {
-    control.folder = std::filesystem::absolute(
+    load.folder = std::filesystem::absolute(
         weights::resolve_model(model, weights::ModelFiles::kAll, {revision, Unconfirmed::kNever}));
-    const weights::ModelFolder folder(control.folder);
+    const weights::ModelFolder folder(load.folder);
     impl_->model.get().check_fits(folder);
     impl_->model_sampling.check_same(folder.path());
     folder.check_unchanged();
-    control.file_hashes = folder.hashes();
+    load.file_hashes = folder.hashes();
   });
   Turn turn(impl_->dispatcher(), options);
-  const int64_t version = turn.call({control}).status.weight_version;
-  const std::string commit = weights::commit_of(control.folder);
+  const int64_t version = turn.call({load}).status.weight_version;
+  const std::string commit = weights::commit_of(load.folder);
   if (!commit.empty()) log::info("the weights of version {} are commit {}", version, commit);
   const std::scoped_lock lock(impl_->commit_mutex);
   impl_->commit = {version, commit};
@@ -151,12 +150,12 @@ std::string Engine::model_commit() const {
 int64_t Engine::weight_version() const { return impl_->dispatcher().status().weight_version; }
 
 std::string Engine::weights_digest() {
-  return Turn(impl_->dispatcher(), kBetweenSteps).call({{Kind::kDigest}}).digest;
+  return Turn(impl_->dispatcher(), kBetweenSteps).call({control::DigestWeights()}).digest;
 }
 
 int64_t Engine::load_adapter(const std::string& name, const std::string& source,
                              const ControlOptions& options) {
-  worker::Control control{.kind = Kind::kPutAdapter, .adapter = name, .source = source};
+  control::PutAdapter put{.name = name, .source = source};
   weights::Revision revision;
   if (impl_->has_started) {
     const bool replaces = impl_->dispatcher().status().adapters.contains(name);
@@ -164,26 +163,24 @@ int64_t Engine::load_adapter(const std::string& name, const std::string& source,
   }
   std::optional<engine::AdapterFiles> files;
   read_or_abandon(*this, [&] {
-    control.folder = std::filesystem::absolute(
+    put.folder = std::filesystem::absolute(
         weights::resolve_model(source, weights::ModelFiles::kAdapter, revision));
-    files.emplace(control.folder, impl_->model.get(), impl_->options);
+    files.emplace(put.folder, impl_->model.get(), impl_->options);
   });
   const AdapterTensors adapter = files->adapter();
-  control.config_json = adapter.config_json;
-  return change_adapter(
-      impl_->dispatcher(), options,
-      {.control = control, .tensors = adapter.tensors, .origin = files->origin()});
+  put.config_json = adapter.config_json;
+  return change_adapter(impl_->dispatcher(), options, name,
+                        {.control = put, .tensors = adapter.tensors, .origin = files->origin()});
 }
 
 int64_t Engine::update_adapter(const std::string& name, const AdapterTensors& adapter,
                                const ControlOptions& options, comm::Group* shard_holders) {
-  const worker::Control control{
-      .kind = Kind::kPutAdapter, .adapter = name, .config_json = adapter.config_json};
-  return change_adapter(impl_->dispatcher(), options, {control, adapter.tensors, shard_holders});
+  const control::PutAdapter put{.name = name, .config_json = adapter.config_json};
+  return change_adapter(impl_->dispatcher(), options, name, {put, adapter.tensors, shard_holders});
 }
 
 void Engine::remove_adapter(const std::string& name, const ControlOptions& options) {
-  change_adapter(impl_->dispatcher(), options, {{.kind = Kind::kRemoveAdapter, .adapter = name}});
+  change_adapter(impl_->dispatcher(), options, name, {control::RemoveAdapter{name}});
 }
 
 std::vector<AdapterInfo> Engine::adapters() const {
@@ -195,26 +192,26 @@ std::vector<AdapterInfo> Engine::adapters() const {
 }
 
 void Engine::sleep(int level, MemoryTags tags, const ControlOptions& options) {
-  // The ranks refuse a wrong level, all alike, and no request should be waited for or lost to it.
+  // The ranks will reject a wrong level, so don't finish or abort the running requests first.
   const bool is_valid = level == 1 || level == 2;
-  Turn(impl_->dispatcher(), is_valid ? options : kBetweenSteps).call({{Kind::kSleep, level, tags}});
+  Turn(impl_->dispatcher(), is_valid ? options : kBetweenSteps).call({control::Sleep{level, tags}});
 }
 
 void Engine::wake_up(MemoryTags tags) {
-  Turn(impl_->dispatcher(), kBetweenSteps).call({{.kind = Kind::kWake, .tags = tags}});
+  Turn(impl_->dispatcher(), kBetweenSteps).call({control::WakeUp{tags}});
 }
 
 bool Engine::is_sleeping() const { return impl_->dispatcher().status().is_asleep(); }
 
 void Engine::pause(const ControlOptions& options) {
-  Turn(impl_->dispatcher(), options).call({{Kind::kPause}});
+  Turn(impl_->dispatcher(), options).call({control::Pause()});
 }
 
-void Engine::resume() { Turn(impl_->dispatcher(), kBetweenSteps).call({{Kind::kResume}}); }
+void Engine::resume() { Turn(impl_->dispatcher(), kBetweenSteps).call({control::Resume()}); }
 bool Engine::is_paused() const { return impl_->dispatcher().status().is_paused; }
 
 void Engine::reset_prefix_cache() {
-  Turn(impl_->dispatcher(), kBetweenSteps).call({{Kind::kResetCache}});
+  Turn(impl_->dispatcher(), kBetweenSteps).call({control::ResetPrefixCache()});
 }
 
 }  // namespace lockstep

@@ -13,6 +13,10 @@ namespace {
 // A report wakes the driver's thread, so with no output to bring it goes only now and then.
 constexpr int kStepsPerReport = 16;
 
+bool resets_cache(const Control& control) {
+  return std::holds_alternative<control::ResetPrefixCache>(control);
+}
+
 // Returns what the user's code threw, whatever its type.
 std::optional<std::string> try_processor(const LogitsProcessor& processor, const TensorView& logits,
                                          std::span<const LogitsRow> rows) {
@@ -42,7 +46,7 @@ void Replica::serve(Mailbox<Command>& commands, ReplicaSync& replica_sync) {
       case ReplicaSync::Next::kWait: wait(commands, replica_sync); break;
       case ReplicaSync::Next::kStep: step(); break;
       case ReplicaSync::Next::kCall:
-        make_call(std::exchange(call_, {}).value_or(Control{Control::Kind::kShutdown}));
+        make_call(std::exchange(call_, {}).value_or(control::Shutdown()));
         break;
       case ReplicaSync::Next::kLeave: return;
     }
@@ -106,7 +110,7 @@ void Replica::execute(const Abort& abort) {
 }
 
 void Replica::execute(const Control& control) {
-  if (config_.resets_alone && control.kind == Control::Kind::kResetCache) return make_call(control);
+  if (config_.resets_alone && resets_cache(control)) return make_call(control);
   check_invariant(!call_, "control calls come one at a time");
   call_ = control;
 }
@@ -116,8 +120,7 @@ void Replica::make_call(const Control& control) {
   const int64_t version = status_.weight_version;
   status_ = config_.run_control(control);
   const bool has_new_weights = status_.weight_version != version;
-  if (has_new_weights || status_.asleep.kv_cache || control.kind == Control::Kind::kResetCache)
-    scheduler_.forget_kv();
+  if (has_new_weights || status_.asleep.kv_cache || resets_cache(control)) scheduler_.forget_kv();
   ++unreported_steps_;  // The KV in use may have changed.
   follow_adapters();
   if (!has_new_weights) return;

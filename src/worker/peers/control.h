@@ -1,48 +1,106 @@
 #pragma once
 
+#include <fmt/core.h>
+
 #include <exception>
 #include <map>
 #include <memory>
 #include <span>
 #include <string>
+#include <variant>
 
 #include "base/mailbox.h"
 #include "lockstep/engine.h"
 
 namespace lockstep::worker {
 
-struct AdapterOrigin;
+/// The arguments of each control call. Controller::apply() says what the call does.
+///
+/// The ranks compare the texts of describe() to find out whether they have all made the same call.
+/// So a text names each argument that must be equal, but no folder, which may differ between hosts.
+namespace control {
 
-/// A call that some ranks execute together, between two steps: those under one driver, and all that
-/// share experts with them.
-struct Control {
-  enum class Kind : uint8_t {
-    kPut,
-    kPutAndCommit,
-    kLoad,
-    kPutAdapter,
-    kRemoveAdapter,
-    kDigest,
-    kSleep,
-    kWake,
-    kPause,
-    kResume,
-    kResetCache,
-    kShutdown
-  };
+/// One step of a weight update. WeightStore compares the ranks' steps itself.
+struct PutWeights {
+  bool commits = false;
 
-  Kind kind = Kind::kPut;
-  int level = 0;
-  MemoryTags tags;
-  std::string folder;   ///< Of a checkpoint or an adapter.
-  std::string adapter;  ///< Its name.
-  std::string source;
-  std::string config_json;
-  /// Of the config and tokenizer that the caller has checked, as in weights::ModelFolder.
-  std::map<std::string, uint64_t> file_hashes;
+  static std::string describe() { return "an update"; }
 };
 
-/// A control call as one process made it, with what cannot be sent to another.
+struct LoadWeights {
+  std::string folder;
+  /// Of the config and tokenizer that the caller has checked, as in weights::ModelFolder.
+  std::map<std::string, uint64_t> file_hashes;
+
+  static std::string describe() { return "update_weights_from_disk"; }
+};
+
+struct PutAdapter {
+  std::string name;
+  std::string config_json;
+  std::string source;  ///< This and the folder are empty if the tensors come from a trainer.
+  std::string folder;
+
+  std::string describe() const { return fmt::format("an update of \"{}\"", name); }
+};
+
+struct RemoveAdapter {
+  std::string name;
+
+  std::string describe() const { return fmt::format("remove_adapter(\"{}\")", name); }
+};
+
+struct DigestWeights {
+  static std::string describe() { return "weights_digest"; }
+};
+
+struct Sleep {
+  int level = 0;
+  MemoryTags tags;
+
+  std::string describe() const {
+    return fmt::format("sleep({}, weights={}, kv_cache={})", level, tags.weights, tags.kv_cache);
+  }
+};
+
+struct WakeUp {
+  MemoryTags tags;
+
+  std::string describe() const {
+    return fmt::format("wake_up(weights={}, kv_cache={})", tags.weights, tags.kv_cache);
+  }
+};
+
+struct Pause {
+  static std::string describe() { return "pause"; }
+};
+
+struct Resume {
+  static std::string describe() { return "resume"; }
+};
+
+struct ResetPrefixCache {
+  static std::string describe() { return "reset_prefix_cache"; }
+};
+
+/// A replica that is shutting down makes this call, so that replicas that wait in another call get
+/// an error instead of waiting for ever.
+struct Shutdown {
+  static std::string describe() { return "shutdown"; }
+};
+
+}  // namespace control
+
+/// A call that ranks execute together, between two steps. They are the ranks under one driver, and
+/// all ranks that share experts with them.
+using Control =
+    std::variant<control::PutWeights, control::LoadWeights, control::PutAdapter,
+                 control::RemoveAdapter, control::DigestWeights, control::Sleep, control::WakeUp,
+                 control::Pause, control::Resume, control::ResetPrefixCache, control::Shutdown>;
+
+struct AdapterOrigin;
+
+/// A control call, with the arguments that cannot leave the process that made it.
 struct LocalCall {
   Control control;
   std::span<const NamedTensor> tensors;
@@ -57,14 +115,14 @@ struct LoadedAdapter {
   std::shared_ptr<const AdapterOrigin> origin;
 };
 
-/// The cause of an error, with the names that there are.
+/// The error message for an adapter that is not loaded. It lists those that are.
 std::string describe_unknown_adapter(const std::string& name,
                                      const std::map<std::string, LoadedAdapter>& loaded);
 
 /// Runs a step, and names the adapter in its refusal.
 void for_adapter(const std::string& name, const std::function<void()>& step);
 
-/// The same on all ranks under one driver.
+/// The state that control calls change. It is the same on all ranks under one driver.
 struct Status {
   int64_t weight_version = 0;
   std::string missing_weights;

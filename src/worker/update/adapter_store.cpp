@@ -36,14 +36,13 @@ std::string summarize(const Matrices& modules) {
 
 }  // namespace
 
-void AdapterStore::put(const LocalCall& call) {
-  const Control& control = call.control;
+void AdapterStore::put(const control::PutAdapter& request, const LocalCall& call) {
   Given given;
   std::unique_ptr<Adapter> adapter;
-  run_together(groups_.peers, [&] { adapter = prepare(call, given); });
+  run_together(groups_.peers, [&] { adapter = prepare(request, call, given); });
   require_same(groups_.peers, summarize(adapter->layout.modules), "got different adapters");
   // A trainer's state dict holds the frozen model, which reaches us by weight updates.
-  if (control.folder.empty()) given.base.clear();
+  if (request.folder.empty()) given.base.clear();
   check_base(given.base);
 
   adapter->store = std::make_unique<WeightStore>(platform_, *adapter->memory, adapter->layout.table,
@@ -54,28 +53,29 @@ void AdapterStore::put(const LocalCall& call) {
   if (const std::string missing = store.ledger().describe_missing(); !missing.empty())
     fail<InvalidArgument>("it lacks {}", missing);
 
-  adapter->info.name = control.adapter;
-  adapter->info.source = control.source;
-  adapter->info.folder = control.folder;
-  adapter->info.version = ++versions_[control.adapter];
+  adapter->info.name = request.name;
+  adapter->info.source = request.source;
+  adapter->info.folder = request.folder;
+  adapter->info.version = ++versions_[request.name];
   adapter->id = next_id_++;
   if (call.origin) adapter->info.files = call.origin->files;
   // A trainer's tensors were trained with the tokenizer of the folder that they replace.
-  const auto old = adapters_.find(control.adapter);
+  const auto old = adapters_.find(request.name);
   adapter->origin = call.origin || old == adapters_.end() ? call.origin : old->second->origin;
   // The old version lives until no program refers to it.
-  std::swap(adapters_[control.adapter], adapter);
+  std::swap(adapters_[request.name], adapter);
   install();
   if (is_offloaded_) do_or_fail_job("sleep", [&] { offload(); });
 }
 
 // Among the shard holders, as WeightStore::put() is, so that a refusal reaches their engines too.
-std::unique_ptr<AdapterStore::Adapter> AdapterStore::prepare(const LocalCall& call, Given& given) {
+std::unique_ptr<AdapterStore::Adapter> AdapterStore::prepare(const control::PutAdapter& request,
+                                                             const LocalCall& call, Given& given) {
   comm::Group& holders = call.shard_holders != nullptr ? *call.shard_holders : groups_.peers;
   std::optional<AdapterConfig> config;
   run_together(holders, [&] {
-    if (call.control.adapter.empty()) fail<InvalidArgument>("the name is empty");
-    config.emplace(call.control.config_json);
+    if (request.name.empty()) fail<InvalidArgument>("the name is empty");
+    config.emplace(request.config_json);
     given = sort_out(call.tensors);
   });
   const Modules modules = gather_modules(holders, given.matrices);
@@ -145,8 +145,7 @@ void AdapterStore::check_fit(int64_t bytes) const {
   if (bytes <= left) return;
   fail<ModelError>(
       "it does not fit in memory: a rank needs {} MiB, but has {} MiB left beside the model, the "
-      "KV "
-      "cache and the other adapters; remove some, or lower kv_cache_tokens",
+      "KV cache and the other adapters; remove some, or lower kv_cache_tokens",
       bytes >> 20, left >> 20);
 }
 

@@ -20,7 +20,7 @@ class AdapterStore {
                const WeightStore::Groups& groups, int64_t room)
       : platform_(platform), runner_(runner), base_(base), groups_(groups), room_(room) {}
 
-  void put(const LocalCall& call);
+  void put(const control::PutAdapter& request, const LocalCall& call);
   void remove(const std::string& name);
   std::map<std::string, LoadedAdapter> list() const;
   /// Of the base model's weights, and of all adapters.
@@ -48,7 +48,8 @@ class AdapterStore {
   };
 
   Given sort_out(std::span<const NamedTensor> tensors) const;
-  std::unique_ptr<Adapter> prepare(const LocalCall& call, Given& given);
+  std::unique_ptr<Adapter> prepare(const control::PutAdapter& request, const LocalCall& call,
+                                   Given& given);
   void check_base(std::span<const NamedTensor> saved);
   void check_fit(int64_t bytes) const;
   void check_modules(const AdapterConfig& config, const Modules& modules) const;

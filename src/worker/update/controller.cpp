@@ -7,42 +7,26 @@
 namespace lockstep::worker {
 namespace {
 
-using Kind = Control::Kind;
+template <typename... Handlers>
+struct Overloaded : Handlers... {
+  using Handlers::operator()...;
+};
+template <typename... Handlers>
+Overloaded(Handlers...) -> Overloaded<Handlers...>;
 
-std::string describe(MemoryTags tags) {
-  return fmt::format("weights={}, kv_cache={}", tags.weights, tags.kv_cache);
-}
-
-// Folders may differ between hosts, and WeightStore compares the steps of an update itself.
 std::string describe(const LocalCall& call) {
-  const Control& control = call.control;
-  const char* origin = call.shard_holders != nullptr ? " from shard holders" : "";
-  switch (control.kind) {
-    case Kind::kLoad: return "update_weights_from_disk";
-    case Kind::kPutAdapter: return fmt::format("an update of \"{}\"{}", control.adapter, origin);
-    case Kind::kRemoveAdapter: return fmt::format("remove_adapter(\"{}\")", control.adapter);
-    case Kind::kDigest: return "weights_digest";
-    case Kind::kSleep: return fmt::format("sleep({}, {})", control.level, describe(control.tags));
-    case Kind::kWake: return fmt::format("wake_up({})", describe(control.tags));
-    case Kind::kPause: return "pause";
-    case Kind::kResume: return "resume";
-    case Kind::kResetCache: return "reset_prefix_cache";
-    case Kind::kShutdown: return "shutdown";
-    case Kind::kPut:
-    case Kind::kPutAndCommit: break;
-  }
-  return fmt::format("an update{}", origin);
+  return std::visit([](const auto& control) { return control.describe(); }, call.control) +
+         (call.shard_holders != nullptr ? " from shard holders" : "");
 }
 
 }  // namespace
 
 Status Controller::execute(const Control& control) {
-  // A replica that shuts down takes part only to refuse the call that the others wait in.
-  const bool has_caller = caller_ != nullptr && control.kind != Kind::kShutdown;
+  const bool has_caller = caller_ != nullptr && !std::holds_alternative<control::Shutdown>(control);
   const std::optional<LocalCall> call = has_caller ? caller_->calls.pop() : LocalCall{control};
   if (!call) fail<CommError>("the engine was shut down during a call of its other ranks");
 
-  const bool needs_peers = control.kind != Kind::kResetCache;
+  const bool needs_peers = !std::holds_alternative<control::ResetPrefixCache>(control);
   comm::Group& group = needs_peers ? peers_ : driven_;
   if (needs_peers) runner_.balancer().finish_moves();
   Outcome outcome;
@@ -73,19 +57,21 @@ void Controller::check_calls_agree(comm::Group& group, const LocalCall& call) {
                  "made different calls");
   });
   if (!mismatch) return;
-  // A rank that gave an update up before it knew the shard holders has the better explanation.
+  // A rank that abandons an update may not know the shard holders yet, so its call looks different.
+  // Its reason tells the user more than the mismatch does.
   run_together(group, [&] {
     if (call.abandoned) fail<InvalidArgument>("the update was abandoned: {}", *call.abandoned);
   });
   mismatch->raise();
 }
 
-// A worker is no member of the holders' group, and would fall out of step with those that are.
+// Shards travel over the trainer's process group. A worker process that the engine has started is
+// not in that group, so an engine that has any must refuse them.
 void Controller::check_holders_reach_all(const LocalCall& call) {
   if (std::ranges::count(all_gather_value(peers_, caller_ != nullptr ? 1 : 0), 0) == 0) return;
   run_together(peers_, [&] {
     if (call.shard_holders == nullptr) return;
-    // The holders on other engines are in their update's first agreement, and hear it there.
+    // Refuse within the holders' group, where the ranks of the other engines are waiting.
     run_together(*call.shard_holders, [] {
       fail<InvalidArgument>(
           "this engine has worker processes, which shard holders cannot reach; give each of its "
@@ -94,30 +80,32 @@ void Controller::check_holders_reach_all(const LocalCall& call) {
   });
 }
 
+// There is one handler for each alternative of Control, or this does not compile.
 void Controller::apply(const LocalCall& call, Outcome& outcome) {
-  const Control& control = call.control;
-  switch (control.kind) {
-    case Kind::kPut:
-    case Kind::kPutAndCommit:
-      check_holders_reach_all(call);
-      weights_.put(call, control.kind == Kind::kPutAndCommit);
-      return wake({.kv_cache = false});
-    case Kind::kLoad: weights_.update_from_disk(control); return wake({.kv_cache = false});
-    case Kind::kPutAdapter: return put_adapter(call);
-    case Kind::kRemoveAdapter: return adapters_.remove(control.adapter);
-    case Kind::kDigest: outcome.digest = adapters_.digest(); return;
-    case Kind::kSleep: return sleep(control.level, control.tags);
-    case Kind::kWake: return wake(control.tags);
-    case Kind::kPause:
-    case Kind::kResume: is_paused_ = control.kind == Kind::kPause; return;
-    case Kind::kResetCache:
-    case Kind::kShutdown: return;  // The leader does those.
-  }
-}
-
-void Controller::put_adapter(const LocalCall& call) {
-  check_holders_reach_all(call);
-  for_adapter(call.control.adapter, [&] { adapters_.put(call); });
+  const Overloaded handlers{
+      [&](const control::PutWeights& put) {
+        check_holders_reach_all(call);
+        weights_.put(call, put.commits);
+        wake({.kv_cache = false});
+      },
+      [&](const control::LoadWeights& load) {
+        weights_.update_from_disk(load);
+        wake({.kv_cache = false});
+      },
+      [&](const control::PutAdapter& put) {
+        check_holders_reach_all(call);
+        for_adapter(put.name, [&] { adapters_.put(put, call); });
+      },
+      [&](const control::RemoveAdapter& remove) { adapters_.remove(remove.name); },
+      [&](control::DigestWeights) { outcome.digest = adapters_.digest(); },
+      [&](control::Sleep request) { sleep(request.level, request.tags); },
+      [&](control::WakeUp request) { wake(request.tags); },
+      [&](control::Pause) { is_paused_ = true; },
+      [&](control::Resume) { is_paused_ = false; },
+      [](control::ResetPrefixCache) {},  // The cache is the leader's; see Replica::make_call().
+      [](control::Shutdown) {},
+  };
+  std::visit(handlers, call.control);
 }
 
 void Controller::sleep(int level, MemoryTags tags) {

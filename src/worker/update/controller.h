@@ -28,7 +28,6 @@ class Controller {
   void check_calls_agree(comm::Group& group, const LocalCall& call);
   void check_holders_reach_all(const LocalCall& call);
   void apply(const LocalCall& call, Outcome& outcome);
-  void put_adapter(const LocalCall& call);
   void sleep(int level, MemoryTags tags);
   void wake(MemoryTags tags);
 

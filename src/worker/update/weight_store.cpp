@@ -118,8 +118,8 @@ void WeightStore::load(const EngineOptions& options, comm::Group& everyone) {
   checkpoint.files().stamps().check_unchanged();
 }
 
-void WeightStore::update_from_disk(const Control& control) {
-  const AgreedCheckpoint checkpoint(peers_, control.folder, {host_, platform_, table_, poll_});
+void WeightStore::update_from_disk(const control::LoadWeights& request) {
+  const AgreedCheckpoint checkpoint(peers_, request.folder, {host_, platform_, table_, poll_});
   // Reading it all once more costs far less than losing the old version to a bad file.
   run_together(peers_, [&] {
     weights::read_weights(table_, checkpoint.source(), platform_, [&](auto&&...) { poll_(); });
@@ -127,7 +127,7 @@ void WeightStore::update_from_disk(const Control& control) {
   // From here on only a write into the open files can do harm, so writers have to wait.
   const std::list<ReadLease> leases = checkpoint.files().hold_off_writers();
   run_together(peers_, [&] {
-    weights::ModelFolder(control.folder).check_has_hashes(control.file_hashes);
+    weights::ModelFolder(request.folder).check_has_hashes(request.file_hashes);
     checkpoint.files().stamps().check_unchanged();
   });
   ledger_.begin_writing();

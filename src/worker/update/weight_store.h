@@ -31,7 +31,7 @@ class WeightStore {
   /// Fills the weights at start-up, when even replicas that are not peers must have the same.
   void load(const EngineOptions& options, comm::Group& everyone);
   void put(const LocalCall& call, bool commits);
-  void update_from_disk(const Control& control);
+  void update_from_disk(const control::LoadWeights& request);
   void abandon();
 
   /// Gives the memory back; every tensor is then missing.
