@@ -5,7 +5,6 @@
 #include "base/hash.h"
 #include "base/os/log.h"
 #include "engine/engine_impl.h"
-#include "engine/requests/output_stream.h"
 #include "engine/setup/options.h"
 #include "engine/setup/platform_choice.h"
 #include "weights/hub/hub_cache.h"
@@ -95,15 +94,6 @@ RequestId Engine::submit(Request request, OutputCallback on_output, uint64_t* im
     accepted.params.seed = to_seed(hash_combine(impl_->seed, index));
   }
   return impl_->dispatcher().submit(std::move(accepted), std::move(on_output));
-}
-
-OutputStream Engine::submit(Request request) {
-  auto state = std::make_unique<OutputStream::State>();
-  state->id = submit(std::move(request), state->callback());
-  state->abort = [engine = std::weak_ptr(impl_), id = state->id] {
-    if (const std::shared_ptr<Impl> impl = engine.lock()) impl->dispatcher().abort(id);
-  };
-  return OutputStream(std::move(state));
 }
 
 uint64_t Engine::images_digest(Request request) const {

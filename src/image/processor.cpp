@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/json/json.h"
 #include "base/os/float_mode.h"
+#include "weights/files/model_folder.h"
 
 namespace lockstep::image {
 namespace {
@@ -104,6 +105,22 @@ Processor Processor::load(const std::filesystem::path& folder) try {
   return {config->as_object(), outer["image_seq_len"]};
 } catch (const InvalidArgument& error) {
   fail<ModelError>("cannot load the image processor in {}: {}", folder.string(), error.what());
+}
+
+std::optional<Processor> Processor::load_if_present(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  for (const char* file : weights::kImageFiles) {
+    if (std::filesystem::exists(folder / file, ignored)) return load(folder);
+  }
+  return std::nullopt;
+}
+
+void Processor::check_fits(int model_tile_size, int model_tokens_per_tile) const {
+  if (tile_size_ == model_tile_size && tokens_per_tile_ == model_tokens_per_tile) return;
+  fail<ModelError>(
+      "the image processor makes tiles of {} pixels (max_image_size) and {} tokens "
+      "(image_seq_len), but the model takes those of {} and {}",
+      tile_size_, tokens_per_tile_, model_tile_size, model_tokens_per_tile);
 }
 
 Processor::Processor(const Json& config, const Json& image_seq_len)

@@ -32,6 +32,12 @@ class Processor {
  public:
   /// From processor_config.json and preprocessor_config.json. Throws ModelError.
   static Processor load(const std::filesystem::path& folder);
+  /// Nothing if the folder has neither file, as when only the model was saved. The engine then
+  /// serves text alone.
+  static std::optional<Processor> load_if_present(const std::filesystem::path& folder);
+
+  /// Throws ModelError unless it makes the tiles that a vision encoder takes.
+  void check_fits(int model_tile_size, int model_tokens_per_tile) const;
 
   int tile_size() const { return tile_size_; }
   int tokens_per_tile() const { return tokens_per_tile_; }

@@ -178,4 +178,17 @@ ImagePrompt place_images(std::vector<TokenId> tokens, std::vector<Image> images,
   return std::move(writer).finish();
 }
 
+std::vector<uint8_t> TileCutter::cut(const Processor& processor,
+                                     std::span<const PlacedImage> images, size_t tile) {
+  auto image = images.begin();
+  for (; tile >= image->tile_positions.size(); ++image) tile -= image->tile_positions.size();
+  if (hash_ != image->hash) {
+    tiles_ = processor.tiles(pixels_of(image->source));
+    hash_ = image->hash;
+  }
+  std::vector<uint8_t> pixels = tiles_.at(tile).pixels;
+  if (tile + 1 == tiles_.size()) *this = {};
+  return pixels;
+}
+
 }  // namespace lockstep::image

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "base/hash.h"
@@ -10,7 +12,7 @@
 
 namespace lockstep::image {
 
-/// Its tiles would take far more memory than its file, so they are cut only when they are needed.
+/// An image and its place in a prompt. A TileCutter makes its tiles later.
 struct PlacedImage {
   Image source;  ///< Never a reference, and known to decode.
   Hash128 hash;  ///< Of its size and pixels, whatever file they came in.
@@ -30,5 +32,19 @@ struct ImagePrompt {
 ImagePrompt place_images(std::vector<TokenId> tokens, std::vector<Image> images,
                          const Access& access, const Processor& processor,
                          const text::Tokenizer& tokenizer, int max_model_len);
+
+/// Makes the pixels of tiles when a step needs them. The tiles of an image may take a hundred times
+/// the memory of its file, so a waiting request keeps only its files, and this keeps the tiles of
+/// one image at a time.
+class TileCutter {
+ public:
+  /// `tile` counts through all the images.
+  std::vector<uint8_t> cut(const Processor& processor, std::span<const PlacedImage> images,
+                           size_t tile);
+
+ private:
+  std::optional<Hash128> hash_;
+  std::vector<RgbImage> tiles_;
+};
 
 }  // namespace lockstep::image

@@ -11,7 +11,6 @@
 #include "text/chat/chat_template.h"
 #include "text/chat/wall_time.h"
 #include "text/tokenizer/eos_token.h"
-#include "worker/image_processor.h"
 #include "worker/peers/agreement.h"
 
 namespace lockstep::worker {
@@ -115,8 +114,9 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
   run_together(everyone_, [&] {
     folder_.emplace(options_.model);
     spec_ = models::read_model_spec(options_.model);
-    if (spec_.vision) image_processor_ = load_image_processor(options_.model);
-    if (image_processor_) check_fit(*image_processor_, *spec_.vision);
+    if (spec_.vision) image_processor_ = image::Processor::load_if_present(options_.model);
+    if (image_processor_)
+      image_processor_->check_fits(spec_.vision->tile_size, spec_.vision->tokens());
   });
   if (!spec_.unknown_keys.empty() && world_.rank() == 0) {
     log::warning("config.json has keys that neither Lockstep nor transformers knows: {}",

@@ -4,7 +4,6 @@
 
 #include "image/codecs/decode.h"
 #include "image/fetch/source.h"
-#include "worker/image_processor.h"
 
 namespace lockstep::engine {
 namespace {
@@ -43,7 +42,7 @@ Intake::Intake(const EngineOptions& options, const EnginePlan& plan,
           unless_replaced(text::ChatTemplate::load(plan.model_path), options.chat_template)),
       chat_time_(text::WallTime::parse(plan.chat_template_time)),
       image_access_(options) {
-  if (plan.takes_images) image_processor_ = worker::load_image_processor(plan.model_path);
+  if (plan.takes_images) image_processor_ = image::Processor::load_if_present(plan.model_path);
 }
 
 worker::Submit Intake::accept(Request request, const Adapter* adapter) const {

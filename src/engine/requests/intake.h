@@ -6,7 +6,6 @@
 #include "text/chat/chat_template.h"
 #include "text/tokenizer/tokenizer.h"
 #include "worker/peers/messages.h"
-#include "worker/update/adapter_origin.h"
 
 namespace lockstep::engine {
 

@@ -5,7 +5,7 @@
 
 #include "engine/setup/served_model.h"
 #include "weights/files/adapter_folder.h"
-#include "worker/update/adapter_origin.h"
+#include "worker/peers/control.h"
 
 namespace lockstep::engine {
 

@@ -10,7 +10,6 @@
 #include "engine/setup/tokenizer_difference.h"
 #include "text/tokenizer/eos_token.h"
 #include "weights/files/checkpoint.h"
-#include "worker/image_processor.h"
 
 namespace lockstep::engine {
 namespace {
@@ -70,7 +69,7 @@ ServedModel::ServedModel(const EngineOptions& options)
   chat_template_ = text::ChatTemplate::load(folder_.path());
   templates_ = chat_template_->info();
   if (tokenizer_) tokenizer_eos_ = text::find_eos_token(templates_, *tokenizer_, spec_.vocab_size);
-  if (spec_.vision) image_processor_ = worker::load_image_processor(folder_.path());
+  if (spec_.vision) image_processor_ = image::Processor::load_if_present(folder_.path());
 }
 
 void ServedModel::check_files_unchanged() const {
@@ -84,7 +83,7 @@ void ServedModel::check_fits(const ModelFolder& next) const {
   if (const auto how = tokenizer_difference(next)) refuse(next, "tokenizer", *how);
   if (const auto found = template_difference(next)) refuse(next, found->first, found->second);
   if (image_processor_) {
-    const std::optional<image::Processor> other = worker::load_image_processor(next.path());
+    const std::optional<image::Processor> other = image::Processor::load_if_present(next.path());
     if (other && other != image_processor_)
       refuse(next, "image processor", "it resizes, cuts or normalises otherwise");
   }

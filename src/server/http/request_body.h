@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "server/http/event_loop.h"
 #include "server/http/exchange.h"
-#include "server/http/worker_pool.h"
 
 namespace lockstep::server {
 

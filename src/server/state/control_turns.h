@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "server/http/worker_pool.h"
+#include "server/http/event_loop.h"
 #include "server/state/weight_uploads.h"
 
 namespace lockstep::server {

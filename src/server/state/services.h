@@ -4,7 +4,6 @@
 #include "protocol/replies/token_names.h"
 #include "server/http/event_loop.h"
 #include "server/http/memory_budget.h"
-#include "server/http/worker_pool.h"
 #include "server/state/control_turns.h"
 #include "server/state/metrics.h"
 #include "server/state/pause_gate.h"

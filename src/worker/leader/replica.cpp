@@ -183,7 +183,7 @@ void Replica::cut_tiles(sched::ScheduledStep& step) {
   for (size_t i = 0; i < step.tile_owners.size(); ++i) {
     const auto [request, tile] = step.tile_owners[i];
     step.plan.tiles[i].pixels =
-        cutter_.cut(*config_.image_processor, requests_.at(request).images(), tile);
+        tile_cutter_.cut(*config_.image_processor, requests_.at(request).images(), tile);
   }
 }
 

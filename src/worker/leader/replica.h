@@ -6,8 +6,8 @@
 #include <memory>
 
 #include "base/mailbox.h"
+#include "image/prompt.h"
 #include "worker/leader/active_request.h"
-#include "worker/leader/image_tile_cutter.h"
 #include "worker/leader/replica_sync.h"
 #include "worker/step/model_runner.h"
 
@@ -72,7 +72,7 @@ class Replica {
 
   Config config_;
   sched::Scheduler scheduler_;
-  ImageTileCutter cutter_;
+  image::TileCutter tile_cutter_;
   Status status_;
   std::optional<Control> call_;  // It waits for the other replicas to make theirs.
   bool is_closed_ = false;

@@ -5,12 +5,16 @@
 #include <exception>
 #include <map>
 #include <memory>
+#include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <variant>
 
 #include "base/mailbox.h"
+#include "base/os/file_stamp.h"
 #include "lockstep/engine.h"
+#include "text/chat/chat_template.h"
 
 namespace lockstep::worker {
 
@@ -98,7 +102,15 @@ using Control =
                  control::RemoveAdapter, control::DigestWeights, control::Sleep, control::WakeUp,
                  control::Pause, control::Resume, control::ResetPrefixCache, control::Shutdown>;
 
-struct AdapterOrigin;
+/// What an adapter's folder says besides its matrices. Only the process that read it has one.
+struct AdapterOrigin {
+  /// These two come from a tokenizer that a trainer has saved there, if they are not the model's.
+  std::optional<text::ChatTemplate> chat_template;
+  std::optional<TokenId> eos_token;
+
+  std::set<std::string> files;  ///< See AdapterInfo::files.
+  FileStamps stamps;
+};
 
 /// A control call, with the arguments that cannot leave the process that made it.
 struct LocalCall {

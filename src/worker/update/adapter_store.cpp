@@ -8,7 +8,6 @@
 #include "weights/table/names.h"
 #include "worker/peers/agreement.h"
 #include "worker/update/adapter_digest.h"
-#include "worker/update/adapter_origin.h"
 
 namespace lockstep::worker {
 namespace {
