@@ -15,7 +15,7 @@
 #include "weights/table/inspection.h"
 #include "weights/table/names.h"
 #include "worker/update/adapter_config.h"
-#include "worker/update/adapter_digest.h"
+#include "worker/update/weight_digest.h"
 
 namespace lockstep {
 namespace {

@@ -7,7 +7,7 @@
 #include "weights/table/inspection.h"
 #include "weights/table/names.h"
 #include "worker/peers/agreement.h"
-#include "worker/update/adapter_digest.h"
+#include "worker/update/weight_digest.h"
 
 namespace lockstep::worker {
 namespace {

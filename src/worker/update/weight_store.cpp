@@ -1,12 +1,7 @@
 #include "worker/update/weight_store.h"
 
 #include <algorithm>
-#include <atomic>
-#include <future>
-#include <set>
 
-#include "base/os/float_mode.h"
-#include "base/os/host.h"
 #include "base/os/log.h"
 #include "weights/files/model_folder.h"
 #include "weights/table/fused_experts.h"
@@ -14,6 +9,7 @@
 #include "worker/peers/agreement.h"
 #include "worker/peers/messages.h"
 #include "worker/update/agreed_checkpoint.h"
+#include "worker/update/offer_inspection.h"
 
 namespace lockstep::worker {
 namespace {
@@ -21,58 +17,8 @@ namespace {
 using weights::Offer;
 using weights::TensorPart;
 
-std::vector<Offer> without_values(std::span<const HeldOffer> held) {
-  std::vector<Offer> offers(held.size());
-  std::ranges::transform(held, offers.begin(), &HeldOffer::offer);
-  return offers;
-}
-
 std::span<std::byte> bytes_of(const comm::Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.data), tensor.nbytes()};
-}
-
-bool are_same_memory(const HeldOffer& a, const HeldOffer& b) {
-  return a.values.data == b.values.data && a.values.dtype == b.values.dtype &&
-         a.values.strides == b.values.strides && a.offer.part.box == b.offer.part.box;
-}
-
-// For each of this rank's offers, the one that is read for it. A state dict lists a tied tensor
-// twice.
-std::map<size_t, size_t> find_own_sources(std::span<const HeldOffer> offers,
-                                          const std::vector<bool>& needs_fingerprint, int rank) {
-  std::map<size_t, size_t> sources;
-  std::map<const void*, size_t> first_at;
-  for (size_t i = 0; i < offers.size(); ++i) {
-    if (offers[i].offer.holder != rank) continue;
-    const size_t first =
-        needs_fingerprint[i] ? first_at.emplace(offers[i].values.data, i).first->second : i;
-    sources[i] = are_same_memory(offers[first], offers[i]) ? first : i;
-  }
-  return sources;
-}
-
-// The ranks that hold nothing only wait meanwhile, so their CPUs are free.
-int inspecting_threads(std::span<const HeldOffer> offers) {
-  constexpr int kEnoughForTheMemory = 8;
-  constexpr size_t kFewTensors = 4;
-  const auto is_on_device = [](const HeldOffer& held) { return held.offer.is_on_device; };
-  // A platform takes one call at a time.
-  if (offers.size() < kFewTensors || std::ranges::any_of(offers, is_on_device)) return 1;
-  std::set<int> holders;
-  for (const HeldOffer& held : offers) holders.insert(held.offer.holder);
-  return std::clamp(allowed_cpus() / static_cast<int>(holders.size()), 1, kEnoughForTheMemory);
-}
-
-void for_each_in_parallel(size_t count, int threads, const std::function<void(size_t)>& task) {
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    const DefaultFloatMode float_mode;
-    for (size_t i = next++; i < count; i = next++) task(i);
-  };
-  std::vector<std::future<void>> helpers;
-  for (int i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
-  work();
-  for (std::future<void>& helper : helpers) helper.get();
 }
 
 void warn_of_float16(const weights::Checkpoint& checkpoint) {
@@ -120,11 +66,13 @@ void WeightStore::load(const EngineOptions& options, comm::Group& everyone) {
 
 void WeightStore::update_from_disk(const control::LoadWeights& request) {
   const AgreedCheckpoint checkpoint(peers_, request.folder, {host_, platform_, table_, poll_});
-  // Reading it all once more costs far less than losing the old version to a bad file.
+  // Read all of it once without writing. That costs far less than losing the old weights to a file
+  // that turns out to be bad halfway.
   run_together(peers_, [&] {
     weights::read_weights(table_, checkpoint.source(), platform_, [&](auto&&...) { poll_(); });
   });
-  // From here on only a write into the open files can do harm, so writers have to wait.
+  // The files are open, so only a write into them could still change what we read. Leases make
+  // such a writer wait.
   const std::list<ReadLease> leases = checkpoint.files().hold_off_writers();
   run_together(peers_, [&] {
     weights::ModelFolder(request.folder).check_has_hashes(request.file_hashes);
@@ -145,9 +93,9 @@ void WeightStore::put(const LocalCall& call, bool commits) {
   std::vector<HeldOffer> offers;
   run_together(peers_, [&] {
     offers = collect_offers(holders, call, commits);
-    inspect_offers(holders, offers);
+    inspect_offers(holders, offers, ledger_, table_, platform_);
     const auto take = [&] { offers = admit(std::move(offers), commits); };
-    // Engines of different dtypes may not refuse the same.
+    // The holders may belong to engines of different dtypes, of which only some refuse.
     call.shard_holders != nullptr ? run_together(holders, take) : take();
   });
   require_same(peers_, ledger_.summary(), "got different updates");
@@ -207,36 +155,6 @@ void WeightStore::check_device(const NamedTensor& tensor) const {
   if (is_int8 && box.numel() > 0 && box.extent[1] != shape[1]) {
     fail<InvalidArgument>(
         "an int8 engine takes whole rows from a device, but {} is sharded by columns", name);
-  }
-}
-
-Inspection WeightStore::inspect(const HeldOffer& held, bool wants_fingerprint) const {
-  const auto& [name, shape, box] = held.offer.part;
-  const Dtype dtype = table_.stored_dtype(name, shape);
-  return held.offer.is_on_device
-             ? weights::inspect_on(platform_, held.values, box.offset, dtype, wants_fingerprint)
-             : weights::inspect(held.values, box.offset, dtype, wants_fingerprint);
-}
-
-// Refuses NaN and infinity, and fills in the fingerprints that the ledger wants.
-void WeightStore::inspect_offers(comm::Group& group, std::vector<HeldOffer>& offers) const {
-  const std::vector<bool> needed = ledger_.needs_fingerprints(without_values(offers));
-  const std::map<size_t, size_t> sources = find_own_sources(offers, needed, group.rank());
-  std::map<size_t, uint64_t> own;
-  run_together(group, [&] {
-    std::vector<Inspection> found(offers.size());
-    for_each_in_parallel(offers.size(), inspecting_threads(offers), [&](size_t i) {
-      if (sources.contains(i) && sources.at(i) == i) found[i] = inspect(offers[i], needed[i]);
-    });
-    for (const auto& [i, source] : sources) {
-      if (!found[source].is_finite)
-        fail<InvalidArgument>("{} holds NaN or infinity", offers[i].offer.part.name);
-      if (needed[i]) own[i] = found[source].fingerprint;
-    }
-  });
-  for (const auto& fingerprints : all_gather_value(group, own)) {
-    for (const auto& [index, fingerprint] : fingerprints)
-      offers[index].offer.fingerprint = fingerprint;
   }
 }
 
@@ -309,7 +227,7 @@ std::optional<std::string> WeightStore::find_changed(std::span<const NamedTensor
       fail<NotServing>("{} cannot be compared with the model's while that is missing", entry.first);
     const size_t index = whole - wholes.begin();
     read_back([&] {
-      if (fingerprints(0, index)[index] != entry.second) changed = entry.first;
+      if (stored_.fingerprints(0, index)[index] != entry.second) changed = entry.first;
     });
     if (changed) break;
   }
@@ -328,59 +246,12 @@ void WeightStore::read_back(const std::function<void()>& read) {
 std::string WeightStore::compare_digests() {
   std::string result;
   for (int first = 0; first < holders_.size(); first += replica_size_) {
-    const std::string next = digest_from(first);
+    const std::string next = stored_.digest(first);
     if (first > 0 && next != result) fail<InvalidArgument>("the replicas hold different weights");
     result = next;
   }
   require_same(peers_, result, "hold different weights");
   return result;
-}
-
-std::string WeightStore::digest_from(int first_holder) {
-  const std::vector<TensorPart> wholes = table_.tensors();
-  const std::vector<uint64_t> sums = fingerprints(first_holder);
-  weights::Digest digest;
-  for (size_t i = 0; i < wholes.size(); ++i) {
-    if (!ledger_.is_missing(wholes[i].name)) digest.add(wholes[i].name, wholes[i].shape, sums[i]);
-  }
-  return std::move(digest).finish(table_.rules(), table_.precision());
-}
-
-// Of the table's tensors, or only of the one with that index. Each element is read by the first
-// rank that has it, counting round from `first_holder`.
-std::vector<uint64_t> WeightStore::fingerprints(int first_holder, std::optional<size_t> only) {
-  std::vector<TensorPart> shares;
-  size_t own_start = 0;
-  const auto tables = all_gather_value(holders_, table_.parts());
-  for (int turn = 0; turn < holders_.size(); ++turn) {
-    const int rank = (first_holder + turn) % holders_.size();
-    if (rank == holders_.rank()) own_start = shares.size();
-    shares.insert(shares.end(), tables[rank].begin(), tables[rank].end());
-  }
-
-  const std::vector<TensorPart> wholes = table_.tensors();
-  std::vector<uint64_t> own(wholes.size());
-  for (const weights::Copy& copy : weights::plan_copies(wholes, shares).copies) {
-    const size_t part = copy.offer - own_start;
-    if (part < table_.parts().size() && only.value_or(copy.need) == copy.need)
-      own[copy.need] += fingerprint(part, copy.box);
-  }
-  std::vector<uint64_t> sums(wholes.size());
-  for (const std::vector<uint64_t>& some : all_gather_value(holders_, own))
-    std::ranges::transform(sums, some, sums.begin(), std::plus());
-  return sums;
-}
-
-uint64_t WeightStore::fingerprint(size_t part, const Box& box) {
-  const Dtype stored = table_.weight(part).dtype;
-  const Dtype dtype = stored == Dtype::kI8 ? Dtype::kF32 : stored;
-  uint64_t sum = 0;
-  for (const Box& slab : weights::cut_into_slabs(box)) {
-    const comm::Tensor values = comm::Tensor::empty(dtype, slab.extent);
-    io_.read(part, slab, values);
-    sum += weights::stored_fingerprint(values, slab.offset, dtype);
-  }
-  return sum;
 }
 
 }  // namespace lockstep::worker

@@ -6,12 +6,13 @@
 #include "weights/load/ledger.h"
 #include "weights/load/loader.h"
 #include "worker/peers/control.h"
+#include "worker/update/weight_digest.h"
 #include "worker/update/weight_exchange.h"
 
 namespace lockstep::worker {
 
-/// One rank's weights and their transactions. The ranks of `peers` make the same calls, and throw
-/// the same errors, after which the caller must abandon().
+/// One rank's weights, and the updates that replace them. The ranks of `peers` make the same calls
+/// and throw the same errors. After an error the caller must call abandon().
 class WeightStore {
  public:
   struct Groups {
@@ -41,22 +42,17 @@ class WeightStore {
   void wake();
   /// Each replica reads its own weights back, and they must agree.
   std::string digest();
-  /// The first of these whole host tensors that would be stored otherwise than the one of its name
-  /// is. Any rank may bring some.
+  /// Compares whole tensors in host memory with the stored weights of the same names, and returns
+  /// the name of the first that differs. Each rank may pass other tensors, or none.
   std::optional<std::string> find_changed(std::span<const NamedTensor> tensors);
 
  private:
   void write_all(const weights::WeightSource& source);
   std::vector<HeldOffer> collect_offers(comm::Group& group, const LocalCall& call, bool commits);
   void check_device(const NamedTensor& tensor) const;
-  Inspection inspect(const HeldOffer& held, bool wants_fingerprint) const;
-  void inspect_offers(comm::Group& group, std::vector<HeldOffer>& offers) const;
   std::vector<HeldOffer> admit(std::vector<HeldOffer> offers, bool commits);
   std::string compare_digests();
-  std::string digest_from(int first_holder);
   void read_back(const std::function<void()>& read);
-  std::vector<uint64_t> fingerprints(int first_holder, std::optional<size_t> only = {});
-  uint64_t fingerprint(size_t part, const Box& box);
 
   Platform& platform_;
   Region& memory_;
@@ -69,6 +65,7 @@ class WeightStore {
   bool is_awake_ = false;
   std::function<void()> poll_;
   weights::Ledger ledger_;
+  StoredWeights stored_{table_, io_, ledger_, holders_};
   DeviceRoute device_route_;
   std::optional<comm::Tensor> offloaded_;
 };
