@@ -30,13 +30,6 @@ SamplingParams parse_sampling_params(nb::handle given) {
   return params;
 }
 
-protocol::Catalog sglang_catalog(const Engine& engine) {
-  return {.adapters = engine.adapters(),
-          .max_model_len = engine.plan().max_model_len,
-          .tokenize = std::bind_front(&Engine::tokenize_prompt, &engine),
-          .default_params = std::bind_front(&Engine::default_params, &engine)};
-}
-
 std::pair<std::vector<SglangQuery>, bool> read_sglang_call(const Owned<Engine>& engine,
                                                            nb::handle arguments) {
   const Json body = json_of(arguments);
@@ -51,7 +44,7 @@ std::pair<std::vector<SglangQuery>, bool> read_sglang_call(const Owned<Engine>& 
   const bool is_batch = without_gil([&] {
     protocol::Fields fields(body);
     constexpr size_t kNoLimit = std::numeric_limits<size_t>::max();
-    return protocol::read_sglang_prompts(fields, sglang_catalog(*engine), kNoLimit, add);
+    return protocol::read_sglang_prompts(fields, protocol::catalog_of(*engine), kNoLimit, add);
   });
   return {std::move(queries), is_batch};
 }

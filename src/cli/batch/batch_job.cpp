@@ -74,7 +74,7 @@ BatchJob::BatchJob(Engine& engine, const EngineOptions& engine_options, RowDefau
                    Input& input, Output& output, ResultStyle style, RowCounts done)
     : engine_(engine),
       defaults_(std::move(defaults)),
-      catalog_(batch_catalog(engine)),
+      catalog_(protocol::catalog_of(engine)),
       input_(input),
       output_(output),
       style_(style),

@@ -54,7 +54,7 @@ Input open_input(const GenerateOptions& options) {
 
 RowCounts skip_done_rows(Output& output, Input& input, const RowDefaults& defaults,
                          const Engine& engine) {
-  const protocol::Catalog catalog = batch_catalog(engine);
+  const protocol::Catalog catalog = protocol::catalog_of(engine);
   return output.skip_done_rows(input, [&](const InputRow& row) {
     return engine.images_digest(parse_row(row, defaults, catalog).request);
   });

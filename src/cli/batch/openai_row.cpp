@@ -1,7 +1,6 @@
 #include "cli/batch/openai_row.h"
 
 #include <algorithm>
-#include <functional>
 
 #include "fields/request_fields.h"
 #include "protocol/requests/openai_requests.h"
@@ -30,14 +29,6 @@ bool names_adapter(const Json& model, const protocol::Catalog& catalog) {
 
 }  // namespace
 
-protocol::Catalog batch_catalog(const Engine& engine) {
-  return {.adapters = engine.adapters(),
-          .max_model_len = engine.plan().max_model_len,
-          .kv_cache_tokens = engine.plan().kv_cache_tokens,
-          .limits = {.max_logprobs = -1},
-          .tokenize = std::bind_front(&Engine::tokenize_prompt, &engine)};
-}
-
 bool is_openai_key(std::string_view key) {
   return key == "custom_id" || key == "method" || key == "url" || key == "body";
 }
@@ -45,6 +36,7 @@ bool is_openai_key(std::string_view key) {
 Request read_openai_row(const Json& row, const RowDefaults& defaults, protocol::Catalog catalog) {
   const bool is_chat = is_chat_row(row);
   const auto parse = is_chat ? protocol::parse_chat_completion : protocol::parse_completion;
+  catalog.limits.max_logprobs = -1;  // That limit guards a server against strangers.
   catalog.default_params = [&](bool /*is_chat*/, const SamplingParams& /*of_server*/) {
     return defaults.params_for(is_chat);
   };

@@ -8,9 +8,6 @@
 /// A row of OpenAI's batch format: {"custom_id": ..., "method": "POST", "url": ..., "body": ...}.
 namespace lockstep::cli {
 
-/// What the server's reader needs to know, without the limits that guard a server.
-protocol::Catalog batch_catalog(const Engine& engine);
-
 bool is_openai_key(std::string_view key);
 
 /// The body as the server reads it, with the job's defaults. Throws InvalidArgument.

@@ -7,8 +7,7 @@
 #include <vector>
 
 #include "base/json/json.h"
-#include "lockstep/adapters.h"
-#include "lockstep/request.h"
+#include "lockstep/engine.h"
 #include "protocol/requests/limits.h"
 
 namespace lockstep::protocol {
@@ -31,6 +30,16 @@ struct Catalog {
   /// The adapter that a model's name stands for, or "" for the base model. Throws HttpError.
   std::string adapter_of(const std::optional<std::string>& model) const;
 };
+
+/// With the server's default limits. It is inline so that the parsers link without an engine, as
+/// their fuzzer needs. The engine must outlive the result.
+inline Catalog catalog_of(const Engine& engine) {
+  return {.adapters = engine.adapters(),
+          .max_model_len = engine.plan().max_model_len,
+          .kv_cache_tokens = engine.plan().kv_cache_tokens,
+          .tokenize = std::bind_front(&Engine::tokenize_prompt, &engine),
+          .default_params = std::bind_front(&Engine::default_params, &engine)};
+}
 
 /// Throws HttpError.
 [[noreturn]] void fail_unknown_model(std::string_view name);

@@ -12,16 +12,12 @@ namespace {
 using ParseOrder = Order (*)(const Json& body, const protocol::Catalog& catalog,
                              const Services& services);
 
-protocol::Catalog catalog_of(const Services& services) {
-  const Engine& engine = services.engine;
-  return {.model_name = services.options.model_name,
-          .adapters = engine.adapters(),
-          .max_model_len = engine.plan().max_model_len,
-          .kv_cache_tokens = engine.plan().kv_cache_tokens,
-          .sglang_logprobs_mode = services.options.sglang_logprobs_mode,
-          .limits = services.options.limits,
-          .tokenize = std::bind_front(&Engine::tokenize_prompt, &engine),
-          .default_params = std::bind_front(&Engine::default_params, &engine)};
+protocol::Catalog server_catalog(const Services& services) {
+  protocol::Catalog catalog = protocol::catalog_of(services.engine);
+  catalog.model_name = services.options.model_name;
+  catalog.sglang_logprobs_mode = services.options.sglang_logprobs_mode;
+  catalog.limits = services.options.limits;
+  return catalog;
 }
 
 template <auto kParse>
@@ -46,7 +42,7 @@ std::string text_to_tokenize(Fields& fields, const Engine& engine, const std::st
 }
 
 Json tokenize(Fields& fields, const Exchange& exchange, const Services& services) {
-  const protocol::Catalog catalog = catalog_of(services);
+  const protocol::Catalog catalog = server_catalog(services);
   const std::string lora = catalog.adapter_of(fields.text("model"));
   const std::string text = text_to_tokenize(fields, services.engine, lora);
   const bool add_special_tokens =
@@ -67,7 +63,7 @@ Json tokenize(Fields& fields, const Exchange& exchange, const Services& services
 }
 
 Json detokenize(Fields& fields, const Exchange& exchange, const Services& services) {
-  catalog_of(services).adapter_of(fields.text("model"));
+  server_catalog(services).adapter_of(fields.text("model"));
   const Json& given = fields.require("tokens");
   const std::vector<TokenId> tokens = under_key("tokens", [&] { return parse_token_ids(given); });
   const bool skip_special_tokens = fields.flag("skip_special_tokens");
@@ -83,7 +79,7 @@ void add_generation_routes(RouteTable& routes, Services& services, GenerationQue
     const auto on_body = [&services, &queue, parse](const ExchangePtr& exchange,
                                                     const BodyPtr& body) {
       queue.add(exchange, [&services, parse, exchange, body] {
-        protocol::Catalog catalog = catalog_of(services);
+        protocol::Catalog catalog = server_catalog(services);
         catalog.require_memory = std::bind_front(&Exchange::require_memory, exchange.get());
         return parse(parse_arguments(exchange->head().target, body->text), catalog, services);
       });
