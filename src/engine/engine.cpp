@@ -15,7 +15,7 @@ namespace {
 // 53 bits, so that every JSON reader keeps a seed exact.
 int64_t to_seed(uint64_t bits) { return static_cast<int64_t>(bits >> 11); }
 
-// Side files store it.
+// A batch job stores this in its resume file, so the formula must not change.
 uint64_t digest_of_images(const worker::Submit& request) {
   uint64_t digest = 0;
   for (const auto& image : request.images) digest = hash_combine(digest, image.hash.low);
@@ -38,7 +38,8 @@ uint64_t first_seed_index(const EngineOptions& options) {
   return stream << 40;
 }
 
-// A process that cannot start still meets the job's others, or they would wait out the timeout.
+// A process that cannot start still joins the job to tell the others why. Otherwise they would wait
+// for it until the timeout.
 EngineOptions resolve_for_job(const EngineOptions& options) {
   if (!options.external_launcher && !options.rendezvous) return engine::resolve_options(options);
   engine::validate_layout(options);

@@ -12,8 +12,9 @@ std::vector<TokenId> look_up_drafts(std::span<const TokenId> tokens, int count);
 /// Gives the sequences of a committed step such drafts.
 void draft_by_lookup(const ScheduledStep& step, int count);
 
-/// The passes of a prediction layer after a committed step. The first takes all of the step's rows
-/// that held, to fill the layer's own KV; each later one takes a row for each sequence.
+/// The passes of a prediction layer after a committed step. The first pass takes all of the step's
+/// rows but those of rejected drafts, to fill the layer's own KV. Each later pass takes one row for
+/// each sequence.
 class DraftPasses {
  public:
   DraftPasses(Scheduler& scheduler, const ScheduledStep& step)

@@ -21,8 +21,8 @@ std::span<const ImageTile> tiles_within(std::span<const ImageTile> tiles, int to
 /// and stays findable for a while after, as a KV block does.
 class ImageTilePool {
  public:
-  /// So many that no step runs short: only a chunk's first tile, and the step's last, can be
-  /// partly in it. Their memory is taken as they are used.
+  /// Enough slots for any step. A step holds whole tiles, except for the first tile of each chunk
+  /// and its own last tile. A slot takes memory only once it is used.
   static int slots_for(int tile_tokens, int max_tokens, int max_sequences);
 
   ImageTilePool(int tile_tokens, int slots) : tile_tokens_(tile_tokens), slots_(slots, kSpare) {}

@@ -11,9 +11,7 @@
 namespace lockstep::sched {
 namespace {
 
-int sequences_in(const Sequence& sequence) {
-  return 1 + static_cast<int>(sequence.followers.size());
-}
+int sequences_in(const Sequence& sequence) { return 1 + static_cast<int>(sequence.forks.size()); }
 
 size_t newest_block(const Sequence& sequence) {
   return (sequence.planned_length() - 1) / kBlockTokens;
@@ -50,13 +48,13 @@ Scheduler::Scheduler(const Limits& limits)
 
 void Scheduler::add(std::span<Sequence> samples, std::span<const TokenId> prompt) {
   samples.front().next_scored = samples.front().sampling.first_scored();
-  // As many as can run at once follow one leader.
+  // One sample computes the prompt, and as many others as can run beside it fork from that one.
   for (size_t i = 0; i < samples.size(); ++i) {
     if (i % limits_.max_sequences == 0) {
       start(samples[i], prompt);
       waiting_.push_back(&samples[i]);
     } else {
-      waiting_.back()->followers.push_back(&samples[i]);
+      waiting_.back()->forks.push_back(&samples[i]);
     }
   }
 }
@@ -84,7 +82,7 @@ ScheduledStep Scheduler::schedule() {
   tiles_.end_step(step.plan);
   step.plan.block_extent = pool_.extent();
   step.plan.is_mostly_prefill =
-      2 * (step.owners.size() + step.hosted_owners.size()) < step.plan.tokens.size();
+      2 * (step.owners.size() + step.processor_owners.size()) < step.plan.tokens.size();
   ++counters_.steps;
   counters_.encoded_tiles += std::ssize(step.plan.tiles);
   counters_.computed_tokens += std::ssize(step.plan.tokens);
@@ -180,7 +178,8 @@ bool Scheduler::admit(Sequence& sequence) {
 }
 
 std::vector<BlockId> Scheduler::find_cached(Sequence& sequence) const {
-  // The cache has no hidden states, and the last token's is always needed.
+  // The cache holds KV but no hidden states. So the last token, and any token that is to be scored,
+  // must be computed again.
   const size_t reusable = sequence.next_scored.value_or(sequence.length() - 1) / kBlockTokens;
   std::vector<BlockId> blocks;
   while (limits_.prefix_caching && blocks.size() < reusable) {
@@ -191,7 +190,8 @@ std::vector<BlockId> Scheduler::find_cached(Sequence& sequence) const {
   return blocks;
 }
 
-// Of all that the KV depends on, up to the end of a full block.
+// The hash of all that a full block's KV depends on: the tokens and images up to its end, the
+// adapter and the cache salt.
 Hash128 Scheduler::block_hash(Sequence& sequence, size_t block) const {
   std::vector<Hash128>& hashes = sequence.block_hashes;
   while (hashes.size() <= block) {
@@ -207,7 +207,8 @@ Hash128 Scheduler::block_hash(Sequence& sequence, size_t block) const {
   return hashes[block];
 }
 
-// A block is found by its tokens, so it waits until the host has seen them all.
+// The prefix cache finds a block by its tokens, so a block is published only once the host has seen
+// them all.
 void Scheduler::publish_blocks(Sequence& sequence) {
   if (!limits_.prefix_caching) return;
   const int full_blocks = std::min(sequence.computed, sequence.length()) / kBlockTokens;
@@ -223,7 +224,8 @@ size_t Scheduler::advance(size_t place, ScheduledStep& step) {
   step.chunk_owners.push_back(&sequence);
   plan_tiles(sequence, chunk, step);
 
-  // Later sequences of this very step may use these: each layer writes all KV before it reads any.
+  // Later sequences in this same step may already use these blocks, because each layer writes all
+  // of its KV before it reads any.
   publish_blocks(sequence);
 
   plan_scores(sequence, chunk, step);
@@ -231,13 +233,13 @@ size_t Scheduler::advance(size_t place, ScheduledStep& step) {
     ++counters_.prefill_chunks;
     return place + 1;
   }
-  const std::vector<Sequence*> followers = std::exchange(sequence.followers, {});
-  for (Sequence* follower : followers) fork(sequence, *follower);
-  running_.insert(running_.begin() + place + 1, followers.begin(), followers.end());
-  for (Sequence* drawing : std::span(running_).subspan(place, 1 + followers.size())) {
+  const std::vector<Sequence*> forks = std::exchange(sequence.forks, {});
+  for (Sequence* child : forks) fork(sequence, *child);
+  running_.insert(running_.begin() + place + 1, forks.begin(), forks.end());
+  for (Sequence* drawing : std::span(running_).subspan(place, 1 + forks.size())) {
     plan_draws(*drawing, chunk.first_row + sequence.computed - chunk.position - 1, step);
   }
-  return place + 1 + followers.size();
+  return place + 1 + forks.size();
 }
 
 // Drafts take only the rows and blocks that no running sequence needs.
@@ -280,8 +282,8 @@ void Scheduler::plan_draws(Sequence& sequence, int row, ScheduledStep& step) {
     SampleRow sample = sampling.plan_draw(row++, step.plan, sequence.awaited > 0);
     sample.slot = sequence.slot;
     sample.adapter = sequence.adapter;
-    (sequence.has_processor ? step.plan.hosted_samples : step.plan.samples).push_back(sample);
-    (sequence.has_processor ? step.hosted_owners : step.owners).push_back(&sequence);
+    (sequence.has_processor ? step.plan.processor_samples : step.plan.samples).push_back(sample);
+    (sequence.has_processor ? step.processor_owners : step.owners).push_back(&sequence);
   };
   add(sequence.sampling);
   if (limits_.runs_ahead) ++sequence.awaited;
@@ -293,7 +295,7 @@ void Scheduler::plan_draws(Sequence& sequence, int row, ScheduledStep& step) {
   }
 }
 
-// Only a running sequence has one, so all are below max_sequences.
+// Only a running sequence has a slot, so every slot is below max_sequences.
 int32_t Scheduler::take_slot() {
   if (free_slots_.empty()) return slot_extent_++;
   const int32_t slot = free_slots_.back();
@@ -336,14 +338,14 @@ void Scheduler::plan_scores(Sequence& sequence, const Chunk& chunk, ScheduledSte
   if (position == last) sequence.next_scored.reset();
 }
 
-void Scheduler::fork(const Sequence& leader, Sequence& follower) {
-  start(follower, leader.tokens);
-  follower.computed = leader.computed;
-  follower.cached_tokens = leader.cached_tokens;
-  follower.block_hashes = leader.block_hashes;
-  follower.published_blocks = leader.published_blocks;
-  follower.blocks = leader.blocks;
-  for (const BlockId id : follower.blocks) pool_.retain(id);
+void Scheduler::fork(const Sequence& parent, Sequence& child) {
+  start(child, parent.tokens);
+  child.computed = parent.computed;
+  child.cached_tokens = parent.cached_tokens;
+  child.block_hashes = parent.block_hashes;
+  child.published_blocks = parent.published_blocks;
+  child.blocks = parent.blocks;
+  for (const BlockId id : child.blocks) pool_.retain(id);
 }
 
 void Scheduler::finish(Sequence& sequence) {

@@ -34,9 +34,10 @@ struct Sequence {
   int published_blocks = 0;     ///< These first ones have been offered to the prefix cache.
   std::vector<TokenId> drafts;  ///< Guesses of its next tokens, which its next step checks.
   /// Samples that fork from this one at the end of the prompt, and have no tokens until then.
-  std::vector<Sequence*> followers;
-  /// These two are for running ahead: its tokens that are planned but not yet appended, and where
-  /// the platform keeps the newest.
+  std::vector<Sequence*> forks;
+  /// On a platform that runs ahead, a step is planned before the host has seen the last token.
+  /// These are how many of its tokens are still on their way, and the slot on the device that holds
+  /// the newest.
   int awaited = 0;
   int32_t slot = kNoSlot;
 
@@ -45,7 +46,7 @@ struct Sequence {
   /// The token that it awaits is its last, so it needs no further step.
   bool is_ending() const { return awaited > 0 && planned_length() >= max_length; }
 
-  /// How many drafts it has a use for. Only one that is decoding has any.
+  /// How many drafts it could use. That is none unless it is decoding.
   int draft_room() const {
     const bool is_decoding = length() > prompt_length && computed == length() - 1;
     return is_decoding && !has_processor ? max_length - length() - 1 : 0;
@@ -64,11 +65,11 @@ struct ImageTileOwner {
 
 struct ScheduledStep {
   StepPlan plan;
-  std::vector<Sequence*> owners;  ///< Of each of the plan's samples.
-  std::vector<Sequence*> hosted_owners;
+  std::vector<Sequence*> owners;            ///< Of each of the plan's samples.
+  std::vector<Sequence*> processor_owners;  ///< Of each of its processor_samples.
   std::vector<Sequence*> chunk_owners;
-  std::vector<ImageTileOwner>
-      tile_owners;  ///< Of each of the plan's tiles, which lack their pixels.
+  /// Of each of the plan's tiles. The caller fills in their pixels.
+  std::vector<ImageTileOwner> tile_owners;
 };
 
 /// Continuous batching, first come first served. Each step gives the running sequences their next
@@ -83,7 +84,7 @@ class Scheduler {
     int spare_blocks = 0;  ///< See BlockPool.
     bool prefix_caching = true;
     int tile_tokens = 0;
-    bool runs_ahead = false;  ///< Gives draws their token slots. No sequence may then have drafts.
+    bool runs_ahead = false;  ///< Keeps new tokens in slots on the device. It excludes drafts.
   };
 
   struct Counters {
@@ -103,17 +104,18 @@ class Scheduler {
   void add(std::span<Sequence> samples, std::span<const TokenId> prompt);
   bool has_work() const { return !running_.empty() || !waiting_.empty(); }
 
-  /// Plans the next step, which must then be run. Each sequence that drew a token in an earlier
-  /// step must have had it appended or be finished; after can_plan_ahead(), the last step's need
-  /// not.
+  /// Plans the next step, which must then be run. Before this, the caller must append each token
+  /// that earlier steps have drawn, or finish its sequence. If can_plan_ahead() is true, the tokens
+  /// of the last step may still be missing.
   ScheduledStep schedule();
   /// Whether the next step can be planned without the last one's tokens: it has work, none of its
   /// rows needs its token on the host, and it preempts nobody.
   bool can_plan_ahead();
   /// Call this once a token is appended to a sequence that goes on.
   void note_token(Sequence& sequence);
-  /// A sequence with drafts has a sample for each, after its first. Call this once a token is
-  /// appended: it says whether that was the next draft, so that the next sample holds too.
+  /// A step samples once for a sequence's last token, and once more for each of its drafts. Call
+  /// this after appending a token. It returns whether the token equals the next draft, in which
+  /// case the next sample is valid too.
   bool check_draft(Sequence& sequence);
   /// Tries to give a running sequence blocks for that many tokens, but never at the price of a
   /// preemption. Returns how many it has room for.
@@ -150,7 +152,7 @@ class Scheduler {
   void plan_draws(Sequence& sequence, int row, ScheduledStep& step);
   int32_t take_slot();
   void plan_scores(Sequence& sequence, const Chunk& chunk, ScheduledStep& step);
-  void fork(const Sequence& leader, Sequence& follower);
+  void fork(const Sequence& parent, Sequence& child);
   void release_blocks(Sequence& sequence);
 
   Limits limits_;
@@ -158,7 +160,7 @@ class Scheduler {
   ImageTilePool tiles_;
   std::vector<Sequence*> running_;  // Oldest first.
   std::deque<Sequence*> waiting_;
-  int running_sequences_ = 0;  // The running sequences and their followers.
+  int running_sequences_ = 0;  // Counts the forks that have not begun yet too.
   int32_t slot_extent_ = 0;
   std::vector<int32_t> free_slots_;
   Counters counters_;

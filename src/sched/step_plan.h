@@ -31,11 +31,11 @@ struct StepPlan {
   std::vector<TokenId> tokens;
   std::vector<Chunk> chunks;
   std::vector<BlockId> block_table;
-  /// For a draft, the row of the plan before that has its state. Otherwise none, or for each token
-  /// its row among the encoded tiles.
+  /// In a draft pass, each token's row in the previous plan, which has its hidden state. In a step
+  /// with images, each token's row among the encoded tiles. Otherwise it is empty.
   std::vector<int32_t> source_rows;
   std::vector<SampleRow> samples;
-  std::vector<SampleRow> hosted_samples;  ///< Those with a logits processor.
+  std::vector<SampleRow> processor_samples;  ///< Those with a logits processor.
   std::vector<LogitAdjustment> adjustments;
   std::vector<TokenId> listed_tokens;
 

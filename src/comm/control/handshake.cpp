@@ -25,7 +25,7 @@ Handshake::Handshake(Role role, Fd socket, Hello self, std::string card, const J
 
 Handshake::State Handshake::advance() {
   try {
-    while (std::optional<Control> message = link_.receive(kMaxGreetingBytes)) {
+    while (std::optional<Message> message = link_.receive(kMaxGreetingBytes)) {
       if (const State state = hear(std::move(*message)); state != State::kUnderWay) return state;
     }
     return link_.closed_by_peer() ? State::kBroken : State::kUnderWay;
@@ -35,7 +35,7 @@ Handshake::State Handshake::advance() {
   }
 }
 
-Handshake::State Handshake::hear(Control message) {
+Handshake::State Handshake::hear(Message message) {
   if (!their_challenge_) {
     auto* challenge = std::get_if<Challenge>(&message);
     if (challenge == nullptr) return State::kBroken;

@@ -36,7 +36,7 @@ class Handshake {
   Link take_link() { return std::move(link_); }
 
  private:
-  State hear(Control message);
+  State hear(Message message);
   bool trusts(const Hello& hello) const;
   void introduce_self();
   std::string statement_of(Role speaker, int rank) const;

@@ -10,7 +10,7 @@ void wire_fields(auto& archive, Parcel& m) {
   archive(m.serial, m.refusal, m.content, m.has_attachment);
 }
 
-void Link::send(Control message) {
+void Link::send(Message message) {
   Fd attachment;
   if (auto* parcel = std::get_if<Parcel>(&message)) {
     attachment = std::move(parcel->attachment);
@@ -31,9 +31,9 @@ void Link::flush() {
   }
 }
 
-std::optional<Control> Link::receive(size_t max_bytes) {
+std::optional<Message> Link::receive(size_t max_bytes) {
   while (true) {
-    if (std::optional<Control> message = parse_frame(max_bytes)) return message;
+    if (std::optional<Message> message = parse_frame(max_bytes)) return message;
     net::Received received = net::receive_some(socket_, input_);
     closed_by_peer_ = closed_by_peer_ || received.closed;
     if (received.count == 0) return std::nullopt;
@@ -41,7 +41,7 @@ std::optional<Control> Link::receive(size_t max_bytes) {
   }
 }
 
-std::optional<Control> Link::parse_frame(size_t max_bytes) {
+std::optional<Message> Link::parse_frame(size_t max_bytes) {
   constexpr size_t kPrefix = sizeof(uint64_t);
   const std::string_view bytes = input_;
   if (bytes.size() < kPrefix) return std::nullopt;
@@ -49,7 +49,7 @@ std::optional<Control> Link::parse_frame(size_t max_bytes) {
   if (length > max_bytes) fail("a control message claims to be {} bytes long", length);
   if (bytes.size() < kPrefix + length) return std::nullopt;
 
-  auto message = wire::decode<Control>(bytes.substr(kPrefix, length));
+  auto message = wire::decode<Message>(bytes.substr(kPrefix, length));
   input_.erase(0, kPrefix + length);
   auto* parcel = std::get_if<Parcel>(&message);
   // The kernel drops an attachment if this process has run out of descriptors.

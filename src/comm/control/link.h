@@ -62,7 +62,7 @@ struct Closed {
   uint64_t progress = 0;
 };
 
-using Control = std::variant<Challenge, Hello, Heartbeat, Failure, Goodbye, Parcel, Closed>;
+using Message = std::variant<Challenge, Hello, Heartbeat, Failure, Goodbye, Parcel, Closed>;
 
 /// A control connection between two ranks. It never blocks.
 class Link {
@@ -77,10 +77,10 @@ class Link {
   bool closed_by_peer() const { return closed_by_peer_; }
 
   /// Queues what the socket doesn't take at once.
-  void send(Control message);
+  void send(Message message);
   void flush();
   /// The next message, if all of it has arrived. Throws Error if it is malformed or too long.
-  std::optional<Control> receive(size_t max_bytes = kMaxMessageBytes);
+  std::optional<Message> receive(size_t max_bytes = kMaxMessageBytes);
 
  private:
   struct Frame {
@@ -88,7 +88,7 @@ class Link {
     Fd attachment;
   };
 
-  std::optional<Control> parse_frame(size_t max_bytes);
+  std::optional<Message> parse_frame(size_t max_bytes);
 
   Fd socket_;
   std::deque<Frame> output_;

@@ -282,7 +282,7 @@ Watcher::Verdict Watcher::hear(int rank, bool process_ended) {
   Peer& peer = peers_[rank];
   peer.link.flush();
   while (peer.state == Peer::State::kConnected) {
-    std::optional<Control> message = peer.link.receive();
+    std::optional<Message> message = peer.link.receive();
     if (!message) break;
     peer.last_heard = Clock::now();
     if (auto* failure = std::get_if<Failure>(&*message)) {
@@ -301,7 +301,7 @@ Watcher::Verdict Watcher::hear(int rank, bool process_ended) {
   return Finding{fmt::format("{} {}", peer.name, fate.value_or("died or lost its connection"))};
 }
 
-void Watcher::handle(int rank, Control message) {
+void Watcher::handle(int rank, Message message) {
   if (auto* heartbeat = std::get_if<Heartbeat>(&message)) {
     const auto& stall = heartbeat->stall;
     const bool valid = stall && stall->awaited >= 0 && stall->awaited < size();
@@ -412,7 +412,7 @@ std::string Watcher::explain_timeout(const Channel& channel, Clock::time_point n
   return blame(ranks, rank(), timeout());
 }
 
-void Watcher::send(int rank, Control message) {
+void Watcher::send(int rank, Message message) {
   Peer& peer = peers_[rank];
   if (peer.state != Peer::State::kConnected) return;
   peer.link.send(std::move(message));

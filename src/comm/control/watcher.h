@@ -94,7 +94,7 @@ class Watcher {
   // The caller of these holds the lock.
   std::vector<pollfd> descriptors() const;
   Verdict hear(int rank, bool process_ended);
-  void handle(int rank, Control message);
+  void handle(int rank, Message message);
   void handle_parcel(int rank, Parcel parcel);
   void handle_goodbye(int rank);
   /// A setup that was shared with that rank, if it is under way, and then what it has made.
@@ -104,7 +104,7 @@ class Watcher {
   /// Whether `span` has passed since `start`. If not, the thread will look again when it has.
   bool has_passed(Clock::time_point start, Clock::duration span, Clock::time_point now);
   std::string explain_timeout(const Channel& channel, Clock::time_point now) const;
-  void send(int rank, Control message);
+  void send(int rank, Message message);
   void stop_channels(const std::string& reason);
 
   Hello self_;

@@ -43,7 +43,8 @@ void receive_all(comm::MessageQueue& from, Mailbox<T>& to) {
   while (const std::optional<std::string> bytes = from.read()) to.push(wire::decode<T>(*bytes));
 }
 
-// Threads relay for the other replicas, so that none of them waits for a step of this one.
+// Separate threads pass on the other replicas' commands and reports, so that none of them waits for
+// a step of this replica.
 void lead_for_driver(comm::World& world, worker::Rank& rank, int tp_size, DriverPort& port) {
   std::deque<Link> links;
   for (int replica = 1; replica < std::ssize(port.commands); ++replica)
@@ -92,7 +93,8 @@ void run_rank(comm::World& world, const EngineOptions& options, DriverPort* port
   const DefaultFloatMode float_mode;
   const auto load_tokenizer = [&] { return text::Tokenizer::load(options.model); };
   Mailbox<Command> relayed;
-  // It outlives the guards, so that the peers hear the cause before they see its groups closed.
+  // The rank outlives the calls of guard(), so that its peers hear the cause of a failure before
+  // they see its groups close.
   std::optional<worker::Rank> rank;
   std::exception_ptr refusal;
   guard(world, [&] {

@@ -34,8 +34,8 @@ int main(int argc, char** argv) {
     std::cerr << "lockstep-worker is started by the Lockstep engine; run lockstep instead\n";
     return 2;
   }
-  // A worker that is stopped could not follow its parent. The signal also comes when the thread
-  // that started us ends, so it must be a harmless one.
+  // A stopped worker could not notice its parent's death, so have the kernel wake it then. The
+  // signal also comes when the thread that started us ends, so it must be a harmless one.
   ::prctl(PR_SET_PDEATHSIG, SIGCONT);
   std::thread(exit_with_parent, std::atoi(argv[2] + kParentFlag.size())).detach();
   const std::string assignment(std::istreambuf_iterator<char>(std::cin), {});

@@ -12,8 +12,8 @@
 
 namespace lockstep::engine {
 
-/// Keeps the books of one driver's requests, and orders them against its control calls. Every
-/// request that it takes gets a last output. Any thread may call any method.
+/// Tracks one driver's requests, and decides which of them run before a control call and which
+/// after it. Every request that it takes gets a last output. Any thread may call any method.
 class Dispatcher {
  public:
   Dispatcher(DriverPort& port, ReplicaRouter::Room room);
@@ -28,16 +28,18 @@ class Dispatcher {
   void check_health() const;
   void check_serving() const;
 
-  /// Waits for the right to make control calls, holds new requests back, and deals with the earlier
-  /// ones as the options say: with all, or with those that name an adapter.
+  /// Waits for the sole right to make control calls, and holds new requests back. It then finishes,
+  /// aborts or keeps the earlier requests, as the options say. If `adapter` is given, only the
+  /// requests that use it are finished or aborted.
   void begin_turn(const ControlOptions& options, const std::string& adapter = "");
   /// Within a turn. Throws the call's refusal.
   worker::Outcome call(const worker::LocalCall& call);
   void end_turn();
 
-  /// The delivery thread's life. At the end of the reports it fails the requests that remain.
+  /// The delivery thread's loop, which passes the replicas' outputs to the callbacks. When the
+  /// reports end, it fails the requests that remain.
   void deliver_reports(const std::function<std::optional<std::string>()>& explain_failure);
-  /// Takes no more calls, and sends off what waits, for the replicas to abort.
+  /// Refuses further calls, and sends the waiting requests to the replicas, which abort them.
   void close();
   /// Throws InvalidArgument in an output callback.
   void check_not_delivering() const;

@@ -21,7 +21,7 @@ Driver::Driver(const EngineOptions& options, worker::TokenizerSource tokenizer)
     delivery_thread_ = std::jthread(
         [this] { dispatcher_->deliver_reports([this] { return job_->explain_failure(); }); });
   } catch (...) {
-    close_commands();  // Or the rank would wait for them, and we for it.
+    close_commands();  // Otherwise the rank waits for commands while we wait for its end.
     throw;
   }
 }

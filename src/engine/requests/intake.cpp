@@ -200,8 +200,8 @@ void Intake::refuse_length(std::string_view tokens) const {
 void Intake::check_length(int64_t prompt_length, int64_t max_tokens) const {
   if (prompt_length == 0) fail<InvalidArgument>("the prompt is empty");
   if (prompt_length > plan_.max_model_len) refuse_length(std::to_string(prompt_length));
-  // Stopping at the cache's size instead would let the free memory decide an output. The last token
-  // needs no room, since nothing is computed from it.
+  // If a sample simply stopped once the KV cache was full, its output would depend on the free
+  // memory. The last token needs no room, since nothing is computed from it.
   const int64_t longest = std::min<int64_t>(prompt_length + max_tokens, plan_.max_model_len);
   if (std::max(prompt_length, longest - 1) > plan_.kv_cache_tokens) {
     fail<InvalidArgument>(

@@ -28,8 +28,9 @@ class ServedModel {
   const std::vector<std::string>& files() const { return files_; }
   void check_files_unchanged() const;
 
-  /// Names the first thing with which the folder's weights would give other results here than in an
-  /// engine that starts from it. What the folder leaves out is taken to be the same.
+  /// An update takes only the weights from a folder. This throws if the folder's other files differ
+  /// from ours in a way that changes results, and names the first difference. A file that the
+  /// folder lacks counts as equal.
   void check_fits(const weights::ModelFolder& next) const;
 
   /// These compare the tokenizer's files in another folder with the model's.

@@ -20,15 +20,16 @@ std::exception_ptr failure_of(const RequestOutput& output) {
 
 }  // namespace
 
-Generation::Generation(Services& services, ExchangePtr exchange, Order order, Task on_finished)
+Generation::Generation(Services& services, ExchangePtr exchange, ParsedRequest request,
+                       Task on_finished)
     : services_(services),
       exchange_(std::move(exchange)),
-      order_(std::move(order)),
+      request_(std::move(request)),
       on_finished_(std::move(on_finished)),
-      writer_(std::make_shared<ReplyWriter>(services.printers, exchange_, std::move(order_.format),
-                                            order_.job.stream)),
-      memory_(exchange_->take(order_.job.bytes())),
-      progress_(order_.job.queries().size()) {}
+      writer_(std::make_shared<ReplyWriter>(services.printers, exchange_,
+                                            std::move(request_.format), request_.job.stream)),
+      memory_(exchange_->take(request_.job.bytes())),
+      progress_(request_.job.queries().size()) {}
 
 void Generation::start() {
   exchange_->on_end([weak = weak_from_this()] {
@@ -43,7 +44,7 @@ void Generation::start() {
 
 void Generation::reserve_and_submit() {
   stage_ = Stage::kSubmitting;
-  exchange_->reserve(order_.bytes_to_run + order_.bytes_to_submit,
+  exchange_->reserve(request_.bytes_to_run + request_.bytes_to_submit,
                      [self = shared_from_this()](const LeasePtr& memory, const auto& error) {
                        error ? self->on_submitted(error) : self->submit(memory);
                      });
@@ -63,7 +64,7 @@ void Generation::submit(const LeasePtr& memory) {
 
 // Always as a stream, for the time to the first token.
 void Generation::submit_on_worker() {
-  for (protocol::Query& query : order_.job.queries()) {
+  for (protocol::Query& query : request_.job.queries()) {
     query.request.stream = true;
     const auto pass_on = [&loop = services_.loop, weak = weak_from_this(),
                           index = ids_.size()](RequestOutput output) {
@@ -78,11 +79,11 @@ void Generation::submit_on_worker() {
 void Generation::on_submitted(const std::exception_ptr& error) {
   if (error) fail(error);
   stage_ = Stage::kRunning;
-  memory_->grow(order_.bytes_to_run);
+  memory_->grow(request_.bytes_to_run);
   for (size_t i = 0; i < ids_.size(); ++i) {
     if (progress_[i].is_aborted) services_.engine.abort(ids_[i]);
   }
-  writer_->start(order_.job.samples());
+  writer_->start(request_.job.samples());
   finish_if_ended();
 }
 
@@ -106,7 +107,7 @@ void Generation::tick() {
 int Generation::abort(const std::optional<std::string>& id) {
   int aborted = 0;
   for (size_t i = 0; i < progress_.size(); ++i) {
-    if (progress_[i].has_ended || (id && !order_.job.queries()[i].is_named(*id))) continue;
+    if (progress_[i].has_ended || (id && !request_.job.queries()[i].is_named(*id))) continue;
     ++aborted;
     const bool is_new = !std::exchange(progress_[i].is_aborted, true);
     if (is_new && stage_ == Stage::kRunning && i < ids_.size()) services_.engine.abort(ids_[i]);
@@ -176,7 +177,7 @@ void Generation::finish_if_ended() {
 
 void Generation::note_usage() {
   exchange_->log_note = fmt::format(
-      " samples={} prompt_tokens={} completion_tokens={} weight_version={}", order_.job.samples(),
+      " samples={} prompt_tokens={} completion_tokens={} weight_version={}", request_.job.samples(),
       usage_.prompt_tokens, usage_.completion_tokens, usage_.weight_version);
 }
 

@@ -12,7 +12,7 @@
 
 namespace lockstep::server {
 
-struct Order {
+struct ParsedRequest {
   protocol::Job job;
   std::shared_ptr<protocol::ReplyFormat> format;
   int64_t bytes_to_run = 0;  ///< See footprint.h for these two.
@@ -23,7 +23,7 @@ struct Order {
 class Generation : public std::enable_shared_from_this<Generation> {
  public:
   /// `on_finished` is called once the engine has nothing left of it.
-  Generation(Services& services, ExchangePtr exchange, Order order, Task on_finished);
+  Generation(Services& services, ExchangePtr exchange, ParsedRequest request, Task on_finished);
 
   void start();
   /// Looks whether a pause has ended.
@@ -59,7 +59,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
   Services& services_;
   const ExchangePtr exchange_;
-  Order order_;
+  ParsedRequest request_;
   Task on_finished_;
   const std::shared_ptr<ReplyWriter> writer_;
   const LeasePtr memory_;  // Of the job, and of what the engine keeps.

@@ -8,26 +8,26 @@
 
 namespace lockstep::server {
 
-void GenerationQueue::add(const ExchangePtr& exchange, std::function<Order()> parse) {
-  const auto order = std::make_shared<Order>();
-  const auto parse_and_measure = [order, &engine = services_.engine, make = std::move(parse)] {
-    *order = make();
-    for (const protocol::Query& query : order->job.queries()) {
-      order->bytes_to_run += footprint::to_run(query.request, engine.plan().max_model_len);
-      order->bytes_to_submit =
-          std::max(order->bytes_to_submit, footprint::to_submit(query.request, engine));
+void GenerationQueue::add(const ExchangePtr& exchange, std::function<ParsedRequest()> parse) {
+  const auto request = std::make_shared<ParsedRequest>();
+  const auto parse_and_measure = [request, &engine = services_.engine, make = std::move(parse)] {
+    *request = make();
+    for (const protocol::Query& query : request->job.queries()) {
+      request->bytes_to_run += footprint::to_run(query.request, engine.plan().max_model_len);
+      request->bytes_to_submit =
+          std::max(request->bytes_to_submit, footprint::to_submit(query.request, engine));
     }
   };
   run_within_budget(services_.workers, exchange, parse_and_measure,
-                    [this, order, exchange](const std::exception_ptr& error) {
+                    [this, request, exchange](const std::exception_ptr& error) {
                       if (error) return exchange->reply(error_reply(error));
-                      if (!exchange->is_over()) admit(exchange, std::move(*order));
+                      if (!exchange->is_over()) admit(exchange, std::move(*request));
                     });
 }
 
-void GenerationQueue::admit(const ExchangePtr& exchange, Order order) {
+void GenerationQueue::admit(const ExchangePtr& exchange, ParsedRequest request) {
   int64_t& queued = services_.metrics.queued_samples;
-  const int64_t samples = order.job.samples();
+  const int64_t samples = request.job.samples();
   const int limit = services_.options.limits.max_queued_requests;
   if (queued + samples > limit) {
     const HttpError full(Status::kTooManyRequests,
@@ -43,7 +43,7 @@ void GenerationQueue::admit(const ExchangePtr& exchange, Order order) {
     generations_.erase(key);
   };
   const auto generation =
-      std::make_shared<Generation>(services_, exchange, std::move(order), leave);
+      std::make_shared<Generation>(services_, exchange, std::move(request), leave);
   generations_[key] = generation;
   generation->start();
 }

@@ -15,8 +15,8 @@ class GenerationQueue {
  public:
   explicit GenerationQueue(Services& services) : services_(services) {}
 
-  /// Runs `parse` on a worker, and then the order that it returns, if the queue has room.
-  void add(const ExchangePtr& exchange, std::function<Order()> parse);
+  /// Runs `parse` on a worker, and then the request that it returns, if the queue has room.
+  void add(const ExchangePtr& exchange, std::function<ParsedRequest()> parse);
   /// Aborts the prompts with this id, or all, and returns how many that were.
   int abort(const std::optional<std::string>& id);
   /// Replies to all with this error, without waiting for the engine.
@@ -26,7 +26,7 @@ class GenerationQueue {
   bool is_empty() const { return generations_.empty(); }
 
  private:
-  void admit(const ExchangePtr& exchange, Order order);
+  void admit(const ExchangePtr& exchange, ParsedRequest request);
 
   Services& services_;
   std::map<uint64_t, std::shared_ptr<Generation>> generations_;  // In the order of their arrival.

@@ -55,8 +55,8 @@ Account* MemoryBudget::next_to_grant() {
   return nullptr;
 }
 
-// What the others hold comes back in time, but not what the waiting accounts hold themselves. If
-// that alone leaves the first queue no room, the last to come gives way.
+// Running requests give their memory back in time, but waiting ones keep what they have. If those
+// alone leave no room for the first queue, that is a deadlock, so refuse the one that came last.
 Account* MemoryBudget::deadlock_victim() {
   const auto has_waiters = [](const Queue& queue) { return !queue.accounts.empty(); };
   const auto first = std::ranges::find_if(queues_, has_waiters);
@@ -73,8 +73,9 @@ Account* MemoryBudget::deadlock_victim() {
   return std::find_if(queues_.rbegin(), queues_.rend(), has_waiters)->accounts.back();
 }
 
-// The largest, so that few have to go, and never a health check or a control call. One that is
-// slow to go is still the largest at the next tick, and so costs no further victim.
+// Evict the largest account, so that few have to go, and never a health check or a control call. If
+// it is slow to free its memory, it is still the largest at the next tick, so no second one is
+// evicted.
 void MemoryBudget::evict_largest() {
   std::vector<std::pair<int64_t, std::shared_ptr<Account>>> by_size;
   by_size.reserve(accounts_.size());

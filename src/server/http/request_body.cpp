@@ -104,8 +104,8 @@ void run_with(const LeasePtr& memory, Executor& executor, const ExchangePtr& exc
   executor.run(attempt, [=](const std::exception_ptr& error) {
     if (*needed == 0) return done(error);
     if (memory) memory->resize(0);
-    // The work knew only what it needed so far. Doubling keeps the attempts few, but to ask for
-    // all that there is would be to wait for an empty server.
+    // The work only knows how much it needed up to the point where it stopped. Doubling that keeps
+    // the attempts few. It must not ask for the whole budget, which is free only on an idle server.
     const int64_t spare = (exchange->reservable_bytes() - *needed) / 2;
     const int64_t bytes = *needed + std::clamp<int64_t>(spare, 0, *needed);
     exchange->reserve(bytes, std::bind_front(retry, bytes));

@@ -9,8 +9,8 @@
 namespace lockstep::server {
 namespace {
 
-using ParseOrder = Order (*)(const Json& body, const protocol::Catalog& catalog,
-                             const Services& services);
+using Parse = ParsedRequest (*)(const Json& body, const protocol::Catalog& catalog,
+                                const Services& services);
 
 protocol::Catalog server_catalog(const Services& services) {
   protocol::Catalog catalog = protocol::catalog_of(services.engine);
@@ -21,13 +21,14 @@ protocol::Catalog server_catalog(const Services& services) {
 }
 
 template <auto kParse>
-Order openai_order(const Json& body, const protocol::Catalog& catalog, const Services& services) {
+ParsedRequest parse_openai(const Json& body, const protocol::Catalog& catalog,
+                           const Services& services) {
   auto [job, style] = kParse(body, catalog);
   return {std::move(job), protocol::openai_format(std::move(style), services.token_names)};
 }
 
-Order sglang_order(const Json& body, const protocol::Catalog& catalog,
-                   const Services& /*services*/) {
+ParsedRequest parse_sglang(const Json& body, const protocol::Catalog& catalog,
+                           const Services& /*services*/) {
   auto [job, items, is_batch] = protocol::parse_generate(body, catalog);
   return {std::move(job), protocol::sglang_format(std::move(items), is_batch)};
 }
@@ -75,7 +76,7 @@ Json detokenize(Fields& fields, const Exchange& exchange, const Services& servic
 }  // namespace
 
 void add_generation_routes(RouteTable& routes, Services& services, GenerationQueue& queue) {
-  const auto add = [&](const char* path, ParseOrder parse) {
+  const auto add = [&](const char* path, Parse parse) {
     const auto on_body = [&services, &queue, parse](const ExchangePtr& exchange,
                                                     const BodyPtr& body) {
       queue.add(exchange, [&services, parse, exchange, body] {
@@ -86,9 +87,9 @@ void add_generation_routes(RouteTable& routes, Services& services, GenerationQue
     };
     routes.add_post(path, Access::kClient, on_body);
   };
-  add("/v1/completions", openai_order<protocol::parse_completion>);
-  add("/v1/chat/completions", openai_order<protocol::parse_chat_completion>);
-  add("/generate", sglang_order);
+  add("/v1/completions", parse_openai<protocol::parse_completion>);
+  add("/v1/chat/completions", parse_openai<protocol::parse_chat_completion>);
+  add("/generate", parse_sglang);
 
   routes.add_json("POST", "/tokenize", Access::kClient, services.workers,
                   [&](Fields& fields, const Exchange& exchange) {

@@ -8,8 +8,9 @@
 
 namespace lockstep::server {
 
-/// The engine fails a request that it takes while a pause begins. This turns such a request away
-/// before it is taken, so that it can be submitted again. Any thread may call it.
+/// If a request reaches the engine just as a pause begins, the engine fails it. This gate stops
+/// such a request before it is submitted, so that the server can submit it after the pause. Any
+/// thread may call it.
 class PauseGate {
  public:
   explicit PauseGate(Engine& engine) : engine_(engine) {}

@@ -26,9 +26,10 @@ class WeightUploads {
   /// A part without an id must wait until no update is open. Returns the update's id. If it throws,
   /// the update that it joined is over.
   int put(const UploadPart& part);
-  /// For a cause that the update's sender knows of.
+  /// Ends the update for a cause that its sender knows of.
   void abandon(const std::string& cause);
-  /// For one that it doesn't: its next part must then not pass for a whole update.
+  /// Ends it for a cause that the sender doesn't know of. The sender may still send its next part,
+  /// which must not be taken for a whole new update.
   void displace(const std::string& cause);
 
   bool is_open() const { return update_.has_value(); }

@@ -10,7 +10,7 @@
 namespace lockstep::worker {
 namespace {
 
-// A report wakes the driver's thread, so with no output to bring it goes only now and then.
+// Each report wakes the driver's thread, so one that has only counters is sent this rarely.
 constexpr int kStepsPerReport = 16;
 
 bool resets_cache(const Control& control) {
@@ -34,16 +34,16 @@ std::optional<std::string> try_processor(const LogitsProcessor& processor, const
 
 }  // namespace
 
-void Replica::serve(Mailbox<Command>& commands, ReplicaSync& replica_sync) {
+void Replica::serve(Mailbox<Command>& commands, ReplicaSync& sync) {
   while (true) {
     take_commands(commands);
     if (must_drain()) collect_until(0);
     report(kStepsPerReport);
     const ReplicaSync::Next next =
-        replica_sync.decide({can_step(), call_.has_value(), is_closed_ && !call_});
+        sync.decide({can_step(), call_.has_value(), is_closed_ && !call_});
     if (next != ReplicaSync::Next::kStep) collect_until(0);
     switch (next) {
-      case ReplicaSync::Next::kWait: wait(commands, replica_sync); break;
+      case ReplicaSync::Next::kWait: wait(commands, sync); break;
       case ReplicaSync::Next::kStep: step(); break;
       case ReplicaSync::Next::kCall:
         make_call(std::exchange(call_, {}).value_or(control::Shutdown()));
@@ -53,12 +53,14 @@ void Replica::serve(Mailbox<Command>& commands, ReplicaSync& replica_sync) {
   }
 }
 
-// The promise of no mixed weights comes down to this test.
+// This test keeps the promise of no mixed weights: no step runs while an update is open.
 bool Replica::can_step() const {
   return status_.can_serve() && !status_.is_updating && scheduler_.has_work();
 }
 
-// A replica that only serves the others' tokens leaves its step in flight, or they would all wait.
+// Whether to collect the step in flight before deciding on the next. An empty step, which only runs
+// this replica's experts for the others, stays in flight, since waiting for it would stall them
+// all.
 bool Replica::must_drain() {
   if (in_flight_.empty() || in_flight_.back().step.plan.tokens.empty()) return false;
   return call_ || !can_step() || !scheduler_.can_plan_ahead();
@@ -71,9 +73,9 @@ void Replica::take_commands(Mailbox<Command>& commands) {
   for (const auto& [id, request] : requests_) execute(Abort{id});
 }
 
-void Replica::wait(Mailbox<Command>& commands, ReplicaSync& replica_sync) {
+void Replica::wait(Mailbox<Command>& commands, ReplicaSync& sync) {
   report(0);
-  if (is_closed_) return replica_sync.wait_for_ring();
+  if (is_closed_) return sync.wait_for_wakeup();
   if (std::optional<Command> command = commands.pop()) dispatch(std::move(*command));
 }
 
@@ -132,8 +134,8 @@ const LoadedAdapter* Replica::find_adapter(const std::string& name) const {
   return found != status_.adapters.end() ? &found->second : nullptr;
 }
 
-// Another thread may have removed or replaced it while the request was on its way. A trainer's
-// tensors, which have no source, stand for whatever they replace.
+// Another thread may have removed or replaced the adapter while the request was on its way here. An
+// adapter that a trainer has updated in place has no source, and still counts as the same one.
 std::optional<std::string> Replica::why_adapter_is_lost(const Submit& submit) const {
   if (submit.lora.empty()) return std::nullopt;
   const LoadedAdapter* adapter = find_adapter(submit.lora);
@@ -158,12 +160,13 @@ void Replica::follow_adapters() {
   }
 }
 
-// With no work of its own, the step is empty and only serves the other replicas' tokens.
+// If this replica has no work, its step is empty, and only runs its experts on the other replicas'
+// tokens.
 void Replica::step() {
   sched::ScheduledStep step = can_step() ? scheduler_.schedule() : sched::ScheduledStep();
   cut_tiles(step);
   auto ticket = config_.submit_step(step.plan, [&](size_t first, const TensorView& logits) {
-    process_logits(std::span(step.hosted_owners).subspan(first, logits.shape[0]), logits);
+    process_logits(std::span(step.processor_owners).subspan(first, logits.shape[0]), logits);
   });
   in_flight_.push_back({std::move(step), std::move(ticket)});
   collect_until(config_.limits.runs_ahead ? 1 : 0);
@@ -190,7 +193,7 @@ void Replica::cut_tiles(sched::ScheduledStep& step) {
 void Replica::commit_all(const sched::ScheduledStep& step, const Samples& samples) {
   auto result = samples.results.begin();
   std::span<const TokenLogprob> logprobs = samples.logprobs;
-  const sched::Sequence* done = nullptr;  // Its other rows follow a draft that was wrong.
+  const sched::Sequence* done = nullptr;  // Skip its other rows, which assumed a wrong draft.
   const auto commit_rows = [&](std::span<const SampleRow> rows,
                                std::span<sched::Sequence* const> owners) {
     for (size_t i = 0; i < rows.size(); ++i, ++result) {
@@ -199,7 +202,7 @@ void Replica::commit_all(const sched::ScheduledStep& step, const Samples& sample
     }
   };
   commit_rows(step.plan.samples, step.owners);
-  commit_rows(step.plan.hosted_samples, step.hosted_owners);
+  commit_rows(step.plan.processor_samples, step.processor_owners);
 }
 
 void Replica::draft(const sched::ScheduledStep& step) {
@@ -212,7 +215,7 @@ void Replica::draft(const sched::ScheduledStep& step) {
     passes.take(config_.collect_step(config_.submit_step(passes.plan_next(), {})).results);
 }
 
-// Each run of rows with one processor is one call.
+// Consecutive rows that have the same processor go to it in one call.
 void Replica::process_logits(std::span<sched::Sequence* const> owners, const TensorView& logits) {
   const auto request_at = [&](size_t row) -> ActiveRequest& {
     return requests_.at(owners[row]->request);
@@ -230,7 +233,7 @@ void Replica::process_logits(std::span<sched::Sequence* const> owners, const Ten
   }
 }
 
-// Returns whether the sequence's next row holds, if it has one.
+// Returns whether the sequence's next row in this step, if it has one, is still valid.
 bool Replica::commit(sched::Sequence& sequence, const SampleRow& row, const SampleResult& result,
                      std::span<const TokenLogprob> logprobs) {
   ActiveRequest& request = requests_.at(sequence.request);

@@ -13,8 +13,9 @@
 
 namespace lockstep::worker {
 
-/// The loop of a replica's leader: take commands, schedule, run, commit, report. Where it runs
-/// ahead, it queues each step before it commits the last one's results.
+/// The loop of a replica's leader: take commands, schedule, run, commit, report. On a platform that
+/// runs ahead of the host, such as a GPU, it queues each step before it commits the results of the
+/// previous one.
 class Replica {
  public:
   struct Config {
@@ -36,9 +37,9 @@ class Replica {
 
   explicit Replica(Config config) : config_(std::move(config)), scheduler_(config_.limits) {}
 
-  /// Once the mailbox is closed it aborts and reports all requests, and returns when the
-  /// replica_sync lets it.
-  void serve(Mailbox<Command>& commands, ReplicaSync& replica_sync);
+  /// Once the mailbox is closed it aborts and reports all requests, and returns when `sync` says
+  /// that it may leave.
+  void serve(Mailbox<Command>& commands, ReplicaSync& sync);
 
  private:
   struct StepInFlight {
@@ -49,7 +50,7 @@ class Replica {
   bool can_step() const;
   bool must_drain();
   void take_commands(Mailbox<Command>& commands);
-  void wait(Mailbox<Command>& commands, ReplicaSync& replica_sync);
+  void wait(Mailbox<Command>& commands, ReplicaSync& sync);
   void dispatch(Command command);
   void execute(Submit&& submit);
   void execute(const Abort& abort);
@@ -74,13 +75,13 @@ class Replica {
   sched::Scheduler scheduler_;
   image::TileCutter tile_cutter_;
   Status status_;
-  std::optional<Control> call_;  // It waits for the other replicas to make theirs.
+  std::optional<Control> call_;  // Waits here until the other replicas make the same call.
   bool is_closed_ = false;
   std::map<RequestId, ActiveRequest> requests_;
   std::vector<RequestId> changed_;  // Since the last report.
   std::deque<StepInFlight> in_flight_;
-  std::vector<RequestId>
-      delivered_;  // Ended and reported, but the step in flight may refer to them.
+  // These have ended and been reported, but a step in flight may still refer to them.
+  std::vector<RequestId> delivered_;
   int64_t prompt_tokens_ = 0;
   int64_t generated_tokens_ = 0;
   int64_t ended_samples_ = 0;

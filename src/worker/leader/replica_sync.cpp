@@ -8,15 +8,15 @@
 namespace lockstep::worker {
 
 ReplicaSync::ReplicaSync(comm::World& world, const std::vector<int>& leaders,
-                         std::function<void()> on_ring)
-    : leaders_(std::in_place, world, leaders, "dp"), on_ring_(std::move(on_ring)) {
+                         std::function<void()> on_wakeup)
+    : leaders_(std::in_place, world, leaders, "dp"), on_wakeup_(std::move(on_wakeup)) {
   constexpr comm::QueueOptions kSmall{.slots = 16, .slot_bytes = 4096};
   const int first = leaders.front();
   const std::vector<int> others(leaders.begin() + 1, leaders.end());
-  down_.emplace(world, first, others, "bell", kSmall);
+  down_.emplace(world, first, others, "wakeup", kSmall);
   for (const int other : others) {
     if (world.rank() == first || world.rank() == other)
-      ups_.emplace_back(world, other, std::vector{first}, "bell", kSmall);
+      ups_.emplace_back(world, other, std::vector{first}, "wakeup", kSmall);
   }
   if (world.rank() != first) {
     listeners_.emplace_back(&ReplicaSync::listen, this, std::ref(*down_));
@@ -31,28 +31,28 @@ ReplicaSync::~ReplicaSync() {
   for (comm::MessageQueue& up : ups_) up.close();
 }
 
-ReplicaSync::Next ReplicaSync::decide(const Wish& wish) {
-  while (rings_.try_pop()) {
+ReplicaSync::Next ReplicaSync::decide(const Vote& vote) {
+  while (wakeups_.try_pop()) {
   }
-  if (idle_wish_ && rung_round_ < round_) {
-    if (wish == idle_wish_) return Next::kWait;
-    if (leaders_) ring(round_);
+  if (idle_vote_ && woken_round_ < round_) {
+    if (vote == idle_vote_) return Next::kWait;
+    if (leaders_) send_wakeup(round_);
   }
-  const Next next = vote(wish);
+  const Next next = hold_vote(vote);
   ++round_;
-  idle_wish_ = next == Next::kWait ? std::optional(wish) : std::nullopt;
+  idle_vote_ = next == Next::kWait ? std::optional(vote) : std::nullopt;
   return next;
 }
 
-ReplicaSync::Next ReplicaSync::vote(const Wish& wish) {
-  const std::vector<Wish> wishes = leaders_ ? all_gather_value(*leaders_, wish) : std::vector{wish};
-  const auto has_asked = [](const Wish& one) { return one.has_call || one.is_leaving; };
-  if (std::ranges::all_of(wishes, &Wish::is_leaving)) return Next::kLeave;
-  if (std::ranges::all_of(wishes, has_asked)) return Next::kCall;
-  return std::ranges::any_of(wishes, &Wish::has_work) ? Next::kStep : Next::kWait;
+ReplicaSync::Next ReplicaSync::hold_vote(const Vote& vote) {
+  const std::vector<Vote> votes = leaders_ ? all_gather_value(*leaders_, vote) : std::vector{vote};
+  const auto has_asked = [](const Vote& one) { return one.has_call || one.is_leaving; };
+  if (std::ranges::all_of(votes, &Vote::is_leaving)) return Next::kLeave;
+  if (std::ranges::all_of(votes, has_asked)) return Next::kCall;
+  return std::ranges::any_of(votes, &Vote::has_work) ? Next::kStep : Next::kWait;
 }
 
-void ReplicaSync::ring(int64_t round) {
+void ReplicaSync::send_wakeup(int64_t round) {
   (leaders_->rank() == 0 ? *down_ : ups_.front()).write(wire::encode(round));
 }
 
@@ -60,20 +60,20 @@ void ReplicaSync::listen(comm::MessageQueue& queue) {
   attempt([&] {
     while (const std::optional<std::string> message = queue.read()) {
       const auto round = wire::decode<int64_t>(*message);
-      hear(round);
-      if (leaders_->rank() == 0) ring(round);
+      note_wakeup(round);
+      if (leaders_->rank() == 0) send_wakeup(round);
     }
   });
   // The last vote is over, or the job has failed, which the next vote then reports.
-  hear(std::numeric_limits<int64_t>::max());
+  note_wakeup(std::numeric_limits<int64_t>::max());
 }
 
-void ReplicaSync::hear(int64_t round) {
-  int64_t known = rung_round_;
-  while (known < round && !rung_round_.compare_exchange_weak(known, round)) {
+void ReplicaSync::note_wakeup(int64_t round) {
+  int64_t known = woken_round_;
+  while (known < round && !woken_round_.compare_exchange_weak(known, round)) {
   }
-  rings_.push(round);
-  on_ring_();
+  wakeups_.push(round);
+  on_wakeup_();
 }
 
 }  // namespace lockstep::worker

@@ -13,49 +13,50 @@
 namespace lockstep::worker {
 
 /// Decides what a replica does next. Replicas that share experts need each other for every step, so
-/// their leaders vote; any other decides alone.
+/// their leaders vote on it. A replica that shares none decides alone.
 ///
-/// A vote is a collective, and has a deadline. So after one that finds nothing to do, the leaders
-/// sleep outside it, and the first that has news rings the others.
+/// A vote is a collective, and has a deadline. An idle leader therefore cannot wait in one. After a
+/// vote finds nothing to do, each leader sleeps on its own, and the first whose state changes wakes
+/// the others for the next vote.
 class ReplicaSync {
  public:
-  struct Wish {
+  struct Vote {
     bool has_work = false;
     bool has_call = false;  ///< A control call that all must make.
     bool is_leaving = false;
 
-    bool operator==(const Wish&) const = default;
+    bool operator==(const Vote&) const = default;
   };
 
   enum class Next : uint8_t { kWait, kStep, kCall, kLeave };
 
   ReplicaSync() = default;
-  /// All of `leaders` make theirs together. `on_ring` is called on another thread.
-  ReplicaSync(comm::World& world, const std::vector<int>& leaders, std::function<void()> on_ring);
+  /// All of `leaders` construct theirs together. `on_wakeup` is called on another thread.
+  ReplicaSync(comm::World& world, const std::vector<int>& leaders, std::function<void()> on_wakeup);
   ReplicaSync(const ReplicaSync&) = delete;
   ReplicaSync& operator=(const ReplicaSync&) = delete;
   ~ReplicaSync();
 
-  /// After kWait, call it again when the wish may have changed or the bell has rung.
-  Next decide(const Wish& wish);
-  /// For a leader that no command can wake any more.
-  void wait_for_ring() { rings_.pop(); }
+  /// After kWait, call it again when this leader's vote may have changed, or after a wakeup.
+  Next decide(const Vote& vote);
+  /// For a leader whose command queue has been closed, so that only another leader can wake it.
+  void wait_for_wakeup() { wakeups_.pop(); }
 
  private:
-  Next vote(const Wish& wish);
-  void ring(int64_t round);
+  Next hold_vote(const Vote& vote);
+  void send_wakeup(int64_t round);
   void listen(comm::MessageQueue& queue);
-  void hear(int64_t round);
+  void note_wakeup(int64_t round);
 
   std::optional<comm::Group> leaders_;
-  // Rings go up to the first leader, and down from it to all.
+  // A wakeup goes up to the first leader, which sends it down to all.
   std::optional<comm::MessageQueue> down_;
   std::deque<comm::MessageQueue> ups_;
-  std::function<void()> on_ring_;
-  Mailbox<int64_t> rings_;
-  std::atomic<int64_t> rung_round_ = -1;
+  std::function<void()> on_wakeup_;
+  Mailbox<int64_t> wakeups_;
+  std::atomic<int64_t> woken_round_ = -1;
   int64_t round_ = 0;
-  std::optional<Wish> idle_wish_;
+  std::optional<Vote> idle_vote_;
   std::vector<std::jthread> listeners_;
 };
 

@@ -32,8 +32,8 @@ struct Refusal {
 /// CommError is safe: if the job itself has failed, the next collective throws it again.
 std::optional<Refusal> attempt(const std::function<void()>& step);
 
-/// The first member's refusal, if any has one. A CommError comes last, since it may only be the
-/// echo of another's refusal.
+/// The first member's refusal, if any has one. A CommError is chosen last, since it may only be a
+/// consequence of another member's refusal.
 std::optional<Refusal> first_refusal(comm::Group& group, const std::optional<Refusal>& own);
 
 /// Runs a step on every member. If any is refused, all throw that error, so the user sees the cause
@@ -43,7 +43,8 @@ void run_together(comm::Group& group, const std::function<void()>& step);
 /// For a step whose refusal would leave this rank in another state than its peers.
 void do_or_fail_job(std::string_view what, const std::function<void()>& step);
 
-/// Refuses unless all members that have a description give the same. `what` says what they do.
+/// Throws on all members unless those that pass a text pass the same one. `what` completes the
+/// error message "the ranks ...", as in "made different calls".
 void require_same(comm::Group& group, const std::optional<std::string>& own, std::string_view what);
 
 }  // namespace lockstep::worker

@@ -12,7 +12,7 @@ namespace lockstep::worker {
 
 /// Knows which expert is in which slot, and how many rows each gets. With load balancing it moves
 /// experts, a layer after each step, so that requests never stand still for long. Every rank sees
-/// the same counts, and so takes the same decisions without a word.
+/// the same counts, and so takes the same decisions with no further messages.
 class ExpertBalancer {
  public:
   /// `placements` and `loads` are where the share's layers expect them.
@@ -23,9 +23,9 @@ class ExpertBalancer {
   void after_step();
   void finish_moves();
 
-  /// Where the platform runs ahead, stats() waits for nothing, and has only the loads that came
-  /// this way: a download at the end of a step, which is counted when the step is collected.
-  /// There is none for a model without experts.
+  /// On a platform that runs ahead, stats() must not wait for the device. So each step ends with a
+  /// download of the loads, which is counted when the step is collected. There is none for a model
+  /// without experts.
   std::unique_ptr<Download> start_reading_loads();
   void count_loads(std::span<const std::byte> counters);
 

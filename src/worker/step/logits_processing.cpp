@@ -3,25 +3,25 @@
 namespace lockstep::worker {
 namespace {
 
-constexpr int kHostedRows = 16;
+constexpr int kProcessorRows = 16;
 
 size_t logits_bytes(const ModelShare& share) {
-  return sizeof(float) * kHostedRows * share.vocab_size();
+  return sizeof(float) * kProcessorRows * share.vocab_size();
 }
 
 SampleReader::Layout results_layout(const ModelShare& share, const Platform& platform) {
-  return {platform.traits(), kHostedRows, share.vocab_size()};
+  return {platform.traits(), kProcessorRows, share.vocab_size()};
 }
 
 Program record_logits(const ModelShare& share, Location raw) {
-  return share.record_head(Role::kTarget, kHostedRows, [&](Recorder& r, Value logits) {
+  return share.record_head(Role::kTarget, kProcessorRows, [&](Recorder& r, Value logits) {
     r.record(op::StoreRows{raw}, {logits});
   });
 }
 
 Program record_sampling(int64_t vocab_size, Location raw, Location processed,
                         const op::Sample& destination) {
-  Recorder alone(Dtype::kF32, kHostedRows, 0, 1);
+  Recorder alone(Dtype::kF32, kProcessorRows, 0, 1);
   alone.record(destination, {alone.record(op::GatherRows{raw, vocab_size}),
                              alone.record(op::GatherRows{processed, vocab_size})});
   return std::move(alone).finish();
@@ -67,8 +67,8 @@ void LogitsProcessing::wake() {
 
 Samples LogitsProcessing::run(const sched::StepPlan& plan, const ProcessLogits& process) {
   Samples all;
-  for (size_t first = 0; first < plan.hosted_samples.size();) {
-    const auto rows = reader_.next_launch(std::span(plan.hosted_samples).subspan(first));
+  for (size_t first = 0; first < plan.processor_samples.size();) {
+    const auto rows = reader_.next_launch(std::span(plan.processor_samples).subspan(first));
     std::vector<float> logits = gather_logits(rows);
     if (groups_.tp().rank_in_group() == 0)
       all.append(sample(plan, first, std::move(logits), process));
@@ -96,7 +96,8 @@ Samples LogitsProcessing::sample(const sched::StepPlan& plan, size_t first,
                                  std::vector<float> logits, const ProcessLogits& process) {
   platform_.upload(raw_.start(), std::as_bytes(std::span(logits)));
   const int64_t count = std::ssize(logits) / vocab_size_;
-  std::vector<SampleRow> rows(&plan.hosted_samples[first], &plan.hosted_samples[first] + count);
+  std::vector<SampleRow> rows(&plan.processor_samples[first],
+                              &plan.processor_samples[first] + count);
   for (int32_t i = 0; i < count; ++i) {
     const auto adjustments =
         std::span(plan.adjustments).subspan(rows[i].first_adjustment, rows[i].adjustments);

@@ -8,11 +8,12 @@
 
 namespace lockstep::worker {
 
-/// Changes the adjusted logits of some of a step's hosted samples, from `first` on.
+/// Changes the adjusted logits of some of a step's processor_samples, from `first` on.
 using ProcessLogits = std::function<void(size_t first, const TensorView& logits)>;
 
-/// The head for rows with a logits processor: it breaks to the host before sampling. Their logits
-/// go to the leader, whose process holds the processor, and are sampled there.
+/// The head for rows that have a logits processor. The processor is the user's code, and lives in
+/// the leader's process. So the ranks send those rows' logits to the leader, which processes and
+/// samples them.
 class LogitsProcessing {
  public:
   /// The ranks of a replica make theirs together, and wake them together. It starts awake.

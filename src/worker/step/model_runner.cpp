@@ -8,7 +8,7 @@ namespace {
 // Lists the rows that samples read, and points the samples into that list.
 std::vector<int32_t> select_output_rows(sched::StepPlan& plan) {
   std::vector<int32_t> rows;
-  for (std::vector<SampleRow>* samples : {&plan.samples, &plan.hosted_samples}) {
+  for (std::vector<SampleRow>* samples : {&plan.samples, &plan.processor_samples}) {
     for (SampleRow& sample : *samples) {
       // Those that share a row follow one another, in one of the two lists.
       if (rows.empty() || rows.back() != sample.source_row) rows.push_back(sample.source_row);
@@ -127,8 +127,8 @@ ImageEncoder& ModelRunner::encoder() {
   return encoder_.emplace(share_, compile_options_, platform_, images_->normalization());
 }
 
-// The ranks compare their calls here, and not in collect(): only here are all replicas at the same
-// point, whichever steps each has collected. It comes before every wait for the step.
+// The ranks check that they have made the same collective calls here, before any wait for the step.
+// They cannot do that in collect(), since each replica collects its steps when it likes.
 ModelRunner::Ticket ModelRunner::submit(sched::StepPlan plan, const ProcessLogits& process) {
   return naming_failures(groups_, [&] {
     Ticket ticket = launch(plan);
@@ -136,7 +136,7 @@ ModelRunner::Ticket ModelRunner::submit(sched::StepPlan plan, const ProcessLogit
       mark_end(ticket);
       groups_.check_step();
     }
-    if (!plan.hosted_samples.empty()) ticket.hosted = logits_processing().run(plan, process);
+    if (!plan.processor_samples.empty()) ticket.processed = logits_processing().run(plan, process);
     if (!traits_.runs_ahead) {
       platform_.synchronize();
       groups_.check_step();
@@ -186,7 +186,7 @@ Samples ModelRunner::collect(Ticket ticket) {
     for (const std::string& bytes : groups_.tp().host_group().gather_bytes(wire::encode(samples)))
       all.append(wire::decode<Samples>(bytes));
   }
-  all.append(ticket.hosted);
+  all.append(ticket.processed);
   return all;
 }
 

@@ -29,18 +29,19 @@ class ModelRunner {
   struct Ticket {
     bool is_mostly_prefill = false;
     std::vector<SampleReader::Pending> launches;
-    Samples hosted;
+    Samples processed;
     std::unique_ptr<Download> loads;
     std::unique_ptr<Download> end;  ///< For a step that has nothing else to wait for.
   };
 
-  /// Queues a step. All ranks of the replica call it with one plan, and where replicas share
-  /// experts, all of those with their own. Only the first calls `process`. If the platform runs
-  /// ahead, it waits for the platform only to process logits or to move experts.
+  /// Queues a step. All ranks of the replica call it with the same plan. Replicas that share
+  /// experts must each submit a step too, with a plan of their own. Only the leader calls
+  /// `process`. If the platform runs ahead, it waits for the platform only to process logits or to
+  /// move experts.
   Ticket submit(sched::StepPlan plan, const ProcessLogits& process = {});
   /// Waits for a step, but for no later one. The ranks of the replica collect their steps in
-  /// order, and the first gets the results of the samples and then of the hosted samples. No other
-  /// replica takes part, so each may collect when it likes.
+  /// order, and the first gets the results of the samples and then of the processor_samples. No
+  /// other replica takes part, so each may collect when it likes.
   Samples collect(Ticket ticket);
 
   /// Gives back all but the weights: KV cache, scratch memory and the device groups. This and the

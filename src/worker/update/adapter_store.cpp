@@ -25,7 +25,7 @@ std::set<std::string> gather_modules(comm::Group& holders, std::span<const Named
   return all;
 }
 
-// What the configs come to. Their texts may differ, as Python lists a set in any order.
+// The ranks compare this and not their configs' texts, in which Python lists a set in any order.
 std::string summarize(const Matrices& modules) {
   Hash128 hash;
   for (const auto& [module, lora] : modules)
@@ -58,7 +58,8 @@ void AdapterStore::put(const control::PutAdapter& request, const LocalCall& call
   adapter->info.version = ++versions_[request.name];
   adapter->id = next_id_++;
   if (call.origin) adapter->info.files = call.origin->files;
-  // A trainer's tensors were trained with the tokenizer of the folder that they replace.
+  // If a trainer's tensors replace an adapter from a folder, keep that folder's chat template and
+  // EOS token, which they were trained with.
   const auto old = adapters_.find(request.name);
   adapter->origin = call.origin || old == adapters_.end() ? call.origin : old->second->origin;
   // The old version lives until no program refers to it.
@@ -136,7 +137,8 @@ void AdapterStore::check_modules(const AdapterConfig& config, const Modules& mod
   }
 }
 
-// A platform may commit the KV cache only as it fills, so what is free now does not settle it.
+// A platform may take the KV cache's memory only as the cache fills. So memory that is free now may
+// be needed later, and the adapter must also fit in the planned room.
 void AdapterStore::check_fit(int64_t bytes) const {
   int64_t left = room_;
   for (const auto& [name, adapter] : adapters_) left -= adapter->layout.table.bytes();

@@ -10,9 +10,9 @@
 
 namespace lockstep::worker {
 
-/// One rank's LoRA adapters. Each is a small model to a WeightStore of its own, written beside the
-/// version that it replaces, so a refusal loses nothing. The peers make the same calls, and throw
-/// the same errors.
+/// One rank's LoRA adapters. Each has a WeightStore of its own, as if it were a small model. A new
+/// version is written beside the old one, so a refused update loses nothing. The peers make the
+/// same calls, and throw the same errors.
 class AdapterStore {
  public:
   /// `room` is the bytes that the memory plan leaves for them.

@@ -21,7 +21,8 @@ class Controller {
         peers_(peers),
         caller_(caller) {}
 
-  /// A refusal goes to the caller; only the job's failure is thrown.
+  /// If the ranks refuse the call, the error goes to the caller's port. This throws only if the job
+  /// has failed.
   Status execute(const Control& control);
 
  private:
