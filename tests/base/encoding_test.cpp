@@ -77,5 +77,23 @@ RC_GTEST_PROP(Wire, RoundTripsAndRefusesEveryTruncation,
   RC_ASSERT_THROWS_AS(wire::decode<Message>(bytes.substr(0, cut)), Error);
 }
 
+struct Letter {
+  uint8_t sent = 0;
+  uint8_t kept = 0;
+};
+
+void wire_fields(auto& archive, Letter& letter) { archive(letter.sent); }
+
+TEST(Wire, AStructIsItsMembersInOrderUnlessItNamesThoseThatTravel) {
+  struct Envelope {
+    uint16_t stamp = 0;
+    Letter letter;
+    std::string address;
+  };
+  const std::string bytes = wire::encode(Envelope{0x0102, {.sent = 3, .kept = 4}, "a"});
+  EXPECT_EQ(bytes, std::string("\2\1\3\1\0\0\0\0\0\0\0a", 12));
+  EXPECT_EQ(wire::decode<Envelope>(bytes).letter.kept, 0);
+}
+
 }  // namespace
 }  // namespace lockstep
