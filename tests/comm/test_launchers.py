@@ -3,32 +3,23 @@
 import contextlib
 import json
 import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
+from support import llm
 from support.cli import lockstep, to_jsonl
 from support.paths import BUILD, ROOT
 from support.processes import running
 from support.ranks import PROGRAM, Rank, ask_all, free_port, job
-from support.tiny_models import save_model
 from torch.distributed import DistStoreError, TCPStore
 
 MINUTE = timedelta(seconds=60)
 
 
 def run(*command, env=None):
-    result = subprocess.run(
-        [str(word) for word in command],
-        capture_output=True,
-        text=True,
-        timeout=120,
-        env=os.environ | (env or {}),
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout.splitlines()
+    return llm.run(*command, env=env).stdout.splitlines()
 
 
 def check_both_see_one_store(ours, theirs):
@@ -156,7 +147,7 @@ def test_mpirun():
     assert lines.count("ok 6") == 3
 
 
-def test_a_backend_built_outside_the_tree_conforms(tmp_path):
+def test_a_backend_built_outside_the_tree_conforms(tiny, tmp_path):
     prefix, plugin = tmp_path / "installed", tmp_path / "plugin"
     run("cmake", "--install", BUILD, "--prefix", prefix)
     source = ROOT / "examples/store_backend"
@@ -170,10 +161,9 @@ def test_a_backend_built_outside_the_tree_conforms(tmp_path):
         assert ask_all(ranks, "conformance 5") == ["ok"] * 3
 
     # The example's platform hands the same backend to an engine, through its hook.
-    save_model("llama", tmp_path / "model")
     rows = [{"prompt_token_ids": [1, 2, 3], "max_tokens": 4, "logprobs": 1, "seed": 1}]
     (tmp_path / "rows.jsonl").write_text(to_jsonl(rows))
-    args = ["generate", "-m", tmp_path / "model", "-i", tmp_path / "rows.jsonl", "--tp", 2]
+    args = ["generate", "-m", tiny("llama"), "-i", tmp_path / "rows.jsonl", "--tp", 2]
     relayed = run(prefix / "bin/lockstep", *args, "--platform=relay", "--backend=relay", env=env)
     assert relayed == lockstep(*args).stdout.splitlines()
     assert "the known ones" in lockstep(*args, "--backend=relay", env=env, status=2).stderr
