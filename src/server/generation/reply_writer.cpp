@@ -10,7 +10,7 @@ namespace lockstep::server {
 namespace {
 
 // A piece ends with the sample that takes it past this.
-constexpr int64_t kPieceBytes = 1 << 20;
+constexpr int64_t kReplyPieceBytes = 1 << 20;
 
 std::string event_stream(const std::vector<std::string>& events) {
   std::string text;
@@ -111,7 +111,7 @@ int64_t ReplyWriter::bytes_for_next_piece() const {
     sum += item.printing_bytes;
     most = std::max(most, item.printing_bytes);
   }
-  return std::min(sum, most + 2 * kPieceBytes);
+  return std::min(sum, most + 2 * kReplyPieceBytes);
 }
 
 void ReplyWriter::print_piece(const LeasePtr& memory) {
@@ -126,7 +126,7 @@ void ReplyWriter::print_piece(const LeasePtr& memory) {
 
 void ReplyWriter::print_on_worker() {
   auto& [items, text, printed_bytes] = batch_;
-  for (; !items.empty() && std::ssize(text) < kPieceBytes; items.pop_front()) {
+  for (; !items.empty() && std::ssize(text) < kReplyPieceBytes; items.pop_front()) {
     protocol::News& news = items.front().news;
     printed_bytes += footprint::of(news.output.outputs.front());
     text += is_stream_ ? event_stream(format_->events(std::move(news)))
