@@ -39,7 +39,7 @@ DecoderConfig read_decoder(const Config& config, int default_max_positions) {
           .mlp_width = config.size("intermediate_size")};
 }
 
-MixtureOfExperts::Config read_experts(const Config& config, int experts, int width) {
+layers::MixtureOfExperts::Config read_experts(const Config& config, int experts, int width) {
   constexpr int kMaxExperts = 4096;
   if (experts > kMaxExperts)
     fail<InvalidArgument>("{} experts a layer are more than {}", experts, kMaxExperts);

@@ -5,8 +5,6 @@
 namespace lockstep::models {
 namespace {
 
-using namespace layers;
-
 constexpr int kMaxTileSize = 4096;
 constexpr int kMaxPatches = 1 << 16;
 
@@ -20,7 +18,7 @@ struct EncoderConfig : VisionSpec {
 
 class EncoderLayer {
  public:
-  EncoderLayer(Context& context, const std::string& name, const EncoderConfig& c)
+  EncoderLayer(layers::Context& context, const std::string& name, const EncoderConfig& c)
       : attention_norm_(context, name + ".layer_norm1", c.hidden, c.norm_epsilon),
         attention_(context, name + ".self_attn", c.hidden, c.heads),
         mlp_norm_(context, name + ".layer_norm2", c.hidden, c.norm_epsilon),
@@ -32,15 +30,15 @@ class EncoderLayer {
   }
 
  private:
-  LayerNorm attention_norm_;
-  FullAttention attention_;
-  LayerNorm mlp_norm_;
-  GeluMlp mlp_;
+  layers::LayerNorm attention_norm_;
+  layers::FullAttention attention_;
+  layers::LayerNorm mlp_norm_;
+  layers::GeluMlp mlp_;
 };
 
 class Encoder : public VisionEncoder {
  public:
-  Encoder(Context& context, const EncoderConfig& c)
+  Encoder(layers::Context& context, const EncoderConfig& c)
       : embedding_(context, "model.vision_model.embeddings",
                    {c.hidden, VisionSpec::kChannels, c.patch_size, c.patches()}),
         norm_(context, "model.vision_model.post_layernorm", c.hidden, c.norm_epsilon),
@@ -61,10 +59,10 @@ class Encoder : public VisionEncoder {
   }
 
  private:
-  PatchEmbedding embedding_;
+  layers::PatchEmbedding embedding_;
   std::vector<EncoderLayer> layers_;
-  LayerNorm norm_;
-  Linear connector_;
+  layers::LayerNorm norm_;
+  layers::Linear connector_;
 };
 
 void check_encoder(const Config& vision, const EncoderConfig& c) {
@@ -116,7 +114,7 @@ ModelSpec read_idefics3(const Config& config) {
   const EncoderConfig encoder = read_encoder(config, llama.hidden);
   ModelSpec spec = make_spec(llama);
   spec.vision = encoder;
-  spec.build_encoder = [encoder](Context& context) {
+  spec.build_encoder = [encoder](layers::Context& context) {
     return std::make_unique<Encoder>(context, encoder);
   };
   return spec;
