@@ -68,8 +68,8 @@ def test_an_input_that_changes_fails_the_job(model, change, status, cause):
         ("--trace pipe", "not a regular file"),
         ("--trace model/config.json", "is not a trace"),
         ("--stats model/config.json", "is not a job's statistics"),
-        # Where files can be leased, the loader is the first to see that the job has opened it.
-        ("-o model/config.json --overwrite", "config.json (cannot be both|was open for writing)"),
+        ("-o model/config.json --overwrite", "both a file of the model and the output"),
+        ("-o model/tokenizer.json --overwrite", "both a file of the model and the output"),
         ("-o cat.png --overwrite", "only text files"),
         ("-o notes", "is not a job's side file"),
         ("-o piped", "not a regular file"),

@@ -59,6 +59,10 @@ OutputFile::OutputFile(const std::string& path, bool resume, bool overwrite)
     read_manifest();
   } else if (overwrite) {
     check_overwritable();
+    // It may turn out to be a file of the model. Held open, it would look to the loader like one
+    // that is being saved, and the job would be refused with that cause in place of the true one.
+    file_.reset();
+    replaces_file_ = true;
   } else {
     fail<InvalidArgument>("{} exists; pass --resume to go on with it or --overwrite to replace it",
                           path_);
@@ -93,7 +97,7 @@ void OutputFile::begin(const Poll& /*poll*/) {
     file_.reset(::open(path_.c_str(), kOpenFlags | O_CREAT, 0666));
     if (!file_) fail_errno<InvalidArgument>("cannot create {}", path_);
     lock();
-    if (::lseek(file_.get(), 0, SEEK_END) > 0) {
+    if (!replaces_file_ && ::lseek(file_.get(), 0, SEEK_END) > 0) {
       fail<InvalidArgument>("another program wrote {} while the model was loading", path_);
     }
   }

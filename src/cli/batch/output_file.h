@@ -12,7 +12,8 @@ namespace lockstep::cli {
 /// lines are whole, so a job may be cut at any byte of either file.
 std::string side_file_path(const std::string& output_path);
 
-/// A regular file that can be resumed. It stays locked against other jobs.
+/// A regular file that can be resumed. It is locked against other jobs from begin() on, and from
+/// the start if it is being resumed.
 class OutputFile : public Output {
  public:
   OutputFile(const std::string& path, bool resume, bool overwrite);
@@ -36,6 +37,7 @@ class OutputFile : public Output {
   std::string side_path_;
   Fd file_;
   Fd side_file_;
+  bool replaces_file_ = false;
   Json manifest_;
   std::optional<Json> resumed_;
   int64_t kept_bytes_ = 0;
