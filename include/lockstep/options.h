@@ -50,9 +50,9 @@ struct Rendezvous {
   std::string secret;  ///< As in comm::WorldOptions.
 };
 
-/// See docs/cli.md, where most are flags. Of these only model, revision, dtype, quantization,
-/// load_format, seed, logprobs_mode, generation_config, follow_saved_tokenizers, max_model_len,
-/// lora_modules, platform and those for chats and images can change an output.
+/// docs/reference/options.md describes each member, and lists those that can change an output.
+/// A new member needs a row in src/fields/engine_options.h, which makes it a flag and a Python
+/// keyword too.
 struct EngineOptions {
   std::string model = "HuggingFaceTB/SmolLM2-135M-Instruct";  ///< A folder or a hub name.
   std::string revision = "main";  ///< Of a hub name: a branch, a tag or a commit.

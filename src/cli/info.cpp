@@ -1,12 +1,14 @@
-#include "lockstep/info.h"
+#include "cli/info.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include "base/json/json.h"
 #include "base/os/progress.h"
-#include "cli/batch/output.h"
-#include "cli/common/commands.h"
+#include "cli/common/engine_command.h"
+#include "cli/common/exit_status.h"
+#include "cli/common/stream.h"
+#include "fields/reports.h"
 
 namespace lockstep::cli {
 namespace {
@@ -24,36 +26,15 @@ Json system_json(const SystemInfo& system) {
 }
 
 Json plan_json(const EnginePlan& plan, const EngineOptions& options) {
-  Json::Array ranks;
-  for (const RankPlan& rank : plan.ranks) {
-    ranks.emplace_back(Json::Object{
-        {"query_heads", rank.query_heads},
-        {"kv_heads", rank.kv_heads},
-        {"weight_bytes", rank.weight_bytes},
-        {"adapter_bytes", rank.adapter_bytes},
-        {"expert_bytes", rank.expert_bytes},
-        {"kv_bytes_per_token", rank.kv_bytes_per_token},
-        {"scratch_bytes", rank.scratch_bytes},
-    });
+  Json::Object report = fields::report_of(plan);
+  // These are settled only when the ranks meet.
+  for (const char* key : {"available_bytes", "ranks_per_device", "chat_template_time"}) {
+    std::erase_if(report, [key](const auto& entry) { return entry.first == key; });
   }
-  return Json::Object{
-      {"model_path", plan.model_path},
-      {"architecture", plan.architecture},
-      {"parameters", plan.parameters},
-      {"vocab_size", plan.vocab_size},
-      {"takes_images", plan.takes_images},
-      {"dtype", plan.dtype},
-      {"platform", plan.platform},
-      {"kernel_set", plan.kernel_set},
-      {"keeps_same_bits", plan.keeps_same_bits},
-      {"max_model_len", plan.max_model_len},
-      {"kv_cache_tokens", plan.kv_cache_tokens},
-      {"tensor_parallel_size", options.tensor_parallel_size},
-      {"data_parallel_size", options.data_parallel_size},
-      {"expert_tensor_parallel_size", options.expert_tensor_parallel_size},
-      {"threads", plan.threads},
-      {"ranks", ranks},
-  };
+  report.emplace_back("tensor_parallel_size", options.tensor_parallel_size);
+  report.emplace_back("data_parallel_size", options.data_parallel_size);
+  report.emplace_back("expert_tensor_parallel_size", options.expert_tensor_parallel_size);
+  return report;
 }
 
 std::string bytes(int64_t count) { return format_bytes(static_cast<double>(count)); }
@@ -100,8 +81,6 @@ std::string plan_text(const EnginePlan& plan, const EngineOptions& options) {
   return text;
 }
 
-}  // namespace
-
 int info(const std::optional<EngineOptions>& engine_options, bool json) {
   const SystemInfo system = system_info();
   Json report = system_json(system);
@@ -113,6 +92,22 @@ int info(const std::optional<EngineOptions>& engine_options, bool json) {
   }
   write_report("-", json ? report.dump(2) + '\n' : text);
   return kExitDone;
+}
+
+}  // namespace
+
+void add_info(Command program) {
+  Command command =
+      program.add_command("info", "Describe this system and, with engine options, their plan");
+  const auto json = std::make_shared<bool>();
+  const auto engine = std::make_shared<EngineOptions>();
+  command.add_switch("--json", *json, "Print JSON");
+  add_engine_flags(command, *engine);
+
+  command.set_action([command, json, engine] {
+    const bool wants_plan = command.was_any_given_under(kEngineHeading);
+    return info(wants_plan ? std::optional(*engine) : std::nullopt, *json);
+  });
 }
 
 }  // namespace lockstep::cli

@@ -5,11 +5,25 @@
 #include <new>
 
 #include "base/os/outlet.h"
-#include "cli/common/commands.h"
+#include "cli/batch/generate.h"
+#include "cli/bench/bench.h"
+#include "cli/common/exit_status.h"
 #include "cli/common/signals.h"
+#include "cli/info.h"
+#include "cli/serve.h"
 #include "lockstep/error.h"
 
 namespace {
+
+void add_commands(lockstep::cli::Command program) {
+  using namespace lockstep::cli;
+  add_generate(program);
+  add_serve(program);
+  const Command bench = program.add_group("bench", "Measure speed");
+  add_bench_comm(bench);
+  add_bench_engine(bench);
+  add_info(program);
+}
 
 // If the caller has closed standard error, say, the output file could get its number, and the log
 // with it. Opened for reading, so that writing results to a closed standard output still fails.
@@ -32,7 +46,7 @@ int main(int argc, char** argv) {
   occupy_standard_descriptors();
   cli::install_signal_handlers();
   try {
-    return cli::parse_arguments(argc, argv)();
+    return cli::Command::run(argc, argv, add_commands);
   } catch (const InvalidArgument& error) {
     return report(error.what(), cli::kExitBadInput);
   } catch (const ModelError& error) {

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/json/json.h"
+#include "fields/sampling_fields.h"
 #include "text/unicode/utf8.h"
 
 namespace lockstep {
@@ -19,18 +20,7 @@ void require(bool holds, std::string_view name, T value, std::string_view rule) 
   if (!holds) fail<InvalidArgument>("{} is {}; it must be {}", name, value, rule);
 }
 
-void validate_distribution(const SamplingParams& p) {
-  require(p.temperature >= 0 && std::isfinite(p.temperature), "temperature", p.temperature,
-          "0 or more");
-  require(p.top_p > 0 && p.top_p <= 1, "top_p", p.top_p, "above 0 and at most 1");
-  require(p.top_k >= -1, "top_k", p.top_k, "positive, or 0 or -1 for off");
-  require(p.min_p >= 0 && p.min_p <= 1, "min_p", p.min_p, "from 0 to 1");
-  require(p.repetition_penalty > 0 && std::isfinite(p.repetition_penalty), "repetition_penalty",
-          p.repetition_penalty, "above 0");
-  require(std::abs(p.presence_penalty) <= 2, "presence_penalty", p.presence_penalty,
-          "from -2 to 2");
-  require(std::abs(p.frequency_penalty) <= 2, "frequency_penalty", p.frequency_penalty,
-          "from -2 to 2");
+void validate_biases(const SamplingParams& p) {
   for (const auto& [token, bias] : p.logit_bias) {
     require(std::abs(bias) <= kMaxBias || bias == -HUGE_VAL, "a logit_bias", bias,
             "from -1e30 to 1e30, or -inf");
@@ -38,7 +28,6 @@ void validate_distribution(const SamplingParams& p) {
 }
 
 void validate_stopping(const SamplingParams& p) {
-  require(p.max_tokens >= 0, "max_tokens", p.max_tokens, "0 or more");
   require(p.min_tokens >= 0 && p.min_tokens <= p.max_tokens, "min_tokens", p.min_tokens,
           fmt::format("from 0 to max_tokens ({})", p.max_tokens));
   require(p.stop.size() <= kMaxStopStrings, "the number of stop strings", p.stop.size(),
@@ -58,14 +47,10 @@ void move_to_end(std::vector<T>& to, std::vector<T>& from) {
 }  // namespace
 
 void SamplingParams::validate() const {
-  require(n >= 1 && n <= kMaxSamples, "n", n, fmt::format("from 1 to {}", kMaxSamples));
-  validate_distribution(*this);
+  fields::check_ranges(fields::kSamplingFields, *this);
+  validate_biases(*this);
   validate_stopping(*this);
   require(prompt_logprobs_start >= 0, "prompt_logprobs_start", prompt_logprobs_start, "0 or more");
-  constexpr std::string_view kCountRule = "0 or more, or -1 for all";
-  if (logprobs) require(*logprobs >= -1, "logprobs", *logprobs, kCountRule);
-  if (prompt_logprobs)
-    require(*prompt_logprobs >= -1, "prompt_logprobs", *prompt_logprobs, kCountRule);
 }
 
 Chat Chat::of(const std::vector<ChatMessage>& messages) {

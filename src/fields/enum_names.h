@@ -6,6 +6,7 @@
 #include <string_view>
 #include <utility>
 
+#include "base/error.h"
 #include "lockstep/options.h"
 #include "lockstep/request.h"
 
@@ -83,6 +84,13 @@ std::string join_names(std::string_view separator) {
   for (const auto& [name, named] : kNames<Enum>)
     all.append(all.empty() ? "" : separator).append(name);
   return all;
+}
+
+/// Throws InvalidArgument, naming `what` and the choices.
+template <typename Enum>
+Enum parse_named(std::string_view what, std::string_view text) {
+  if (const std::optional<Enum> named = find_named<Enum>(text)) return *named;
+  fail<InvalidArgument>("{} is '{}'; it must be one of {}", what, text, join_names<Enum>(", "));
 }
 
 }  // namespace lockstep

@@ -5,15 +5,28 @@
 
 #include "base/error.h"
 #include "base/json/number.h"
+#include "fields/json_value.h"
+#include "fields/sampling_fields.h"
 
 namespace lockstep {
 namespace {
 
-void from_json(const Json& json, bool& value) { value = json.as_bool(); }
-void from_json(const Json& json, double& value) { value = json.as_double(); }
-void from_json(const Json& json, int64_t& value) { value = json.as_int(); }
+template <typename T>
+void from_json(const Json& json, T& value) {
+  if constexpr (std::is_same_v<T, bool>) {
+    value = json.as_bool();
+  } else if constexpr (std::is_same_v<T, int>) {
+    value = to_int(json);
+  } else if constexpr (std::is_same_v<T, int64_t>) {
+    value = json.as_int();
+  } else if constexpr (std::is_same_v<T, double>) {
+    value = json.as_double();
+  } else {
+    value = json.as_string();
+  }
+}
+
 void from_json(const Json& json, std::vector<TokenId>& value) { value = parse_token_ids(json); }
-void from_json(const Json& json, int& value) { value = to_int(json); }
 
 void from_json(const Json& json, std::map<TokenId, double>& value) {
   value = parse_logit_bias(json);
@@ -33,31 +46,12 @@ void from_json(const Json& json, std::optional<T>& value) {
   from_json(json, value.emplace());
 }
 
-template <typename T>
-Json field_to_json(const T& value) {
-  return value;
-}
-
-template <typename T>
-Json field_to_json(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
-}
-
-Json field_to_json(const std::map<TokenId, double>& biases) {
-  Json::Object object;
-  for (const auto& [token, bias] : biases) {
-    // As a number, an infinity would be read back as null.
-    object.emplace_back(std::to_string(token), std::isinf(bias) ? Json("-inf") : Json(bias));
-  }
-  return object;
-}
-
 }  // namespace
 
 bool set_sampling_field(SamplingParams& params, std::string_view name, const Json& value) {
   bool found = false;
-  for_each_sampling_field(params, [&](std::string_view field, auto& member, const char* /*help*/) {
-    if (field != name) return;
+  fields::for_each_row(fields::kSamplingFields, params, [&](const auto& row, auto& member) {
+    if (row.name != name) return;
     found = true;
     if (!value.is_null()) from_json(value, member);
   });
@@ -67,20 +61,14 @@ bool set_sampling_field(SamplingParams& params, std::string_view name, const Jso
 
 Json to_json(const SamplingParams& params) {
   Json::Object object;
-  for_each_sampling_field(params, [&](const char* field, const auto& member, const char* /*help*/) {
-    object.emplace_back(field, field_to_json(member));
+  fields::for_each_row(fields::kSamplingFields, params, [&](const auto& row, const auto& value) {
+    object.emplace_back(row.name, fields::json_value(value));
   });
   return object;
 }
 
 Json finish_reason_json(FinishReason reason) {
-  switch (reason) {
-    case FinishReason::kStop: return "stop";
-    case FinishReason::kLength: return "length";
-    case FinishReason::kAbort: return "abort";
-    case FinishReason::kUnfinished: break;
-  }
-  return nullptr;
+  return reason == FinishReason::kUnfinished ? Json() : Json(name_of(reason));
 }
 
 Json stop_reason_json(const StopReason& reason) {

@@ -1,1 +1,1 @@
-lockstep_module(worker DEPENDS lockstep_image lockstep_models lockstep_sched lockstep_text)
+lockstep_module(worker DEPENDS lockstep_fields lockstep_image lockstep_models lockstep_sched lockstep_text)

@@ -8,6 +8,8 @@
 
 #include "base/os/host.h"
 #include "base/os/log.h"
+#include "fields/engine_options.h"
+#include "fields/json_value.h"
 #include "text/chat/chat_template.h"
 #include "text/chat/wall_time.h"
 #include "text/tokenizer/eos_token.h"
@@ -22,37 +24,29 @@ struct Introduction {
   std::vector<std::string> kernel_sets;
 };
 
-template <typename Number>
-std::string describe(std::optional<Number> setting) {
-  return setting ? fmt::to_string(*setting) : "unset";
-}
-
 int drafts_per_step(const EngineOptions& options) {
   // A looked-up draft is free but for its row, while each predicted one takes a pass.
   const bool is_looked_up = options.speculative_method == SpeculativeMethod::kNgram;
   return options.num_speculative_tokens.value_or(is_looked_up ? 3 : 1);
 }
 
-std::map<std::string, std::string> shared_settings(const EngineOptions& options,
+std::string setting_text(const Json& value) {
+  if (value.is_null()) return "unset";
+  return value.is_string() ? value.as_string() : value.dump();
+}
+
+std::map<std::string, std::string> shared_settings(EngineOptions options,
                                                    const models::ModelSpec& spec) {
-  return {{"dtype", weights::Precision(options).describe()},
-          {"load_format", options.load_format == LoadFormat::kDummy ? "dummy" : "auto"},
-          {"logprobs_mode", std::to_string(static_cast<int>(options.logprobs_mode))},
-          {"tensor_parallel_size", std::to_string(options.tensor_parallel_size)},
-          {"expert_tensor_parallel_size", std::to_string(options.expert_tensor_parallel_size)},
-          {"enable_eplb", fmt::to_string(options.enable_eplb)},
-          {"num_redundant_experts", std::to_string(options.num_redundant_experts)},
-          {"eplb_interval", describe(options.eplb_interval)},
-          {"speculative_method", std::to_string(static_cast<int>(options.speculative_method))},
-          {"num_speculative_tokens", describe(options.num_speculative_tokens)},
-          {"having a trace", fmt::to_string(!options.trace.empty())},
-          {"max_model_len", std::to_string(options.max_model_len.value_or(spec.positions))},
-          {"max_num_seqs", std::to_string(options.max_num_seqs)},
-          {"max_num_batched_tokens", describe(options.max_num_batched_tokens)},
-          {"kv_cache_tokens", describe(options.kv_cache_tokens)},
-          {"gpu_memory_utilization", describe(options.gpu_memory_utilization)},
-          {"platform", options.platform},
-          {"backend", options.backend}};
+  // For these, different values may mean the same.
+  options.dtype = to_string(weights::Precision(options).compute);
+  options.max_model_len = options.max_model_len.value_or(spec.positions);
+  options.trace = options.trace.empty() ? "off" : "on";
+
+  std::map<std::string, std::string> settings;
+  fields::for_each_row(fields::kEngineOptions, options, [&](const auto& row, const auto& value) {
+    if (row.ranks_must_agree) settings.emplace(row.name, setting_text(fields::json_value(value)));
+  });
+  return settings;
 }
 
 void check_settings(const std::vector<Introduction>& ranks) {

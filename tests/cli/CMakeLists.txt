@@ -1,4 +1,4 @@
-lockstep_test(cli SOURCES batch_format_test.cpp DEPENDS lockstep_cli)
+lockstep_test(cli SOURCES batch_format_test.cpp settings_test.cpp DEPENDS lockstep_cli)
 
 # Not built by default: test_install.py builds it from an installed tree. The target lets clang-tidy
 # find its flags.

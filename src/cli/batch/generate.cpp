@@ -1,17 +1,18 @@
+#include "cli/batch/generate.h"
+
 #include "base/deadline.h"
 #include "base/error.h"
 #include "base/os/log.h"
 #include "cli/batch/batch_job.h"
 #include "cli/batch/job_files.h"
 #include "cli/batch/manifest.h"
-#include "cli/batch/model_sampling.h"
-#include "cli/batch/openai_row.h"
 #include "cli/batch/output.h"
-#include "cli/batch/prompt_settings.h"
-#include "cli/common/commands.h"
+#include "cli/common/engine_command.h"
+#include "cli/common/exit_status.h"
 #include "cli/common/resident_memory.h"
 #include "cli/common/signals.h"
 #include "cli/common/stopwatch.h"
+#include "fields/reports.h"
 
 namespace lockstep::cli {
 namespace {
@@ -90,7 +91,7 @@ struct JobReport {
 
 Json stats_json(const JobReport& job, const Engine& engine) {
   const EngineStats stats = engine.stats();
-  return Json::Object{
+  Json::Object report{
       {"rows", job.written.rows},
       {"failed_rows", job.written.failed},
       {"resumed_rows", job.resumed.rows},
@@ -99,26 +100,10 @@ Json stats_json(const JobReport& job, const Engine& engine) {
       {"load_seconds", job.load_seconds},
       {"run_seconds", job.run_seconds},
       {"tokens_per_second", static_cast<double>(stats.generated_tokens) / job.run_seconds},
-      {"steps", stats.steps},
-      {"prompt_tokens", stats.prompt_tokens},
-      {"generated_tokens", stats.generated_tokens},
-      {"computed_tokens", stats.computed_tokens},
-      {"cached_tokens", stats.cached_tokens},
-      {"encoded_tiles", stats.encoded_tiles},
-      {"prefill_chunks", stats.prefill_chunks},
-      {"preemptions", stats.preemptions},
-      {"kv_tokens_in_use", stats.kv_tokens_in_use},
-      {"peak_kv_tokens", stats.peak_kv_tokens},
       {"peak_resident_bytes", peak_resident_bytes()},
-      {"requests_per_replica", stats.requests_per_replica},
-      {"accepted_drafts", stats.accepted_drafts},
-      {"rejected_drafts", stats.rejected_drafts},
-      {"acceptance_rate", stats.acceptance_rate() ? Json(*stats.acceptance_rate()) : Json()},
-      {"rebalances", stats.experts.rebalances},
-      {"moved_experts", stats.experts.moved_experts},
-      {"expert_load_per_rank", stats.experts.load_per_rank},
-      {"expert_load", stats.experts.load_per_expert},
   };
+  std::ranges::move(fields::report_of(stats), std::back_inserter(report));
+  return report;
 }
 
 void write_stats(const std::string& path, const Json& stats, Deadline deadline) {
@@ -169,8 +154,6 @@ void log_summary(const JobReport& job, const Engine& engine, const Output& outpu
     log::error("{} of {} rows failed", job.written.failed, job.written.rows);
 }
 
-}  // namespace
-
 int generate(const GenerateOptions& options, EngineOptions engine_options) {
   // All that can be refused without the model comes before loading it.
   options.defaults.params.validate();
@@ -186,20 +169,16 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
   Json manifest = describe_job(input, options.defaults, engine_options);
   if (resumed != nullptr) {
     check_same_job(*resumed, manifest, *options.output);
-    engine_options.seed = resumed->at("seed").as_int();
-    engine_options.follow_saved_tokenizers = follows_saved_tokenizers(*resumed);
-    if (!engine_options.max_model_len)
-      engine_options.max_model_len = static_cast<int>(resumed->at("max_model_len").as_int());
+    keep_recorded_options(*resumed, engine_options);
   }
-  complete_prompt_settings(options, resumed, engine_options);
+  allow_images_of_job(options, engine_options);
 
   const Stopwatch loading;
   Engine engine = start_engine(engine_options, has_kept_platform);
   check_token_flags(options.defaults.params, engine.plan().vocab_size);
   RowDefaults defaults = with_model_sampling(options.defaults, engine);
   if (output->is_resumable()) {
-    describe_engine(engine, defaults, manifest);
-    describe_chat_template(engine, engine_options, manifest);
+    describe_engine(engine, defaults, engine_options, manifest);
     output->set_manifest(manifest);
     files.check_spared(hashed_files(engine, manifest));
   }
@@ -221,6 +200,26 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
   if (style == ResultStyle::kJsonLines) log_summary(report, engine, *output);
   if (interrupt_status() != 0) return interrupt_status();
   return report.written.failed > 0 ? kExitRowsFailed : kExitDone;
+}
+
+}  // namespace
+
+void add_generate(Command program) {
+  Command command = program.add_command("generate", "Complete prompts, or a file of them");
+  const auto job = std::make_shared<GenerateOptions>();
+  const auto engine = std::make_shared<EngineOptions>();
+  add_job_flags(command, *job);
+  add_engine_flags(command, *engine, fields::FlagOf::kGenerateAndServe);
+  add_engine_flags(command, *engine, fields::FlagOf::kGenerate);
+  add_engine_flags(command, *engine);
+
+  command.set_action([command, job, engine] {
+    if (job->prompts.empty() && !job->input) {
+      fail<InvalidArgument>("give a prompt, or -i FILE; `-i -` reads standard input");
+    }
+    note_given_flags(command, *job);
+    return lead_or_follow(*engine, [&] { return generate(*job, *engine); });
+  });
 }
 
 }  // namespace lockstep::cli

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "cli/batch/output_file.h"
 #include "cli/batch/parquet_output.h"
+#include "cli/common/stream.h"
 
 namespace lockstep::cli {
 namespace {
@@ -40,17 +41,6 @@ bool is_same_file(const fs::path& a, const fs::path& b) {
 }
 
 }  // namespace
-
-std::optional<int> own_descriptor(const std::string& path) {
-  if (path == "-" || path == "/dev/stdout") return STDOUT_FILENO;
-  if (path == "/dev/stderr") return STDERR_FILENO;
-  return std::nullopt;
-}
-
-bool is_stream(const std::string& path) {
-  std::error_code ignored;
-  return own_descriptor(path) || fs::is_other(path, ignored);
-}
 
 // The standard streams count if they are redirected to files, and may share one as with 2>&1.
 JobFiles::JobFiles(const GenerateOptions& options, const EngineOptions& engine) {

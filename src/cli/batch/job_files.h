@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,12 +11,6 @@
 namespace lockstep::cli {
 
 inline constexpr ReportKind kStatsFile{"a job's statistics", "{\n  \"rows\":"};
-
-/// The descriptor that "-", /dev/stdout or /dev/stderr stands for. Opening it by name would lose
-/// its offset, and empty a file behind it.
-std::optional<int> own_descriptor(const std::string& path);
-/// Whether it is one of those, a pipe or a device.
-bool is_stream(const std::string& path);
 
 /// The files that a job reads and writes. Each may have one role, under whatever name.
 class JobFiles {

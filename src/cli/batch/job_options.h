@@ -6,9 +6,10 @@
 #include <string>
 #include <vector>
 
+#include "cli/common/command.h"
 #include "cli/formats/splitter.h"
 #include "fields/enum_names.h"
-#include "lockstep/request.h"
+#include "lockstep/engine.h"
 
 namespace lockstep {
 
@@ -25,6 +26,7 @@ inline constexpr auto kNames<cli::InputFormat> = std::to_array<Named<cli::InputF
 
 }  // namespace lockstep
 
+/// What the command line says about a job of `generate`, and what follows from it.
 namespace lockstep::cli {
 
 /// What a row gets unless it says otherwise.
@@ -60,6 +62,16 @@ struct GenerateOptions {
   RowDefaults defaults;
 };
 
-int generate(const GenerateOptions& options, EngineOptions engine_options);
+void add_job_flags(Command command, GenerateOptions& job);
+/// Once the arguments have been read.
+void note_given_flags(const Command& command, GenerateOptions& job);
+
+/// Adds the model's settings, under those of the flags that were given. Throws
+/// InvalidArgument at once if those cannot be followed for the job's text prompts.
+RowDefaults with_model_sampling(RowDefaults defaults, const Engine& engine);
+
+/// Allows the images of the command line, or those beside the input file.
+void allow_images_of_job(const GenerateOptions& job, EngineOptions& options);
+void allow_all_images(EngineOptions& options);
 
 }  // namespace lockstep::cli

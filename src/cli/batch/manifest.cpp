@@ -9,9 +9,8 @@
 #include "base/hash.h"
 #include "base/os/fd.h"
 #include "base/os/io.h"
-#include "cli/batch/model_sampling.h"
-#include "cli/batch/prompt_settings.h"
-#include "fields/enum_names.h"
+#include "fields/engine_options.h"
+#include "fields/json_value.h"
 #include "fields/request_fields.h"
 
 namespace lockstep::cli {
@@ -24,6 +23,57 @@ constexpr const char* kModelFiles = "model_files";
 constexpr const char* kAdapters = "adapters";
 constexpr const char* kTokenizerEos = "tokenizer_eos_id";
 constexpr const char* kGenerationPrompt = "add_generation_prompt";
+constexpr const char* kChatTemplateTime = "chat_template_time";
+
+// Two values of one of these options may mean the same, and one value two things, as a folder's
+// name does. So describe_engine() records what the engine has made of them.
+constexpr std::string_view kRecordedByEffect[] = {
+    "model",         "revision",        "dtype",         "lora_modules",   "seed",
+    "max_model_len", "kv_cache_tokens", "chat_template", kChatTemplateTime};
+
+Json describe_settings(const RowDefaults& defaults, const EngineOptions& options) {
+  Json manifest = Json::Object{{"format_version", kFormatVersion}};
+  const Json sampling = to_json(defaults.params);
+  for (const auto& [name, value] : sampling.as_object()) {
+    if (name != "seed") manifest.set(name, value);
+  }
+  manifest.set("chat", defaults.chat);
+  manifest.set("lora", defaults.lora);
+  manifest.set("images", defaults.images);
+  // Each of these is null by default, as it is in a manifest that is older than its flag.
+  manifest.set("prompt_key", defaults.prompt_key.empty() ? Json() : Json(defaults.prompt_key));
+  manifest.set("keep_prompt", defaults.keep_prompt ? Json(true) : Json());
+  manifest.set(kGenerationPrompt, defaults.add_generation_prompt ? Json() : Json(false));
+  fields::for_each_row(fields::kEngineOptions, options, [&](const auto& row, const auto& value) {
+    if (!row.changes_outputs || row.flag_of == fields::FlagOf::kNoCommand) return;
+    if (std::ranges::count(kRecordedByEffect, row.name) > 0) return;
+    const Json given = fields::json_value(value);
+    manifest.set(row.name, given == Json(Json::Array()) ? Json() : given);
+  });
+  return manifest;
+}
+
+// A job that is older than a setting ran as that setting's default does, with this one exception.
+Json recorded_value(const Json& manifest, std::string_view key) {
+  if (const Json* value = manifest.find(key)) return *value;
+  return describe_settings({}, {.generation_config = GenerationConfig::kNeutral})[key];
+}
+
+// The settings that such a prompt gets from the model, or null for none.
+Json describe_model_sampling(const RowDefaults& defaults, bool is_chat) try {
+  const Json flags = to_json(defaults.params);
+  Json::Object settings = to_json(defaults.params_for(is_chat)).as_object();
+  std::erase_if(settings, [&](const auto& field) { return field.second == flags[field.first]; });
+  return settings.empty() ? Json() : Json(std::move(settings));
+} catch (const InvalidArgument&) {
+  return nullptr;  // Each such row gets this error.
+}
+
+// Null for the model's own, which counts among its files.
+Json hash_chat_template(const Engine& engine, const EngineOptions& options) {
+  if (options.chat_template.empty()) return nullptr;
+  return fmt::format("{:016x}", hash_bytes(engine.tokenizer_info().chat_template).low);
+}
 
 // Null for a file that the model does not have.
 Json hash_file(const fs::path& path) {
@@ -95,24 +145,7 @@ std::optional<std::string> misread_rope_key(const Json& config) {
 }  // namespace
 
 Json describe_job(const Input& input, const RowDefaults& defaults, const EngineOptions& options) {
-  Json manifest = Json::Object{{"format_version", kFormatVersion}};
-  const Json sampling = to_json(defaults.params);
-  for (const auto& [name, value] : sampling.as_object()) {
-    if (name != "seed") manifest.set(name, value);
-  }
-  manifest.set("chat", defaults.chat);
-  manifest.set("lora", defaults.lora);
-  manifest.set("images", defaults.images);
-  // Each of these is null by default, as it is in a manifest that is older than its flag.
-  manifest.set("prompt_key", defaults.prompt_key.empty() ? Json() : Json(defaults.prompt_key));
-  manifest.set("keep_prompt", defaults.keep_prompt ? Json(true) : Json());
-  manifest.set(kGenerationPrompt, defaults.add_generation_prompt ? Json() : Json(false));
-  manifest.set("quantization", name_of(options.quantization));
-  manifest.set("load_format", name_of(options.load_format));
-  manifest.set("logprobs_mode", name_of(options.logprobs_mode));
-  manifest.set("generation_config", name_of(options.generation_config));
-  manifest.set("platform", options.platform);
-  describe_prompt_flags(options, manifest);
+  Json manifest = describe_settings(defaults, options);
   if (options.seed) manifest.set("seed", *options.seed);
   if (const auto& summary = input.summary()) {
     manifest.set("input", fmt::format("{} rows, {:016x}", summary->rows, summary->digest));
@@ -120,7 +153,8 @@ Json describe_job(const Input& input, const RowDefaults& defaults, const EngineO
   return manifest;
 }
 
-void describe_engine(const Engine& engine, const RowDefaults& defaults, Json& manifest) {
+void describe_engine(const Engine& engine, const RowDefaults& defaults,
+                     const EngineOptions& options, Json& manifest) {
   const EnginePlan& plan = engine.plan();
   manifest.set("seed", engine.seed());
   manifest.set("platform", plan.platform);
@@ -136,6 +170,8 @@ void describe_engine(const Engine& engine, const RowDefaults& defaults, Json& ma
   manifest.set(kTokenizerEos, plan.tokenizer_eos_id ? Json(*plan.tokenizer_eos_id) : Json());
   manifest.set(kModelFiles, hash_model(engine));
   manifest.set(kAdapters, hash_adapters(engine));
+  manifest.set("chat_template", hash_chat_template(engine, options));
+  manifest.set(kChatTemplateTime, plan.chat_template_time);
   engine.check_model_files();  // Or these would be of other files than the engine has read.
 }
 
@@ -143,8 +179,23 @@ bool rows_set_generation_prompt(const Json& recorded) {
   return recorded.find(kGenerationPrompt) != nullptr;
 }
 
-bool follows_saved_tokenizers(const Json& recorded) {
-  return recorded.find(kTokenizerEos) != nullptr;
+GenerationConfig recorded_generation_config(const Json& recorded) {
+  const Json name = recorded_value(recorded, "generation_config");
+  const auto known =
+      name.is_string() ? find_named<GenerationConfig>(name.as_string()) : std::nullopt;
+  return known.value_or(GenerationConfig::kNeutral);  // check_same_job() refuses an unknown one.
+}
+
+void keep_recorded_options(const Json& recorded, EngineOptions& options) {
+  options.seed = recorded.at("seed").as_int();
+  options.follow_saved_tokenizers = recorded.find(kTokenizerEos) != nullptr;  // Not in 0.1.0.
+  if (!options.max_model_len)
+    options.max_model_len = static_cast<int>(recorded.at("max_model_len").as_int());
+  if (const Json& time = recorded[kChatTemplateTime]; time.is_null()) {
+    allow_all_images(options);  // The job is older than the options for images too.
+  } else if (options.chat_template_time.empty()) {
+    options.chat_template_time = time.as_string();
+  }
 }
 
 Json bring_up_to_date(Json recorded, const Json& current, const Engine& engine,
@@ -183,9 +234,7 @@ std::vector<fs::path> hashed_files(const Engine& engine, const Json& manifest) {
 void check_same_job(const Json& recorded, const Json& current, const std::string& output_name) {
   std::string changes;
   for (const auto& [key, now] : current.as_object()) {
-    const Json before = key == "generation_config"
-                            ? Json(name_of(recorded_generation_config(recorded)))
-                            : recorded[key];
+    const Json before = recorded_value(recorded, key);
     // A pipe has no hash of the whole. The rows that were done are checked one by one instead.
     if (before == now || (key == "input" && before.is_null())) continue;
     if (key == kChatTemplateTime && before.is_null()) continue;  // That job read the clock.

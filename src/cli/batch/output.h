@@ -10,6 +10,7 @@
 #include "base/json/json.h"
 #include "cli/batch/input.h"
 #include "cli/batch/job_options.h"
+#include "cli/common/stream.h"
 
 namespace lockstep::cli {
 
@@ -26,9 +27,6 @@ struct RowDigest {
 
 /// Reads a row's images again. Throws InvalidArgument.
 using ImagesDigest = std::function<uint64_t(const InputRow&)>;
-/// Called a few times a second while a reader keeps us waiting. It throws to end the wait.
-using Poll = std::function<void()>;
-inline void keep_waiting() {}
 
 /// Where a job's rows go. Nothing is created or changed before begin().
 class Output {
@@ -56,9 +54,5 @@ class Output {
 
 /// Standard output, a pipe or device, or a file with its side file. Throws InvalidArgument.
 std::unique_ptr<Output> open_output(const GenerateOptions& options);
-
-/// Writes to a pipe or device, or to standard output for "-".
-void write_report(const std::string& stream, std::string_view text,
-                  const Poll& poll = keep_waiting);
 
 }  // namespace lockstep::cli

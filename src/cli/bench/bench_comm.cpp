@@ -1,5 +1,3 @@
-#include "cli/bench/bench_comm.h"
-
 #include <fmt/ranges.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -10,15 +8,24 @@
 
 #include "base/error.h"
 #include "base/json/json.h"
-#include "cli/batch/output.h"
+#include "cli/bench/bench.h"
 #include "cli/bench/collective_timing.h"
-#include "cli/common/commands.h"
+#include "cli/common/exit_status.h"
+#include "cli/common/stream.h"
 #include "lockstep/comm/group.h"
 
 namespace lockstep::cli {
 namespace {
 
 constexpr comm::Seconds kTimeout{60};
+
+struct BenchCommOptions {
+  int ranks = 2;
+  std::string backend = "auto";
+  std::vector<int64_t> bytes;  ///< From each rank. Empty for 4 KiB to 16 MiB.
+  bool external_launcher = false;
+  bool json = false;
+};
 
 /// Another rank: this program again, with the variables that a launcher would set.
 class RankProcess {
@@ -132,8 +139,6 @@ void check(const BenchCommOptions& options) {
   comm::Group::stateless({}, {options.backend});
 }
 
-}  // namespace
-
 int bench_comm(BenchCommOptions options) {
   if (options.bytes.empty()) {
     for (int64_t bytes = 4 << 10; bytes <= 16 << 20; bytes *= 4) options.bytes.push_back(bytes);
@@ -144,6 +149,22 @@ int bench_comm(BenchCommOptions options) {
   std::list<RankProcess> others;
   for (int rank = 1; rank < options.ranks; ++rank) others.emplace_back(options, rank, store.port());
   return run_rank(options, {.port = store.port(), .size = options.ranks});
+}
+
+}  // namespace
+
+void add_bench_comm(Command bench) {
+  Command command = bench.add_command("comm", "Microseconds per all-reduce and all-gather");
+  const auto o = std::make_shared<BenchCommOptions>();
+  command.add("--ranks", o->ranks, "How many processes to run");
+  command.add("--backend", o->backend, "auto, shm, gloo or a plugin's");
+  command.add("--bytes", o->bytes, "Sizes of each rank's input (4 KiB to 16 MiB)")
+      .splits_at_commas()
+      .shown_as("N,...");
+  command.add_switch("--external-launcher", o->external_launcher, "Be one rank of a launcher's job")
+      .excludes("--ranks");
+  command.add_switch("--json", o->json, "Print JSON");
+  command.set_action([o] { return bench_comm(*o); });
 }
 
 }  // namespace lockstep::cli

@@ -7,13 +7,15 @@
 #include "base/mailbox.h"
 #include "base/os/log.h"
 #include "base/os/progress.h"
-#include "cli/batch/output.h"
+#include "cli/bench/bench.h"
 #include "cli/bench/model_cost.h"
 #include "cli/bench/op_table.h"
 #include "cli/bench/rates.h"
-#include "cli/common/commands.h"
+#include "cli/common/engine_command.h"
+#include "cli/common/exit_status.h"
 #include "cli/common/resident_memory.h"
 #include "cli/common/stopwatch.h"
+#include "cli/common/stream.h"
 #include "fields/enum_names.h"
 #include "lockstep/engine.h"
 
@@ -22,6 +24,13 @@ namespace {
 
 constexpr Workload kWarmUp = {"warm-up", 1, 16, 1, 2, Measure::kNewTokens};
 constexpr std::string_view kGpuPlatforms[] = {"cuda", "torch:cuda", "torch:npu"};
+
+struct BenchOptions {
+  std::vector<std::string> workloads;  ///< Empty for the platform's usual ones.
+  bool roofline = true;
+  int repeats = 3;
+  bool json = false;
+};
 
 struct Run {
   double seconds = 0;
@@ -229,9 +238,7 @@ bool is_wanted(const Workload& work, const BenchOptions& options, bool on_gpu) {
   return work.default_on != (on_gpu ? DefaultOn::kCpu : DefaultOn::kGpu);
 }
 
-}  // namespace
-
-std::vector<std::string> bench_workload_names() {
+std::vector<std::string> workload_names() {
   std::vector<std::string> names;
   for (const Workload& work : kWorkloads) names.emplace_back(work.name);
   return names;
@@ -261,6 +268,23 @@ int bench_engine(const BenchOptions& options, EngineOptions engine_options) {
   }
   write_report("-", options.json ? report.dump(2) + '\n' : report_text(report));
   return kExitDone;
+}
+
+}  // namespace
+
+void add_bench_engine(Command bench) {
+  Command command = bench.add_command("engine", "Tokens per second on fixed workloads");
+  const auto o = std::make_shared<BenchOptions>();
+  const auto engine = std::make_shared<EngineOptions>();
+  command.add("--workloads", o->workloads, "Run only these")
+      .splits_at_commas()
+      .takes_only(workload_names());
+  command.add("--repeats", o->repeats, "Report the median of this many runs");
+  command.add("--roofline", o->roofline, "Measure the machine's limits too");
+  command.add_switch("--json", o->json, "Print JSON");
+  add_engine_flags(command, *engine);
+  command.set_action(
+      [o, engine] { return lead_or_follow(*engine, [&] { return bench_engine(*o, *engine); }); });
 }
 
 }  // namespace lockstep::cli

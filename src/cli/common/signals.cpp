@@ -10,7 +10,7 @@
 
 #include "base/deadline.h"
 #include "base/os/outlet.h"
-#include "cli/common/commands.h"
+#include "cli/common/exit_status.h"
 
 namespace lockstep::cli {
 namespace {

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/os/log.h"
+#include "fields/counters.h"
 #include "lockstep/plugin/platform.h"
 
 namespace lockstep::engine {
@@ -72,7 +73,8 @@ EngineStats Dispatcher::stats() const {
   const Lock lock(mutex_);
   EngineStats total{.requests_per_replica = router_.requests_per_replica()};
   for (const EngineStats& replica : replica_stats_) {
-    for (const auto counter : worker::kCounters) total.*counter += replica.*counter;
+    fields::for_each_row(fields::kCounters, total,
+                         [&](const auto& row, auto& sum) { sum += replica.*row.member; });
   }
   if (replica_stats_.empty()) return total;
   total.waiting_samples = router_.unfinished_samples() - total.running_samples;

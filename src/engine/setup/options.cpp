@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "engine/setup/platform_choice.h"
+#include "fields/engine_options.h"
 #include "image/fetch/access.h"
 #include "lockstep/comm/mesh.h"
 #include "text/chat/chat_template.h"
@@ -11,20 +12,6 @@
 
 namespace lockstep::engine {
 namespace {
-
-// Far beyond any real job, yet low enough that a slip of the finger cannot exhaust the host.
-constexpr int64_t kMaxRanks = 1024;
-constexpr int64_t kMaxThreads = 1024;
-constexpr int64_t kMaxBatch = 1 << 20;
-constexpr int64_t kMaxTokens = int64_t{1} << 35;
-constexpr int64_t kMaxRedundantExperts = 4096;
-constexpr int64_t kMaxDrafts = 64;
-constexpr double kMaxTimeout = 1e8;
-
-void require_count(std::string_view name, std::optional<int64_t> value, int64_t limit) {
-  if (!value || (*value >= 1 && *value <= limit)) return;
-  fail<InvalidArgument>("{} is {}; it must be from 1 to {}", name, *value, limit);
-}
 
 void validate(const Rendezvous& rendezvous, const EngineOptions& options) {
   const auto& [host, port, process, processes, prefix, secret] = rendezvous;
@@ -42,15 +29,7 @@ void validate(const Rendezvous& rendezvous, const EngineOptions& options) {
                           processes);
 }
 
-void validate_limits(const EngineOptions& options) {
-  require_count("threads", options.threads, kMaxThreads);
-  require_count("max_model_len", options.max_model_len, kMaxTokens);
-  require_count("max_num_seqs", options.max_num_seqs, kMaxBatch);
-  require_count("max_num_batched_tokens", options.max_num_batched_tokens, kMaxBatch);
-  require_count("kv_cache_tokens", options.kv_cache_tokens, kMaxTokens);
-  if (const auto share = options.gpu_memory_utilization; share && !(*share > 0 && *share <= 1))
-    fail<InvalidArgument>("gpu_memory_utilization is {}; it must be above 0 and at most 1", *share);
-  const weights::Precision precision(options);
+void validate_trace(const EngineOptions& options) {
   if (!options.trace.empty() && options.rendezvous &&
       options.rendezvous->processes != options.data_parallel_size) {
     fail<InvalidArgument>("there is no trace of ranks that shut down each on its own");
@@ -68,9 +47,6 @@ std::filesystem::path own_trace_path(const EngineOptions& options) {
 void validate_experts(const EngineOptions& options) {
   const comm::Mesh mesh(options.data_parallel_size, options.tensor_parallel_size,
                         options.expert_tensor_parallel_size);
-  require_count("eplb_interval", options.eplb_interval, std::numeric_limits<int>::max());
-  if (options.num_redundant_experts != 0)
-    require_count("num_redundant_experts", options.num_redundant_experts, kMaxRedundantExperts);
   if (!options.enable_eplb && (options.eplb_interval || options.num_redundant_experts != 0)) {
     fail<InvalidArgument>("{} needs enable_eplb",
                           options.eplb_interval ? "eplb_interval" : "num_redundant_experts");
@@ -78,7 +54,6 @@ void validate_experts(const EngineOptions& options) {
 }
 
 void validate_speculation(const EngineOptions& options) {
-  require_count("num_speculative_tokens", options.num_speculative_tokens, kMaxDrafts);
   if (options.num_speculative_tokens && options.speculative_method == SpeculativeMethod::kNone)
     fail<InvalidArgument>("num_speculative_tokens needs speculative_method");
 }
@@ -98,20 +73,23 @@ void resolve_chat_options(EngineOptions& options) {
 }  // namespace
 
 void validate_layout(const EngineOptions& options) {
-  require_count("tensor_parallel_size", options.tensor_parallel_size, kMaxRanks);
-  require_count("data_parallel_size", options.data_parallel_size,
-                kMaxRanks / options.tensor_parallel_size);
-  if (!(options.timeout > 0 && options.timeout <= kMaxTimeout)) {
-    fail<InvalidArgument>("timeout is {}; it must be above 0 and at most {} seconds",
-                          options.timeout, kMaxTimeout);
-  }
+  // A fault in any other option is reported once the ranks have met, so that all of them hear it.
+  const EngineOptions layout{.tensor_parallel_size = options.tensor_parallel_size,
+                             .data_parallel_size = options.data_parallel_size,
+                             .timeout = options.timeout};
+  fields::check_ranges(fields::kEngineOptions, layout);
+  const int most_replicas = fields::kMaxRanks / options.tensor_parallel_size;
+  fields::check_range("data_parallel_size", options.data_parallel_size,
+                      {.min = 1, .max = most_replicas});
   if (options.rendezvous) validate(*options.rendezvous, options);
 }
 
 EngineOptions resolve_options(EngineOptions options, weights::ModelFiles most) {
   using weights::ModelFiles;
   validate_layout(options);
-  validate_limits(options);
+  fields::check_ranges(fields::kEngineOptions, options);
+  const weights::Precision precision(options);  // It refuses an unknown dtype.
+  validate_trace(options);
   validate_experts(options);
   validate_speculation(options);
   image::check_access_options(options);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "fields/sampling_fields.h"
+
 namespace lockstep::protocol {
 namespace {
 
@@ -74,9 +76,9 @@ std::optional<std::string> Fields::text(std::string_view key) {
 }
 
 void Fields::sampling(SamplingParams& params, std::initializer_list<std::string_view> others) {
-  for_each_sampling_field(params, [&](std::string_view name, auto& /*member*/, const char*) {
-    if (std::ranges::count(others, name) > 0) return;
-    under_key(name, [&] { set_sampling_field(params, name, take(name)); });
+  fields::for_each_row(fields::kSamplingFields, params, [&](const auto& row, auto& /*value*/) {
+    if (std::ranges::count(others, row.name) > 0) return;
+    under_key(row.name, [&] { set_sampling_field(params, row.name, take(row.name)); });
   });
 }
 

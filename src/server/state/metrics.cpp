@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "fields/counters.h"
+
 namespace lockstep::server {
 namespace {
 
@@ -23,21 +25,12 @@ void print_engine(const Engine& engine, std::string& out) {
   };
   const EngineStats stats = engine.stats();
   const int64_t kv_tokens = engine.plan().kv_cache_tokens * std::ssize(stats.requests_per_replica);
-  add("num_requests_running", stats.running_samples, "Samples that are being computed.");
-  add("num_requests_waiting", stats.waiting_samples, "Samples that wait in the engine's queue.");
-  add("prompt_tokens_total", stats.prompt_tokens, "Tokens of prompts, once whatever their n.");
-  add("generation_tokens_total", stats.generated_tokens, "Tokens that were sampled.");
-  add("prefix_cache_hit_tokens_total", stats.cached_tokens, "Prompt tokens found in the cache.");
-  add("kv_cache_tokens_in_use", stats.kv_tokens_in_use, "KV that unfinished requests hold.");
+  fields::for_each_row(fields::kCounters, stats, [&](const auto& row, auto value) {
+    if (!row.metric.empty()) add(row.metric, value, row.help);
+  });
   add("kv_cache_usage_ratio",
       static_cast<double>(stats.kv_tokens_in_use) / static_cast<double>(kv_tokens),
-      "The same, over the room of all replicas.");
-  add("steps_total", stats.steps, "Steps of all replicas.");
-  add("preemptions_total", stats.preemptions, "Samples that had to give up their KV.");
-  add("accepted_drafts_total", stats.accepted_drafts, "Speculated tokens that were right.");
-  add("rejected_drafts_total", stats.rejected_drafts, "Speculated tokens that were wrong.");
-  add("collective_seconds_total", stats.collective_seconds,
-      "The first rank's time in collectives.");
+      "The KV that is in use, over the room of all replicas.");
   add("weight_version", engine.weight_version(), "0 at the start, and one more with each update.");
   add("sleeping", int{engine.is_sleeping()}, "1 while the engine sleeps.");
   add("paused", int{engine.is_paused()}, "1 while the engine is paused.");

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/wire.h"
+#include "fields/counters.h"
 #include "image/prompt.h"
 #include "lockstep/info.h"
 #include "lockstep/request.h"
@@ -65,14 +66,6 @@ struct Samples {
   }
 };
 
-/// The statistics that each replica counts for itself.
-inline constexpr int64_t EngineStats::* kCounters[] = {
-    &EngineStats::steps,           &EngineStats::prompt_tokens,    &EngineStats::generated_tokens,
-    &EngineStats::computed_tokens, &EngineStats::cached_tokens,    &EngineStats::prefill_chunks,
-    &EngineStats::preemptions,     &EngineStats::kv_tokens_in_use, &EngineStats::peak_kv_tokens,
-    &EngineStats::accepted_drafts, &EngineStats::rejected_drafts,  &EngineStats::encoded_tiles,
-    &EngineStats::running_samples};
-
 // The logits processor stays in its process.
 void wire_fields(auto& a, Submit& m) {
   a(m.id, m.prompt, m.params, m.stream, m.lora, m.images, m.cache_salt, m.lora_source);
@@ -90,7 +83,7 @@ void wire_fields(auto& a, Shape& m) {
 
 // Only the times of the driver's own rank are reported, and those never travel.
 void wire_fields(auto& a, EngineStats& m) {
-  for (const auto counter : worker::kCounters) a(m.*counter);
+  fields::for_each_row(fields::kCounters, m, [&](const auto& /*row*/, auto& count) { a(count); });
   a(m.experts);
 }
 
