@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "binding/binding.h"
+#include "fields/enum_names.h"
 #include "lockstep/adapters.h"
 
 namespace lockstep::python {
@@ -132,13 +133,15 @@ namespace {
 using Arrays = std::vector<NamedArray>;
 
 // Each adapter is its config's text and its tensors.
-std::string digest_arrays(const Arrays& tensors, std::string_view dtype, Quantization quantization,
+std::string digest_arrays(const Arrays& tensors, std::string_view dtype,
+                          std::string_view quantization,
                           const std::map<std::string, std::pair<std::string, Arrays>>& adapters) {
   std::list<std::vector<NamedTensor>> held;
   std::map<std::string, AdapterTensors> views;
   for (const auto& [name, adapter] : adapters)
     views[name] = {adapter.first, held.emplace_back(tensors_of(adapter.second))};
-  return without_gil([&] { return digest(tensors_of(tensors), views, dtype, quantization); });
+  const auto method = parse_named<Quantization>("quantization", quantization);
+  return without_gil([&] { return digest(tensors_of(tensors), views, dtype, method); });
 }
 
 }  // namespace

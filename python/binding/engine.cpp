@@ -2,12 +2,17 @@
 #include "base/os/host.h"
 #include "binding/binding.h"
 #include "binding/submission.h"
+#include "binding/values.h"
+#include "fields/engine_options.h"
+#include "fields/enum_names.h"
+#include "fields/reports.h"
 
 namespace lockstep::python {
 namespace {
 
 using OwnedEngine = Owned<Engine>;
 using Arrays = std::vector<NamedArray>;
+using Report = nb::typed<nb::dict, nb::str, nb::any>;
 
 struct Update {
   /// The last group that shards came from, which must outlive the update.
@@ -92,66 +97,22 @@ RequestOutput collect(const Owned<Submission>& stream) {
   return total;
 }
 
-nb::object to_dict(const EnginePlan& plan) {
-  const nb::handle dict(&PyDict_Type);
-  nb::list ranks;
-  for (const RankPlan& rank : plan.ranks) {
-    ranks.append(dict("query_heads"_a = rank.query_heads, "kv_heads"_a = rank.kv_heads,
-                      "weight_bytes"_a = rank.weight_bytes, "expert_bytes"_a = rank.expert_bytes,
-                      "adapter_bytes"_a = rank.adapter_bytes,
-                      "kv_bytes_per_token"_a = rank.kv_bytes_per_token,
-                      "scratch_bytes"_a = rank.scratch_bytes));
+Report to_dict(const auto& plan_or_stats) {
+  return nb::borrow<Report>(object_of(fields::report_of(plan_or_stats)));
+}
+
+/// Python gives an enum by its name.
+template <typename T>
+void bind_option(nb::class_<EngineOptions>& options, const char* name, T EngineOptions::* member) {
+  if constexpr (std::is_enum_v<T>) {
+    options.def_prop_rw(
+        name, [member](const EngineOptions& self) { return name_of(self.*member); },
+        [name, member](EngineOptions& self, std::string_view text) {
+          self.*member = parse_named<T>(name, text);
+        });
+  } else {
+    options.def_rw(name, member);
   }
-  return dict("model_path"_a = plan.model_path, "architecture"_a = plan.architecture,
-              "dtype"_a = plan.dtype, "platform"_a = plan.platform,
-              "ranks_per_device"_a = plan.ranks_per_device, "kernel_set"_a = plan.kernel_set,
-              "keeps_same_bits"_a = plan.keeps_same_bits,
-              "available_bytes"_a = plan.available_bytes, "parameters"_a = plan.parameters,
-              "vocab_size"_a = plan.vocab_size, "max_model_len"_a = plan.max_model_len,
-              "kv_cache_tokens"_a = plan.kv_cache_tokens, "takes_images"_a = plan.takes_images,
-              "chat_template_time"_a = plan.chat_template_time, "threads"_a = plan.threads,
-              "ranks"_a = ranks);
-}
-
-nb::object to_dict(const EngineStats& stats) {
-  const nb::handle dict(&PyDict_Type);
-  return dict(
-      "steps"_a = stats.steps, "prompt_tokens"_a = stats.prompt_tokens,
-      "generated_tokens"_a = stats.generated_tokens, "computed_tokens"_a = stats.computed_tokens,
-      "cached_tokens"_a = stats.cached_tokens, "encoded_tiles"_a = stats.encoded_tiles,
-      "prefill_chunks"_a = stats.prefill_chunks, "preemptions"_a = stats.preemptions,
-      "kv_tokens_in_use"_a = stats.kv_tokens_in_use, "peak_kv_tokens"_a = stats.peak_kv_tokens,
-      "requests_per_replica"_a = stats.requests_per_replica,
-      "accepted_drafts"_a = stats.accepted_drafts, "rejected_drafts"_a = stats.rejected_drafts,
-      "acceptance_rate"_a = stats.acceptance_rate(), "rebalances"_a = stats.experts.rebalances,
-      "moved_experts"_a = stats.experts.moved_experts,
-      "expert_load_per_rank"_a = stats.experts.load_per_rank,
-      "expert_load"_a = stats.experts.load_per_expert);
-}
-
-void bind_enums(nb::module_& module) {
-  nb::enum_<LogprobsMode>(module, "LogprobsMode")
-      .value("RAW", LogprobsMode::kRaw)
-      .value("TEMPERATURE", LogprobsMode::kTemperature)
-      .value("PROCESSED", LogprobsMode::kProcessed);
-  nb::enum_<GenerationConfig>(module, "GenerationConfig")
-      .value("AUTO", GenerationConfig::kAuto)
-      .value("MODEL", GenerationConfig::kModel)
-      .value("NEUTRAL", GenerationConfig::kNeutral);
-  nb::enum_<LoadFormat>(module, "LoadFormat")
-      .value("AUTO", LoadFormat::kAuto)
-      .value("DUMMY", LoadFormat::kDummy);
-  nb::enum_<Quantization>(module, "Quantization")
-      .value("NONE", Quantization::kNone)
-      .value("INT8", Quantization::kInt8);
-  nb::enum_<SpeculativeMethod>(module, "SpeculativeMethod")
-      .value("NONE", SpeculativeMethod::kNone)
-      .value("MTP", SpeculativeMethod::kMtp)
-      .value("NGRAM", SpeculativeMethod::kNgram);
-  nb::enum_<RunningRequests>(module, "RunningRequests")
-      .value("FINISH", RunningRequests::kFinish)
-      .value("ABORT", RunningRequests::kAbort)
-      .value("KEEP", RunningRequests::kKeep);
 }
 
 void bind_options(nb::module_& module) {
@@ -160,45 +121,16 @@ void bind_options(nb::module_& module) {
            "process"_a, "processes"_a, "prefix"_a = "", "secret"_a = "");
 
   using O = EngineOptions;
-  nb::class_<O>(module, "EngineOptions")
-      .def(nb::init<>())
-      .def_rw("model", &O::model)
-      .def_rw("revision", &O::revision)
-      .def_rw("dtype", &O::dtype)
-      .def_rw("quantization", &O::quantization)
-      .def_rw("load_format", &O::load_format)
-      .def_rw("seed", &O::seed)
-      .def_rw("seed_stream", &O::seed_stream)
-      .def_rw("logprobs_mode", &O::logprobs_mode)
-      .def_rw("generation_config", &O::generation_config)
-      .def_rw("tensor_parallel_size", &O::tensor_parallel_size)
-      .def_rw("data_parallel_size", &O::data_parallel_size)
-      .def_rw("expert_tensor_parallel_size", &O::expert_tensor_parallel_size)
-      .def_rw("threads", &O::threads)
-      .def_rw("max_model_len", &O::max_model_len)
-      .def_rw("max_num_seqs", &O::max_num_seqs)
-      .def_rw("max_num_batched_tokens", &O::max_num_batched_tokens)
-      .def_rw("kv_cache_tokens", &O::kv_cache_tokens)
-      .def_rw("gpu_memory_utilization", &O::gpu_memory_utilization)
-      .def_rw("enable_prefix_caching", &O::enable_prefix_caching)
-      .def_rw("enforce_eager", &O::enforce_eager)
-      .def_rw("enable_eplb", &O::enable_eplb)
-      .def_rw("num_redundant_experts", &O::num_redundant_experts)
-      .def_rw("eplb_interval", &O::eplb_interval)
-      .def_rw("speculative_method", &O::speculative_method)
-      .def_rw("num_speculative_tokens", &O::num_speculative_tokens)
-      .def_rw("lora_modules", &O::lora_modules)
-      .def_rw("chat_template", &O::chat_template)
-      .def_rw("chat_template_time", &O::chat_template_time)
-      .def_rw("allowed_local_media_path", &O::allowed_local_media_path)
-      .def_rw("allowed_media_domains", &O::allowed_media_domains)
-      .def_rw("trace", &O::trace)
-      .def_rw("platform", &O::platform)
-      .def_rw("first_device", &O::first_device)
-      .def_rw("backend", &O::backend)
-      .def_rw("external_launcher", &O::external_launcher)
-      .def_rw("rendezvous", &O::rendezvous)
-      .def_rw("timeout", &O::timeout);
+  nb::class_<O> bound(module, "EngineOptions");
+  bound.def(nb::init<>()).def_rw("rendezvous", &O::rendezvous);
+  std::map<std::string_view, std::string_view> aliases;
+  const O defaults;
+  fields::for_each_row(
+      fields::kEngineOptions, defaults, [&](const auto& row, const auto& /*value*/) {
+        bind_option(bound, row.name.data(), row.member);  // Each name is a literal, with its NUL.
+        if (row.alias.size() > 1) aliases[row.alias] = row.name;
+      });
+  module.def("option_aliases", [aliases] { return aliases; });
 
   module.def("allowed_cpus", [] { return allowed_cpus(); });
   module.def("available_memory_bytes", [] { return available_host_memory(); });
@@ -402,7 +334,10 @@ void bind_life_cycle(nb::class_<OwnedEngine>& engine) {
 }  // namespace
 
 void bind_engine(nb::module_& module) {
-  bind_enums(module);
+  nb::enum_<RunningRequests>(module, "RunningRequests")
+      .value("FINISH", RunningRequests::kFinish)
+      .value("ABORT", RunningRequests::kAbort)
+      .value("KEEP", RunningRequests::kKeep);
   bind_options(module);
   bind_update(module);
   bind_sender(module);

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "binding/binding.h"
+#include "fields/enum_names.h"
 #include "lockstep/image_processor.h"
 #include "lockstep/request.h"
 
@@ -153,18 +154,13 @@ void bind_outputs(nb::module_& module) {
       .def_prop_ro("top", as_pairs(&PositionLogprobs::top))
       .def_prop_ro("listed", as_pairs(&PositionLogprobs::listed));
 
-  nb::enum_<FinishReason>(module, "FinishReason")
-      .value("UNFINISHED", FinishReason::kUnfinished)
-      .value("STOP", FinishReason::kStop)
-      .value("LENGTH", FinishReason::kLength)
-      .value("ABORT", FinishReason::kAbort);
-
   nb::class_<CompletionOutput>(module, "CompletionOutput")
       .def_ro("index", &CompletionOutput::index)
       .def_ro("text", &CompletionOutput::text)
       .def_ro("token_ids", &CompletionOutput::token_ids)
       .def_ro("logprobs", &CompletionOutput::logprobs)
-      .def_ro("finish_reason", &CompletionOutput::finish_reason)
+      .def_prop_ro("finish_reason",
+                   [](const CompletionOutput& self) { return name_of(self.finish_reason); })
       .def_ro("stop_reason", &CompletionOutput::stop_reason)
       .def_ro("seed", &CompletionOutput::seed)
       .def_ro("weight_version", &CompletionOutput::weight_version)

@@ -91,7 +91,7 @@ def _completion(
         token_ids=tokens,
         logprobs=_positions(tokens, found, text_of) if has_logprobs else None,
         cumulative_logprob=sum((one.logprob for one in found), 0.0) if has_logprobs else None,
-        finish_reason=sample.finish_reason.name.lower(),
+        finish_reason=sample.finish_reason,
         stop_reason=sample.stop_reason,
         seed=sample.seed,
         weight_version=sample.weight_version,

@@ -8,7 +8,7 @@ from typing import Self
 from lockstep import _core
 from lockstep._convert.adapters import AdapterConfig, checked_name, config_json
 from lockstep._convert.arrays import Array, NamedTensors, each_tensor
-from lockstep._convert.options import QUANTIZATIONS, choose, dtype_name
+from lockstep._convert.options import dtype_name
 from lockstep._engine.hosts import Host, cause_of
 from lockstep.distributed.group import ProcessGroup, core_group
 
@@ -30,8 +30,8 @@ def digest(
         checked_name(name): (config_json(config), list(each_tensor(tensors)))
         for name, (tensors, config) in (adapters or {}).items()
     }
-    method = choose("quantization", quantization or "none", QUANTIZATIONS)
-    return _core.digest(list(each_tensor(named_tensors)), dtype_name(dtype), method, loras)
+    tensors = list(each_tensor(named_tensors))
+    return _core.digest(tensors, dtype_name(dtype), str(quantization or "none"), loras)
 
 
 @contextlib.contextmanager

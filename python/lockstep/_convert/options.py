@@ -11,12 +11,6 @@ from lockstep._convert.adapters import named_paths
 
 T = TypeVar("T")
 
-_ALIASES = {
-    "tp": "tensor_parallel_size",
-    "dp": "data_parallel_size",
-    "etp": "expert_tensor_parallel_size",
-}
-
 # vLLM gathers these options in dicts, where some have other names.
 _SECTIONS = {
     "speculative_config": {
@@ -28,29 +22,6 @@ _SECTIONS = {
         "step_interval": "eplb_interval",
     },
     "additional_config": {"expert_tensor_parallel_size": "expert_tensor_parallel_size"},
-}
-
-QUANTIZATIONS = {"none": _core.Quantization.NONE, "int8": _core.Quantization.INT8}
-
-_ENUMS: dict[str, Mapping[str, object]] = {
-    "quantization": QUANTIZATIONS,
-    "speculative_method": {
-        "none": _core.SpeculativeMethod.NONE,
-        "mtp": _core.SpeculativeMethod.MTP,
-        "ngram": _core.SpeculativeMethod.NGRAM,
-    },
-    "load_format": {"auto": _core.LoadFormat.AUTO, "dummy": _core.LoadFormat.DUMMY},
-    "generation_config": {
-        "auto": _core.GenerationConfig.AUTO,
-        "model": _core.GenerationConfig.MODEL,
-        "neutral": _core.GenerationConfig.NEUTRAL,
-        "vllm": _core.GenerationConfig.NEUTRAL,
-    },
-    "logprobs_mode": {
-        "raw_logprobs": _core.LogprobsMode.RAW,
-        "temperature_logprobs": _core.LogprobsMode.TEMPERATURE,
-        "processed_logprobs": _core.LogprobsMode.PROCESSED,
-    },
 }
 
 # Options for which these values ask for what the engine does anyway.
@@ -136,7 +107,7 @@ def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in keywords.items() if value is not None}
     if "device" in given:
         set_once(given, "platform", platform_for(given.pop("device")), "device")
-    for alias, name in _ALIASES.items():
+    for alias, name in _core.option_aliases().items():
         if alias in given:
             set_once(given, name, given.pop(alias), alias)
     for section, names in _SECTIONS.items():
@@ -164,13 +135,11 @@ def engine_options(**keywords: Any) -> _core.EngineOptions:
     given = _with_our_names(keywords)
     options = _core.EngineOptions()
     for name, value in given.items():
-        if name in _ENUMS:
-            value = choose(name, value, _ENUMS[name])
-        elif name == "dtype":
+        if name == "dtype":
             value = dtype_name(value)
         elif name == "lora_modules":
             value = named_paths(value)
-        elif name in ("allowed_local_media_path", "allowed_media_domains"):
+        elif isinstance(getattr(options, name, None), list):
             value = _strings(value)
         elif isinstance(value, datetime.date):
             value = value.strftime("%Y-%m-%dT%H:%M:%S")
