@@ -1,12 +1,9 @@
 #include <nanobind/ndarray.h>
 
 #include <algorithm>
-#include <list>
 
 #include "base/error.h"
 #include "binding/binding.h"
-#include "fields/enum_names.h"
-#include "lockstep/adapters.h"
 
 namespace lockstep::python {
 namespace {
@@ -75,7 +72,8 @@ Array import_array(nb::handle source, const DtypeName& dtype) {
   return {view, std::make_shared<ReadOnly>(std::move(array)), writable.is_valid()};
 }
 
-/// Not by DLPack, which some devices' tensors lack.
+/// It takes an address, since some devices' tensors lack DLPack. `device` is DLPack's device type
+/// and the device's index.
 Array import_device_array(nb::handle owner, uintptr_t address, std::string_view dtype,
                           const Extents& shape, const Extents& strides,
                           std::pair<int32_t, int32_t> device) {
@@ -85,12 +83,13 @@ Array import_device_array(nb::handle owner, uintptr_t address, std::string_view 
                         Shape(shape),
                         Shape(strides),
                         {device.first, device.second}};
-  // An empty array, whose release takes the GIL on any thread.
+  // An empty ndarray holds the owner, because any thread may release one: it takes the GIL itself.
   return {view, std::make_shared<nb::ndarray<>>(nullptr, std::initializer_list<size_t>{0}, owner)};
 }
 
-/// `dtype` may also be "int16", for libraries that cannot import bfloat16.
-nb::object export_array(const Array& array, const DtypeName& dtype) {
+/// The same memory, for DLPack and the buffer protocol. `dtype` may also be "int16", for libraries
+/// that cannot import bfloat16.
+nb::any export_array(const Array& array, const DtypeName& dtype) {
   const TensorView& view = array.writable_view();
   const size_t element_bytes = size_of(view.dtype);
   const nb::dlpack::dtype type =
@@ -98,9 +97,9 @@ nb::object export_array(const Array& array, const DtypeName& dtype) {
           ? to_dlpack(Code::Int, element_bytes)
           : to_dlpack(dtype ? reinterpreted(element_bytes, *dtype) : view.dtype);
   const std::vector<size_t> shape(view.shape.begin(), view.shape.end());
-  return nb::cast(nb::ndarray<nb::array_api>(view.data, shape.size(), shape.data(), nb::find(array),
-                                             view.strides.begin(), type, view.device.type,
-                                             view.device.index));
+  return nb::borrow<nb::any>(nb::cast(
+      nb::ndarray<nb::array_api>(view.data, shape.size(), shape.data(), nb::find(array),
+                                 view.strides.begin(), type, view.device.type, view.device.index)));
 }
 
 NamedArray name_array(std::string name, const Array& values,
@@ -121,31 +120,6 @@ const TensorView& Array::writable_view() const {
   return view;
 }
 
-std::vector<NamedTensor> tensors_of(const std::vector<NamedArray>& arrays) {
-  std::vector<NamedTensor> tensors;
-  tensors.reserve(arrays.size());
-  for (const NamedArray& array : arrays) tensors.push_back(array.tensor);
-  return tensors;
-}
-
-namespace {
-
-using Arrays = std::vector<NamedArray>;
-
-// Each adapter is its config's text and its tensors.
-std::string digest_arrays(const Arrays& tensors, std::string_view dtype,
-                          std::string_view quantization,
-                          const std::map<std::string, std::pair<std::string, Arrays>>& adapters) {
-  std::list<std::vector<NamedTensor>> held;
-  std::map<std::string, AdapterTensors> views;
-  for (const auto& [name, adapter] : adapters)
-    views[name] = {adapter.first, held.emplace_back(tensors_of(adapter.second))};
-  const auto method = parse_named<Quantization>("quantization", quantization);
-  return without_gil([&] { return digest(tensors_of(tensors), views, dtype, method); });
-}
-
-}  // namespace
-
 void bind_arrays(nb::module_& module) {
   nb::class_<Array>(module, "Tensor")
       .def(
@@ -156,14 +130,6 @@ void bind_arrays(nb::module_& module) {
           "array"_a.none(), "dtype"_a = nb::none())
       .def_static("on_device", import_device_array, "owner"_a, "address"_a, "dtype"_a, "shape"_a,
                   "strides"_a, "device"_a)
-      .def_static(
-          "empty",
-          [](std::string_view dtype, const Extents& shape) {
-            if (std::ranges::any_of(shape, [](int64_t extent) { return extent < 0; }))
-              fail<InvalidArgument>("the shape {} is negative", to_string(Shape(shape)));
-            return Array::of(comm::Tensor::empty(parse_dtype(dtype), Shape(shape)));
-          },
-          "dtype"_a, "shape"_a)
       .def_prop_ro("dtype", [](const Array& self) { return to_string(self.view.dtype); })
       .def_prop_ro(
           "shape",
@@ -172,8 +138,6 @@ void bind_arrays(nb::module_& module) {
 
   nb::class_<NamedArray>(module, "NamedTensor")
       .def(nb::new_(&name_array), "name"_a, "values"_a, "shard"_a = nb::none());
-
-  module.def("digest", digest_arrays, "tensors"_a, "dtype"_a, "quantization"_a, "adapters"_a);
 }
 
 }  // namespace lockstep::python

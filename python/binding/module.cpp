@@ -6,7 +6,8 @@
 namespace lockstep::python {
 namespace {
 
-// Not nb::exception, which takes one base only, and no text with a path that isn't UTF-8.
+// nb::exception would not do: it takes only one base class, and fails on a message that holds a
+// path which is not UTF-8.
 template <typename E>
 void translate(const std::exception_ptr& thrown, void* type) {
   try {
@@ -21,8 +22,11 @@ void translate(const std::exception_ptr& thrown, void* type) {
 template <typename E>
 nb::handle bind_error(nb::module_& module, const std::string& name, nb::handle bases,
                       const char* doc) {
-  PyObject* type =
-      PyErr_NewExceptionWithDoc(("lockstep." + name).c_str(), doc, bases.ptr(), nullptr);
+  // Tracebacks say lockstep.Error. The stub generator imports this module without its package, and
+  // then finds the errors to be the module's own.
+  const auto module_name = nb::cast<std::string>(module.attr("__name__"));
+  const std::string full_name = module_name.substr(0, module_name.find('.')) + "." + name;
+  PyObject* type = PyErr_NewExceptionWithDoc(full_name.c_str(), doc, bases.ptr(), nullptr);
   if (type == nullptr) throw nb::python_error();
   module.attr(name.c_str()) = nb::handle(type);
   nb::register_exception_translator(translate<E>, type);
@@ -51,11 +55,15 @@ NB_MODULE(_core, module) {
   using namespace lockstep::python;
   // A daemon thread or a cycle may rightly hold our objects past the exit.
   nb::set_leak_warnings(false);
-  module.attr("__version__") = LOCKSTEP_VERSION;
+  module.attr("VERSION") = LOCKSTEP_VERSION;  // A stub would leave out __version__.
   watch_interpreter();
   bind_errors(module);
   bind_arrays(module);
+  bind_world(module);
   bind_groups(module);
+  bind_options(module);
+  bind_processors(module);
+  bind_images(module);
   bind_requests(module);
   bind_engine(module);
   bind_protocol(module);

@@ -49,10 +49,13 @@ std::pair<std::vector<SglangQuery>, bool> read_sglang_call(const Owned<Engine>& 
   return {std::move(queries), is_batch};
 }
 
-nb::list sglang_replies(const SglangQuery& query, const RequestOutput& output, double seconds) {
-  nb::list replies;
+std::vector<Dict> sglang_replies(const SglangQuery& query, const RequestOutput& output,
+                                 double seconds) {
+  std::vector<Dict> replies;
+  replies.reserve(output.outputs.size());
   for (const CompletionOutput& sample : output.outputs)
-    replies.append(object_of(protocol::sglang_reply(query.item, output, sample, seconds)));
+    replies.push_back(
+        dict_of(protocol::sglang_reply(query.item, output, sample, seconds).as_object()));
   return replies;
 }
 
@@ -63,7 +66,7 @@ void bind_sampling_fields(nb::module_& module) {
   module.def(
       "default_sampling_fields",
       [](const Owned<Engine>& engine, bool is_chat) {
-        return object_of(to_json(engine->default_params(is_chat)));
+        return dict_of(to_json(engine->default_params(is_chat)).as_object());
       },
       "engine"_a, "is_chat"_a);
 }

@@ -25,8 +25,6 @@ class Submission {
   /// Among several requests, an InvalidArgument names the index of the bad one. With
   /// `return_errors`, that request arrives as a failed output instead.
   void submit(std::vector<Request> requests, bool return_errors);
-  /// Counts only the requests that the engine accepted.
-  RequestId id(size_t index) const { return ids_[index]; }
   /// Returns nothing once all have ended. Throws EngineError if the engine has failed.
   std::optional<Arrival> next();
 

@@ -51,24 +51,28 @@ Json convert_value(nb::handle value, int depth) {
   return items;
 }
 
-}  // namespace
-
-Json json_of(nb::handle value) { return convert_value(value, 0); }
-
-nb::object object_of(const Json& value) {
+nb::object convert_json(const Json& value) {
   if (value.is_null()) return nb::none();
   if (value.is_bool()) return nb::bool_(value.as_bool());
   if (value.is_int()) return nb::int_(value.as_int());
   if (value.is_number()) return nb::float_(value.as_double());
   if (value.is_string()) return nb::cast(value.as_string());
-  if (value.is_array()) {
-    nb::list items;
-    for (const Json& item : value.as_array()) items.append(object_of(item));
-    return items;
-  }
-  nb::dict members;
-  for (const auto& [key, member] : value.as_object()) members[nb::cast(key)] = object_of(member);
-  return members;
+  if (value.is_object()) return dict_of(value.as_object());
+  nb::list items;
+  for (const Json& item : value.as_array()) items.append(convert_json(item));
+  return items;
+}
+
+}  // namespace
+
+Json json_of(nb::handle value) { return convert_value(value, 0); }
+
+nb::any object_of(const Json& value) { return nb::borrow<nb::any>(convert_json(value)); }
+
+Dict dict_of(const Json::Object& members) {
+  Dict dict;
+  for (const auto& [key, member] : members) dict[nb::cast(key)] = convert_json(member);
+  return dict;
 }
 
 }  // namespace lockstep::python

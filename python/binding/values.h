@@ -3,11 +3,14 @@
 #include "base/json/json.h"
 #include "binding/binding.h"
 
-/// Python's values as those of JSON, with no text between them, in which an infinity would be lost.
+/// Converts between Python's values and Json directly, since JSON text cannot hold an infinity.
 namespace lockstep::python {
 
 /// Also takes tuples, sets, arrays, tensors and paths. Throws InvalidArgument, naming the key.
 Json json_of(nb::handle value);
-nb::object object_of(const Json& value);
+nb::any object_of(const Json& value);
+
+using Dict = nb::typed<nb::dict, nb::str, nb::any>;
+Dict dict_of(const Json::Object& members);
 
 }  // namespace lockstep::python

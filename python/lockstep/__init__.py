@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from lockstep import distributed
+from lockstep._core import VERSION as _VERSION
 from lockstep._core import (
     CommError,
     EngineError,
@@ -10,7 +11,6 @@ from lockstep._core import (
     InvalidArgument,
     ModelError,
     NotServing,
-    __version__,
 )
 from lockstep._engine.plugins import add_installed_plugins
 from lockstep.client import Client
@@ -21,6 +21,8 @@ from lockstep.lora import LoRARequest
 from lockstep.outputs import CompletionOutput, Logprob, RequestOutput
 from lockstep.sampling_params import SamplingParams
 from lockstep.weights import WeightUpdate, digest, send_weights
+
+__version__ = _VERSION
 
 # VerlEngine is left out, so that `from lockstep import *` works without torch.
 __all__ = [

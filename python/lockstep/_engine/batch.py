@@ -46,10 +46,9 @@ def run(
         on_end(index)
 
     def on_output(position: int, output: _core.RequestOutput) -> None:
-        failed = output.status is _core.RequestStatus.FAILED
-        if failed and not return_errors:
+        if output.failed and not return_errors:
             raise _core.Error(f"request {position} failed: {output.error}")
-        end(indices[position], Failure(output.error) if failed else output)
+        end(indices[position], Failure(output.error) if output.failed else output)
 
     for index, request in enumerate(requests):
         if isinstance(request, Failure):

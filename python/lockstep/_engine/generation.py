@@ -29,7 +29,7 @@ def _logits_processor(
     """Adapts vLLM's processors, which take one row. What they raise is added to `errors`."""
     chain = [(function, _takes_prompt(function)) for function in functions]
 
-    def process(logits: _core.Tensor, rows: list[_core.LogitsRow]) -> None:
+    def process(logits: _core.Tensor, rows: Sequence[_core.LogitsRow]) -> None:
         try:
             for values, row in zip(arrays.to_default_kind(logits), rows, strict=True):
                 for function, takes_prompt in chain:

@@ -1,7 +1,7 @@
 """SGLang's custom logit processors: callables, and the built-in ones by name."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -37,7 +37,7 @@ class _RowParams(dict[str, Any]):
         return self[key] if key == _REQUEST_KEY else super().get(key, default)
 
 
-def _call(function: Processor, logits: _core.Tensor, rows: list[_core.LogitsRow]) -> None:
+def _call(function: Processor, logits: _core.Tensor, rows: Sequence[_core.LogitsRow]) -> None:
     params = [None if row.argument is None else _RowParams(row) for row in rows]
     target = to_torch(logits)
     with torch.no_grad():

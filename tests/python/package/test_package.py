@@ -1,5 +1,6 @@
 """The wheel, installed in a new environment outside the checkout, and the stubs."""
 
+import ast
 import re
 import shutil
 import sys
@@ -119,21 +120,15 @@ def test_without_nvcc_the_build_leaves_the_cuda_platform_out(tmp_path):
     assert "needs a working nvcc" in run(*configure, "-DLOCKSTEP_CUDA=ON", status=1).stderr
 
 
-def test_the_stub_declares_what_the_binding_has():
-    def public(names):
-        return {name for name in names if not name.startswith("_")}
-
-    declared = {"__name__": "stub"}
-    exec(
-        "from __future__ import annotations\n" + (ROOT / "python/lockstep/_core.pyi").read_text(),
-        declared,
-    )
-    ours = {name for name, value in declared.items() if getattr(value, "__module__", "") == "stub"}
-    assert ours | public(declared["__annotations__"]) == public(vars(lockstep._core))
-    for name in ours:
-        stub, real = declared[name], getattr(lockstep._core, name)
-        if isinstance(stub, type):
-            assert public([*vars(stub), *stub.__annotations__]) == public(vars(real)), name
+def test_the_stub_declares_every_name_and_gives_each_result_a_type():
+    stub = ast.parse((BUILD / "python/lockstep/_core.pyi").read_text())
+    declared = {node.name for node in stub.body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+    declared |= {node.target.id for node in stub.body if isinstance(node, ast.AnnAssign)}
+    assert declared == {name for name in vars(lockstep._core) if not name.startswith("_")}
+    functions = [node for node in ast.walk(stub) if isinstance(node, ast.FunctionDef)]
+    # nanobind quotes the C++ name of a type that it does not know.
+    vague = re.compile(r"object|list|dict|tuple|.*::.*")
+    assert [one.name for one in functions if vague.fullmatch(ast.unparse(one.returns))] == []
 
 
 @pytest.mark.long

@@ -1,0 +1,44 @@
+// EngineOptions, with an attribute for each row of its table.
+
+#include "binding/binding.h"
+#include "fields/engine_options.h"
+#include "fields/enum_names.h"
+
+namespace lockstep::python {
+namespace {
+
+/// Python gives an enum by its name.
+template <typename T>
+void bind_option(nb::class_<EngineOptions>& options, const char* name, T EngineOptions::* member) {
+  if constexpr (std::is_enum_v<T>) {
+    options.def_prop_rw(
+        name, [member](const EngineOptions& self) { return name_of(self.*member); },
+        [name, member](EngineOptions& self, std::string_view text) {
+          self.*member = parse_named<T>(name, text);
+        });
+  } else {
+    options.def_rw(name, member);
+  }
+}
+
+}  // namespace
+
+void bind_options(nb::module_& module) {
+  nb::class_<Rendezvous>(module, "Rendezvous")
+      .def(nb::init<std::string, int, int, int, std::string, std::string>(), "host"_a, "port"_a,
+           "process"_a, "processes"_a, "prefix"_a = "", "secret"_a = "");
+
+  using O = EngineOptions;
+  nb::class_<O> bound(module, "EngineOptions");
+  bound.def(nb::init<>()).def_rw("rendezvous", &O::rendezvous);
+  std::map<std::string_view, std::string_view> aliases;
+  const O defaults;
+  fields::for_each_row(
+      fields::kEngineOptions, defaults, [&](const auto& row, const auto& /*value*/) {
+        bind_option(bound, row.name.data(), row.member);  // Each name is a literal, with its NUL.
+        if (row.alias.size() > 1) aliases[row.alias] = row.name;
+      });
+  module.def("option_aliases", [aliases] { return aliases; });
+}
+
+}  // namespace lockstep::python
