@@ -3,11 +3,13 @@
 import hashlib
 import importlib.util
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpu_check.runner import ROOT
@@ -29,11 +31,16 @@ BINARIES = [
 TEST_PLATFORMS = "tests/platforms"
 # These belong with the machine's loader and compiler.
 RUNTIME = re.compile(r"lib(c|m|dl|rt|pthread|resolv|stdc\+\+|gcc_s|lockstep\w*)\.so")
+# So do these folders of headers, or with its Python. Any other folder is a library's.
+RUNTIME_HEADERS = re.compile(
+    r"(c\+\+|[\w-]+-linux-gnu|linux|asm[\w-]*|sys|bits|gnu|net|netinet|arpa"
+    r"|python[\w.]*|nanobind)(/|$)"
+)
 COMPILED_FOLDERS = ["include", "src", "plugins/cuda", "tests/cuda", "tests/platform"]
 
 
 def sources_hash() -> str:
-    """Of what the binaries were compiled from."""
+    """A hash of the sources that the binaries were compiled from."""
     digest = hashlib.sha256()
     for folder in COMPILED_FOLDERS:
         for path in sorted((ROOT / folder).rglob("*")):
@@ -52,20 +59,55 @@ def libraries_of(binaries: list[Path]) -> dict[str, Path]:
     return {name: Path(path) for name, path in found if not RUNTIME.match(name)}
 
 
-def add_binding_inputs(build: Path, tree: Path) -> None:
-    """The binding is compiled on the other machine, for its Python."""
+def binding_of(build: Path) -> Path:
+    modules = list(build.glob("python/lockstep/_core.*.so"))
+    if not modules:
+        sys.exit("the build lacks the Python package; it needs LOCKSTEP_PYTHON")
+    return max(modules, key=lambda module: module.stat().st_mtime)
+
+
+def link_inputs(build: Path) -> list[str]:
+    """The words of the command with which the build has linked the binding."""
+    module = binding_of(build).relative_to(build)
+    return shlex.split(output_of("ninja", "-C", build, "-t", "commands", "-s", module))
+
+
+def included_headers(build: Path) -> set[Path]:
+    """All that the compiler has read for the binding, from outside the project."""
+    objects = [word for word in link_inputs(build) if word.endswith(".o")]
+    listing = output_of("ninja", "-C", build, "-t", "deps", *objects)
+    paths = {(build / name).resolve() for name in re.findall(r"^ +(.+)", listing, re.MULTILINE)}
+    return {path for path in paths if not (path.is_relative_to(ROOT) or path.is_relative_to(build))}
+
+
+def add_library_headers(build: Path, include: Path) -> None:
+    """It copies whole folders, since another compiler may choose other headers among them."""
+    for folder in {header.parent for header in included_headers(build)}:
+        _, found, name = str(folder).rpartition("/include/")
+        if found and not RUNTIME_HEADERS.match(name):
+            (include / name).mkdir(parents=True, exist_ok=True)
+            for header in filter(Path.is_file, folder.iterdir()):
+                shutil.copy(header, include / name)
+
+
+def add_binding_inputs(build: Path, folder: Path) -> None:
+    """The binding is compiled on the other machine, for its Python.
+
+    What that needs is read from the finished build, so a new dependency needs no edit here.
+    """
     nanobind = importlib.util.find_spec("nanobind")
     if nanobind is None or nanobind.origin is None:
         sys.exit(f"{sys.executable} has no nanobind")
     caches = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(Path(nanobind.origin).parent, tree / "binding/nanobind", ignore=caches)
-    fmt = Path(output_of("pkg-config", "--variable=includedir", "fmt").strip()) / "fmt"
-    shutil.copytree(fmt, tree / "binding/include/fmt")
-    shutil.copy(build / "src/base/liblockstep_base.a", tree / "binding")
+    shutil.copytree(Path(nanobind.origin).parent, folder / "nanobind", ignore=caches)
+    add_library_headers(build, folder / "include")
+    for word in link_inputs(build):
+        if word.endswith(".a") and "nanobind" not in Path(word).name:
+            output_of("strip", "--strip-debug", "-o", folder / Path(word).name, build / word)
 
 
-def make_pack(build: Path, folder: Path) -> None:
-    binaries = [build / name for name in BINARIES]
+def make_pack(build: Path, folder: Path, names: Sequence[str] = BINARIES) -> None:
+    binaries = [build / name for name in names]
     if missing := [str(path) for path in binaries if not path.exists()]:
         sys.exit(f"the build lacks {', '.join(missing)}; it needs nvcc, and the tests")
     binaries += (build / TEST_PLATFORMS).glob("*.so")
@@ -76,9 +118,9 @@ def make_pack(build: Path, folder: Path) -> None:
             copy.parent.mkdir(parents=True, exist_ok=True)
             output_of("strip", "--strip-debug", "-o", copy, binary)  # Names stay, for backtraces.
         (tree / "spare").mkdir()
-        for name, path in libraries_of(binaries).items():
+        for name, path in libraries_of([*binaries, binding_of(build)]).items():
             shutil.copy(path, tree / "spare" / name)
-        add_binding_inputs(build, tree)
+        add_binding_inputs(build, tree / "binding")
         (tree / SOURCES_HASH).write_text(sources_hash())
         folder.mkdir(parents=True, exist_ok=True)
         with tarfile.open(folder / ARCHIVE, "w:xz", preset=1) as archive:
@@ -87,7 +129,7 @@ def make_pack(build: Path, folder: Path) -> None:
 
 
 def unpack(folder: Path, build: Path) -> None:
-    """Of the spare libraries it takes only those that this machine lacks, so as to hide none."""
+    """It installs only the spare libraries that this machine lacks, so that they hide none."""
     build.mkdir(parents=True, exist_ok=True)
     output_of("tar", "--no-same-owner", "-xf", folder / ARCHIVE, "-C", build)
     ldconfig = shutil.which("ldconfig") or "/sbin/ldconfig"

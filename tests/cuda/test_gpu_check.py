@@ -1,8 +1,11 @@
 """scripts/gpu-check, rehearsed without a GPU, and the baseline that it compares with."""
 
+import importlib
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.paths import BUILD, ROOT
@@ -66,6 +69,62 @@ def test_a_failure_a_hang_and_a_missing_program_stop_no_later_stage(tmp_path):
 
     gpu_check("--build", tmp_path / "none", "--logs", tmp_path, "build", status=1, env=env)
     assert verdicts(tmp_path) == [("build", "NOT RUN")]
+
+
+@pytest.fixture
+def pack(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    return importlib.import_module("gpu_check.pack")
+
+
+def of_system_libraries(headers):
+    """The headers that dpkg gives to a package which a GPU machine need not have."""
+    listing = subprocess.run(["dpkg", "--search", *headers], capture_output=True, text=True).stdout
+    owners = dict(reversed(line.split(": ")) for line in listing.splitlines())
+    assert any(owner.startswith("libc6-dev") for owner in owners.values())
+    runtime = re.compile(r"libc6|linux-libc|libcrypt|libstdc\+\+|libgcc|libclang|libpython")
+    return {Path(header) for header, owner in owners.items() if not runtime.match(owner)}
+
+
+@pytest.mark.skipif(not Path("/etc/debian_version").exists(), reason="it asks dpkg")
+def test_a_pack_has_the_headers_and_archives_that_the_binding_needs(pack, tmp_path):
+    pack.add_binding_inputs(BUILD, tmp_path / "binding")
+    needed = of_system_libraries(pack.included_headers(BUILD))
+    packed = {path for path in (tmp_path / "binding/include").rglob("*") if path.is_file()}
+    as_installed = {"/usr" / path.relative_to(tmp_path / "binding") for path in packed}
+    assert Path("/usr/include/fmt/core.h") in needed <= as_installed
+    assert of_system_libraries([*as_installed, "/usr/include/stdio.h"]) == as_installed
+    archives = {path.name for path in (tmp_path / "binding").glob("*.a")}
+    assert archives >= {f"liblockstep_{name}.a" for name in ("base", "fields", "protocol")}
+
+    # CMake turns a target that only the real build has into a flag such as -llockstep_fields.
+    interpreter = f"-DLOCKSTEP_PYTHON={sys.executable}"
+    source = ROOT / "scripts/gpu_check/binding"
+    subprocess.run(["cmake", "-GNinja", "-S", source, "-B", tmp_path, interpreter], check=True)
+    commands = pack.output_of("ninja", "-C", tmp_path, "-t", "commands", "_core")
+    assert all(name in commands for name in archives) and "-llockstep" not in commands
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not Path("/etc/debian_version").exists(), reason="it asks dpkg")
+def test_the_python_package_builds_from_a_pack_alone(pack, tiny, tmp_path):
+    without_cuda = [name for name in pack.BINARIES if "cuda" not in name and "_test" not in name]
+    pack.make_pack(BUILD, tmp_path / "pack", without_cuda)
+    flags = ["--pack-folder", tmp_path / "pack", "--work", tmp_path, "--seconds", 3600]
+    gpu_check("--platform", "cpu", *flags, "build", env={"PYTHONPATH": ""})
+    build = tmp_path / "from-pack"
+    assert of_system_libraries(pack.included_headers(build)) == set()
+    assert not [word for word in pack.link_inputs(build) if re.match(r"/usr/.*\.(a|so)", word)]
+
+    job = "import sys, lockstep; print(lockstep.LLM(sys.argv[1], seed=0).generate([1])[0].outputs)"
+    outputs = [
+        subprocess.check_output(
+            [sys.executable, "-c", job, tiny("llama")],
+            env=os.environ | {"PYTHONPATH": f"{folder}/python", "LD_LIBRARY_PATH": f"{folder}/lib"},
+        )
+        for folder in (build, BUILD)
+    ]
+    assert outputs[0] == outputs[1]
 
 
 @pytest.mark.long

@@ -11,22 +11,17 @@ include(Toolchain)
 include(Requirements)
 include(Targets)
 
+include("${root}/python/Package.cmake")
+
+# pack.py takes the headers and libraries from the real build, so none is named here.
 set(pack "${PROJECT_BINARY_DIR}")
-add_library(lockstep::lockstep INTERFACE IMPORTED)
-target_include_directories(lockstep::lockstep INTERFACE "${root}/include")
-target_link_libraries(lockstep::lockstep INTERFACE "${pack}/lib/liblockstep.so.0"
-                                                   "${pack}/lib/liblockstep_comm.so.0")
-
-# By name and not by path, which would put all the spare libraries on the module's search path.
-file(GLOB needed RELATIVE "${pack}/spare" "${pack}/spare/libfmt.*" "${pack}/spare/libspdlog.*"
-     "${pack}/spare/libxxhash.*")
-list(TRANSFORM needed PREPEND "-l:")
-add_library(lockstep_base INTERFACE)
-target_include_directories(lockstep_base INTERFACE "${root}/src")
-target_include_directories(lockstep_base SYSTEM INTERFACE "${pack}/binding/include")
-target_compile_definitions(lockstep_base INTERFACE FMT_SHARED)
-target_link_libraries(lockstep_base INTERFACE "${pack}/binding/liblockstep_base.a"
-                                              "-L${pack}/lib" ${needed})
-
-add_custom_target(lockstep-worker)
-add_subdirectory("${root}/python" python)
+target_include_directories(lockstep_binding PRIVATE "${root}/include" "${root}/src")
+target_include_directories(lockstep_binding SYSTEM PRIVATE "${pack}/binding/include")
+file(GLOB archives "${pack}/binding/*.a")
+file(GLOB ours "${pack}/lib/liblockstep*.so.*")
+# These go by name. Their paths would put the folder of all spare libraries on the module's search
+# path, where they would hide this machine's own.
+file(GLOB spare RELATIVE "${pack}/spare" "${pack}/spare/*")
+list(TRANSFORM spare PREPEND "-l:")
+target_link_libraries(lockstep_binding PRIVATE -Wl,--start-group ${archives} -Wl,--end-group ${ours}
+                      -Wl,--as-needed "-L${pack}/spare" ${spare} ${CMAKE_DL_LIBS})
