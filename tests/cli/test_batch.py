@@ -231,3 +231,15 @@ def test_two_jobs_cannot_write_one_file(model):
         print("a", file=first.stdin, flush=True)
         wait_until(lambda: Path("out").exists() and Path("out").stat().st_size)
         assert "another job" in lockstep(*args, "--overwrite", status=2).stderr
+
+
+def test_overwrite_spares_what_another_job_wrote_before_its_first_row(model):
+    Path("out").write_text("old\n")
+    args = ["generate", "-m", model, "--max-tokens", 1, "-o", "out", "--overwrite"]
+    with running(command(*args, "-i", "-")) as first:
+        assert any("the seed is" in line for line in first.stderr)
+        lockstep(*args, "b")
+        written = Path("out").read_text()
+        print("a", file=first.stdin, flush=True)
+        assert first.wait(60) == 2 and "another program wrote out" in first.stderr.read()
+    assert Path("out").read_text() == written

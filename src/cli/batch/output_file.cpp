@@ -61,8 +61,9 @@ OutputFile::OutputFile(const std::string& path, bool resume, bool overwrite)
     check_overwritable();
     // It may turn out to be a file of the model. Held open, it would look to the loader like one
     // that is being saved, and the job would be refused with that cause in place of the true one.
+    replaced_ = FileStamp::of(file_.get(), path_);
+    replaced_->settle();
     file_.reset();
-    replaces_file_ = true;
   } else {
     fail<InvalidArgument>("{} exists; pass --resume to go on with it or --overwrite to replace it",
                           path_);
@@ -97,7 +98,8 @@ void OutputFile::begin(const Poll& /*poll*/) {
     file_.reset(::open(path_.c_str(), kOpenFlags | O_CREAT, 0666));
     if (!file_) fail_errno<InvalidArgument>("cannot create {}", path_);
     lock();
-    if (!replaces_file_ && ::lseek(file_.get(), 0, SEEK_END) > 0) {
+    const FileStamp found = FileStamp::of(file_.get(), path_);
+    if (found.size > 0 && !(replaced_ && replaced_->has_same_content(found))) {
       fail<InvalidArgument>("another program wrote {} while the model was loading", path_);
     }
   }

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "base/os/fd.h"
+#include "base/os/file_stamp.h"
 #include "cli/batch/output.h"
 
 namespace lockstep::cli {
@@ -37,7 +38,7 @@ class OutputFile : public Output {
   std::string side_path_;
   Fd file_;
   Fd side_file_;
-  bool replaces_file_ = false;
+  std::optional<FileStamp> replaced_;  // What --overwrite found at the start.
   Json manifest_;
   std::optional<Json> resumed_;
   int64_t kept_bytes_ = 0;
