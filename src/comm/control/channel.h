@@ -15,7 +15,8 @@ namespace lockstep::comm {
 class Watcher;
 
 /// One rank's end of something that several ranks share: a communicator, a queue, or the making of
-/// one. Here the thread that waits meets the watcher, which keeps its deadline and wakes it.
+/// one. A thread that waits on it tells the watcher whom it waits for. The watcher enforces the
+/// deadline, and wakes the thread if the job fails.
 class Channel {
  public:
   struct Id {

@@ -112,7 +112,8 @@ void Watcher::fail(const std::string& cause) {
     const auto held = lock();
     if (failure_ || closing_) return;
     failure_ = cause;
-    // Every rank passes it on, so on each link the cause comes before any symptom of it.
+    // Every rank passes the failure on. So on each link, its cause arrives before any symptom, such
+    // as a closed connection.
     for (int other = 0; other < size(); ++other) {
       send(other, Failure{cause.substr(0, kMaxCauseBytes)});
     }

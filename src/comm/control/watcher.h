@@ -49,7 +49,7 @@ class Watcher {
   /// Stops every channel, says goodbye, and ends the thread.
   void close(const std::string& reason);
 
-  /// The mail of setups. See Setup.
+  /// These carry the messages of a Setup.
   Channel::Id next_setup(std::vector<int> ranks);
   void post(const Channel& setup, int member, Parcel parcel);
   Parcel await_parcel(Channel& setup, int member);
@@ -126,7 +126,8 @@ class Watcher {
   Clock::duration beat_interval_;
   Clock::time_point next_beat_;
   Clock::time_point next_check_;
-  /// When this process last came back from being stopped. Time before that counts against nobody.
+  /// When this process last came back from being stopped. Silence before that is not blamed on any
+  /// peer.
   Clock::time_point resumed_;
 
   std::optional<net::Event> wake_;

@@ -21,8 +21,8 @@ class Setup;
 /// Two cache lines, since CPUs fetch them in pairs.
 inline constexpr size_t kFalseSharingRange = 128;
 
-/// The ways between the members of a channel: memory that is shared with the near ones, and a
-/// transport to the far ones.
+/// Moves bytes between the members of a channel. Members that share memory with this one are
+/// "near". The others are "far", and are reached through a transport such as Gloo.
 class Fabric {
  public:
   struct Plan {

@@ -172,8 +172,8 @@ bool HostBackend::collect() {
   return round.more;
 }
 
-// All parties have seen the mismatch in the same round, so they can spend another on comparing
-// notes.
+// All parties have seen the mismatch in the same round, so they can use one more round to tell each
+// other which calls they made.
 void HostBackend::report_mismatch() {
   std::string mine = log_.describe(log_.current()) + describe_routes();
   mine.resize(std::min(mine.size(), lane_->capacity(Layout::kCommon) - 1));

@@ -24,9 +24,10 @@ enum class Claimant { kUnderWay, kSmallNewcomer, kLargeNewcomer };
 
 /// Bounds the memory that the server holds for its clients. For the event loop's thread.
 ///
-/// What can wait is reserved before it is allocated, and new requests leave room for those under
-/// way. Outputs cannot wait, and to reserve for `max_tokens` would keep most requests out. So they
-/// are counted as they come, and past the limit the largest accounts are evicted.
+/// A request reserves memory before it reads or parses anything, and waits if there is none. New
+/// requests leave room for those under way. The engine's outputs cannot wait, and reserving for all
+/// of `max_tokens` would keep most requests out. So outputs are counted as they come, and past the
+/// limit the connections that hold the most are evicted.
 class MemoryBudget {
  public:
   /// `post` runs a task later, on the same thread.
@@ -38,7 +39,7 @@ class MemoryBudget {
 
   int64_t used() const { return used_; }
   int64_t waiting() const;
-  /// Then stalled clients should make way.
+  /// If so, stalled clients should be disconnected.
   bool is_short() const { return used_ > limit_ || waiting() > 0; }
   /// The most that reservations may add up to. The rest is for what cannot wait.
   int64_t ceiling() const { return limit_ - limit_ / 8; }
