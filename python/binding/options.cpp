@@ -9,15 +9,17 @@ namespace {
 
 /// Python gives an enum by its name.
 template <typename T>
-void bind_option(nb::class_<EngineOptions>& options, const char* name, T EngineOptions::* member) {
+void bind_option(nb::class_<EngineOptions>& options, std::string_view name,
+                 T EngineOptions::* member) {
+  const std::string attribute(name);
   if constexpr (std::is_enum_v<T>) {
     options.def_prop_rw(
-        name, [member](const EngineOptions& self) { return name_of(self.*member); },
+        attribute.c_str(), [member](const EngineOptions& self) { return name_of(self.*member); },
         [name, member](EngineOptions& self, std::string_view text) {
           self.*member = parse_named<T>(name, text);
         });
   } else {
-    options.def_rw(name, member);
+    options.def_rw(attribute.c_str(), member);
   }
 }
 
@@ -33,11 +35,11 @@ void bind_options(nb::module_& module) {
   bound.def(nb::init<>()).def_rw("rendezvous", &O::rendezvous);
   std::map<std::string_view, std::string_view> aliases;
   const O defaults;
-  fields::for_each_row(
-      fields::kEngineOptions, defaults, [&](const auto& row, const auto& /*value*/) {
-        bind_option(bound, row.name.data(), row.member);  // Each name is a literal, with its NUL.
-        if (row.alias.size() > 1) aliases[row.alias] = row.name;
-      });
+  fields::for_each_row(fields::kEngineOptions, defaults,
+                       [&](const auto& row, const auto& /*value*/) {
+                         bind_option(bound, row.name, row.member);
+                         if (row.alias.size() > 1) aliases[row.alias] = row.name;
+                       });
   module.def("option_aliases", [aliases] { return aliases; });
 }
 
