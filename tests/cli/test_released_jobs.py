@@ -81,7 +81,7 @@ def image_flags():
 
 
 @pytest.mark.long
-@pytest.mark.xdist_group("release")
+@pytest.mark.serial  # So that the release is built once.
 @pytest.mark.parametrize("name", JOBS)
 def test_trained_models_on_this_cpus_kernels(name, released_program, default_model, tmp_path):
     chat = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "n": 2}

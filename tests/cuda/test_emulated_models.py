@@ -29,7 +29,7 @@ def assert_as_near_as_the_cpu(label, reference, run, emulator):
 @pytest.mark.parametrize("name", MODELS)
 def test_it_is_as_near_to_transformers_as_the_cpu_platform(name, tiny, emulator):
     # Rounding may send a token to another expert, which moves the rest of its prompt. One long
-    # prompt is then too few: over six draws, the ratio for qwen3-moe ranged from 0.87 to 1.41.
+    # prompt would then compare only the two platforms' luck.
     draws = 3 if LONG and name in tiny_models.MOE else 1
     # One token, both sides of a block's edge, and more than one span of keys.
     rows = [

@@ -11,6 +11,8 @@
 namespace lockstep::server {
 namespace {
 
+using protocol::Status;
+
 constexpr int64_t kMiB = 1 << 20;
 constexpr int64_t kLimit = 64 * kMiB;
 
