@@ -82,6 +82,15 @@ class CudaPlatform final : public Platform {
     return stream_.start_download(buffers().address(source), bytes);
   }
 
+  void copy_in(Location destination, const TensorView& source) override {
+    io_.copy(source, io_.view_of(buffers().address(destination), source.dtype, source.shape));
+  }
+
+  void copy_out(const TensorView& destination, Location source) override {
+    io_.copy(io_.view_of(buffers().address(source), destination.dtype, destination.shape),
+             destination);
+  }
+
   size_t weight_bytes(Dtype dtype, const Shape& shape) const override {
     if (dtype == Dtype::kI8) refuse(dtype);
     const int64_t rows = shape.ndim() == 1 ? 1 : shape[0];

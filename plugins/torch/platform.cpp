@@ -14,7 +14,7 @@
 namespace lockstep::aten {
 namespace {
 
-at::Tensor host_bytes(std::span<const std::byte> bytes) {
+at::Tensor as_tensor(std::span<const std::byte> bytes) {
   return read_view(TensorView::contiguous(bytes.data(), Dtype::kU8, {std::ssize(bytes)}));
 }
 
@@ -63,11 +63,11 @@ class TorchPlatform final : public Platform {
   }
 
   void upload(Location destination, std::span<const std::byte> source) override {
-    run([&] { memory_.bytes(destination, source.size()).copy_(host_bytes(source)); });
+    run([&] { memory_.bytes(destination, source.size()).copy_(as_tensor(source)); });
   }
 
   void download(std::span<std::byte> destination, Location source) override {
-    run([&] { host_bytes(destination).copy_(memory_.bytes(source, destination.size())); });
+    run([&] { as_tensor(destination).copy_(memory_.bytes(source, destination.size())); });
   }
 
   size_t weight_bytes(Dtype dtype, const Shape& shape) const override {

@@ -57,6 +57,14 @@ class CpuPlatform : public Platform {
     std::copy_n(memory_.address(source), destination.size(), destination.data());
   }
 
+  void copy_in(Location destination, const TensorView& source) override {
+    copy_in_parallel(memory_.address(destination), host_bytes(source).data(), source.nbytes());
+  }
+
+  void copy_out(const TensorView& destination, Location source) override {
+    copy_in_parallel(host_bytes(destination).data(), memory_.address(source), destination.nbytes());
+  }
+
   size_t weight_bytes(Dtype dtype, const Shape& shape) const override {
     return packed_bytes(dtype, shape);
   }
@@ -69,6 +77,7 @@ class CpuPlatform : public Platform {
     check_box(weight, box, values);
     check_invariant(weight.dtype != Dtype::kI8 || box.extent[1] == weight.shape[1],
                     "an int8 matrix is written in whole rows");
+    host_bytes(values);  // Throws for a tensor on a device.
     std::byte* storage = memory_.address(weight.location);
     if (is_team_loading_ || weight.shape.ndim() == 1) return pack(storage, weight, box, values);
     // A task is the box's part of one panel.
@@ -107,6 +116,16 @@ class CpuPlatform : public Platform {
   void synchronize() override {}
 
  private:
+  void copy_in_parallel(std::byte* destination, const std::byte* source, size_t bytes) {
+    constexpr size_t kPiece = 64 << 10;
+    team_.run([&](ThreadTeam::Member& member) {
+      member.for_each(ceil_div(bytes, kPiece), [&](int64_t piece) {
+        const size_t start = piece * kPiece;
+        std::copy_n(source + start, std::min(kPiece, bytes - start), destination + start);
+      });
+    });
+  }
+
   static void check_box(const Weight& weight, const Box& box, const TensorView& values) {
     const bool fits = values.shape == box.extent && box.extent.ndim() == weight.shape.ndim() &&
                       (box.numel() == 0 || intersect(box, Box::whole(weight.shape)) == box);

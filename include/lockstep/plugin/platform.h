@@ -163,6 +163,14 @@ class LOCKSTEP_API Platform {
     download(finished->content, source);
     return finished;
   }
+  /// These two copy the bytes of a trainer's contiguous tensor, which may be on the platform's
+  /// device. The caller leaves the tensor alone until synchronize().
+  virtual void copy_in(Location destination, const TensorView& source) {
+    upload(destination, host_bytes(source));
+  }
+  virtual void copy_out(const TensorView& destination, Location source) {
+    download(host_bytes(destination), source);
+  }
 
   /// These two sizes are multiples of the alignment that the platform needs.
   virtual size_t weight_bytes(Dtype dtype, const Shape& shape) const = 0;
@@ -192,6 +200,13 @@ class LOCKSTEP_API Platform {
   /// The platform's own collectives on its own memory, or null for a name that it doesn't know.
   virtual std::unique_ptr<Backend> create_backend(const BackendRequest& /*request*/) {
     return nullptr;
+  }
+
+ protected:
+  static std::span<std::byte> host_bytes(const TensorView& tensor) {
+    if (!tensor.device.is_host())
+      throw InvalidArgument("this platform cannot reach a tensor on " + to_string(tensor.device));
+    return {static_cast<std::byte*>(tensor.data), tensor.nbytes()};
   }
 };
 

@@ -325,7 +325,8 @@ struct SelectRows {
   ValueType output(const OpInputs& in) const { return in[0].with_output_rows(); }
 };
 
-/// (x) -> nothing. Keeps the rows, densely, for another program.
+/// (x or compute x) -> nothing. Keeps the rows, densely and in their own dtype, for another
+/// program.
 struct StoreRows {
   Location destination;
 
@@ -337,9 +338,10 @@ struct StoreRows {
 struct GatherRows {
   Location source;
   int64_t width = 0;
+  Dtype dtype = Dtype::kF32;  ///< Or the compute dtype.
 
   static constexpr std::string_view kName = "GatherRows";
-  ValueType output(const OpInputs& /*in*/) const { return {.width = width}; }
+  ValueType output(const OpInputs& /*in*/) const { return {dtype, width}; }
 };
 
 /// (x) -> x, but the stored row for each token for which Batch::source_rows names one. That list is

@@ -3,13 +3,15 @@
 #include <algorithm>
 
 #include "ops/ops.h"
+#include "views.h"
 #include "weights.h"
 
 namespace lockstep::aten {
 namespace {
 
 at::Tensor stored_rows(const Call& call, Location source, const std::vector<int64_t>& rows) {
-  const at::Tensor all = call.launch.memory.items(source, at::kFloat, {call.output_type().width});
+  const ValueType& type = call.output_type();
+  const at::Tensor all = call.launch.memory.items(source, to_scalar_type(type.dtype), {type.width});
   return all.index_select(0, call.launch.accelerator.upload(rows));
 }
 

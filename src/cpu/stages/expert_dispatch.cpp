@@ -18,12 +18,12 @@ ExpertDispatch::Capacity::Capacity(const Program& program, const Op& op)
 }
 
 ExpertDispatch::ExpertDispatch(const StageContext& context, const Op& op)
-    : group_(*context.options.expert_group),
-      run_(*context.options.expert_run),
+    : group_(context.options.expert_group),
+      run_(context.options.expert_run),
       placement_(context.memory.address<int32_t>(experts_of(op).placement)),
       load_(context.memory.address<int64_t>(experts_of(op).load)),
       rank_(experts_of(op).rank),
-      ranks_(group_.size()),
+      ranks_(group_ != nullptr ? group_->size() : 1),
       top_k_(context.input(op, 1).type.width / 2),
       run_slots_(laid_end_to_end(experts_of(op).slot_counts)),
       inner_columns_(laid_end_to_end(experts_of(op).inner_widths)),
@@ -50,7 +50,7 @@ void ExpertDispatch::plan(const Matrix& routes, Range rows) {
   if (ranks_ > 1) {
     for (int rank = 0; rank < ranks_; ++rank)
       arrived_views_[rank] = TensorView::contiguous(counts_of(rank), Dtype::kI32, {slots_});
-    group_.all_gather(arrived_views_, arrived_views_[rank_]);
+    group_->all_gather(arrived_views_, arrived_views_[rank_]);
   }
   for (size_t i = 0; i < counts_.size(); ++i) load_[i % slots_] += counts_[i];
   order_arrived();
@@ -94,7 +94,7 @@ void ExpertDispatch::order_sent(int64_t choices) {
 }
 
 void ExpertDispatch::order_arrived() {
-  const Range own = run_slots_[rank_ / run_.size()];
+  const Range own = run_slots_[rank_ / inner_columns_.size()];
   for (int sender = 0; sender < ranks_; ++sender) {
     const int32_t* counts = counts_of(sender);
     cursors_[sender] = arrived_starts_[sender];
@@ -115,7 +115,7 @@ void ExpertDispatch::order_arrived() {
 
 void ExpertDispatch::cut_views(const Matrix& sent, const Matrix& arrived) {
   for (int rank = 0; rank < ranks_; ++rank) {
-    const Range slots = run_slots_[rank / run_.size()];
+    const Range slots = run_slots_[rank / inner_columns_.size()];
     sent_views_[rank] = sent.view({sent_starts_[slots.begin], sent_starts_[slots.end]});
     arrived_views_[rank] = arrived.view({arrived_starts_[rank], arrived_starts_[rank + 1]});
   }
@@ -123,25 +123,25 @@ void ExpertDispatch::cut_views(const Matrix& sent, const Matrix& arrived) {
 
 void ExpertDispatch::send(const Matrix& sent, const Matrix& arrived) {
   cut_views(sent, arrived);
-  group_.all_to_all(arrived_views_, sent_views_);
+  group_->all_to_all(arrived_views_, sent_views_);
 }
 
 void ExpertDispatch::gather_inner(const Matrix& grouped) {
-  const std::span parts = std::span(arrived_views_).first(run_.size());
+  const std::span parts = std::span(arrived_views_).first(run_->size());
   for (size_t i = 0; i < parts.size(); ++i) {
     const Range columns = inner_columns_[i];
     parts[i] = grouped.columns(columns.begin, columns.size()).view({0, grouped_rows()});
   }
-  run_.all_gather(parts, parts[run_.rank()]);
+  run_->all_gather(parts, parts[run_->rank()]);
 }
 
 void ExpertDispatch::send_back(const Matrix& arrived, const Matrix& sent) {
   cut_views(sent, arrived);
   for (int rank = 0; rank < ranks_; ++rank) {
-    const Range columns = outer_columns_[rank % run_.size()];
+    const Range columns = outer_columns_[rank % outer_columns_.size()];
     sent_views_[rank] = sent_views_[rank].narrow(1, columns.begin, columns.size());
   }
-  group_.all_to_all(sent_views_, arrived_views_);
+  group_->all_to_all(sent_views_, arrived_views_);
 }
 
 }  // namespace lockstep::cpu

@@ -57,8 +57,8 @@ class ExpertDispatch {
   void cut_views(const Matrix& sent, const Matrix& arrived);
   int32_t* counts_of(int rank) { return &counts_[rank * slots_]; }
 
-  Backend& group_;
-  Backend& run_;
+  Backend* group_;  // These two may be null on a single rank.
+  Backend* run_;
   const int32_t* placement_;
   int64_t* load_;
   int rank_;

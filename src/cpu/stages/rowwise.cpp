@@ -138,19 +138,21 @@ struct RowCompiler {
   }
 
   RowFunction operator()(const op::StoreRows& store) const {
-    auto* destination = context.memory.address<float>(store.destination);
+    auto* destination = context.memory.address(store.destination);
     return [destination, in = context.input(op)](const Launch&, int64_t row, float*) {
-      std::copy_n(in.row(row), in.type.width, destination + row * in.type.width);
+      const size_t bytes = in.type.width * size_of(in.type.dtype);
+      std::copy_n(in.at(row, 0), bytes, destination + row * bytes);
     };
   }
 
   RowFunction operator()(const op::GatherRows& gather) const {
-    const float* source = context.memory.address<float>(gather.source);
+    const std::byte* source = context.memory.address(gather.source);
     return [source, out = context.output(op)](const Launch& launch, int64_t row, float*) {
       const Batch& batch = launch.batch;
       const int64_t source_row =
           batch.samples.empty() ? batch.source_rows[row] : batch.samples[row].source_row;
-      std::copy_n(source + source_row * out.type.width, out.type.width, out.row(row));
+      const size_t bytes = out.type.width * size_of(out.type.dtype);
+      std::copy_n(source + source_row * bytes, bytes, out.at(row, 0));
     };
   }
 
