@@ -87,6 +87,7 @@ struct EngineOptions {
   bool enable_eplb = false;  ///< Move experts between ranks to even out their load.
   int num_redundant_experts = 0;
   std::optional<int> eplb_interval;  ///< Steps between rebalancings; by default 1,000.
+  bool enable_return_routed_experts = false;
   SpeculativeMethod speculative_method = SpeculativeMethod::kNone;
   std::optional<int> num_speculative_tokens;  ///< By default 1 for kMtp and 3 for kNgram.
 

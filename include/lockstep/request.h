@@ -44,6 +44,8 @@ struct LOCKSTEP_API SamplingParams {
   int prompt_logprobs_start = 0;           ///< Only the prompt's tokens after this one are scored.
   std::vector<TokenId> logprob_token_ids;  ///< Reported wherever log-probabilities are.
   std::optional<LogprobsMode> logprobs_mode;  ///< By default the engine's.
+  bool return_routed_experts = false;  ///< It needs the engine's enable_return_routed_experts.
+  bool return_sampling_mask = false;   ///< With `logprobs`, it needs LogprobsMode::kProcessed.
 
   /// Throws InvalidArgument for a value that is wrong for every model.
   void validate() const;
@@ -112,6 +114,22 @@ enum class FinishReason : uint8_t { kUnfinished, kStop, kLength, kAbort };
 /// The stop id or stop string that ended a sample. Empty for end-of-sequence and other reasons.
 using StopReason = std::variant<std::monostate, TokenId, std::string>;
 
+/// The experts that some tokens chose, best first.
+struct RoutedExperts {
+  int layers = 0;  ///< All of the model's. Those without experts have zeros.
+  int top_k = 0;
+  std::vector<int32_t> ids;  ///< [tokens, layers, top_k]
+
+  void append(const RoutedExperts& more) {
+    if (more.layers == 0) return;
+    layers = more.layers;
+    top_k = more.top_k;
+    ids.insert(ids.end(), more.ids.begin(), more.ids.end());
+  }
+
+  bool operator==(const RoutedExperts&) const = default;
+};
+
 /// One sample, or in a stream what is new of it.
 struct CompletionOutput {
   int index = 0;
@@ -126,6 +144,10 @@ struct CompletionOutput {
   /// The same two for the request's adapter. Without one they are 0 and empty.
   int64_t adapter_version = 0;
   std::vector<int64_t> token_adapter_versions;
+  /// If asked for: of every token of the prompt and the output but the last, which was never run.
+  RoutedExperts routed_experts;
+  /// If asked for: for each token, the ids that could have been drawn, in ascending order.
+  std::vector<std::vector<TokenId>> sampling_mask;
 
   bool operator==(const CompletionOutput&) const = default;
 };

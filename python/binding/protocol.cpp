@@ -62,7 +62,9 @@ std::vector<Dict> sglang_replies(const SglangQuery& query, const RequestOutput& 
 void bind_sampling_fields(nb::module_& module) {
   nb::class_<SamplingParams>(module, "SamplingParams")
       .def(nb::new_(&parse_sampling_params), "fields"_a)
-      .def_ro("n", &SamplingParams::n);
+      .def_ro("n", &SamplingParams::n)
+      .def_rw("return_routed_experts", &SamplingParams::return_routed_experts)
+      .def_rw("return_sampling_mask", &SamplingParams::return_sampling_mask);
   module.def(
       "default_sampling_fields",
       [](const Owned<Engine>& engine, bool is_chat) {

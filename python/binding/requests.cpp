@@ -33,6 +33,11 @@ void bind_outputs(nb::module_& module) {
       .def_ro("rank", &PositionLogprobs::rank)
       .def_prop_ro("top", top_pairs);
 
+  nb::class_<RoutedExperts>(module, "RoutedExperts")
+      .def_ro("layers", &RoutedExperts::layers)
+      .def_ro("top_k", &RoutedExperts::top_k)
+      .def_ro("ids", &RoutedExperts::ids);
+
   nb::class_<CompletionOutput>(module, "CompletionOutput")
       .def_ro("index", &CompletionOutput::index)
       .def_ro("text", &CompletionOutput::text)
@@ -45,7 +50,9 @@ void bind_outputs(nb::module_& module) {
       .def_ro("weight_version", &CompletionOutput::weight_version)
       .def_ro("token_weight_versions", &CompletionOutput::token_weight_versions)
       .def_ro("adapter_version", &CompletionOutput::adapter_version)
-      .def_ro("token_adapter_versions", &CompletionOutput::token_adapter_versions);
+      .def_ro("token_adapter_versions", &CompletionOutput::token_adapter_versions)
+      .def_ro("routed_experts", &CompletionOutput::routed_experts)
+      .def_ro("sampling_mask", &CompletionOutput::sampling_mask);
 
   nb::class_<RequestOutput>(module, "RequestOutput")
       .def_ro("id", &RequestOutput::id)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from lockstep import _core
 from lockstep.sampling_params import SamplingParams
@@ -42,6 +43,10 @@ class CompletionOutput:
     adapter_version: int
     """The version of the request's adapter at the last token, or 0 without an adapter."""
     token_adapter_versions: list[int]
+    routed_experts: Any = None
+    """With return_routed_experts, a numpy array [all tokens but the last, layers, top_k]."""
+    sampling_mask: list[list[int]] | None = None
+    """With return_sampling_mask, the ids that each token could have been."""
 
     def finished(self) -> bool:
         return True
@@ -80,6 +85,13 @@ def _positions(
     return [_position(*pair, text_of) for pair in zip(tokens, found, strict=False)]
 
 
+def _routes(routes: _core.RoutedExperts) -> Any:
+    import numpy
+
+    ids = numpy.array(routes.ids, numpy.int32)
+    return ids.reshape(-1 if ids.size else 0, routes.layers, routes.top_k)
+
+
 def _completion(
     sample: _core.CompletionOutput, params: SamplingParams, text_of: _TokenText
 ) -> CompletionOutput:
@@ -98,6 +110,8 @@ def _completion(
         token_weight_versions=sample.token_weight_versions,
         adapter_version=sample.adapter_version,
         token_adapter_versions=sample.token_adapter_versions,
+        routed_experts=_routes(sample.routed_experts) if params.return_routed_experts else None,
+        sampling_mask=sample.sampling_mask if params.return_sampling_mask else None,
     )
 
 

@@ -37,6 +37,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    return_routed_experts: bool = False
+    return_sampling_mask: bool = False
     detokenize: bool = True
     """If false, outputs have no text."""
     logits_processors: Sequence[Callable[..., Any]] | None = None
@@ -57,7 +59,12 @@ def to_core(params: SamplingParams, max_model_len: int = _LONGEST) -> _core.Samp
         raise _core.InvalidArgument("logits_processors must be a list of callables")
     if params.max_tokens is None:
         values["max_tokens"] = max(max_model_len, params.min_tokens)
-    return _core.SamplingParams(values)
+    replay = [values.pop(name) for name in ("return_routed_experts", "return_sampling_mask")]
+    if not all(isinstance(flag, bool) for flag in replay):
+        raise _core.InvalidArgument("return_routed_experts and return_sampling_mask are bools")
+    converted = _core.SamplingParams(values)
+    converted.return_routed_experts, converted.return_sampling_mask = replay
+    return converted
 
 
 def defaults_of(engine: _core.Engine, is_chat: bool) -> SamplingParams:

@@ -85,6 +85,8 @@ class VerlEngine:
         lora_path: str | Sequence[str | None] | None = None,
         custom_logit_processor: Processor | str | Sequence[Processor | str | None] | None = None,
         *,
+        return_routed_experts: bool | Sequence[bool] = False,
+        return_sampling_mask: bool | Sequence[bool] = False,
         return_errors: bool = False,
     ) -> Any:
         """A dict for one sample of one prompt; otherwise a list of them, by prompt and then sample.
@@ -107,6 +109,8 @@ class VerlEngine:
             token_ids_logprob=token_ids_logprob,
             lora_path=lora_path,
             custom_logit_processor=custom_logit_processor,
+            return_routed_experts=return_routed_experts,
+            return_sampling_mask=return_sampling_mask,
         )
         self._live_peers().agree("generate")
         return generation.with_tuples(self._peers.outcomes.from_first(run))

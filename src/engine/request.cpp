@@ -84,6 +84,8 @@ void RequestOutput::append(RequestOutput piece) {
     sample->weight_version = news.weight_version;
     move_to_end(sample->token_adapter_versions, news.token_adapter_versions);
     sample->adapter_version = news.adapter_version;
+    sample->routed_experts.append(news.routed_experts);
+    move_to_end(sample->sampling_mask, news.sampling_mask);
     sample->finish_reason = news.finish_reason;
     sample->stop_reason = std::move(news.stop_reason);
   }

@@ -136,6 +136,8 @@ inline constexpr std::tuple kEngineOptions{
              .details = "It needs `enable_eplb`.",
              .if_unset = "1000",
              .range = {.min = 1}}),
+    setting("enable_return_routed_experts", &EngineOptions::enable_return_routed_experts,
+            {.help = "Keep the experts that each token chose, for requests that ask for them."}),
     setting("speculative_method", &EngineOptions::speculative_method,
             {.help = "Draft tokens in this way, and verify them.",
              .details = "`mtp` uses the model's multi-token-prediction layer. `ngram` proposes "

@@ -64,10 +64,12 @@ inline constexpr std::tuple kSamplingFields{
              .range = kLogprobCounts}),
     setting("prompt_logprobs", &SamplingParams::prompt_logprobs,
             {.help = "Report the same for each token of the prompt.", .range = kLogprobCounts}),
-    // SGLang's requests set these three, from keys of their own.
+    // SGLang's requests set these, from keys of their own.
     unwalked(&SamplingParams::prompt_logprobs_start),
     unwalked(&SamplingParams::logprob_token_ids),
     unwalked(&SamplingParams::logprobs_mode),
+    unwalked(&SamplingParams::return_routed_experts),
+    unwalked(&SamplingParams::return_sampling_mask),
 };
 
 }  // namespace lockstep::fields

@@ -21,6 +21,13 @@ bool has_penalties(const SamplingParams& params) {
 
 }  // namespace
 
+SampleRow distribution_of(const SamplingParams& params) {
+  return {.temperature = to_float(params.temperature),
+          .min_p = to_float(params.min_p),
+          .top_p = to_float(params.top_p),
+          .top_k = params.top_k};
+}
+
 void SamplingState::start(std::span<const TokenId> prompt) {
   for (const TokenId token : prompt) {
     history_ = hash_combine(history_, token);
@@ -44,21 +51,24 @@ bool SamplingState::needs_every_token() const { return has_penalties(*params_); 
 SampleRow SamplingState::plan_draw(int source_row, StepPlan& plan, bool follows_slot) const {
   SampleRow row = plan_draft(source_row, plan, follows_slot);
   if (params_->logprobs) ask_for_logprobs(*params_->logprobs, row, plan);
+  if (params_->return_sampling_mask && row.temperature > 0) {
+    // In this mode the list of the best tokens ends with the last that can be drawn.
+    row.wants_logprobs = true;
+    row.logprobs_mode = LogprobsMode::kProcessed;
+    row.top_logprobs = row.top_k > 0 ? std::min(row.top_k, rules_->vocab_size) : rules_->vocab_size;
+  }
   return row;
 }
 
 SampleRow SamplingState::plan_draft(int source_row, StepPlan& plan, bool follows_slot) const {
-  SampleRow row{.source_row = source_row,
-                .temperature = to_float(params_->temperature),
-                .min_p = to_float(params_->min_p),
-                .top_p = to_float(params_->top_p),
-                .top_k = params_->top_k,
-                .uniform = uniform_after(history_, seed_),
-                .first_adjustment = static_cast<int32_t>(plan.adjustments.size()),
-                .logprobs_mode = params_->logprobs_mode.value_or(rules_->logprobs_mode),
-                .follows_slot = follows_slot,
-                .history = history_,
-                .seed = seed_};
+  SampleRow row = distribution_of(*params_);
+  row.source_row = source_row;
+  row.uniform = uniform_after(history_, seed_);
+  row.first_adjustment = static_cast<int32_t>(plan.adjustments.size());
+  row.logprobs_mode = params_->logprobs_mode.value_or(rules_->logprobs_mode);
+  row.follows_slot = follows_slot;
+  row.history = history_;
+  row.seed = seed_;
   plan_adjustments(generated_ + (follows_slot ? 1 : 0), plan.adjustments);
   row.adjustments = static_cast<int32_t>(plan.adjustments.size()) - row.first_adjustment;
   return row;

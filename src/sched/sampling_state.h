@@ -7,6 +7,9 @@
 
 namespace lockstep::sched {
 
+/// A row with the temperature and the truncation of these parameters.
+SampleRow distribution_of(const SamplingParams& params);
+
 /// What of the model and the engine's options matters to sampling.
 struct SamplingRules {
   int vocab_size = 0;

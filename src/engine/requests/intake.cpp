@@ -37,6 +37,8 @@ text::ChatTemplate unless_replaced(const text::ChatTemplate& standard, const std
 Intake::Intake(const EngineOptions& options, const EnginePlan& plan,
                std::shared_ptr<const text::Tokenizer> tokenizer)
     : plan_(plan),
+      returns_routes_(options.enable_return_routed_experts),
+      logprobs_mode_(options.logprobs_mode),
       tokenizer_(std::move(tokenizer)),
       chat_template_(
           unless_replaced(text::ChatTemplate::load(plan.model_path), options.chat_template)),
@@ -58,6 +60,7 @@ worker::Submit Intake::accept(Request request, const Adapter* adapter) const {
   if (request.logits_processor && !*request.logits_processor)
     fail<InvalidArgument>("the logits processor is empty");
   if (!params.stop.empty()) tokenizer();
+  check_replay(params);
 
   auto [prompt, images] = prompt_of(request, adapter);
   check_length(std::ssize(prompt), params.max_tokens);
@@ -108,6 +111,18 @@ const text::Tokenizer& Intake::tokenizer() const {
         "the model has no tokenizer.json, so it takes token ids only, and no stop strings");
   }
   return *tokenizer_;
+}
+
+void Intake::check_replay(const SamplingParams& params) const {
+  if (params.return_routed_experts && !returns_routes_)
+    fail<InvalidArgument>(
+        "return_routed_experts needs an engine with enable_return_routed_experts");
+  if (params.return_sampling_mask && params.logprobs &&
+      params.logprobs_mode.value_or(logprobs_mode_) != LogprobsMode::kProcessed) {
+    fail<InvalidArgument>(
+        "with return_sampling_mask, log-probabilities are those of the distribution that was drawn "
+        "from; start the engine with logprobs_mode processed_logprobs");
+  }
 }
 
 void Intake::check_token(TokenId token, std::string_view place) const {
@@ -182,8 +197,12 @@ void Intake::check_output_size(int64_t prompt_length, const SamplingParams& para
   };
   const int64_t new_tokens =
       std::min<int64_t>(params.max_tokens, plan_.max_model_len - prompt_length);
+  // Without top-k, a mask that top-p or min-p cuts has no bound that is of any use.
+  const bool is_bounded = params.top_k > 0 || (params.top_p == 1 && params.min_p == 0);
+  const bool has_masks = params.return_sampling_mask && params.temperature > 0 && is_bounded;
+  const double mask = has_masks ? per_position(params.top_k > 0 ? params.top_k : -1) : 0;
   const double count =
-      per_position(params.logprobs) * params.n * new_tokens +
+      (per_position(params.logprobs) + mask) * params.n * new_tokens +
       per_position(params.prompt_logprobs) * (prompt_length - params.prompt_logprobs_start);
   if (count > kMaxLogprobs) {
     fail<InvalidArgument>(

@@ -30,6 +30,7 @@ class Intake {
   std::vector<TokenId> tokenize(std::string_view text, bool add_special_tokens) const;
   /// With a placeholder for each image in it. None of them is loaded.
   std::string render(const Chat& chat, const Adapter* adapter) const;
+  void check_replay(const SamplingParams& params) const;
   void check_token(TokenId token, std::string_view place) const;
 
  private:
@@ -44,6 +45,8 @@ class Intake {
   void check_length(int64_t prompt_length, int64_t max_tokens) const;
 
   const EnginePlan& plan_;
+  bool returns_routes_;
+  LogprobsMode logprobs_mode_;
   std::shared_ptr<const text::Tokenizer> tokenizer_;
   text::ChatTemplate chat_template_;
   text::WallTime chat_time_;

@@ -166,7 +166,11 @@ ModelSpec make_spec(const DecoderConfig& c) {
                  .positions = lengthened(c.rope.positions),
                  .max_positions = lengthened(std::max(c.rope.positions, c.rope.most_positions)),
                  .build = [c](Context& context) { return std::make_unique<Decoder>(context, c); }};
-  for (int layer = 0; layer < c.layers; ++layer) spec.has_experts |= c.has_experts(layer);
+  spec.layers = c.layers;
+  spec.experts_per_token = c.experts.route.top_k;
+  for (int layer = 0; layer < c.layers; ++layer) {
+    if (c.has_experts(layer)) spec.expert_layers.push_back(layer);
+  }
   if (c.prediction_layers == 0) return spec;
   spec.drafter_has_experts = c.has_experts(c.layers);
   spec.build_drafter = [c](Context& context, Location states) {

@@ -61,7 +61,9 @@ struct ModelSpec {
   int hidden_size = 0;
   int positions = 0;      ///< The default of max_model_len.
   int max_positions = 0;  ///< Its limit.
-  bool has_experts = false;
+  int layers = 0;
+  std::vector<int> expert_layers;
+  int experts_per_token = 0;
   bool drafter_has_experts = false;
   std::vector<TokenId> eos_token_ids;  ///< Of the config and the generation config.
   /// All in config.json that decides the arithmetic, whatever its spelling there.
@@ -77,7 +79,7 @@ struct ModelSpec {
 
   int tile_tokens() const { return vision ? vision->tokens() : 0; }
   bool uses_experts(const EngineOptions& options) const {
-    return has_experts ||
+    return !expert_layers.empty() ||
            (drafter_has_experts && options.speculative_method == SpeculativeMethod::kMtp);
   }
 };

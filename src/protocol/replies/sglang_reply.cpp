@@ -1,5 +1,7 @@
 #include "protocol/replies/sglang_reply.h"
 
+#include <boost/archive/iterators/base64_from_binary.hpp>
+#include <boost/archive/iterators/transform_width.hpp>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -46,6 +48,19 @@ void add_logprobs(std::string_view side, const SglangItem& item,
     meta_info.set(fmt::format("{}_token_ids_logprobs", side), std::move(listed));
 }
 
+// As SGLang sends them: the bytes of little-endian int32, in base64.
+std::string packed(const std::vector<int32_t>& ids) {
+  namespace iterators = boost::archive::iterators;
+  using Base64 = iterators::base64_from_binary<iterators::transform_width<const char*, 6, 8>>;
+  const auto* bytes = reinterpret_cast<const char*>(ids.data());
+  std::string text{Base64(bytes), Base64(bytes + ids.size() * sizeof(int32_t))};
+  return text.append(-text.size() % 4, '=');
+}
+
+Json nested(const std::vector<std::vector<TokenId>>& lists) {
+  return Json::Array(lists.begin(), lists.end());
+}
+
 void add_if_mixed(const char* key, const std::vector<int64_t>& versions, Json& meta_info) {
   if (!versions.empty() && versions.front() != versions.back()) meta_info.set(key, versions);
 }
@@ -65,6 +80,8 @@ Json sglang_reply(const SglangItem& item, const RequestOutput& output,
   if (sample.adapter_version != 0) meta_info.set("adapter_version", sample.adapter_version);
   add_if_mixed("token_weight_versions", sample.token_weight_versions, meta_info);
   add_if_mixed("token_adapter_versions", sample.token_adapter_versions, meta_info);
+  if (item.routed_experts) meta_info.set("routed_experts", packed(sample.routed_experts.ids));
+  if (item.sampling_mask) meta_info.set("output_token_sampling_mask", nested(sample.sampling_mask));
   if (item.input_logprobs) {
     const size_t last = std::max<size_t>(prompt.size(), 1) - 1;
     const size_t start = item.logprob_start < 0 ? last : std::min<size_t>(item.logprob_start, last);

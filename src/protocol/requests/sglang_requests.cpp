@@ -11,7 +11,7 @@ namespace {
 constexpr int kDefaultMaxNewTokens = 128;
 constexpr std::string_view kNeutral = R"({
   "return_text_in_logprobs": [false], "return_hidden_states": [false],
-  "return_routed_experts": [false], "log_metrics": [true], "priority": [0]})";
+  "log_metrics": [true], "priority": [0]})";
 constexpr std::string_view kNeutralInSampling =
     R"({"spaces_between_special_tokens": [true, false]})";
 
@@ -109,8 +109,9 @@ class Columns {
             [](const Json& value) { return value.is_null() ? &value : &value["custom_params"]; })),
         processor(
             plain<const Json*>("custom_logit_processor", [](const Json& value) { return &value; })),
-        logprobs(plain<bool>("return_logprob",
-                             [](const Json& value) { return !value.is_null() && to_flag(value); })),
+        logprobs(flags("return_logprob")),
+        routed_experts(flags("return_routed_experts")),
+        sampling_mask(flags("return_sampling_mask")),
         start(integers("logprob_start_len", -1)),
         top(integers("top_logprobs_num", 0)),
         listed(token_lists("token_ids_logprob")),
@@ -123,6 +124,10 @@ class Columns {
   Column<T> plain(std::string_view key, const Read& read) {
     const Json& given = fields_.take(key);
     return {key, given, given.is_array(), count_, read};
+  }
+
+  Column<bool> flags(std::string_view key) {
+    return plain<bool>(key, [](const Json& value) { return !value.is_null() && to_flag(value); });
   }
 
   Column<int> integers(std::string_view key, int fallback) {
@@ -150,6 +155,8 @@ class Columns {
   const Column<const Json*> custom_params;
   const Column<const Json*> processor;
   const Column<bool> logprobs;
+  const Column<bool> routed_experts;
+  const Column<bool> sampling_mask;
   const Column<int> start;
   const Column<int> top;
   const Column<std::vector<TokenId>> listed;
@@ -196,6 +203,8 @@ SglangItem describe_replies(const std::string& id, const SamplingParams& params)
       .output_logprobs = params.logprobs.has_value(),
       .top_logprobs = params.logprobs.value_or(0) != 0 || params.prompt_logprobs.value_or(0) != 0,
       .listed_logprobs = !params.logprob_token_ids.empty(),
+      .routed_experts = params.return_routed_experts,
+      .sampling_mask = params.return_sampling_mask,
       .logprob_start = params.prompt_logprobs ? params.prompt_logprobs_start : -1};
 }
 
@@ -204,6 +213,8 @@ SglangPrompt read_item(const Json& given, const char* key, const Columns& column
   Request request{.params = columns.params[i]};
   choose_adapter(columns.lora[i], catalog, request);
   request.params.logprobs_mode = catalog.sglang_logprobs_mode;
+  request.params.return_routed_experts = columns.routed_experts[i];
+  request.params.return_sampling_mask = columns.sampling_mask[i];
   std::string refusal;
   try {
     request.prompt =

@@ -19,6 +19,8 @@ struct SglangItem {
   bool output_logprobs = false;
   bool top_logprobs = false;
   bool listed_logprobs = false;
+  bool routed_experts = false;
+  bool sampling_mask = false;
   int logprob_start = -1;  ///< The first position of the input lists; -1 is the last.
 };
 

@@ -27,6 +27,12 @@ int64_t of(std::span<const PositionLogprobs> positions) {
          count_logprobs(positions) * int64_t{sizeof(TokenLogprob)};
 }
 
+int64_t count_replay_ids(const CompletionOutput& sample) {
+  int64_t count = std::ssize(sample.routed_experts.ids);
+  for (const std::vector<TokenId>& mask : sample.sampling_mask) count += std::ssize(mask);
+  return count;
+}
+
 }  // namespace
 
 // A prompt's log-probabilities gather in the engine, and come all at once.
@@ -61,8 +67,9 @@ int64_t in_engine(const CompletionOutput& sample, int64_t prompt_tokens) {
 int64_t of(const CompletionOutput& sample) {
   const size_t versions =
       sample.token_weight_versions.size() + sample.token_adapter_versions.size();
-  return with_slack(sample.token_ids.size() * sizeof(TokenId) + versions * sizeof(int64_t)) +
-         std::ssize(sample.text) + of(sample.logprobs);
+  const size_t ids = sample.token_ids.size() + count_replay_ids(sample);
+  return with_slack(ids * sizeof(TokenId) + versions * sizeof(int64_t)) + std::ssize(sample.text) +
+         of(sample.logprobs);
 }
 
 int64_t of_prompt(const RequestOutput& output) {
@@ -76,6 +83,7 @@ int64_t to_print(std::span<const TokenId> tokens) {
 
 int64_t to_print(const CompletionOutput& sample) {
   return std::ssize(sample.text) * kPrintingBytesPerByte + to_print(sample.token_ids) +
+         count_replay_ids(sample) * kPrintingBytesPerToken +
          count_logprobs(sample.logprobs) * kPrintingBytesPerLogprob;
 }
 

@@ -19,6 +19,17 @@ std::vector<sched::ImageTile> tiles_of(std::span<const image::PlacedImage> image
   return tiles;
 }
 
+// `top` lists every token that could have been drawn, and is left with those that were asked for.
+std::vector<TokenId> take_mask(const SamplingParams& params, TokenId token,
+                               std::vector<TokenLogprob>& top) {
+  std::vector<TokenId> mask(top.size());
+  std::ranges::transform(top, mask.begin(), &TokenLogprob::token);
+  std::ranges::sort(mask);
+  const int wanted = params.logprobs.value_or(0);
+  if (wanted >= 0 && wanted < std::ssize(top)) top = std::vector(top.begin(), top.begin() + wanted);
+  return params.temperature > 0 ? mask : std::vector{token};
+}
+
 }  // namespace
 
 ActiveRequest::ActiveRequest(Submit submit, const LoadedAdapter* adapter,
@@ -58,6 +69,17 @@ void ActiveRequest::add_prompt_logprobs(PositionLogprobs logprobs) {
   prompt_logprobs_.push_back(std::move(logprobs));
 }
 
+std::pair<int, int> ActiveRequest::missing_routes(const sched::Sequence& sequence) const {
+  if (!submit_.params.return_routed_experts) return {};
+  return {samples_[sequence.index].routed_tokens, sequence.length() - (may_generate() ? 0 : 1)};
+}
+
+void ActiveRequest::add_routes(const sched::Sequence& sequence, const RoutedExperts& routes) {
+  Sample& sample = samples_[sequence.index];
+  sample.undelivered.routed_experts.append(routes);
+  sample.routed_tokens = sequence.length();
+}
+
 bool ActiveRequest::add_token(sched::Sequence& sequence, TokenId token, PositionLogprobs logprobs,
                               int64_t weight_version) {
   if (!may_generate()) {
@@ -72,6 +94,8 @@ bool ActiveRequest::add_token(sched::Sequence& sequence, TokenId token, Position
   sample.undelivered.token_weight_versions.push_back(weight_version);
   sample.undelivered.adapter_version = adapter_version_;
   if (!lora().empty()) sample.undelivered.token_adapter_versions.push_back(adapter_version_);
+  if (submit_.params.return_sampling_mask)
+    sample.undelivered.sampling_mask.push_back(take_mask(submit_.params, token, logprobs.top));
   if (submit_.params.logprobs) sample.undelivered.logprobs.push_back(std::move(logprobs));
   check_stop(sample, token, static_cast<int>(sequence.tokens.size()) - sequence.prompt_length);
   return has_ended(sequence);
@@ -155,7 +179,9 @@ CompletionOutput ActiveRequest::take_news(Sample& sample, int64_t weight_version
           .weight_version = sample.has_tokens ? rest.weight_version : weight_version,
           .token_weight_versions = std::exchange(rest.token_weight_versions, {}),
           .adapter_version = sample.has_tokens ? rest.adapter_version : adapter_version_,
-          .token_adapter_versions = std::exchange(rest.token_adapter_versions, {})};
+          .token_adapter_versions = std::exchange(rest.token_adapter_versions, {}),
+          .routed_experts = std::exchange(rest.routed_experts, {}),
+          .sampling_mask = std::exchange(rest.sampling_mask, {})};
 }
 
 }  // namespace lockstep::worker

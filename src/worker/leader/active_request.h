@@ -33,6 +33,9 @@ class ActiveRequest {
   LogitsRow logits_row(const sched::Sequence& sequence) const;
 
   void add_prompt_logprobs(PositionLogprobs logprobs);
+  /// The positions whose experts it wants, now that the sequence's next token has been drawn.
+  std::pair<int, int> missing_routes(const sched::Sequence& sequence) const;
+  void add_routes(const sched::Sequence& sequence, const RoutedExperts& routes);
   /// Returns whether the sequence has ended.
   bool add_token(sched::Sequence& sequence, TokenId token, PositionLogprobs logprobs,
                  int64_t weight_version);
@@ -52,6 +55,7 @@ class ActiveRequest {
   struct Sample {
     CompletionOutput undelivered;
     std::optional<text::OutputText> text;
+    int routed_tokens = 0;
     bool has_news = false;
     bool has_tokens = false;
   };

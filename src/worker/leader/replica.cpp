@@ -191,13 +191,15 @@ void Replica::cut_tiles(sched::ScheduledStep& step) {
 }
 
 void Replica::commit_all(const sched::ScheduledStep& step, const Samples& samples) {
+  routes_.add(step.plan, samples.routes);
   auto result = samples.results.begin();
   std::span<const TokenLogprob> logprobs = samples.logprobs;
   const sched::Sequence* done = nullptr;  // Skip its other rows, which assumed a wrong draft.
   const auto commit_rows = [&](std::span<const SampleRow> rows,
                                std::span<sched::Sequence* const> owners) {
     for (size_t i = 0; i < rows.size(); ++i, ++result) {
-      if (owners[i] != done && !commit(*owners[i], rows[i], *result, logprobs)) done = owners[i];
+      if (owners[i] != done && !commit(step.plan, *owners[i], rows[i], *result, logprobs))
+        done = owners[i];
       logprobs = logprobs.subspan(rows[i].logprobs_room());
     }
   };
@@ -234,8 +236,8 @@ void Replica::process_logits(std::span<sched::Sequence* const> owners, const Ten
 }
 
 // Returns whether the sequence's next row in this step, if it has one, is still valid.
-bool Replica::commit(sched::Sequence& sequence, const SampleRow& row, const SampleResult& result,
-                     std::span<const TokenLogprob> logprobs) {
+bool Replica::commit(const sched::StepPlan& plan, sched::Sequence& sequence, const SampleRow& row,
+                     const SampleResult& result, std::span<const TokenLogprob> logprobs) {
   ActiveRequest& request = requests_.at(sequence.request);
   // It has failed earlier in this step, or the step was queued before it was known to have ended.
   if (request.has_ended(sequence)) return false;
@@ -254,6 +256,8 @@ bool Replica::commit(sched::Sequence& sequence, const SampleRow& row, const Samp
     return true;
   }
 
+  if (const auto [begin, end] = request.missing_routes(sequence); begin < end)
+    request.add_routes(sequence, routes_.read(plan, row.source_row, begin, end));
   if (request.may_generate()) ++generated_tokens_;
   const bool has_ended =
       request.add_token(sequence, result.token, std::move(position), status_.weight_version);

@@ -7,6 +7,7 @@
 
 #include "base/mailbox.h"
 #include "image/prompt.h"
+#include "sched/route_cache.h"
 #include "worker/leader/active_request.h"
 #include "worker/leader/replica_sync.h"
 #include "worker/step/model_runner.h"
@@ -66,13 +67,14 @@ class Replica {
   void commit_all(const sched::ScheduledStep& step, const Samples& samples);
   void draft(const sched::ScheduledStep& step);
   void process_logits(std::span<sched::Sequence* const> owners, const TensorView& logits);
-  bool commit(sched::Sequence& sequence, const SampleRow& row, const SampleResult& result,
-              std::span<const TokenLogprob> logprobs);
+  bool commit(const sched::StepPlan& plan, sched::Sequence& sequence, const SampleRow& row,
+              const SampleResult& result, std::span<const TokenLogprob> logprobs);
   void drop_delivered();
   void report(int most_unreported_steps);
 
   Config config_;
   sched::Scheduler scheduler_;
+  sched::RouteCache routes_;
   image::TileCutter tile_cutter_;
   Status status_;
   std::optional<Control> call_;  // Waits here until the other replicas make the same call.

@@ -59,6 +59,7 @@ struct Report {
 struct Samples {
   std::vector<SampleResult> results;
   std::vector<TokenLogprob> logprobs;
+  RoutedExperts routes;  ///< Of all the step's rows, and only on the leader.
 
   void append(const Samples& more) {
     results.insert(results.end(), more.results.begin(), more.results.end());

@@ -162,6 +162,8 @@ ModelRunner::Ticket ModelRunner::launch(sched::StepPlan& plan) {
   Ticket ticket{.is_mostly_prefill = plan.is_mostly_prefill};
   if (traits_.runs_ahead && groups_.tp().rank_in_group() == 0)
     ticket.loads = balancer_.start_reading_loads();
+  if (!plan.is_draft && groups_.tp().rank_in_group() == 0)
+    ticket.routes = share_.routes().start_reading(platform_, std::ssize(plan.tokens));
   ticket.launches = launch_head(programs.head, plan);
   return ticket;
 }
@@ -175,13 +177,14 @@ void ModelRunner::mark_end(Ticket& ticket) {
 Samples ModelRunner::collect(Ticket ticket) {
   profile_.set_in_prefill(ticket.is_mostly_prefill);
   std::vector<Samples> own;
+  Samples all;
   naming_failures(groups_, [&] {
     for (const SampleReader::Pending& pending : ticket.launches)
       own.push_back(reader_.wait(pending));
     if (ticket.end) ticket.end->wait();
     if (ticket.loads) balancer_.count_loads(ticket.loads->wait());
+    all.routes = share_.routes().wait(ticket.routes);
   });
-  Samples all;
   for (const Samples& samples : own) {
     for (const std::string& bytes : groups_.tp().host_group().gather_bytes(wire::encode(samples)))
       all.append(wire::decode<Samples>(bytes));

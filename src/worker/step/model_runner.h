@@ -31,6 +31,7 @@ class ModelRunner {
     std::vector<SampleReader::Pending> launches;
     Samples processed;
     std::unique_ptr<Download> loads;
+    RouteReader::Pending routes;
     std::unique_ptr<Download> end;  ///< For a step that has nothing else to wait for.
   };
 

@@ -15,7 +15,8 @@ ModelShare::ModelShare(const models::ModelSpec& spec, const EngineOptions& optio
       token_slots_(platform.traits().runs_ahead ? options.max_num_seqs : 0),
       tile_slots_(
           sched::ImageTilePool::slots_for(spec.tile_tokens(), max_tokens_, options.max_num_seqs)),
-      hidden_(memory.hidden),
+      routes_(spec, options.enable_return_routed_experts, max_tokens_, memory.hidden),
+      hidden_(memory.hidden + routes_.bytes()),
       context_(platform, options, rank, memory.layers, models::name_rules()),
       target_(spec.build(context_)),
       drafter_(context_.wants_drafts() ? spec.build_drafter(context_, draft_states()) : nullptr),
@@ -32,7 +33,9 @@ Program ModelShare::record_body(Role role) const {
   r.record(op::StoreRows{hidden_}, {hidden});
   if (drafter_)
     r.record(op::StoreRows{draft_states()}, {model(role).record_draft_state(r, hidden)});
-  return std::move(r).finish();
+  Program body = std::move(r).finish();
+  if (role == Role::kTarget) routes_.keep_routes(body);
+  return body;
 }
 
 Program ModelShare::record_head(Role role, const op::Sample& destination) const {

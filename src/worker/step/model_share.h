@@ -4,6 +4,7 @@
 
 #include "lockstep/options.h"
 #include "models/model.h"
+#include "worker/step/route_reader.h"
 
 namespace lockstep::worker {
 
@@ -43,15 +44,18 @@ class ModelShare {
   layers::LoraSites& lora_sites() { return context_.lora_sites(); }
   int64_t slot_count() const { return context_.slot_count(); }
   size_t kv_block_bytes() const { return context_.kv_block_bytes(); }
-  size_t hidden_bytes() const { return rows_bytes() * roles().size(); }
+  size_t hidden_bytes() const { return routes_.bytes() + rows_bytes() * roles().size(); }
+  const RouteReader& routes() const { return routes_; }
   size_t token_slots_bytes() const { return sizeof(TokenSlot) * token_slots_; }
   int vocab_size() const { return spec_.vocab_size; }
   /// The most samples in one launch of the head.
   int head_rows() const { return head_rows_; }
 
   std::vector<Role> roles() const;
-  /// A drafter needs the hidden state of every row.
-  models::Rows hidden_rows() const { return drafter_ ? models::Rows::kAll : models::Rows::kOutput; }
+  /// A drafter needs the hidden state of every row, and the last layer's routes need every row too.
+  models::Rows hidden_rows() const {
+    return drafter_ || routes_.is_enabled() ? models::Rows::kAll : models::Rows::kOutput;
+  }
 
   Program record_body(Role role) const;
   Program record_head(Role role, const op::Sample& destination) const;
@@ -81,6 +85,7 @@ class ModelShare {
   int head_rows_;
   int token_slots_;
   int tile_slots_;
+  RouteReader routes_;
   Location hidden_;
   layers::Context context_;
   std::unique_ptr<models::Model> target_;
