@@ -7,6 +7,8 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
@@ -67,6 +69,7 @@ void bind_processors(nb::module_& module);
 void bind_images(nb::module_& module);
 void bind_requests(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_model_ops(nb::module_& module);
 void bind_protocol(nb::module_& module);
 
 }  // namespace lockstep::python

@@ -66,5 +66,6 @@ NB_MODULE(_core, module) {
   bind_images(module);
   bind_requests(module);
   bind_engine(module);
+  bind_model_ops(module);
   bind_protocol(module);
 }

@@ -1,5 +1,6 @@
 """A distributed LLM inference engine that gives the same bits on every layout."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from lockstep import distributed
@@ -24,7 +25,9 @@ from lockstep.weights import WeightUpdate, digest, send_weights
 
 __version__ = _VERSION
 
-# VerlEngine is left out, so that `from lockstep import *` works without torch.
+# By name, its module. torch is optional, so these are imported on demand and are not in __all__.
+_NEEDING_TORCH = {"VerlEngine": "verl_engine", "align": "alignment", "token_logprobs": "alignment"}
+
 __all__ = [
     "LLM",
     "Client",
@@ -52,12 +55,12 @@ __all__ = [
 add_installed_plugins()
 
 if TYPE_CHECKING:
+    from lockstep.alignment import align as align
+    from lockstep.alignment import token_logprobs as token_logprobs
     from lockstep.verl_engine import VerlEngine as VerlEngine
 else:
 
     def __getattr__(name: str) -> object:
-        if name != "VerlEngine":
+        if name not in _NEEDING_TORCH:
             raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
-        from lockstep.verl_engine import VerlEngine  # It imports torch, which is optional.
-
-        return VerlEngine
+        return getattr(import_module(f"lockstep.{_NEEDING_TORCH[name]}"), name)

@@ -1,0 +1,1 @@
+"""The parts of lockstep.align. They import torch, which the package does not otherwise need."""

@@ -1,0 +1,115 @@
+#include "engine/align/recorded_model.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "engine/align/op_parts.h"
+#include "models/model.h"
+#include "weights/table/fused_experts.h"
+#include "weights/table/names.h"
+
+namespace lockstep::engine {
+namespace {
+
+std::string name_of(const Op& op) {
+  return std::visit([](const auto& kind) { return std::string(kind.kName); }, op.operation);
+}
+
+TensorView transposed(TensorView matrix) {
+  std::swap(matrix.shape[0], matrix.shape[1]);
+  std::swap(matrix.strides[0], matrix.strides[1]);
+  return matrix;
+}
+
+}  // namespace
+
+RecordedModel::RecordedModel(const ModelOps::Options& options, const Platform& platform)
+    : context_(platform, {.dtype = options.dtype}, 0, {}, models::name_rules()) {
+  const Value hidden = record(options);
+  index_parameters(options.parameters);
+  std::vector<Op> recorded;
+  for (const Op& op : program_.ops) {
+    recorded.push_back(op);
+    // The attention that follows reads this op's keys and values from the cache, not as inputs.
+    if (op.is<op::RotaryKvWrite>()) continue;
+    describe(std::exchange(recorded, {}), *op.output > hidden);
+  }
+}
+
+// Returns the last hidden state.
+Value RecordedModel::record(const ModelOps::Options& options) {
+  const models::ModelSpec spec = models::read_model_spec(options.folder);
+  if (spec.vision) fail<InvalidArgument>("{} has a vision encoder", spec.architecture);
+  const std::unique_ptr<models::Model> model = spec.build(context_);
+  Recorder r = context_.recorder(1);
+  const Value hidden = model->record_hidden(r, models::Rows::kAll);
+  model->record_logits(r, hidden);
+  program_ = std::move(r).finish();
+  return hidden;
+}
+
+void RecordedModel::index_parameters(const std::map<std::string, Shape>& parameters) {
+  for (const auto& [given, shape] : parameters) {
+    const std::string name = models::name_rules().canonical(given);
+    holders_[name] = given;
+    if (!weights::is_fused(name)) continue;
+    for (const weights::ExpertMatrix& matrix : weights::matrices_of(name, shape))
+      holders_[matrix.name] = given;
+  }
+  const weights::WeightTable& table = context_.table();
+  for (size_t part = 0; part < table.parts().size(); ++part) {
+    if (table.weight(part).shape.numel() > 0) part_at_[table.weight(part).location.offset] = part;
+  }
+}
+
+void RecordedModel::describe(std::vector<Op> recorded, bool is_in_head) {
+  const OpParts parts(recorded);
+  const Value output = *recorded.back().output;
+  ModelOps::Op op{.name = recorded.size() > 1 ? "Attention" : name_of(recorded[0]),
+                  .settings = parts.settings,
+                  .dtype = type(output).dtype,
+                  .width = type(output).width,
+                  .is_in_head = is_in_head};
+  for (const Value input : recorded[0].inputs) op.inputs.push_back(producers_.at(input));
+  std::vector<size_t>& own_parts = parts_.emplace_back();
+  for (const Weight* weight : parts.weights) {
+    own_parts.push_back(part_at_.at(weight->location.offset));
+    const std::string& name = context_.table().parts()[own_parts.back()].name;
+    const auto holder = holders_.find(name);
+    if (holder == holders_.end()) fail<InvalidArgument>("the model lacks the parameter {}", name);
+    if (std::ranges::count(op.parameters, holder->second) == 0)
+      op.parameters.push_back(holder->second);
+  }
+  producers_[output] = ops_.size();
+  ops_.push_back(std::move(op));
+  recorded_.push_back(std::move(recorded));
+}
+
+std::vector<TensorView> RecordedModel::weight_values(size_t op,
+                                                     std::span<const TensorView> parameters) const {
+  const std::vector<std::string>& names = ops_[op].parameters;
+  if (parameters.size() != names.size())
+    fail<InvalidArgument>("this {} takes {} parameters", ops_[op].name, names.size());
+  const weights::NameRules& rules = models::name_rules();
+  std::map<std::string, TensorView> tensors;
+  for (size_t i = 0; i < names.size(); ++i) {
+    for (const NamedTensor& tensor : weights::unfuse(rules, {names[i], parameters[i]}))
+      tensors[rules.canonical(tensor.name)] = tensor.values;
+  }
+  std::vector<TensorView> values;
+  for (const size_t part : parts_[op]) {
+    const auto& [name, shape, box] = context_.table().parts()[part];
+    const TensorView whole = tensors[name];
+    if (whole.shape != shape) {
+      fail<InvalidArgument>("{} has the shape {}, but the config says {}", name,
+                            to_string(whole.shape), to_string(shape));
+    }
+    const bool is_turned =
+        context_.table().layout(part) == weights::WeightTable::Layout::kTransposed;
+    values.push_back(is_turned ? transposed(slice(whole, box)) : slice(whole, box));
+  }
+  return values;
+}
+
+}  // namespace lockstep::engine

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "layers/context.h"
+#include "lockstep/model_ops.h"
+
+namespace lockstep::engine {
+
+/// A model's program on a single rank, cut into the ops of ModelOps. It takes no platform memory.
+class RecordedModel {
+ public:
+  RecordedModel(const ModelOps::Options& options, const Platform& platform);
+
+  const std::vector<ModelOps::Op>& ops() const { return ops_; }
+  /// The program's ops that one of ops() stands for.
+  const std::vector<Op>& recorded(size_t op) const { return recorded_[op]; }
+  const ValueType& type(Value value) const { return program_.type(value); }
+  Dtype compute() const { return context_.table().precision().compute; }
+
+  /// What to write to each of an op's weights, in the order of OpParts::weights.
+  std::vector<TensorView> weight_values(size_t op, std::span<const TensorView> parameters) const;
+
+ private:
+  Value record(const ModelOps::Options& options);
+  void index_parameters(const std::map<std::string, Shape>& parameters);
+  void describe(std::vector<Op> recorded, bool is_in_head);
+
+  layers::Context context_;
+  Program program_;
+  std::vector<ModelOps::Op> ops_;
+  std::vector<std::vector<Op>> recorded_;
+  std::vector<std::vector<size_t>> parts_;      // Of the weight table, for each op.
+  std::map<size_t, size_t> part_at_;            // By its weight's offset.
+  std::map<std::string, std::string> holders_;  // The trainer's parameter for each of our tensors.
+  std::map<Value, size_t> producers_;
+};
+
+}  // namespace lockstep::engine
