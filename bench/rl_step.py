@@ -8,12 +8,19 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from grpo_fsdp import Rollout, Sample, argument_parser, engine_rollout, sharded_model, train
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from grpo_fsdp import (
+    Rollout,
+    Sample,
+    argument_parser,
+    engine_rollout,
+    gathered,
+    sharded_model,
+    train,
+)
 from transformers import AutoTokenizer
 
 
-def transformers_rollout(args: argparse.Namespace, mesh: DeviceMesh, model: Any) -> Rollout:
+def transformers_rollout(args: argparse.Namespace, model: Any) -> Rollout:
     """Each rank samples its share of the prompts. FSDP gathers the weights once a step."""
     tokenizer: Any = AutoTokenizer.from_pretrained(args.model, padding_side="left")
 
@@ -39,11 +46,9 @@ def transformers_rollout(args: argparse.Namespace, mesh: DeviceMesh, model: Any)
             samples.append(Sample(prompt, ids, scores[row, : len(ids)].tolist(), text))
         return samples
 
-    def rollout(prompts: list[list[int]]) -> list[Sample]:
-        share = -(-len(prompts) // mesh.size())
-        shares: list[Any] = [None] * mesh.size()
-        dist.all_gather_object(shares, sample(prompts[dist.get_rank() * share :][:share]))
-        return [sample for samples in shares for sample in samples]
+    def rollout(step: int, prompts: list[list[int]]) -> list[Sample]:
+        share = -(-len(prompts) // dist.get_world_size())
+        return gathered(sample(prompts[dist.get_rank() * share :][:share]))
 
     return rollout
 
@@ -51,12 +56,12 @@ def transformers_rollout(args: argparse.Namespace, mesh: DeviceMesh, model: Any)
 def main() -> None:
     args = argument_parser().parse_args()
     dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for make_rollout in (engine_rollout, transformers_rollout):
         if dist.get_rank() == 0:
             print(make_rollout.__name__, flush=True)
-        model = sharded_model(args.model, mesh)
-        train(args, model, make_rollout(args, mesh, model))
+        model = sharded_model(args)
+        train(args, model, make_rollout(args, model))
+        args.align = False  # An aligned model does not generate.
     dist.destroy_process_group()
 
 

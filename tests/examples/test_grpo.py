@@ -26,18 +26,27 @@ def fsdp_reports(*arguments, script="examples/grpo_fsdp.py"):
     return [json.loads(line) for line in lines if line.startswith("{")]
 
 
+def fsdp_run(*arguments):
+    """The reward of each step, and the digest at the end. Every gap must be 0."""
+    *steps, digest = output_of(2, "examples/grpo_fsdp.py", *arguments).splitlines()
+    reports = [json.loads(line) for line in steps if line.startswith("{")]
+    assert [report["max_logprob_gap"] for report in reports] == [0] * len(reports)
+    assert digest.startswith("the weights' digest")
+    return [report["reward"] for report in reports], digest
+
+
 def test_the_fsdp_example_scores_what_the_engine_sampled(worded):
-    reports = fsdp_reports("--model", worded, "--steps", 2)
-    assert [report["step"] for report in reports] == [1, 2]
-    # bfloat16 weights have 8 bits; other weights or positions would be off by about 1.
-    assert all(0 < report["mean_logprob_gap"] < 0.05 for report in reports)
+    shape = "--chat --temperature 0.7 --top-k 50 --top-p 0.9 --tp 1".split()
+    assert len(fsdp_run("--model", worded, "--steps", 2, *shape)[0]) == 2
 
 
 @pytest.mark.long
-def test_the_fsdp_example_learns(default_model):
-    rewards = [report["reward"] for report in fsdp_reports("--model", default_model)]
-    print(f"rewards: {rewards}")
-    assert sum(rewards[-5:]) / 5 > max(0.8, rewards[0] + 0.4)
+@pytest.mark.serial
+def test_the_fsdp_example_learns_the_same_weights_on_every_layout(default_model):
+    (rewards, digest), other = (fsdp_run("--model", default_model, "--tp", tp) for tp in (2, 1))
+    print(f"rewards: {rewards}; {digest}")
+    assert len(rewards) == 20 and sum(rewards[-5:]) / 5 > max(0.8, rewards[0] + 0.4)
+    assert other == (rewards, digest)
 
 
 @pytest.mark.long
@@ -49,6 +58,8 @@ def test_the_benchmark_runs_both_rollouts(worded):
 def trl_rewards(ranks, model, steps, folder, *arguments):
     options = ["--model", model, "--steps", steps, "--output-dir", folder, *arguments]
     output = output_of(ranks, "examples/grpo_trl.py", *options)
+    gaps = re.findall(r"max_logprob_gap': '?([^',]+)", output)
+    assert list(map(float, gaps)) == [0] * steps
     return [float(value) for value in re.findall(r"last_word/mean': '?([\d.]+)", output)]
 
 
@@ -61,7 +72,10 @@ def trl_rewards_with_a_server(model, steps, folder):
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_the_trl_example_trains(worded, tmp_path, ranks):
-    assert len(trl_rewards(ranks, worded, 2, tmp_path)) == 2
+    assert (
+        len(trl_rewards(ranks, worded, 2, tmp_path, *"--chat --temperature 0.7 --top-k 9".split()))
+        == 2
+    )
 
 
 def test_the_trl_example_trains_against_the_server(worded, tmp_path):
@@ -70,6 +84,6 @@ def test_the_trl_example_trains_against_the_server(worded, tmp_path):
 
 @pytest.mark.long
 def test_the_trl_example_learns_against_the_server(tmp_path):
-    rewards = trl_rewards_with_a_server(DEFAULT_MODEL, 10, tmp_path)
+    rewards = trl_rewards_with_a_server(DEFAULT_MODEL, 20, tmp_path)
     print(f"rewards: {rewards}")
     assert sum(rewards[-3:]) / 3 > rewards[0] + 0.2
