@@ -26,6 +26,7 @@ nav:
       - guides/serving.md
       - guides/python.md
       - guides/training.md
+      - guides/align.md
       - guides/training-over-http.md
       - guides/porting.md
       - guides/lora.md
@@ -47,6 +48,7 @@ nav:
       - reference/server.md
       - reference/python.md
       - reference/verl-engine.md
+      - reference/align.md
       - reference/weight-updates.md
       - reference/models.md
       - reference/hub.md

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-import matplotlib
+from harness.chart import save
 from harness.workloads import START
 from matplotlib.figure import Figure
 
@@ -36,6 +36,4 @@ def draw(all_results: list[Result], path: Path) -> None:
         panel.margins(x=0.25)
         panel.set_title(shape)
     panels[0].invert_yaxis()
-    # Text stays text, and the same results give the same file.
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "lockstep"}):
-        figure.savefig(path, format="svg", metadata={"Date": None})
+    save(figure, path)
