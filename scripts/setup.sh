@@ -82,9 +82,16 @@ configure() {
   optional_tools >"$build/optional-tools.txt"
 }
 
+# A dry run would stop at CMake's look for new source files, so that is done first. Given its own
+# file by an absolute path, ninja then does not look again.
+is_up_to_date() {
+  ninja -C "$build" build.ninja >/dev/null 2>&1 &&
+    [[ $(ninja -C "$build" -f "$build/build.ninja" -n "$@" 2>&1) == *"no work to do"* ]]
+}
+
 # build_targets TARGET...: prints nothing if they are up to date.
 build_targets() {
-  [[ $(ninja -C "$build" -n "$@" 2>&1) != *"no work to do"* ]] || return 0
+  ! is_up_to_date "$@" || return 0
   say "building in $build"
   ninja -C "$build" "$@"
 }
