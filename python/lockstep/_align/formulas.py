@@ -66,7 +66,7 @@ def attention(
     context: Context, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, *norms: Tensor
 ) -> Tensor:
     settings = context.settings
-    q, k, v = (x.unflatten(1, (-1, int(settings["head_dim"]))) for x in (q, k, v))
+    q, k, v = (torch.unflatten(x, 1, (-1, int(settings["head_dim"]))) for x in (q, k, v))
     if norms:
         q = _normalise(q, norms[0], settings["query_epsilon"])
         k = _normalise(k, norms[1], settings["key_epsilon"])
@@ -78,7 +78,7 @@ def latent_attention(
 ) -> Tensor:
     settings, products = context.settings, context.products
     heads, latent_dim = int(settings["heads"]), int(settings["latent_dim"])
-    q = q.unflatten(1, (heads, -1)).float()
+    q = torch.unflatten(q, 1, (heads, -1)).float()
     plain_dim = q.shape[-1] - angles.shape[-1]
 
     def rotate(part: Tensor) -> Tensor:
@@ -87,7 +87,8 @@ def latent_attention(
         return _rotate(part, angles)
 
     latent = _normalise(kv[:, :latent_dim], norm, settings["epsilon"])
-    expanded = F.linear(latent.to(products), expansion.to(products)).unflatten(1, (heads, -1))
+    expanded = F.linear(latent.to(products), expansion.to(products))
+    expanded = torch.unflatten(expanded, 1, (heads, -1))
     shared_key = rotate(kv[:, None, latent_dim:]).expand(-1, heads, -1)
     queries = torch.cat([q[..., :plain_dim], rotate(q[..., plain_dim:])], -1)
     keys = torch.cat([expanded[..., :plain_dim], shared_key], -1)
