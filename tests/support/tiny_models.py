@@ -94,6 +94,7 @@ DENSE = {
         shape(34, 33, 2, 1, 18)
         | {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 700.0}},
     ),
+    "mistral": ("mistral", shape(58, 91, 6, 2, 26) | {"sliding_window": None}),
     # A group of 14 is more than one bundle of queries.
     "qwen2": ("qwen2", shape(84, 131, 14, 1, 6) | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", shape(77, 165, 6, 2, 70) | {"rms_norm_eps": 1e-3}),

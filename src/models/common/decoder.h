@@ -48,6 +48,7 @@ layers::MixtureOfExperts::Config read_experts(const Config& config, int experts,
 struct LlamaDefaults {
   int max_positions = 2048;
   std::optional<int> head_dim;
+  std::optional<int> kv_heads;
 };
 
 /// A decoder with Llama's attention, for its relatives to change. No bias is on.

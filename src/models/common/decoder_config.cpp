@@ -11,7 +11,10 @@ namespace {
 layers::Attention::Config read_attention(const Config& config, const LlamaDefaults& defaults) {
   layers::Attention::Config a{.hidden = config.size("hidden_size"),
                               .heads = config.size("num_attention_heads")};
-  a.kv_heads = config.size("num_key_value_heads", a.heads);
+  // To transformers, null means one for each head, whatever the family's default.
+  const bool is_null = config.is_set_to_null("num_key_value_heads");
+  a.kv_heads =
+      config.size("num_key_value_heads", is_null ? a.heads : defaults.kv_heads.value_or(a.heads));
   a.head_dim = config.size("head_dim", defaults.head_dim.value_or(a.hidden / a.heads),
                            Config::kMaxSize / a.heads);
   if (a.heads % a.kv_heads != 0) {

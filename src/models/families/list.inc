@@ -1,5 +1,6 @@
 // The model families, one row each. A row names a function in this folder that returns a Family.
 FAMILY(llama_family)
+FAMILY(mistral_family)
 FAMILY(qwen2_family)
 FAMILY(qwen3_family)
 FAMILY(qwen3_moe_family)
