@@ -104,8 +104,9 @@ def test_the_same_of_routed_experts_over_many_batches(name, tiny):
 def test_the_same_of_the_trained_model(default_model):
     text = (ROOT / "LICENSE").read_text()
     ids = transformers.AutoTokenizer.from_pretrained(default_model)(" ".join(text.split()))
-    tokens = torch.tensor(ids["input_ids"][: IDS.numel()]).view_as(IDS)
-    assert_as_near_as_transformers(default_model, [tokens], slice(2))
+    # A few outlying activations decide the error of a norm's gradient, so one batch is too few.
+    draws = [torch.tensor(ids["input_ids"][start:][: IDS.numel()]) for start in (0, 300, 600, 900)]
+    assert_as_near_as_transformers(default_model, [draw.view_as(IDS) for draw in draws], slice(2))
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])

@@ -15,6 +15,8 @@ IDS = torch.tensor([[5, 6, 7, 8]])
 
 
 def prepared(model):
+    """accelerate keeps its settings in the process, which other tests share."""
+    AcceleratorState._reset_state(reset_partial_state=True)
     try:
         return Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
     finally:
