@@ -131,6 +131,8 @@ install_ruff() { venv_is_current || pip_install "$(pinned_packages | grep '^ruff
 
 prepare_venv() { exclusively "$cache" update_venv; }
 
+prepare_environments() { "$root/scripts/environment" >/dev/null; }
+
 # build_torch_plugin PYTHON [ARGUMENT...]: checkouts share its objects as in cmake/Toolchain.cmake.
 build_torch_plugin() {
   exclusively "$build" env CCACHE_BASEDIR="$root" \
