@@ -17,7 +17,24 @@ namespace lockstep {
 
 using RequestId = uint64_t;
 
-/// Applied in this order: logit_bias and the min_tokens mask, penalties, the logits processor,
+/// What a sample's text must be. Set one of the first four. See docs/guides/structured-output.md.
+struct StructuredOutputs {
+  std::string json;  ///< A JSON schema, as text.
+  std::string regex;
+  std::vector<std::string> choice;
+  std::string grammar;  ///< In Lark's notation or in GBNF.
+  /// For `json`: a regular expression for what may stand between two of its tokens.
+  std::optional<std::string> whitespace_pattern;
+  /// The text is free until it holds this, such as "</think>", and cannot stop before that.
+  std::string begins_after;
+
+  bool is_set() const {
+    return !json.empty() || !regex.empty() || !choice.empty() || !grammar.empty();
+  }
+  bool operator==(const StructuredOutputs&) const = default;
+};
+
+/// Applied in this order: logit_bias and the masks, penalties, the logits processor,
 /// temperature, min_p, top_k, top_p. See docs/reference/sampling.md.
 struct LOCKSTEP_API SamplingParams {
   static constexpr int kMaxSamples = 16384;
@@ -39,13 +56,17 @@ struct LOCKSTEP_API SamplingParams {
   double presence_penalty = 0;    ///< On tokens of the output.
   double frequency_penalty = 0;
   std::map<TokenId, double> logit_bias;
-  std::optional<int> logprobs;  ///< The k best besides the chosen token; -1 is all.
+  StructuredOutputs structured_outputs;
+  std::vector<std::string> bad_words;
+  std::vector<TokenId> allowed_token_ids;  ///< Empty allows all.
+  std::optional<int> logprobs;             ///< The k best besides the chosen token; -1 is all.
   std::optional<int> prompt_logprobs;
   int prompt_logprobs_start = 0;           ///< Only the prompt's tokens after this one are scored.
   std::vector<TokenId> logprob_token_ids;  ///< Reported wherever log-probabilities are.
   std::optional<LogprobsMode> logprobs_mode;  ///< By default the engine's.
   bool return_routed_experts = false;  ///< It needs the engine's enable_return_routed_experts.
   bool return_sampling_mask = false;   ///< With `logprobs`, it needs LogprobsMode::kProcessed.
+  bool return_drawn_logprobs = false;  ///< See CompletionOutput::drawn_logprobs.
 
   /// Throws InvalidArgument for a value that is wrong for every model.
   void validate() const;
@@ -148,6 +169,8 @@ struct CompletionOutput {
   RoutedExperts routed_experts;
   /// If asked for: for each token, the ids that could have been drawn, in ascending order.
   std::vector<std::vector<TokenId>> sampling_mask;
+  /// If asked for: each token's log-probability as LogprobsMode::kProcessed has it, in any mode.
+  std::vector<float> drawn_logprobs;
 
   bool operator==(const CompletionOutput&) const = default;
 };

@@ -86,6 +86,7 @@ void RequestOutput::append(RequestOutput piece) {
     sample->adapter_version = news.adapter_version;
     sample->routed_experts.append(news.routed_experts);
     move_to_end(sample->sampling_mask, news.sampling_mask);
+    move_to_end(sample->drawn_logprobs, news.drawn_logprobs);
     sample->finish_reason = news.finish_reason;
     sample->stop_reason = std::move(news.stop_reason);
   }

@@ -64,6 +64,10 @@ inline constexpr std::tuple kSamplingFields{
              .range = kLogprobCounts}),
     setting("prompt_logprobs", &SamplingParams::prompt_logprobs,
             {.help = "Report the same for each token of the prompt.", .range = kLogprobCounts}),
+    unwalked(&SamplingParams::structured_outputs),
+    unwalked(&SamplingParams::bad_words),
+    unwalked(&SamplingParams::allowed_token_ids),
+    unwalked(&SamplingParams::return_drawn_logprobs),
     // SGLang's requests set these, from keys of their own.
     unwalked(&SamplingParams::prompt_logprobs_start),
     unwalked(&SamplingParams::logprob_token_ids),

@@ -44,6 +44,14 @@ struct LogitAdjustment {
   }
 };
 
+/// A mask has a bit for each token, which is set if the token may be drawn.
+using MaskWord = uint32_t;
+inline constexpr int kMaskWordBits = 32;
+
+constexpr bool is_allowed(const MaskWord* mask, TokenId token) {
+  return (mask[token / kMaskWordBits] >> (token % kMaskWordBits) & 1) != 0;
+}
+
 inline constexpr TokenId kNoToken = -1;
 inline constexpr int32_t kNoSlot = -1;
 
@@ -72,7 +80,11 @@ struct SampleRow {
   double uniform = 0;  ///< In [0, 1): the place in the cumulative distribution, in id order.
   int32_t first_adjustment = 0;
   int32_t adjustments = 0;  ///< A token appears once at most.
+  int32_t first_mask_word = 0;
+  /// 0, or enough for the vocabulary. The logit of a token that is not allowed becomes -inf.
+  int32_t mask_words = 0;
   bool wants_logprobs = false;
+  bool wants_drawn_logprob = false;
   LogprobsMode logprobs_mode = LogprobsMode::kRaw;
   int32_t top_logprobs = 0;  ///< This and `listed_tokens` are at most the vocabulary's size.
   int32_t first_listed_token = 0;
@@ -103,6 +115,7 @@ struct SampleResult {
   float logprob = 0;
   int32_t rank = 0;
   int32_t top_logprobs = 0;  ///< Fewer than asked for if few tokens are possible.
+  float drawn_logprob = 0;   ///< If wanted: `logprob` as LogprobsMode::kProcessed would have it.
 };
 
 /// What varies from one launch of a Program to the next. It has tokens or samples, or is empty.
@@ -116,6 +129,7 @@ struct Batch {
   std::span<const SampleRow> samples;
   std::span<const LogitAdjustment> adjustments;
   std::span<const TokenId> listed_tokens;
+  std::span<const MaskWord> masks;  ///< In the order of their rows.
 
   /// Where replicas share experts: the most rows that any of them has in this launch. It is given
   /// only to a platform that runs ahead, which cannot wait to count them.
