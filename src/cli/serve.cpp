@@ -18,6 +18,7 @@ int serve(server::ServerOptions options, const EngineOptions& engine_options) {
     fail<InvalidArgument>("--lora-modules: {} is the name of the base model", options.model_name);
   }
 
+  options.engine = engine_options;
   Fd socket = server::listen(options);
   Engine engine(engine_options);
   defer_termination(options.longest_drain());

@@ -67,6 +67,7 @@ class Server {
                    std::bind_front(&RouteTable::dispatch, &routes_)}) {
     add_generation_routes(routes_, services_, queue_);
     add_info_routes(routes_, services_);
+    add_discovery_routes(routes_, services_);
     add_control_routes(routes_, services_, queue_);
   }
 

@@ -4,6 +4,7 @@
 #include "lockstep/error.h"
 #include "protocol/requests/openai_requests.h"
 #include "protocol/requests/sglang_requests.h"
+#include "protocol/requests/token_requests.h"
 #include "server/http/access.h"
 #include "server/http/target.h"
 
@@ -51,6 +52,7 @@ void check_body(std::string_view target, std::string_view text) {
   check(protocol::parse_completion);
   check(protocol::parse_chat_completion);
   check(protocol::parse_generate);
+  check(protocol::parse_token_request);
 }
 
 void check_headers(std::string_view lines) {

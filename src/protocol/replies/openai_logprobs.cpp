@@ -9,6 +9,25 @@ namespace {
 // JSON has no infinity, and this is OpenAI's stand-in. As a double, a float reads back exactly.
 Json to_json(float logprob) { return std::isinf(logprob) ? -9999.0 : static_cast<double>(logprob); }
 
+// vLLM has `token_id` from 0.32 on, and `token` before.
+Json::Object token_entry(TokenId token, float logprob, int64_t rank) {
+  return {{"token_id", token},
+          {"token", TokenNames::by_id(token)},
+          {"logprob", to_json(logprob)},
+          {"rank", rank}};
+}
+
+// The chosen token, and then the other best ones.
+template <typename Visit>
+void for_each_ranked(const ScoredToken& chosen, const Visit& visit) {
+  visit(chosen.token, chosen.logprobs->logprob, chosen.logprobs->rank);
+  int64_t rank = 0;
+  for (const auto& [token, logprob] : chosen.logprobs->top) {
+    ++rank;
+    if (token != chosen.token) visit(token, logprob, rank);
+  }
+}
+
 }  // namespace
 
 std::string OpenAiLogprobs::name(TokenId token) const {
@@ -68,6 +87,20 @@ Json::Object OpenAiLogprobs::chat_entry(TokenId token, float logprob) const {
   return {{"token", name(token)}, {"logprob", to_json(logprob)}, {"bytes", std::move(bytes)}};
 }
 
+Json OpenAiLogprobs::for_tokens(std::span<const ScoredToken> scored) {
+  Json::Array content;
+  for (const ScoredToken& at : scored) {
+    Json::Array top;
+    for_each_ranked(at, [&](TokenId token, float logprob, int64_t rank) {
+      top.emplace_back(token_entry(token, logprob, rank));
+    });
+    Json::Object entry = top.front().as_object();
+    entry.emplace_back("top_logprobs", std::move(top));
+    content.emplace_back(std::move(entry));
+  }
+  return Json::Object{{"content", std::move(content)}};
+}
+
 Json OpenAiLogprobs::for_prompt(std::span<const ScoredToken> scored) const {
   Json::Array positions;
   for (const ScoredToken& at : scored) {
@@ -78,17 +111,11 @@ Json OpenAiLogprobs::for_prompt(std::span<const ScoredToken> scored) const {
 
 Json OpenAiLogprobs::top_by_id(const ScoredToken& chosen) const {
   Json::Object entries;
-  const auto add = [&](TokenId token, float logprob, int64_t rank) {
+  for_each_ranked(chosen, [&](TokenId token, float logprob, int64_t rank) {
     entries.emplace_back(std::to_string(token), Json::Object{{"logprob", to_json(logprob)},
                                                              {"rank", rank},
                                                              {"decoded_token", name(token)}});
-  };
-  add(chosen.token, chosen.logprobs->logprob, chosen.logprobs->rank);
-  int64_t rank = 0;
-  for (const auto& [token, logprob] : chosen.logprobs->top) {
-    ++rank;
-    if (token != chosen.token) add(token, logprob, rank);
-  }
+  });
   return entries;
 }
 

@@ -6,7 +6,7 @@
 #include "protocol/replies/scored_token.h"
 #include "protocol/replies/token_names.h"
 
-/// The three shapes that log-probabilities have in OpenAI's and vLLM's replies.
+/// The shapes that log-probabilities have in OpenAI's and vLLM's replies.
 namespace lockstep::protocol {
 
 class OpenAiLogprobs {
@@ -17,6 +17,8 @@ class OpenAiLogprobs {
   Json for_completion(std::span<const ScoredToken> scored,
                       const std::vector<int64_t>& text_offsets) const;
   Json for_chat(std::span<const ScoredToken> scored) const;
+  /// vLLM's /inference/v1/generate.
+  static Json for_tokens(std::span<const ScoredToken> scored);
   /// vLLM's `prompt_logprobs`.
   Json for_prompt(std::span<const ScoredToken> scored) const;
 

@@ -18,6 +18,7 @@ struct Catalog {
   std::vector<AdapterInfo> adapters;
   int max_model_len = 0;
   int64_t kv_cache_tokens = 0;
+  LogprobsMode logprobs_mode = LogprobsMode::kRaw;  ///< The engine's.
   std::optional<LogprobsMode> sglang_logprobs_mode;
   Limits limits;
   std::function<std::vector<TokenId>(std::string_view text, bool add_special_tokens)> tokenize;

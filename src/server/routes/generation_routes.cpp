@@ -1,5 +1,6 @@
 #include "protocol/replies/openai_format.h"
 #include "protocol/replies/sglang_format.h"
+#include "protocol/replies/token_format.h"
 #include "protocol/requests/openai_requests.h"
 #include "protocol/requests/sglang_requests.h"
 #include "server/generation/footprint.h"
@@ -15,6 +16,7 @@ using Parse = ParsedRequest (*)(const Json& body, const protocol::Catalog& catal
 protocol::Catalog server_catalog(const Services& services) {
   protocol::Catalog catalog = protocol::catalog_of(services.engine);
   catalog.model_name = services.options.model_name;
+  catalog.logprobs_mode = services.options.engine.logprobs_mode;
   catalog.sglang_logprobs_mode = services.options.sglang_logprobs_mode;
   catalog.limits = services.options.limits;
   return catalog;
@@ -31,6 +33,12 @@ ParsedRequest parse_sglang(const Json& body, const protocol::Catalog& catalog,
                            const Services& /*services*/) {
   auto [job, items, is_batch] = protocol::parse_generate(body, catalog);
   return {std::move(job), protocol::sglang_format(std::move(items), is_batch)};
+}
+
+ParsedRequest parse_tokens(const Json& body, const protocol::Catalog& catalog,
+                           const Services& services) {
+  auto [job, style] = protocol::parse_token_request(body, catalog);
+  return {std::move(job), protocol::token_format(std::move(style), services.token_names)};
 }
 
 // As in vLLM, a chat's images count as their placeholders.
@@ -90,6 +98,11 @@ void add_generation_routes(RouteTable& routes, Services& services, GenerationQue
   add("/v1/completions", parse_openai<protocol::parse_completion>);
   add("/v1/chat/completions", parse_openai<protocol::parse_chat_completion>);
   add("/generate", parse_sglang);
+  add("/inference/v1/generate", parse_tokens);
+  routes.add_post("/v1/chat/completions/render", Access::kClient,
+                  [](const ExchangePtr& /*exchange*/, const BodyPtr& /*body*/) {
+                    fail<InvalidArgument>("{}", protocol::kNoImageFeatures);
+                  });
 
   routes.add_json("POST", "/tokenize", Access::kClient, services.workers,
                   [&](Fields& fields, const Exchange& exchange) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/ascii.h"
 #include "base/os/log.h"
 #include "server/http/errors.h"
 #include "server/http/target.h"
@@ -59,6 +60,17 @@ RouteTable::Handler RouteTable::with_body(const BodyHandler& handler) const {
       reply_to_errors(*exchange, [&] { handler(exchange, body); });
     });
   };
+}
+
+Json RouteTable::describe_paths() const {
+  Json::Object paths;
+  for (const auto& [path, methods] : routes_) {
+    Json::Object operations;
+    for (const auto& [method, route] : methods)
+      operations.emplace_back(lower_case(method), Json::Object{});
+    paths.emplace_back(path, std::move(operations));
+  }
+  return paths;
 }
 
 void RouteTable::dispatch(const ExchangePtr& exchange, const std::exception_ptr& error) {

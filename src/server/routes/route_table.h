@@ -34,6 +34,9 @@ class RouteTable {
   void add_json(const std::string& method, const std::string& path, Access access,
                 Executor& executor, const JsonHandler& handler);
 
+  /// OpenAPI's `paths`, without schemas.
+  Json describe_paths() const;
+
   void dispatch(const ExchangePtr& exchange, const std::exception_ptr& error);
   /// From now on every request gets this error.
   void refuse_all(std::exception_ptr cause) { refusal_ = std::move(cause); }

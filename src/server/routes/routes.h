@@ -10,6 +10,8 @@ namespace lockstep::server {
 void add_generation_routes(RouteTable& routes, Services& services, GenerationQueue& queue);
 /// Those that only describe the server.
 void add_info_routes(RouteTable& routes, Services& services);
+/// Those by which vLLM's and SGLang's clients learn what kind of server they have.
+void add_discovery_routes(RouteTable& routes, const Services& services);
 /// Those that change the engine's state or wait for its turn.
 void add_control_routes(RouteTable& routes, Services& services, GenerationQueue& queue);
 

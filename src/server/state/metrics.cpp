@@ -14,9 +14,26 @@ void describe(std::string_view name, std::string_view type, std::string_view hel
   out += fmt::format("# HELP lockstep_{0} {1}\n# TYPE lockstep_{0} {2}\n", name, help, type);
 }
 
+std::string_view type_of(std::string_view name) {
+  return name.ends_with("_total") ? "counter" : "gauge";
+}
+
 void print_value(std::string_view name, auto value, std::string_view help, std::string& out) {
-  describe(name, name.ends_with("_total") ? "counter" : "gauge", help, out);
+  describe(name, type_of(name), help, out);
   out += fmt::format("lockstep_{} {}\n", name, value);
+}
+
+// Under vLLM's names, by which TRL and routers size their load. They look for a label too.
+void print_load(const EngineStats& stats, int64_t kv_tokens, double kv_usage, std::string& out) {
+  const auto add = [&](std::string_view name, auto value, std::string_view labels = "") {
+    out += fmt::format("# TYPE vllm:{0} {1}\nvllm:{0}{{engine=\"0\"{2}}} {3}\n", name,
+                       type_of(name), labels, value);
+  };
+  add("num_requests_running", stats.running_samples);
+  add("num_requests_waiting", stats.waiting_samples);
+  add("num_preemptions_total", stats.preemptions);
+  add("kv_cache_usage_perc", kv_usage);
+  add("cache_config_info", 1, fmt::format(R"(,kv_cache_size_tokens="{}")", kv_tokens));
 }
 
 void print_engine(const Engine& engine, std::string& out) {
@@ -28,12 +45,13 @@ void print_engine(const Engine& engine, std::string& out) {
   fields::for_each_row(fields::kCounters, stats, [&](const auto& row, auto value) {
     if (!row.metric.empty()) add(row.metric, value, row.help);
   });
-  add("kv_cache_usage_ratio",
-      static_cast<double>(stats.kv_tokens_in_use) / static_cast<double>(kv_tokens),
-      "The KV that is in use, over the room of all replicas.");
+  const double kv_usage =
+      static_cast<double>(stats.kv_tokens_in_use) / static_cast<double>(kv_tokens);
+  add("kv_cache_usage_ratio", kv_usage, "The KV that is in use, over the room of all replicas.");
   add("weight_version", engine.weight_version(), "0 at the start, and one more with each update.");
   add("sleeping", int{engine.is_sleeping()}, "1 while the engine sleeps.");
   add("paused", int{engine.is_paused()}, "1 while the engine is paused.");
+  print_load(stats, kv_tokens, kv_usage, out);
 }
 
 }  // namespace

@@ -17,6 +17,7 @@ struct ServerOptions {
   int port = 8000;
   AccessRules access;
   std::string model_name;
+  EngineOptions engine;  ///< What the engine was started with.
   /// For /generate. SGLang's clients expect this one.
   LogprobsMode sglang_logprobs_mode = LogprobsMode::kTemperature;
   protocol::Limits limits;
