@@ -99,6 +99,10 @@ struct EngineOptions {
   /// What a template's strftime_now() prints, as "2026-01-31" or "2026-01-31T09:30:00". By default
   /// the first rank's local time at the start.
   std::string chat_template_time;
+  /// How a chat's output is taken apart: a parser's name, "none", or "auto" for the template's.
+  std::string tool_call_parser = "auto";
+  std::string reasoning_parser = "auto";
+  bool enable_auto_tool_choice = true;  ///< If not, ToolChoice::kAuto means kNone.
   /// Folders that images may come from, besides the working directory.
   std::vector<std::string> allowed_local_media_path;
   /// The only hosts that images may come from, or "*". By default all that have public addresses.

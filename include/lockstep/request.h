@@ -27,6 +27,9 @@ struct StructuredOutputs {
   std::optional<std::string> whitespace_pattern;
   /// The text is free until it holds this, such as "</think>", and cannot stop before that.
   std::string begins_after;
+  /// With this one token, such as "<think>", `begins_after` holds only for a sample that starts
+  /// with it. Any other sample is constrained from its start.
+  std::string if_opened_by;
 
   bool is_set() const {
     return !json.empty() || !regex.empty() || !choice.empty() || !grammar.empty();
@@ -77,12 +80,27 @@ struct ChatMessage {
   std::string content;
 };
 
+enum class ToolChoice : uint8_t {
+  kAuto,      ///< Calls are parsed from the output, if the chat has tools.
+  kNone,      ///< The template gets the tools, but the output stays text.
+  kRequired,  ///< The output is constrained to calls that fit their tools' schemas.
+};
+
 /// The input of the model's chat template. It is JSON, since templates read any field they like.
 struct LOCKSTEP_API Chat {
   std::string messages_json;   ///< [{"role": "user", "content": "Hi"}, ...]
   std::string variables_json;  ///< Empty, or an object such as {"tools": [...]}.
   bool add_generation_prompt = true;
   std::string chat_template;  ///< In place of the engine's, as in EngineOptions.
+  /// The prompt ends within this field of the final message, such as "content", so that the model
+  /// goes on with it. `add_generation_prompt` must then be false.
+  std::string continued_field;
+  /// The prompt and the output of the last assistant's message. They stand for the chat up to that
+  /// message's end, and the template supplies only the rest.
+  std::vector<TokenId> required_prefix_token_ids;
+  ToolChoice tool_choice = ToolChoice::kAuto;
+  std::string required_tool;        ///< With kRequired: one call, of the tool of this name.
+  bool parallel_tool_calls = true;  ///< If not, a sample ends with its first call.
 
   static Chat of(const std::vector<ChatMessage>& messages);
 };
@@ -130,7 +148,8 @@ struct PositionLogprobs {
   bool operator==(const PositionLogprobs&) const = default;
 };
 
-enum class FinishReason : uint8_t { kUnfinished, kStop, kLength, kAbort };
+/// kToolCalls takes the place of kStop in a sample that has called a tool.
+enum class FinishReason : uint8_t { kUnfinished, kStop, kLength, kAbort, kToolCalls };
 
 /// The stop id or stop string that ended a sample. Empty for end-of-sequence and other reasons.
 using StopReason = std::variant<std::monostate, TokenId, std::string>;
@@ -149,6 +168,29 @@ struct RoutedExperts {
   }
 
   bool operator==(const RoutedExperts&) const = default;
+};
+
+struct ToolCall {
+  std::string id;  ///< A function of the prompt and of the sample's calls so far.
+  std::string name;
+  std::string arguments;  ///< A JSON object.
+
+  bool operator==(const ToolCall&) const = default;
+};
+
+/// A sample's text, taken apart. It lacks only the markers and the white space next to them.
+struct AssistantMessage {
+  std::string reasoning;
+  std::string content;
+  std::vector<ToolCall> tool_calls;  ///< In a stream, each comes whole.
+
+  void append(const AssistantMessage& more) {
+    reasoning += more.reasoning;
+    content += more.content;
+    tool_calls.insert(tool_calls.end(), more.tool_calls.begin(), more.tool_calls.end());
+  }
+
+  bool operator==(const AssistantMessage&) const = default;
 };
 
 /// One sample, or in a stream what is new of it.
@@ -171,6 +213,8 @@ struct CompletionOutput {
   std::vector<std::vector<TokenId>> sampling_mask;
   /// If asked for: each token's log-probability as LogprobsMode::kProcessed has it, in any mode.
   std::vector<float> drawn_logprobs;
+  /// For a chat in which the model may call tools or reason.
+  std::optional<AssistantMessage> message;
 
   bool operator==(const CompletionOutput&) const = default;
 };

@@ -87,6 +87,7 @@ void RequestOutput::append(RequestOutput piece) {
     sample->routed_experts.append(news.routed_experts);
     move_to_end(sample->sampling_mask, news.sampling_mask);
     move_to_end(sample->drawn_logprobs, news.drawn_logprobs);
+    if (sample->message && news.message) sample->message->append(*news.message);
     sample->finish_reason = news.finish_reason;
     sample->stop_reason = std::move(news.stop_reason);
   }

@@ -60,6 +60,7 @@ inline constexpr auto kNames<FinishReason> = std::to_array<Named<FinishReason>>(
     {"stop", FinishReason::kStop},
     {"length", FinishReason::kLength},
     {"abort", FinishReason::kAbort},
+    {"tool_calls", FinishReason::kToolCalls},
 });
 
 template <typename Enum>
