@@ -80,6 +80,36 @@ RC_GTEST_PROP(Sampler, AgreesWithSorting, (uint32_t seed)) {
   }
 }
 
+RC_GTEST_PROP(Sampler, TakesAMaskAsInfiniteBiases, (uint32_t seed)) {
+  std::mt19937 random(seed);
+  std::vector<float> logits(1 + random() % 200);
+  std::vector<MaskWord> mask((logits.size() + kMaskWordBits - 1) / kMaskWordBits, ~MaskWord{0});
+  std::vector<LogitAdjustment> bans;
+  const unsigned percent = random() % 101;
+  for (TokenId token = 0; token < std::ssize(logits); ++token) {
+    logits[token] = std::normal_distribution<float>()(random);
+    if (random() % 100 >= percent) continue;
+    mask[token / kMaskWordBits] ^= MaskWord{1} << token % kMaskWordBits;
+    bans.push_back({token, -INFINITY});
+  }
+  SampleRow masked{.temperature = random() % 4 == 0 ? 0 : 0.7F,
+                   .top_p = 0.9F,
+                   .uniform = std::generate_canonical<double, 53>(random),
+                   .wants_logprobs = true};
+  SampleRow biased = masked;
+  masked.mask_words = static_cast<int32_t>(mask.size());
+  masked.wants_drawn_logprob = true;
+  biased.adjustments = static_cast<int32_t>(bans.size());
+  const auto sample = [&](const SampleRow& row) {
+    return Sampler(available_kernel_sets().back(), logits.size())
+        .sample({logits.data(), logits.data()}, row, {.adjustments = bans, .masks = mask}, nullptr);
+  };
+  RC_ASSERT(sample(masked).token == sample(biased).token);
+  RC_ASSERT(sample(masked).logprob == sample(biased).logprob);
+  biased.logprobs_mode = LogprobsMode::kProcessed;
+  RC_ASSERT(sample(masked).drawn_logprob == sample(biased).logprob);
+}
+
 TokenId draw(std::vector<float> logits, SampleRow row,
              std::vector<LogitAdjustment> adjustments = {}) {
   row.adjustments = static_cast<int32_t>(adjustments.size());

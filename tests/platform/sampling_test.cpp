@@ -21,14 +21,17 @@ std::vector<float> make_logits(Rig& rig) {
 
 class RandomRows {
  public:
-  explicit RandomRows(int seed) : random_(seed) {
+  RandomRows(int seed, bool has_masks) : random_(seed) {
     for (int i = 0; i < 40; ++i) add_row();
+    if (!has_masks) return;
+    for (SampleRow& row : rows_) add_mask(row);
   }
 
   Batch batch(size_t first, size_t count) const {
     return {.samples = std::span(rows_).subspan(first, count),
             .adjustments = adjustments_,
-            .listed_tokens = listed_};
+            .listed_tokens = listed_,
+            .masks = masks_};
   }
 
  private:
@@ -62,10 +65,25 @@ class RandomRows {
     rows_.push_back(row);
   }
 
+  // From no token to all. The bits past the vocabulary are as random as the others.
+  void add_mask(SampleRow& row) {
+    row.wants_drawn_logprob = row.scored == kNoToken && one_of({false, true, true});
+    if (row.scored != kNoToken || one_of({false, false, false, true})) return;
+    row.first_mask_word = static_cast<int32_t>(masks_.size());
+    row.mask_words = (kVocabulary + kMaskWordBits - 1) / kMaskWordBits;
+    const unsigned percent = one_of({0, 1, 1, 50, 50, 97, 100});
+    for (int32_t i = 0; i < row.mask_words; ++i) {
+      MaskWord& word = masks_.emplace_back();
+      for (int bit = 0; bit < kMaskWordBits; ++bit)
+        word |= MaskWord{random_() % 100 < percent} << bit;
+    }
+  }
+
   std::mt19937 random_;
   std::vector<SampleRow> rows_;
   std::vector<LogitAdjustment> adjustments_;
   std::vector<TokenId> listed_;
+  std::vector<MaskWord> masks_;
 };
 
 void read_samples(Rig& rig, const op::Sample& sample, std::span<const SampleRow> rows) {
@@ -76,7 +94,9 @@ void read_samples(Rig& rig, const op::Sample& sample, std::span<const SampleRow>
   for (size_t i = 0; i < rows.size(); room_start += rows[i++].logprobs_room()) {
     const SampleResult& result = results[i];
     integers.values.push_back(result.token);
-    if (result.token == kNoToken || !rows[i].wants_logprobs) continue;
+    if (result.token == kNoToken) continue;
+    if (rows[i].wants_drawn_logprob) logprobs.values.push_back(result.drawn_logprob);
+    if (!rows[i].wants_logprobs) continue;
     integers.values.push_back(result.rank);
     integers.values.push_back(result.top_logprobs);
     logprobs.values.push_back(result.logprob);
@@ -91,7 +111,7 @@ void read_samples(Rig& rig, const op::Sample& sample, std::span<const SampleRow>
   rig.add_result(logprobs);
 }
 
-void run_samples(Rig& rig, int inputs) {
+void run_samples(Rig& rig, int inputs, bool has_masks = false) {
   std::vector<Value> logits(inputs);
   for (Value& value : logits)
     value = rig.recorder().record(op::GatherRows{rig.upload(make_logits(rig)), kVocabulary});
@@ -99,7 +119,7 @@ void run_samples(Rig& rig, int inputs) {
                           rig.memory(kMaxRows * sizeof(TokenLogprob) * 2 * kVocabulary)};
   rig.recorder().record(sample, logits);
   for (int seed = 0; seed < 3; ++seed) {
-    const RandomRows rows(seed);
+    const RandomRows rows(seed, has_masks);
     // Alone, a row may take a shorter way.
     for (const Batch& batch :
          {rows.batch(0, 36), rows.batch(36, 1), rows.batch(37, 1), rows.batch(38, 2)}) {
@@ -111,6 +131,10 @@ void run_samples(Rig& rig, int inputs) {
 
 TEST_P(Conformance, Sample) {
   compare([](Rig& rig) { run_samples(rig, 1); });
+}
+
+TEST_P(Conformance, SampleUnderMasks) {
+  compare([](Rig& rig) { run_samples(rig, 1, /*has_masks=*/true); });
 }
 
 // A platform may give a real model's rows more threads.

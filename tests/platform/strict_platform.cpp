@@ -90,13 +90,14 @@ class LateExecutable : public Executable {
     check_invariant(!is_suspended_, "a suspended program is not launched");
     check_invariant(!manners_.needs_most_rows || batch.most_rows >= batch.rows(),
                     "replicas that share experts know the most rows");
-    queue_.stream().enqueue(
-        [inner = inner_, tokens = copy_of(batch.tokens), chunks = copy_of(batch.chunks),
-         table = copy_of(batch.block_table), sources = copy_of(batch.source_rows),
-         outputs = copy_of(batch.output_rows), samples = copy_of(batch.samples),
-         adjustments = copy_of(batch.adjustments), listed = copy_of(batch.listed_tokens)] {
-          inner->launch({tokens, chunks, table, sources, outputs, samples, adjustments, listed});
-        });
+    queue_.stream().enqueue([inner = inner_, tokens = copy_of(batch.tokens),
+                             chunks = copy_of(batch.chunks), table = copy_of(batch.block_table),
+                             sources = copy_of(batch.source_rows),
+                             outputs = copy_of(batch.output_rows), samples = copy_of(batch.samples),
+                             adjustments = copy_of(batch.adjustments),
+                             listed = copy_of(batch.listed_tokens), masks = copy_of(batch.masks)] {
+      inner->launch({tokens, chunks, table, sources, outputs, samples, adjustments, listed, masks});
+    });
     if (batch.samples.empty()) queue_.note_step();
   }
 

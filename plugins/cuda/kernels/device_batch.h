@@ -66,6 +66,12 @@ struct DeviceBatch {
   const int64_t* rooms = nullptr;  ///< For each own sample, where its log-probabilities start.
   const LogitAdjustment* adjustments = nullptr;
   const TokenId* listed_tokens = nullptr;
+  const MaskWord* masks = nullptr;  ///< Only those of the own samples, from `first_mask_word` on.
+  int32_t first_mask_word = 0;
+
+  LOCKSTEP_PORTABLE const MaskWord* mask_of(const SampleRow& row) const {
+    return row.mask_words > 0 ? masks + (row.first_mask_word - first_mask_word) : nullptr;
+  }
 };
 
 }  // namespace lockstep::gpu

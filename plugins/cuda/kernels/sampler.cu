@@ -179,6 +179,10 @@ struct Distribution {
     return locate(count, place, [this](int token) { return uint64_t{logits[token] == largest}; });
   }
 
+  LOCKSTEP_DEVICE double log_total() const {
+    return natural_log(static_cast<double>(total) / kFullMass);
+  }
+
   LOCKSTEP_DEVICE float logprob(float logit, double log_total) const {
     if (logit == -INFINITY) return -INFINITY;
     const double scaled = (double{logit} - largest) * factor;
@@ -225,7 +229,7 @@ LOCKSTEP_DEVICE int list_best(const Distribution& d, int wanted, double log_tota
 
 LOCKSTEP_DEVICE void report(const Distribution& d, const SampleRow& row, const TokenId* listed,
                             SampleResult& result, TokenLogprob* room) {
-  const double log_total = natural_log(static_cast<double>(d.total) / kFullMass);
+  const double log_total = d.log_total();
   const float chosen = d.logits[result.token];
   result.logprob = d.logprob(chosen, log_total);
   const auto is_better = [&](int, float logit) { return uint64_t{logit > chosen}; };
@@ -239,9 +243,11 @@ LOCKSTEP_DEVICE void report(const Distribution& d, const SampleRow& row, const T
 struct SamplingKernel : Kernel<kSamplerThreads> {
   static LOCKSTEP_DEVICE const float* adjust(const Sampling& s, const SampleRow& row, int index) {
     const float* logits = s.processed.row<float>(index);
-    if (row.adjustments == 0) return logits;
+    if (row.adjustments == 0 && row.mask_words == 0) return logits;
     float* adjusted = s.adjusted.row<float>(block_index());
-    for (int i = thread_index(); i < s.raw.width; i += thread_count()) adjusted[i] = logits[i];
+    const MaskWord* mask = s.batch->mask_of(row);
+    for (int i = thread_index(); i < s.raw.width; i += thread_count())
+      adjusted[i] = mask == nullptr || is_allowed(mask, i) ? logits[i] : -INFINITY;
     sync_block();
     for (int i = thread_index(); i < row.adjustments; i += thread_count())
       s.batch->adjustments[row.first_adjustment + i].apply(adjusted);
@@ -264,6 +270,10 @@ struct SamplingKernel : Kernel<kSamplerThreads> {
       result.token = d.draw(row.place(s.slots));
     } else if (row.scored == kNoToken) {
       result.token = d.best();
+    }
+    if (row.wants_drawn_logprob) {
+      if (d.total == 0) d.weigh();
+      result.drawn_logprob = d.logprob(d.logits[result.token], d.log_total());
     }
     if (!row.wants_logprobs) return result;
 

@@ -77,6 +77,18 @@ class BatchWriter {
     out.rooms = put(rooms);
     out.adjustments = put(batch_.adjustments);
     out.listed_tokens = put(batch_.listed_tokens);
+    describe_masks(out);
+  }
+
+  void describe_masks(DeviceBatch& out) {
+    int32_t end = 0;
+    for (const SampleRow& row :
+         batch_.samples.subspan(out.inputs.own.first, out.inputs.own.count)) {
+      if (row.mask_words == 0) continue;
+      if (end == 0) out.first_mask_word = row.first_mask_word;
+      end = row.first_mask_word + row.mask_words;
+    }
+    out.masks = put(batch_.masks.first(end).subspan(out.first_mask_word));
   }
 
   void describe_adapters(DeviceBatch& out, int tile_rows) {

@@ -27,12 +27,21 @@ float inverse_temperature(const SampleRow& row) {
 at::Tensor row_max(const at::Tensor& x) { return x.amax(1, /*keepdim=*/true); }
 at::Tensor row_sum(const at::Tensor& x) { return x.sum(1, /*keepdim=*/true); }
 
+// Only a mask makes a log-probability infinite.
+at::Tensor logprobs_of(const at::Tensor& logits, const at::Tensor& factor) {
+  return (logits - row_max(logits))
+      .mul_(factor)
+      .log_softmax(1)
+      .clamp_min_(-FLT_MAX)
+      .masked_fill_(logits == -kInfinity, -kInfinity);
+}
+
 class Sampler {
  public:
   Sampler(const Launch& launch, std::span<const SampleRow> rows) : step_(launch), rows_(rows) {}
 
   void run(const op::Sample& destination, const at::Tensor& raw, const at::Tensor& given) const {
-    at::Tensor logits = adjust(given);
+    at::Tensor logits = adjust(apply_masks(given));
     const at::Tensor best = row_max(logits);
     const at::Tensor is_valid = row_max(raw).isfinite() & best.isfinite();
 
@@ -41,15 +50,21 @@ class Sampler {
       const at::Tensor weights = weigh(logits, best);
       const at::Tensor draws = column(is_drawn);
       tokens = at::where(draws, draw(weights), tokens);
-      if (any(reports_processed)) logits = logits.masked_fill(draws & (weights == 0), -kInfinity);
+      if (any(reports_processed) || any(&SampleRow::wants_drawn_logprob))
+        logits = logits.masked_fill(draws & (weights == 0), -kInfinity);
     }
     const at::Tensor scored = column([](const SampleRow& row) { return int64_t{row.scored}; });
     tokens = at::where(scored == kNoToken, tokens, scored);
 
     // The fields of SampleResult.
     const at::Tensor results =
-        step_.memory.tensor(destination.results, at::kInt, {std::ssize(rows_), 4}).zero_();
+        step_.memory.tensor(destination.results, at::kInt, {std::ssize(rows_), 5}).zero_();
     results.narrow(1, 0, 1).copy_(tokens.masked_fill(~is_valid, kNoToken));
+    if (any(&SampleRow::wants_drawn_logprob)) {
+      const at::Tensor drawn = logprobs_of(logits, column(inverse_temperature)).gather(1, tokens);
+      const at::Tensor is_wanted = is_valid & column(&SampleRow::wants_drawn_logprob);
+      results.narrow(1, 4, 1).copy_(drawn.view(at::kInt) * is_wanted);
+    }
     if (!any(&SampleRow::wants_logprobs)) return;
     const at::Tensor reported =
         any(reports_processed) ? at::where(column(reports_processed), logits, raw) : raw;
@@ -72,6 +87,23 @@ class Sampler {
     std::ranges::transform(rows_, values.begin(), field);
     const at::Tensor uploaded = step_.accelerator.upload(values).unsqueeze(1);
     return kIsFlag ? uploaded.view(at::kBool) : uploaded;
+  }
+
+  // The masks go to the device as bytes, and are unpacked there.
+  at::Tensor apply_masks(const at::Tensor& logits) const {
+    const size_t words = std::ranges::max(rows_, {}, &SampleRow::mask_words).mask_words;
+    if (words == 0) return logits;
+    std::vector<uint8_t> bytes(rows_.size() * words * sizeof(MaskWord), UINT8_MAX);
+    for (size_t i = 0; i < rows_.size(); ++i) {
+      const auto mask = step_.batch.masks.subspan(rows_[i].first_mask_word, rows_[i].mask_words);
+      std::ranges::copy(std::as_bytes(mask),
+                        reinterpret_cast<std::byte*>(&bytes[i * words * sizeof(MaskWord)]));
+    }
+    const std::vector<uint8_t> bit_values = {1, 2, 4, 8, 16, 32, 64, 128};
+    const at::Tensor bits =
+        step_.accelerator.upload(bytes).unsqueeze(1) & step_.accelerator.upload(bit_values);
+    const at::Tensor allowed = bits.view({logits.size(0), -1}).narrow(1, 0, logits.size(1));
+    return logits.masked_fill(allowed == 0, -kInfinity);
   }
 
   // LogitAdjustment::apply(), for all rows.
@@ -134,12 +166,7 @@ class Sampler {
       return row.logprobs_mode == LogprobsMode::kRaw ? 1 : inverse_temperature(row);
     });
     const at::Tensor is_impossible = logits == -kInfinity;
-    // Only a mask makes a log-probability infinite.
-    const at::Tensor logprobs = (logits - row_max(logits))
-                                    .mul_(factor)
-                                    .log_softmax(1)
-                                    .clamp_min_(-FLT_MAX)
-                                    .masked_fill_(is_impossible, -kInfinity);
+    const at::Tensor logprobs = logprobs_of(logits, factor);
     if (any(&SampleRow::logprobs_room)) write_lists(logits, logprobs, lists);
     const at::Tensor rank = 1 + row_sum(logits > logits.gather(1, tokens));
     const at::Tensor best = row_sum(~is_impossible).minimum(column(&SampleRow::top_logprobs));
@@ -173,7 +200,7 @@ class Sampler {
   std::span<const SampleRow> rows_;
 };
 
-static_assert(sizeof(SampleResult) == 4 * sizeof(int32_t));
+static_assert(sizeof(SampleResult) == 5 * sizeof(int32_t));
 static_assert(sizeof(TokenLogprob) == 2 * sizeof(int32_t));
 
 }  // namespace

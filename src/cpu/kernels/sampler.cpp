@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cfloat>
 #include <cmath>
 
@@ -35,9 +36,10 @@ Sampler::Sampler(const KernelSet& kernels, size_t vocabulary)
 SampleResult Sampler::sample(Logits logits, const SampleRow& row, const Batch& batch,
                              TokenLogprob* logprobs) {
   const auto adjustments = batch.adjustments.subspan(row.first_adjustment, row.adjustments);
+  const auto mask = batch.masks.subspan(row.first_mask_word, row.mask_words);
   const auto listed = batch.listed_tokens.subspan(row.first_listed_token, row.listed_tokens);
   Softmax raw{logits.raw, kernels_.max(logits.raw, vocabulary_)};
-  Softmax processed{adjust(logits.processed, adjustments), raw.max,
+  Softmax processed{adjust(apply_mask(logits.processed, mask), adjustments), raw.max,
                     inverse_temperature(row.temperature)};
   if (processed.logits != raw.logits) processed.max = kernels_.max(processed.logits, vocabulary_);
   if (!std::isfinite(raw.max) || !std::isfinite(processed.max)) return {};
@@ -49,6 +51,10 @@ SampleResult Sampler::sample(Logits logits, const SampleRow& row, const Batch& b
     result.token = draw(row.uniform * processed.total);
   } else if (row.scored == kNoToken) {
     result.token = kernels_.find_at_least(processed.logits, processed.max, vocabulary_);
+  }
+  if (row.wants_drawn_logprob) {
+    if (!is_drawn) weigh(processed);
+    result.drawn_logprob = processed.logprob(result.token, natural_log(processed.total));
   }
   if (!row.wants_logprobs) return result;
 
@@ -62,6 +68,29 @@ SampleResult Sampler::sample(Logits logits, const SampleRow& row, const Batch& b
     report(raw, listed, row.top_logprobs, result, logprobs);
   }
   return result;
+}
+
+float Sampler::Softmax::logprob(size_t token, double log_total) const {
+  if (logits[token] == -INFINITY) return -INFINITY;
+  const double scaled = (double{logits[token]} - max) * factor;
+  return static_cast<float>(std::max<double>(scaled - log_total, -FLT_MAX));
+}
+
+// A grammar allows few tokens or nearly all, so this visits only the rarer bits of each word.
+const float* Sampler::apply_mask(const float* logits, std::span<const MaskWord> mask) {
+  if (mask.empty()) return logits;
+  for (size_t start = 0; start < vocabulary_; start += kMaskWordBits) {
+    const size_t n = std::min<size_t>(kMaskWordBits, vocabulary_ - start);
+    const MaskWord word = mask[start / kMaskWordBits];
+    const bool allows_most = std::popcount(word) > kMaskWordBits / 2;
+    float* masked = &adjusted_[start];
+    allows_most ? std::copy_n(logits + start, n, masked) : std::fill_n(masked, n, -INFINITY);
+    for (MaskWord rare = allows_most ? ~word : word; rare != 0; rare &= rare - 1) {
+      const size_t bit = std::countr_zero(rare);
+      if (bit < n) masked[bit] = allows_most ? -INFINITY : logits[start + bit];
+    }
+  }
+  return adjusted_.data();
 }
 
 const float* Sampler::adjust(const float* logits, std::span<const LogitAdjustment> adjustments) {
@@ -176,11 +205,7 @@ void Sampler::report(const Softmax& softmax, std::span<const TokenId> listed, in
                      SampleResult& result, TokenLogprob* logprobs) {
   const float* logits = softmax.logits;
   const double log_total = natural_log(softmax.total);
-  const auto logprob = [&](size_t token) {
-    if (logits[token] == -INFINITY) return -INFINITY;
-    const double scaled = (double{logits[token]} - softmax.max) * softmax.factor;
-    return static_cast<float>(std::max<double>(scaled - log_total, -FLT_MAX));
-  };
+  const auto logprob = [&](size_t token) { return softmax.logprob(token, log_total); };
   result.logprob = logprob(result.token);
   result.rank = 1 + kernels_.tally(logits, logits[result.token], vocabulary_).above;
   for (const TokenId token : listed) *logprobs++ = {token, logprob(token)};

@@ -31,6 +31,8 @@ class Sampler {
     float max = 0;
     float factor = 1;
     double total = 0;
+
+    float logprob(size_t token, double log_total) const;
   };
 
   // Takes the values above the threshold, and of those equal to it the `ties` of lowest id.
@@ -42,6 +44,7 @@ class Sampler {
 
   enum class Measure { kCount, kMass };
 
+  const float* apply_mask(const float* logits, std::span<const MaskWord> mask);
   const float* adjust(const float* logits, std::span<const LogitAdjustment> adjustments);
   float* writable(const float* logits);
   void weigh(Softmax& softmax);
