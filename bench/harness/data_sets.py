@@ -72,7 +72,7 @@ def write_input(path: Path, rows: int) -> None:
 def peak_megabytes(program: Path, format_name: str, rows: int) -> float:
     """The job's, and that of the largest of the Python processes that it starts for Parquet."""
     package = str(program.resolve().parents[1] / "python")
-    env = {"LOCKSTEP_PARQUET_PYTHON": sys.executable, "PYTHONPATH": package}
+    env = {"LOCKSTEP_PYTHON": sys.executable, "PYTHONPATH": package}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         source, output = (folder / name for name in FORMATS[format_name])

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 
 def main() -> NoReturn:
-    os.environ["LOCKSTEP_PARQUET_PYTHON"] = sys.executable  # See _convert/parquet.py.
+    os.environ["LOCKSTEP_PYTHON"] = sys.executable  # See src/base/os/python_process.h.
     os.execv(Path(__file__).parent / "bin" / "lockstep", ["lockstep", *sys.argv[1:]])
 
 

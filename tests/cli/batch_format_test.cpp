@@ -6,14 +6,20 @@
 #include <cmath>
 
 #include "cli/batch/input.h"
-#include "cli/batch/result_format.h"
-#include "cli/batch/row.h"
 #include "cli/bench/rates.h"
 #include "fields/request_fields.h"
 #include "lockstep/error.h"
+#include "protocol/rows/result_format.h"
+#include "protocol/rows/row.h"
 
 namespace lockstep::cli {
 namespace {
+
+using protocol::classify_row;
+using protocol::format_plain_text;
+using protocol::ParsedRow;
+using protocol::RowKind;
+using protocol::RowLabels;
 
 using Lines = std::vector<std::pair<int64_t, std::string>>;
 

@@ -27,7 +27,7 @@ ROWS = [
     {"id": "d", "messages": ANSWERED, "add_generation_prompt": False, "n": 2, "answer": "d"},
 ]
 COLUMNS = list(dict.fromkeys(key for row in ROWS for key in row))
-WITH_PYARROW = {"LOCKSTEP_PARQUET_PYTHON": sys.executable}
+WITH_PYARROW = {"LOCKSTEP_PYTHON": sys.executable}
 
 
 def table_of(rows, **dialect):
@@ -253,7 +253,7 @@ def test_verls_parquet_runs_as_it_is(model):
 
 
 def test_parquet_needs_the_packages_command(model, clean):
-    native = {"env": {"LOCKSTEP_PARQUET_PYTHON": ""}, "status": 2}
+    native = {"env": {"LOCKSTEP_PYTHON": ""}, "status": 2}
     assert (
         "python -m lockstep" in run_file(model, "in.parquet", FILES["in.parquet"], **native).stderr
     )

@@ -11,9 +11,8 @@
 #include "base/error.h"
 #include "base/mailbox.h"
 #include "base/os/log.h"
-#include "cli/batch/openai_row.h"
-#include "cli/batch/result_format.h"
 #include "cli/common/signals.h"
+#include "protocol/rows/result_format.h"
 
 namespace lockstep::cli {
 namespace {
@@ -120,7 +119,7 @@ bool BatchJob::has_room() const {
 
 void BatchJob::start(const InputRow& row) {
   begin_output();
-  ParsedRow parsed = parse_row(row, defaults_, catalog_);
+  protocol::ParsedRow parsed = parse_row(row, defaults_, catalog_);
   note_extra_keys(parsed.unknown_keys);
   Slot& slot = window_.emplace_back(Slot{row.place(),
                                          {row.digest()},
@@ -163,7 +162,7 @@ void BatchJob::receive(int64_t index, const RequestOutput& output) {
   }
   Slot& slot = window_.at(index - written_.rows);
   if (output.status == RequestStatus::kRunning) {
-    return write(format_plain_text(index, output), slot.digest);
+    return write(protocol::format_plain_text(index, output), slot.digest);
   }
   --running_rows_;
   running_samples_ -= slot.params.n;
@@ -173,7 +172,7 @@ void BatchJob::receive(int64_t index, const RequestOutput& output) {
   } else if (style_ == ResultStyle::kJsonLines) {
     complete(slot, format_result_row(slot.labels, slot.params, output));
   } else {
-    complete(slot, format_plain_text(index, output));
+    complete(slot, protocol::format_plain_text(index, output));
   }
 }
 

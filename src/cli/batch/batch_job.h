@@ -9,8 +9,8 @@
 #include "cli/batch/input.h"
 #include "cli/batch/job_options.h"
 #include "cli/batch/output.h"
-#include "cli/batch/row.h"
 #include "lockstep/engine.h"
+#include "protocol/rows/row.h"
 
 namespace lockstep::cli {
 
@@ -42,7 +42,7 @@ class BatchJob {
   struct Slot {
     std::string place;
     RowDigest digest;
-    RowLabels labels;
+    protocol::RowLabels labels;
     SamplingParams params;
     size_t bytes = 0;                 ///< What it counts for in `held_bytes_`.
     std::optional<std::string> text;  ///< The result, once there is one.

@@ -49,17 +49,6 @@ void note_given_flags(const Command& command, GenerateOptions& job) {
   });
 }
 
-RowDefaults with_model_sampling(RowDefaults defaults, const Engine& engine) {
-  defaults.with_model_params = [&engine, base = defaults.params, flags = to_json(defaults.params),
-                                given = defaults.given_params](bool is_chat) {
-    SamplingParams params = engine.default_params(is_chat, base);
-    for (const std::string& name : given) set_sampling_field(params, name, flags[name]);
-    return params;
-  };
-  defaults.params_for(defaults.chat).validate();
-  return defaults;
-}
-
 void allow_images_of_job(const GenerateOptions& job, EngineOptions& options) {
   namespace fs = std::filesystem;
   if (!job.input) return allow_all_images(options);  // Each was named with --image, by the user.

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <functional>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -10,6 +8,7 @@
 #include "cli/formats/splitter.h"
 #include "fields/enum_names.h"
 #include "lockstep/engine.h"
+#include "protocol/rows/row_defaults.h"
 
 namespace lockstep {
 
@@ -29,25 +28,7 @@ inline constexpr auto kNames<cli::InputFormat> = std::to_array<Named<cli::InputF
 /// What the command line says about a job of `generate`, and what follows from it.
 namespace lockstep::cli {
 
-/// What a row gets unless it says otherwise.
-struct RowDefaults {
-  /// For a chat or another prompt. Throws InvalidArgument.
-  SamplingParams params_for(bool is_chat) const {
-    return with_model_params ? with_model_params(is_chat) : params;
-  }
-
-  SamplingParams params{.max_tokens = 256};
-  std::set<std::string> given_params;  ///< Those that flags have set.
-  /// Adds the model's own settings to `params`, once there is a model.
-  std::function<SamplingParams(bool is_chat)> with_model_params;
-  bool chat = false;  ///< A text prompt is a user's message.
-  std::string lora;
-  std::vector<std::string> images;  ///< For the prompts of the command line.
-  std::string prompt_key;           ///< If there is one, all other keys are data.
-  bool keep_prompt = false;
-  bool add_generation_prompt = true;
-  bool rows_set_generation_prompt = true;  ///< Not in a job that was begun while that key was data.
-};
+using protocol::RowDefaults;
 
 struct GenerateOptions {
   std::vector<std::string> prompts;
@@ -65,10 +46,6 @@ struct GenerateOptions {
 void add_job_flags(Command command, GenerateOptions& job);
 /// Once the arguments have been read.
 void note_given_flags(const Command& command, GenerateOptions& job);
-
-/// Adds the model's settings, under those of the flags that were given. Throws
-/// InvalidArgument at once if those cannot be followed for the job's text prompts.
-RowDefaults with_model_sampling(RowDefaults defaults, const Engine& engine);
 
 /// Allows the images of the command line, or those beside the input file.
 void allow_images_of_job(const GenerateOptions& job, EngineOptions& options);

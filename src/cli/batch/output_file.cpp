@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/os/io.h"
 #include "base/os/report_file.h"
-#include "cli/batch/result_format.h"
+#include "protocol/rows/result_format.h"
 
 namespace lockstep::cli {
 namespace {
@@ -77,8 +77,8 @@ RowCounts OutputFile::skip_done_rows(Input& input, const ImagesDigest& images_di
   WholeLines side_lines(side_path_);
   kept_side_bytes_ = std::ssize(side_lines.next().value()) + 1;
   while (const std::optional<std::string> row = rows.next()) {
-    const RowKind kind = classify_row(*row, done.rows);
-    if (kind == RowKind::kForeign) {
+    const protocol::RowKind kind = protocol::classify_row(*row, done.rows);
+    if (kind == protocol::RowKind::kForeign) {
       fail<InvalidArgument>("cannot resume {}: its line {} is not row {} of a job", path_,
                             done.rows + 1, done.rows);
     }
@@ -86,7 +86,7 @@ RowCounts OutputFile::skip_done_rows(Input& input, const ImagesDigest& images_di
     if (!digests) break;
     check_next_row(input, *digests, images_digest);
     ++done.rows;
-    done.failed += kind == RowKind::kError ? 1 : 0;
+    done.failed += kind == protocol::RowKind::kError ? 1 : 0;
     kept_bytes_ += std::ssize(*row) + 1;
     kept_side_bytes_ += std::ssize(*digests) + 1;
   }

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <filesystem>
+#include <optional>
 
 #include "base/os/fd.h"
+#include "base/os/python_process.h"
 
 namespace lockstep::cli {
 
@@ -16,10 +16,6 @@ class ParquetFilter {
  public:
   /// Throws InvalidArgument, with the remedy, if there is no interpreter.
   ParquetFilter(const char* action, int input, int output);
-  ParquetFilter(const ParquetFilter&) = delete;
-  ParquetFilter& operator=(const ParquetFilter&) = delete;
-  /// Ends the process if it still runs.
-  ~ParquetFilter();
 
   /// Waits for its end, and throws InvalidArgument with the cause if it failed. Returns false if
   /// this program is interrupted first.
@@ -27,7 +23,7 @@ class ParquetFilter {
 
  private:
   Fd errors_;
-  pid_t pid_ = 0;
+  std::optional<PythonProcess> process_;
 };
 
 }  // namespace lockstep::cli

@@ -1,21 +1,8 @@
 #include "cli/formats/splitter.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 
-#include "base/hash.h"
-
 namespace lockstep::cli {
-
-std::string InputRow::place() const {
-  if (line == 0) return fmt::format("prompt {}", index + 1);
-  return fmt::format("{} {}", format == InputFormat::kParquet ? "row" : "line", line);
-}
-
-uint64_t InputRow::digest() const {
-  return hash_combine(hash_combine(hash_bytes(text + error).low, line), is_json());
-}
 
 std::string_view LineCounter::take(std::string_view& bytes) {
   const auto is_line_end = [](char c) { return c == '\n' || c == '\r'; };

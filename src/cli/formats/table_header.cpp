@@ -5,8 +5,8 @@
 
 #include "base/ascii.h"
 #include "base/error.h"
-#include "cli/formats/row_keys.h"
 #include "fields/request_fields.h"
+#include "protocol/rows/row_keys.h"
 
 namespace lockstep::cli {
 namespace {
@@ -57,7 +57,8 @@ TableHeader::TableHeader(const Cells& names, const std::string& prompt_key) {
     }
     columns_.push_back(std::move(column));
   }
-  if (prompt_key.empty() ? std::ranges::any_of(keys, is_prompt_key) : keys.contains(prompt_key)) {
+  if (prompt_key.empty() ? std::ranges::any_of(keys, protocol::is_prompt_key)
+                         : keys.contains(prompt_key)) {
     return;
   }
   fail<InvalidArgument>(
@@ -71,7 +72,8 @@ TableHeader::Column TableHeader::column_of(std::string_view name, const std::str
   if (name.empty()) return {.kind = Kind::kUnnamed};
   if (!prompt_key.empty() && key == key_spelling(prompt_key)) return {prompt_key, Kind::kPrompt};
   if (key == "id") return {key, Kind::kText};
-  if (!prompt_key.empty() || !is_request_key(key)) return {std::string(name), Kind::kData};
+  if (!prompt_key.empty() || !protocol::is_request_key(key))
+    return {std::string(name), Kind::kData};
   if (key == "prompt") return {key, Kind::kPrompt};
   if (key == "lora") return {key, Kind::kText};
   return {key, key == "stop" || key == "images" ? Kind::kTextOrList : Kind::kJson};

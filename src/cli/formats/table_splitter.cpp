@@ -10,9 +10,9 @@
 
 #include "base/ascii.h"
 #include "base/error.h"
-#include "cli/formats/row_keys.h"
 #include "cli/formats/splitter.h"
 #include "cli/formats/table_header.h"
+#include "protocol/rows/row_keys.h"
 
 namespace lockstep::cli {
 namespace {
@@ -208,7 +208,7 @@ bool looks_like_header(std::string_view line) {
     end = std::min(names.find_first_of(kSeparators, at), names.size());
     const std::string_view name = std::string_view(names).substr(at, end - at);
     if (name.empty()) continue;
-    names_prompt |= is_prompt_key(trim(name));
+    names_prompt |= protocol::is_prompt_key(trim(name));
     has_spaced_comma |= name[0] == ' ';
     has_phrase |= std::ranges::count(trim(name), ' ') > 1 || name.find(": ") != name.npos;
     are_names = are_names && kLetters.find(name[0]) != std::string_view::npos &&

@@ -5,12 +5,12 @@
 #include <vector>
 
 #include "base/json/json.h"
-#include "cli/batch/input.h"
-#include "cli/batch/job_options.h"
 #include "lockstep/request.h"
 #include "protocol/requests/job.h"
+#include "protocol/rows/input_row.h"
+#include "protocol/rows/row_defaults.h"
 
-namespace lockstep::cli {
+namespace lockstep::protocol {
 
 /// What an input row passes on to its output row unchanged.
 struct RowLabels {
@@ -27,7 +27,6 @@ struct ParsedRow {
 };
 
 /// Checks a row's syntax and types. Ranges are for the engine to check.
-ParsedRow parse_row(const InputRow& row, const RowDefaults& defaults,
-                    const protocol::Catalog& catalog = {});
+ParsedRow parse_row(const InputRow& row, const RowDefaults& defaults, const Catalog& catalog = {});
 
-}  // namespace lockstep::cli
+}  // namespace lockstep::protocol

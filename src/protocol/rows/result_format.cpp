@@ -1,4 +1,4 @@
-#include "cli/batch/result_format.h"
+#include "protocol/rows/result_format.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -8,7 +8,7 @@
 // Rows are printed directly: with all log-probabilities, a tree of Json values would take several
 // times the memory of the text.
 
-namespace lockstep::cli {
+namespace lockstep::protocol {
 namespace {
 
 std::string row_prefix(int64_t index) { return fmt::format("{{\"index\":{},", index); }
@@ -104,4 +104,4 @@ std::string format_plain_text(int64_t index, const RequestOutput& output) {
   return out;
 }
 
-}  // namespace lockstep::cli
+}  // namespace lockstep::protocol

@@ -3,11 +3,11 @@
 #include <string>
 #include <string_view>
 
-#include "cli/batch/row.h"
 #include "lockstep/request.h"
+#include "protocol/rows/row.h"
 
 /// How results are written. Nothing here may vary with timing or layout.
-namespace lockstep::cli {
+namespace lockstep::protocol {
 
 /// One line of JSON, with its newline.
 std::string format_result_row(const RowLabels& labels, const SamplingParams& params,
@@ -22,4 +22,4 @@ RowKind classify_row(std::string_view line, int64_t index);
 /// The samples' texts for people to read, with a blank line between any two in a job.
 std::string format_plain_text(int64_t index, const RequestOutput& output);
 
-}  // namespace lockstep::cli
+}  // namespace lockstep::protocol

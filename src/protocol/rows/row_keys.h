@@ -6,7 +6,7 @@
 #include "fields/request_fields.h"
 
 /// The keys of a row that mean something to a job. All others are the user's data.
-namespace lockstep::cli {
+namespace lockstep::protocol {
 
 inline constexpr std::string_view kPromptKeys[] = {"prompt", "prompt_token_ids", "messages"};
 inline constexpr std::string_view kGenerationPromptKey = "add_generation_prompt";
@@ -22,4 +22,4 @@ inline bool is_request_key(std::string_view key) {
          set_sampling_field(unused, key, nullptr);
 }
 
-}  // namespace lockstep::cli
+}  // namespace lockstep::protocol

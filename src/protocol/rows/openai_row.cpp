@@ -1,11 +1,11 @@
-#include "cli/batch/openai_row.h"
+#include "protocol/rows/openai_row.h"
 
 #include <algorithm>
 
 #include "fields/request_fields.h"
 #include "protocol/requests/openai_requests.h"
 
-namespace lockstep::cli {
+namespace lockstep::protocol {
 namespace {
 
 constexpr std::string_view kChatUrl = "/v1/chat/completions";
@@ -22,7 +22,7 @@ bool is_chat_row(const Json& row) {
 }
 
 // A body names a hosted model, which stands for the job's own. Only an adapter's name counts.
-bool names_adapter(const Json& model, const protocol::Catalog& catalog) {
+bool names_adapter(const Json& model, const Catalog& catalog) {
   return std::ranges::any_of(catalog.adapters,
                              [&](const AdapterInfo& adapter) { return model == adapter.name; });
 }
@@ -33,9 +33,9 @@ bool is_openai_key(std::string_view key) {
   return key == "custom_id" || key == "method" || key == "url" || key == "body";
 }
 
-Request read_openai_row(const Json& row, const RowDefaults& defaults, protocol::Catalog catalog) {
+Request read_openai_row(const Json& row, const RowDefaults& defaults, Catalog catalog) {
   const bool is_chat = is_chat_row(row);
-  const auto parse = is_chat ? protocol::parse_chat_completion : protocol::parse_completion;
+  const auto parse = is_chat ? parse_chat_completion : parse_completion;
   catalog.limits.max_logprobs = -1;  // That limit guards a server against strangers.
   catalog.default_params = [&](bool /*is_chat*/, const SamplingParams& /*of_server*/) {
     return defaults.params_for(is_chat);
@@ -46,7 +46,7 @@ Request read_openai_row(const Json& row, const RowDefaults& defaults, protocol::
     body.set("add_generation_prompt", defaults.add_generation_prompt);
   }
   Request request = under_key("body", [&] {
-    protocol::OpenAiRequest parsed = parse(body, catalog);
+    OpenAiRequest parsed = parse(body, catalog);
     if (parsed.job.queries().size() != 1) {
       fail<InvalidArgument>("a row has one prompt, not {}", parsed.job.queries().size());
     }
@@ -58,4 +58,4 @@ Request read_openai_row(const Json& row, const RowDefaults& defaults, protocol::
   return request;
 }
 
-}  // namespace lockstep::cli
+}  // namespace lockstep::protocol

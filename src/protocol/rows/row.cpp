@@ -1,13 +1,13 @@
-#include "cli/batch/row.h"
+#include "protocol/rows/row.h"
 
 #include <algorithm>
 
 #include "base/error.h"
-#include "cli/batch/openai_row.h"
-#include "cli/formats/row_keys.h"
 #include "fields/request_fields.h"
+#include "protocol/rows/openai_row.h"
+#include "protocol/rows/row_keys.h"
 
-namespace lockstep::cli {
+namespace lockstep::protocol {
 namespace {
 
 // In a user's message the images come first, unless the text says where they go.
@@ -163,8 +163,8 @@ void read_labels(const Json& row, RowLayout layout, const RowDefaults& defaults,
   }
 }
 
-void read_json_row(const InputRow& input, const RowDefaults& defaults,
-                   const protocol::Catalog& catalog, ParsedRow& parsed) {
+void read_json_row(const InputRow& input, const RowDefaults& defaults, const Catalog& catalog,
+                   ParsedRow& parsed) {
   Json row = Json::parse(input.text);
   if (input.format == InputFormat::kJson && row.is_string()) {
     row = Json::Object{{defaults.prompt_key.empty() ? "prompt" : defaults.prompt_key, row}};
@@ -199,8 +199,7 @@ void read_text_row(const InputRow& row, const RowDefaults& defaults, ParsedRow& 
 
 }  // namespace
 
-ParsedRow parse_row(const InputRow& row, const RowDefaults& defaults,
-                    const protocol::Catalog& catalog) {
+ParsedRow parse_row(const InputRow& row, const RowDefaults& defaults, const Catalog& catalog) {
   ParsedRow parsed;
   parsed.labels.index = row.index;
   parsed.request.lora = defaults.lora;
@@ -221,4 +220,4 @@ ParsedRow parse_row(const InputRow& row, const RowDefaults& defaults,
   return parsed;
 }
 
-}  // namespace lockstep::cli
+}  // namespace lockstep::protocol
