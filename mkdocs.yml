@@ -34,6 +34,7 @@ nav:
       - guides/experts.md
       - guides/speculation.md
       - guides/multi-host.md
+      - guides/ray.md
       - guides/gpus.md
       - guides/cpp-library.md
       - guides/process-groups.md

@@ -185,4 +185,8 @@ class LOCKSTEP_API Engine {
 /// this. It runs that process's ranks until the Engine shuts down, and throws if the job fails.
 LOCKSTEP_API void follow_engine(const EngineOptions& options);
 
+/// For the Python package's actors on Ray. Runs a rank in a worker process, as an Engine elsewhere
+/// has assigned it, and waits for its end. Returns the cause if it crashed or was killed.
+LOCKSTEP_API std::optional<std::string> run_placed_rank(int rank, std::string_view assignment);
+
 }  // namespace lockstep

@@ -34,6 +34,12 @@ enum class SpeculativeMethod : uint8_t {
   kNgram,  ///< Drafts are what followed the last few tokens earlier in the sequence.
 };
 
+/// Who starts the ranks other than the caller's own.
+enum class ExecutorBackend : uint8_t {
+  kMp,   ///< The caller's process, on its host.
+  kRay,  ///< A Ray cluster, of which the caller's host is a node.
+};
+
 /// Joins processes that each construct an Engine with the same options. There are two layouts:
 ///
 /// - data_parallel_size processes. Each leads one replica, with its own requests. Replicas of a
@@ -114,6 +120,10 @@ struct EngineOptions {
   /// its place among those of its host that see the same devices.
   std::optional<int> first_device;
   std::string backend = "auto";
+  ExecutorBackend distributed_executor_backend = ExecutorBackend::kMp;
+  /// The Python package's way to its own connection with Ray. Without it, the engine starts the
+  /// interpreter that LOCKSTEP_PYTHON names.
+  std::optional<int> ray_socket;
   bool external_launcher = false;  ///< Take rank and world from torchrun, mpirun or srun.
   std::optional<Rendezvous> rendezvous;
   double timeout = 300;  ///< Seconds that a collective waits for a living peer.

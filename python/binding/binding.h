@@ -71,5 +71,6 @@ void bind_requests(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_model_ops(nb::module_& module);
 void bind_protocol(nb::module_& module);
+void bind_rows(nb::module_& module);
 
 }  // namespace lockstep::python

@@ -2,6 +2,7 @@
 
 #include "binding/engine.h"
 
+#include "base/os/fd.h"
 #include "base/os/host.h"
 #include "binding/submission.h"
 #include "binding/values.h"
@@ -10,8 +11,20 @@
 namespace lockstep::python {
 namespace {
 
-OwnedEngine start_engine(const EngineOptions& options) {
-  OwnedEngine engine(abandonable([options] { return std::make_shared<Engine>(options); }));
+// Ray must be asked by this process, whose job, runtime environment and placement group count.
+std::shared_ptr<Fd> connect_to_ray(EngineOptions& options) {
+  if (options.distributed_executor_backend != ExecutorBackend::kRay) return nullptr;
+  options.ray_socket =
+      nb::cast<int>(nb::module_::import_("lockstep._ray.launcher").attr("start")());
+  close_first_at_exit();
+  return std::make_shared<Fd>(*options.ray_socket);
+}
+
+OwnedEngine start_engine(EngineOptions options) {
+  const std::shared_ptr<Fd> ray_socket =
+      connect_to_ray(options);  // The start may outlive this call.
+  OwnedEngine engine(
+      abandonable([options, ray_socket] { return std::make_shared<Engine>(options); }));
   engine->poll_while_waiting_for_replicas(poll_signals);
   close_at_exit(engine.shared(), [](void* self) {
     try {
@@ -53,6 +66,13 @@ void bind_functions(nb::module_& module) {
       "follow_engine",
       [](const EngineOptions& options) { run_abandonable([options] { follow_engine(options); }); },
       "options"_a);
+  module.def(
+      "run_placed_rank",
+      [](int rank, const nb::bytes& assignment) {
+        return without_gil(
+            [&, bytes = view_of(assignment)] { return run_placed_rank(rank, bytes); });
+      },
+      "rank"_a, "assignment"_a);
 }
 
 void bind_generation(nb::class_<OwnedEngine>& engine) {

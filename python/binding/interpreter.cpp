@@ -99,6 +99,10 @@ void watch_interpreter() {
   main_thread = nb::cast<unsigned long>(
       nb::module_::import_("threading").attr("main_thread")().attr("ident"));
   ::pthread_atfork(nullptr, nullptr, forget_parent);
+  close_first_at_exit();
+}
+
+void close_first_at_exit() {
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(close_all));
 }
 

@@ -20,6 +20,9 @@ inline constexpr std::chrono::milliseconds kPollInterval{50};
 
 /// Called once, on import.
 void watch_interpreter();
+/// Python's exit handlers run last to first. This puts ours before those that modules have
+/// registered so far, such as Ray's, which ends the actors that an engine runs in.
+void close_first_at_exit();
 
 /// Python runs signal handlers on this thread alone.
 bool on_main_thread();

@@ -68,4 +68,5 @@ NB_MODULE(_core, module) {
   bind_engine(module);
   bind_model_ops(module);
   bind_protocol(module);
+  bind_rows(module);
 }

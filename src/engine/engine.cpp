@@ -178,4 +178,9 @@ void follow_engine(const EngineOptions& options) {
   job.run_own_rank(resolved, nullptr);
 }
 
+std::optional<std::string> run_placed_rank(int rank, std::string_view assignment) {
+  engine::WorkerProcess worker(rank, assignment, [](const std::string& /*cause*/) {});
+  return worker.wait_until(engine::WorkerProcess::Deadline::max());
+}
+
 }  // namespace lockstep

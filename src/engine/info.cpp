@@ -46,8 +46,9 @@ EnginePlan plan_engine(const EngineOptions& options) {
                                                .local_size = ranks,
                                                .device = device});
   // Only the ranks that this process starts are known to see its devices.
-  const int own_ranks =
-      options.external_launcher ? 1 : ranks / options.rendezvous.value_or(Rendezvous()).processes;
+  const bool is_placed =
+      options.external_launcher || options.distributed_executor_backend == ExecutorBackend::kRay;
+  const int own_ranks = is_placed ? 1 : ranks / options.rendezvous.value_or(Rendezvous()).processes;
   const int devices = platform->traits().devices;
   const auto sharers = static_cast<int>(devices > 0 ? ceil_div(own_ranks, devices) : 1);
   EnginePlan plan = worker::plan_memory(models::read_model_spec(resolved.model), resolved,

@@ -162,6 +162,11 @@ inline constexpr std::tuple kEngineOptions{
     setting("backend", &EngineOptions::backend,
             {.help = "Carry the collectives over auto, shm, gloo or a plugin's backend.",
              .placeholder = "NAME"}),
+    setting("distributed_executor_backend", &EngineOptions::distributed_executor_backend,
+            {.help = "Start the ranks on this host, or across a Ray cluster.",
+             .details = "`mp` and `uni` both mean this host.",
+             .ranks_must_agree = false}),
+    unwalked(&EngineOptions::ray_socket),  // The binding sets it.
     setting("external_launcher", &EngineOptions::external_launcher,
             {.help = "Take the rank and the world from torchrun, mpirun or srun.",
              .details = "Only rank 0 reads and writes a job's files.",

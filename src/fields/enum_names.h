@@ -55,6 +55,13 @@ inline constexpr auto kNames<GenerationConfig> = std::to_array<Named<GenerationC
 });
 
 template <>
+inline constexpr auto kNames<ExecutorBackend> = std::to_array<Named<ExecutorBackend>>({
+    {"mp", ExecutorBackend::kMp},
+    {"uni", ExecutorBackend::kMp},
+    {"ray", ExecutorBackend::kRay},
+});
+
+template <>
 inline constexpr auto kNames<FinishReason> = std::to_array<Named<FinishReason>>({
     {"unfinished", FinishReason::kUnfinished},
     {"stop", FinishReason::kStop},

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 
+import psutil
 from support.environments import environment
 from support.hosts import Host, two_hosts
 from support.processes import running
@@ -42,6 +43,16 @@ NODE = {
     "include_dashboard": False,
     "no_monitor": True,
 }
+
+
+def workers_under(pid):
+    """The pids of the engines' workers that descend from this process."""
+    found = []
+    for process in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.exe().endswith("lockstep-worker"):
+                found.append(process.pid)
+    return sorted(found)
 
 
 @dataclass

@@ -38,7 +38,6 @@ _ALREADY_SO: dict[str, tuple[object, ...]] = {
     "kv_cache_dtype": ("auto",),
     "tokenizer_mode": ("auto",),
     "skip_tokenizer_init": (False,),
-    "distributed_executor_backend": ("mp",),
     "swap_space": (0,),
     "cpu_offload_gb": (0,),
 }

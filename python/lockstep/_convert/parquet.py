@@ -167,15 +167,20 @@ def _pairs_as_records(holder: dict[str, Any], key: str) -> None:
         holder[key] = [best and list(map(tuple, best)) for best in holder[key]]
 
 
-def to_record(line: bytes, shapes: dict[str, Shape]) -> dict[str, Any]:
-    labels, rest = split_row(line)
-    results = json.loads(rest)
+def to_results(text: bytes) -> dict[str, Any]:
+    """A row's JSON, with values that suit result_types()."""
+    results: dict[str, Any] = json.loads(text)
     _pairs_as_records(results, "prompt_top_logprobs")
     for sample in results.get("outputs", []):
         _pairs_as_records(sample, "top_logprobs")
         if isinstance(sample["stop_reason"], int):
             sample["stop_token_id"] = sample.pop("stop_reason")
-    return {key: shapes[key].fit(value) for key, value in labels.items()} | dict(results)
+    return results
+
+
+def to_record(line: bytes, shapes: dict[str, Shape]) -> dict[str, Any]:
+    labels, rest = split_row(line)
+    return {key: shapes[key].fit(value) for key, value in labels.items()} | to_results(rest)
 
 
 def groups_of(source: BinaryIO) -> Iterator[list[bytes]]:

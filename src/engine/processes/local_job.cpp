@@ -2,6 +2,8 @@
 
 #include "base/os/log.h"
 #include "engine/processes/rank_life.h"
+#include "engine/setup/remote_model.h"
+#include "worker/peers/agreement.h"
 
 namespace lockstep::engine {
 namespace {
@@ -13,12 +15,13 @@ struct Assignment {
   std::string version = LOCKSTEP_VERSION;
   EngineOptions options;
   comm::WorldOptions world;
+  std::optional<RemoteModel> remote_model;  ///< For a rank that may be on another host.
 };
 
 // A worker sets the world's timeouts and callback itself.
 void wire_fields(auto& a, Assignment& m) {
   a(m.version, m.options, m.world.host, m.world.port, m.world.prefix, m.world.rank, m.world.size,
-    m.world.serve_store, m.world.secret);
+    m.world.serve_store, m.world.secret, m.remote_model);
 }
 
 int ranks_per_process(int ranks, const comm::Launch& launch) {
@@ -29,6 +32,13 @@ int ranks_per_process(int ranks, const comm::Launch& launch) {
         launch.launcher, launch.world.size, ranks);
   }
   return ranks / launch.world.size;
+}
+
+void find_model(comm::World& world, const RemoteModel& model, EngineOptions& options) {
+  auto refusal = worker::attempt([&] { model.find(options); });
+  if (!refusal) return;
+  refusal->cause = fmt::format("{}: {}", world.describe(world.rank()), refusal->cause);
+  worker::Rank::refuse(world, *refusal);
 }
 
 }  // namespace
@@ -50,16 +60,19 @@ LocalJob::LocalJob(const EngineOptions& options,
              .rank = rendezvous->process * own_ranks,
              .prefix = rendezvous->prefix,
              .secret = rendezvous->secret};
+  } else if (options.distributed_executor_backend == ExecutorBackend::kRay) {
+    own_ranks = 1;
+    world.host = ray_.emplace(options).host();
+    serve_store(world);
   } else if (ranks > 1) {
-    world.secret = comm::random_secret();
-    world.port = store_.emplace(world.host, 0, world.secret).port();
-    world.serve_store = false;
+    serve_store(world);
   }
   world.size = ranks;
   world.timeout = comm::Seconds(options.timeout);
   world.on_failure = std::move(on_failure);
   world_.emplace(world, comm::World::Deferred{});
 
+  if (ray_) start_on_ray(options, world);
   Assignment assignment{.options = options, .world = world};
   for (int i = 1; i < own_ranks; ++i) {
     ++assignment.world.rank;
@@ -67,6 +80,23 @@ LocalJob::LocalJob(const EngineOptions& options,
     workers_.emplace_back(assignment.world.rank, wire::encode(assignment),
                           [this](const std::string& cause) { world_->fail(cause); });
   }
+}
+
+void LocalJob::serve_store(comm::WorldOptions& world) {
+  world.secret = comm::random_secret();
+  world.port = store_.emplace(world.host, 0, world.secret).port();
+  world.serve_store = false;
+}
+
+void LocalJob::start_on_ray(const EngineOptions& options, const comm::WorldOptions& world) {
+  Assignment assignment{.world = world, .remote_model = RemoteModel::of(options)};
+  std::vector<std::string> assignments;
+  for (int rank = 1; rank < world.size; ++rank) {
+    assignment.world.rank = rank;
+    assignment.options = ray_->options_of(rank, options);
+    assignments.push_back(wire::encode(assignment));
+  }
+  ray_->start(assignments, [this](const std::string& cause) { world_->fail(cause); });
 }
 
 LocalJob::~LocalJob() {
@@ -78,7 +108,7 @@ LocalJob::~LocalJob() {
 void LocalJob::run_own_rank(const EngineOptions& options, DriverPort* port) {
   try {
     world_->connect();
-    run_rank(*world_, options, port);
+    run_rank(*world_, ray_ ? ray_->options_of(0, options) : options, port);
   } catch (const CommError& error) {
     throw EngineError(explain_failure().value_or(error.what()));
   }
@@ -87,6 +117,7 @@ void LocalJob::run_own_rank(const EngineOptions& options, DriverPort* port) {
 std::optional<std::string> LocalJob::explain_failure() {
   std::optional<std::string> cause = world_->failure();
   if (!cause) return std::nullopt;
+  if (ray_) return ray_->explain(*cause, *world_);
   const auto deadline = Clock::now() + 100ms;
   for (WorkerProcess& worker : workers_) {
     const std::optional<std::string> death = worker.wait_until(deadline);
@@ -97,12 +128,13 @@ std::optional<std::string> LocalJob::explain_failure() {
 
 int run_worker(std::string_view assignment) {
   try {
-    auto [version, options, world_options] = wire::decode<Assignment>(assignment);
+    auto [version, options, world_options, remote_model] = wire::decode<Assignment>(assignment);
     if (version != LOCKSTEP_VERSION)
       fail("it is version {}, its parent {}", LOCKSTEP_VERSION, version);
     world_options.timeout = comm::Seconds(options.timeout);
     comm::World world(world_options);
     try {
+      if (remote_model) find_model(world, *remote_model, options);
       run_rank(world, options);
     } catch (const std::exception& error) {
       log::debug("rank {} gives up: {}", world.rank(), error.what());

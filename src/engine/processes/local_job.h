@@ -3,6 +3,7 @@
 #include <list>
 #include <optional>
 
+#include "engine/processes/ray_ranks.h"
 #include "engine/processes/worker_process.h"
 #include "lockstep/comm/world.h"
 #include "lockstep/options.h"
@@ -33,9 +34,13 @@ class LocalJob {
   std::optional<std::string> explain_failure();
 
  private:
+  void serve_store(comm::WorldOptions& world);
+  void start_on_ray(const EngineOptions& options, const comm::WorldOptions& world);
+
   std::optional<comm::StoreServer> store_;
   std::optional<comm::World> world_;
   std::list<WorkerProcess> workers_;
+  std::optional<RayRanks> ray_;  // It has the workers, if Ray places them.
 };
 
 /// Runs the rank that a LocalJob has assigned to a worker, and returns the exit status. It is

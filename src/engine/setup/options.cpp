@@ -44,6 +44,16 @@ std::filesystem::path own_trace_path(const EngineOptions& options) {
       fmt::format("dp{}{}", options.rendezvous->process, path.extension().string()));
 }
 
+void validate_executor(const EngineOptions& options) {
+  if (options.distributed_executor_backend != ExecutorBackend::kRay) return;
+  if (options.external_launcher || options.rendezvous) {
+    fail<InvalidArgument>("Ray cannot place the ranks of processes that {} has started",
+                          options.external_launcher ? "a launcher" : "another program");
+  }
+  if (options.first_device)
+    fail<InvalidArgument>("first_device does not go with Ray, which assigns the devices");
+}
+
 void validate_experts(const EngineOptions& options) {
   const comm::Mesh mesh(options.data_parallel_size, options.tensor_parallel_size,
                         options.expert_tensor_parallel_size);
@@ -90,6 +100,7 @@ EngineOptions resolve_options(EngineOptions options, weights::ModelFiles most) {
   fields::check_ranges(fields::kEngineOptions, options);
   const weights::Precision precision(options);  // It refuses an unknown dtype.
   validate_trace(options);
+  validate_executor(options);
   validate_experts(options);
   validate_speculation(options);
   image::check_access_options(options);

@@ -1,0 +1,1 @@
+"""Ranks on a Ray cluster, and the parts of the Ray Data stage."""
