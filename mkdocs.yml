@@ -33,6 +33,7 @@ nav:
       - guides/images.md
       - guides/experts.md
       - guides/speculation.md
+      - guides/structured-output.md
       - guides/multi-host.md
       - guides/ray.md
       - guides/gpus.md
@@ -45,6 +46,7 @@ nav:
       - reference/cli.md
       - reference/options.md
       - reference/sampling.md
+      - reference/structured-output.md
       - reference/batch-files.md
       - reference/server.md
       - reference/python.md

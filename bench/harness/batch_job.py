@@ -18,6 +18,11 @@ SMALLEST_VOCABULARY = 49152
 class Report:
     stats: dict[str, Any]
     decode_ops: list[dict[str, Any]]  # From the trace, in order.
+    output: str
+
+    @property
+    def rows(self) -> list[Row]:
+        return [json.loads(line) for line in self.output.split("\n")[:-1]]
 
     @property
     def decode_microseconds(self) -> float:
@@ -46,7 +51,7 @@ def run_job(program: Path, rows: list[Row], flags: list[Any], traces: bool = Fal
         source, stats, trace = (Path(folder) / name for name in ("rows.jsonl", "stats", "trace"))
         source.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
         command = [program, "generate", "-i", source, "--stats", stats, *flags]
-        output_of([*command, "--trace", trace] if traces else command)
+        output = output_of([*command, "--trace", trace] if traces else command)
         events = json.loads(trace.read_text())["traceEvents"] if traces else []
         decode_ops = [event for event in events if event.get("cat") == "decode"]
-        return Report(json.loads(stats.read_text()), decode_ops)
+        return Report(json.loads(stats.read_text()), decode_ops, output)

@@ -52,7 +52,8 @@ void bind_outputs(nb::module_& module) {
       .def_ro("adapter_version", &CompletionOutput::adapter_version)
       .def_ro("token_adapter_versions", &CompletionOutput::token_adapter_versions)
       .def_ro("routed_experts", &CompletionOutput::routed_experts)
-      .def_ro("sampling_mask", &CompletionOutput::sampling_mask);
+      .def_ro("sampling_mask", &CompletionOutput::sampling_mask)
+      .def_ro("drawn_logprobs", &CompletionOutput::drawn_logprobs);
 
   nb::class_<RequestOutput>(module, "RequestOutput")
       .def_ro("id", &RequestOutput::id)

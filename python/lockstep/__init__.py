@@ -20,7 +20,7 @@ from lockstep.inputs import TextPrompt, TokensPrompt
 from lockstep.llm import LLM
 from lockstep.lora import LoRARequest
 from lockstep.outputs import CompletionOutput, Logprob, RequestOutput
-from lockstep.sampling_params import SamplingParams
+from lockstep.sampling_params import SamplingParams, StructuredOutputsParams
 from lockstep.weights import WeightUpdate, digest, send_weights
 
 __version__ = _VERSION
@@ -43,6 +43,7 @@ __all__ = [
     "NotServing",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "WeightUpdate",

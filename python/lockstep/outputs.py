@@ -47,6 +47,8 @@ class CompletionOutput:
     """With return_routed_experts, a numpy array [all tokens but the last, layers, top_k]."""
     sampling_mask: list[list[int]] | None = None
     """With return_sampling_mask, the ids that each token could have been."""
+    drawn_logprobs: list[float] | None = None
+    """With return_drawn_logprobs, each token's in the distribution that it was drawn from."""
 
     def finished(self) -> bool:
         return True
@@ -112,6 +114,7 @@ def _completion(
         token_adapter_versions=sample.token_adapter_versions,
         routed_experts=_routes(sample.routed_experts) if params.return_routed_experts else None,
         sampling_mask=sample.sampling_mask if params.return_sampling_mask else None,
+        drawn_logprobs=sample.drawn_logprobs if params.return_drawn_logprobs else None,
     )
 
 

@@ -7,9 +7,30 @@ from typing import Any
 
 from lockstep import _core
 
-__all__ = ["SamplingParams"]
+__all__ = ["SamplingParams", "StructuredOutputsParams"]
 
 _LONGEST = 2**30
+
+
+@dataclasses.dataclass
+class StructuredOutputsParams:
+    """What a sample's text must be (docs/reference/structured-output.md). Set one kind."""
+
+    json: str | Mapping[str, Any] | type | None = None
+    """A JSON schema, or a pydantic model."""
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """In Lark's notation or in GBNF."""
+    json_object: bool | None = None
+    _: dataclasses.KW_ONLY
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+    begins_after: str | None = None
+    """The text is free until it holds this, such as "</think>"."""
+    if_opened_by: str | None = None
+    """With this token, such as "<think>", only a sample that begins with it is free at first."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -37,6 +58,10 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
+    bad_words: Sequence[str] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    return_drawn_logprobs: bool = False
     return_routed_experts: bool = False
     return_sampling_mask: bool = False
     detokenize: bool = True
@@ -51,6 +76,15 @@ class SamplingParams:
         return copy.deepcopy(self)
 
 
+def _structure_fields(given: StructuredOutputsParams | Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(given, StructuredOutputsParams | Mapping):
+        raise _core.InvalidArgument("structured_outputs must be a StructuredOutputsParams")
+    fields = dict(given if isinstance(given, Mapping) else vars(given))
+    if hasattr(fields.get("json"), "model_json_schema"):
+        fields["json"] = fields["json"].model_json_schema()
+    return fields
+
+
 def to_core(params: SamplingParams, max_model_len: int = _LONGEST) -> _core.SamplingParams:
     values = dict(vars(params))  # With any attribute that was added later, so as to refuse it.
     if not values.pop("detokenize") and params.stop:
@@ -59,6 +93,8 @@ def to_core(params: SamplingParams, max_model_len: int = _LONGEST) -> _core.Samp
         raise _core.InvalidArgument("logits_processors must be a list of callables")
     if params.max_tokens is None:
         values["max_tokens"] = max(max_model_len, params.min_tokens)
+    if params.structured_outputs is not None:
+        values["structured_outputs"] = _structure_fields(params.structured_outputs)
     replay = [values.pop(name) for name in ("return_routed_experts", "return_sampling_mask")]
     if not all(isinstance(flag, bool) for flag in replay):
         raise _core.InvalidArgument("return_routed_experts and return_sampling_mask are bools")

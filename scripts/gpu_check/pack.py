@@ -25,6 +25,8 @@ BINARIES = [
     "lib/liblockstep.so.0",
     "lib/liblockstep_comm.so.0",
     "lib/lockstep/lockstep-worker",
+    "lib/lockstep/grammar/host.so",
+    "lib/lockstep/grammar/llguidance/_lib.abi3.so",
     "lib/lockstep/plugins/cuda.so",
 ]
 # For a rehearsal.

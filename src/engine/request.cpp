@@ -14,6 +14,10 @@ namespace {
 constexpr size_t kMaxStopStrings = 256;
 constexpr size_t kMaxStopBytes = 4096;
 constexpr double kMaxBias = 1e30;
+constexpr size_t kMaxGrammarBytes = 256 << 10;
+constexpr size_t kMaxMarkerBytes = 64;
+constexpr size_t kMaxBadWords = 4096;
+constexpr size_t kMaxBadWordBytes = 256;
 
 template <typename T>
 void require(bool holds, std::string_view name, T value, std::string_view rule) {
@@ -39,6 +43,42 @@ void validate_stopping(const SamplingParams& p) {
   }
 }
 
+void validate_bad_words(const SamplingParams& p) {
+  require(p.bad_words.size() <= kMaxBadWords, "the number of bad_words", p.bad_words.size(),
+          fmt::format("at most {}", kMaxBadWords));
+  for (const std::string& word : p.bad_words) {
+    require(!word.empty() && word.size() <= kMaxBadWordBytes, "the length of one of bad_words",
+            word.size(), fmt::format("from 1 to {} bytes", kMaxBadWordBytes));
+    text::utf8::require_valid(word, "one of bad_words");
+  }
+}
+
+void validate_structure(const SamplingParams& p) {
+  const StructuredOutputs& wanted = p.structured_outputs;
+  if (wanted == StructuredOutputs()) return;
+  int kinds = wanted.choice.empty() ? 0 : 1;
+  std::vector<std::string_view> texts = {wanted.json, wanted.regex, wanted.grammar};
+  kinds += std::ranges::count_if(texts, [](std::string_view text) { return !text.empty(); });
+  if (kinds != 1) {
+    fail<InvalidArgument>(
+        "structured output takes one of a JSON schema, a regex, a choice and a grammar, not {}",
+        kinds);
+  }
+  if (p.ignore_eos)
+    fail<InvalidArgument>("structured output ends at an EOS token, so ignore_eos must be off");
+  const size_t marker_bytes = std::max(wanted.begins_after.size(), wanted.if_opened_by.size());
+  require(marker_bytes <= kMaxMarkerBytes, "the length of begins_after or if_opened_by",
+          marker_bytes, fmt::format("at most {} bytes", kMaxMarkerBytes));
+  texts.insert(texts.end(), wanted.choice.begin(), wanted.choice.end());
+  if (wanted.whitespace_pattern) texts.emplace_back(*wanted.whitespace_pattern);
+  size_t bytes = wanted.choice.size();  // Even empty ones take room.
+  for (const std::string_view text : texts) bytes += text.size();
+  require(bytes <= kMaxGrammarBytes, "the size of the schema, regex, choices or grammar", bytes,
+          fmt::format("at most {} bytes", kMaxGrammarBytes));
+  texts.emplace_back(wanted.begins_after);
+  for (const std::string_view text : texts) text::utf8::require_valid(text, "structured_outputs");
+}
+
 template <typename T>
 void move_to_end(std::vector<T>& to, std::vector<T>& from) {
   std::ranges::move(from, std::back_inserter(to));
@@ -50,6 +90,8 @@ void SamplingParams::validate() const {
   fields::check_ranges(fields::kSamplingFields, *this);
   validate_biases(*this);
   validate_stopping(*this);
+  validate_bad_words(*this);
+  validate_structure(*this);
   require(prompt_logprobs_start >= 0, "prompt_logprobs_start", prompt_logprobs_start, "0 or more");
 }
 

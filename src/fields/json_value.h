@@ -6,6 +6,7 @@
 
 #include "base/json/json.h"
 #include "fields/enum_names.h"
+#include "fields/structured_outputs.h"
 
 /// The value of any row, as files and messages show it.
 namespace lockstep::fields {
@@ -23,6 +24,8 @@ template <typename T>
 Json json_value(const std::optional<T>& value) {
   return value ? json_value(*value) : Json();
 }
+
+inline Json json_value(const StructuredOutputs& wanted) { return to_json(wanted); }
 
 inline Json json_value(const std::map<std::string, std::string>& entries) {
   return Json::Object(entries.begin(), entries.end());

@@ -32,6 +32,10 @@ void from_json(const Json& json, std::map<TokenId, double>& value) {
   value = parse_logit_bias(json);
 }
 
+void from_json(const Json& json, StructuredOutputs& value) {
+  value = parse_structured_outputs(json);
+}
+
 void from_json(const Json& json, std::vector<std::string>& value) {
   value.clear();
   if (json.is_string()) {

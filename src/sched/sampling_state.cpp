@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <utility>
+
+#include "base/range.h"
 
 namespace lockstep::sched {
 namespace {
@@ -19,6 +22,10 @@ bool has_penalties(const SamplingParams& params) {
          params.frequency_penalty != 0;
 }
 
+bool allows_nothing(std::span<const MaskWord> mask) {
+  return std::ranges::all_of(mask, [](MaskWord word) { return word == 0; });
+}
+
 }  // namespace
 
 SampleRow distribution_of(const SamplingParams& params) {
@@ -29,6 +36,7 @@ SampleRow distribution_of(const SamplingParams& params) {
 }
 
 void SamplingState::start(std::span<const TokenId> prompt) {
+  filter_ = OwnedFilter(first_filter_);
   for (const TokenId token : prompt) {
     history_ = hash_combine(history_, token);
     if (params_->repetition_penalty != 1) counts_.emplace(token, 0);
@@ -39,6 +47,7 @@ void SamplingState::append(TokenId token) {
   history_ = hash_combine(history_, token);
   ++generated_;
   if (has_penalties(*params_)) ++counts_[token];
+  if (filter_) filter_->append(token);
 }
 
 std::optional<int> SamplingState::first_scored() const {
@@ -50,6 +59,7 @@ bool SamplingState::needs_every_token() const { return has_penalties(*params_); 
 
 SampleRow SamplingState::plan_draw(int source_row, StepPlan& plan, bool follows_slot) const {
   SampleRow row = plan_draft(source_row, plan, follows_slot);
+  row.wants_drawn_logprob = params_->return_drawn_logprobs;
   if (params_->logprobs) ask_for_logprobs(*params_->logprobs, row, plan);
   if (params_->return_sampling_mask && row.temperature > 0) {
     // In this mode the list of the best tokens ends with the last that can be drawn.
@@ -71,7 +81,43 @@ SampleRow SamplingState::plan_draft(int source_row, StepPlan& plan, bool follows
   row.seed = seed_;
   plan_adjustments(generated_ + (follows_slot ? 1 : 0), plan.adjustments);
   row.adjustments = static_cast<int32_t>(plan.adjustments.size()) - row.first_adjustment;
+  if (filter_) plan_mask(row, plan);
   return row;
+}
+
+void SamplingState::plan_mask(SampleRow& row, StepPlan& plan) const {
+  row.mask_words = static_cast<int32_t>(ceil_div(rules_->vocab_size, kMaskWordBits));
+  row.first_mask_word = std::exchange(plan.mask_words, plan.mask_words + row.mask_words);
+  if (plan.defers_masks) return;
+  plan.masks.resize(plan.mask_words);
+  write_mask(std::span(plan.masks).last(row.mask_words));
+}
+
+template <typename Visit>
+void SamplingState::for_each_stop_token(const Visit& visit) const {
+  for (const TokenId token : rules_->eos_token_ids) visit(token);
+  for (const TokenId token : params_->stop_token_ids) visit(token);
+}
+
+// Under a grammar, a sample stops exactly where its text is whole. min_tokens puts that off only
+// while something else may follow.
+void SamplingState::write_mask(std::span<MaskWord> mask) const {
+  if (!filter_) return;
+  const bool is_whole = filter_->write_mask(mask);
+  if (!params_->structured_outputs.is_set()) return;
+  for_each_stop_token([&](TokenId token) { ban_token(mask, token); });
+  if (is_whole && (generated_ >= params_->min_tokens || allows_nothing(mask)))
+    for_each_stop_token([&](TokenId token) { allow_token(mask, token); });
+}
+
+std::optional<std::string> SamplingState::dead_end() const {
+  if (!filter_) return std::nullopt;
+  std::vector<MaskWord> mask(ceil_div(rules_->vocab_size, kMaskWordBits));
+  write_mask(mask);
+  if (!allows_nothing(mask)) return std::nullopt;
+  const std::string error = filter_->error();
+  return "the output has reached a dead end after " + std::to_string(generated_) +
+         " tokens: " + (error.empty() ? "its constraints together allow no token" : error);
 }
 
 SampleRow SamplingState::plan_score(int source_row, TokenId token, StepPlan& plan) const {
@@ -90,10 +136,8 @@ void SamplingState::ask_for_logprobs(int top, SampleRow& row, StepPlan& plan) co
 
 void SamplingState::plan_adjustments(int generated, std::vector<LogitAdjustment>& out) const {
   std::map<TokenId, double> biases = params_->logit_bias;
-  if (generated < params_->min_tokens) {
-    for (const TokenId token : rules_->eos_token_ids) biases[token] = -HUGE_VAL;
-    for (const TokenId token : params_->stop_token_ids) biases[token] = -HUGE_VAL;
-  }
+  if (generated < params_->min_tokens && !params_->structured_outputs.is_set())
+    for_each_stop_token([&](TokenId token) { biases[token] = -HUGE_VAL; });
   for (const auto& [token, count] : counts_) {
     const auto bias = biases.extract(token);
     const double presence = count > 0 ? params_->presence_penalty : 0;

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "sched/step_plan.h"
+#include "sched/token_filter.h"
 
 namespace lockstep::sched {
 
@@ -25,8 +26,12 @@ class SamplingState {
   SamplingState(const SamplingRules& rules, const SamplingParams& params, int64_t seed)
       : rules_(&rules), params_(&params), seed_(seed) {}
 
+  /// From start() on, it draws under its own copy of this filter, which must last until then.
+  void use_filter(const TokenFilter* filter) { first_filter_ = filter; }
   void start(std::span<const TokenId> prompt);
   void append(TokenId token);
+  /// Frees the filter of a sample that has ended.
+  void end() { filter_ = {}; }
 
   /// The position from which the prompt is scored, if it is.
   std::optional<int> first_scored() const;
@@ -39,8 +44,15 @@ class SamplingState {
   SampleRow plan_draft(int source_row, StepPlan& plan, bool follows_slot = false) const;
   /// The same for scoring a token of the prompt.
   SampleRow plan_score(int source_row, TokenId token, StepPlan& plan) const;
+  /// The mask of the draw after all the tokens that have been appended.
+  void write_mask(std::span<MaskWord> mask) const;
+  /// Why that mask allows no token, if that is so.
+  std::optional<std::string> dead_end() const;
 
  private:
+  template <typename Visit>
+  void for_each_stop_token(const Visit& visit) const;
+  void plan_mask(SampleRow& row, StepPlan& plan) const;
   void ask_for_logprobs(int top, SampleRow& row, StepPlan& plan) const;
   void plan_adjustments(int generated, std::vector<LogitAdjustment>& out) const;
 
@@ -51,6 +63,8 @@ class SamplingState {
   int generated_ = 0;
   // How often each token is in the output; 0 if only in the prompt. Kept only for penalties.
   std::map<TokenId, int> counts_;
+  const TokenFilter* first_filter_ = nullptr;
+  OwnedFilter filter_;
 };
 
 }  // namespace lockstep::sched

@@ -61,6 +61,7 @@ void Scheduler::add(std::span<Sequence> samples, std::span<const TokenId> prompt
 
 ScheduledStep Scheduler::schedule() {
   ScheduledStep step;
+  step.plan.defers_masks = limits_.runs_ahead;
   const auto has_budget = [&] { return std::ssize(step.plan.tokens) < limits_.max_tokens; };
   const int64_t earlier_preemptions = counters_.preemptions;
   size_t place = 0;

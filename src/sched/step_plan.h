@@ -38,6 +38,13 @@ struct StepPlan {
   std::vector<SampleRow> processor_samples;  ///< Those with a logits processor.
   std::vector<LogitAdjustment> adjustments;
   std::vector<TokenId> listed_tokens;
+  std::vector<MaskWord> masks;
+  int32_t mask_words = 0;
+  /// A mask may depend on a token that is still on its way. So `masks` is left empty until the
+  /// step's body has been queued, and is made while that runs.
+  bool defers_masks = false;
+
+  bool awaits_masks() const { return defers_masks && mask_words > 0; }
 
   Chunk add_chunk(std::span<const TokenId> rows, int position, std::span<const BlockId> blocks) {
     chunks.push_back({.first_row = static_cast<int32_t>(tokens.size()),

@@ -1,1 +1,2 @@
-lockstep_module(worker DEPENDS lockstep_fields lockstep_image lockstep_models lockstep_sched lockstep_text)
+lockstep_module(worker DEPENDS lockstep_fields lockstep_grammar lockstep_image lockstep_models
+                lockstep_sched lockstep_text)

@@ -259,9 +259,14 @@ void Rank::add_stats(EngineStats& stats) {
 
 Replica::Config Rank::replica_config(std::function<void(Report)> report) {
   comm::Coordinator& tp = groups_->tp();
-  const auto submit_step = [this, &tp](const sched::StepPlan& plan, const ProcessLogits& process) {
+  const auto submit_step = [this, &tp](const sched::StepPlan& plan, const ProcessLogits& process,
+                                       const AwaitMasks& await_masks) {
     if (tp.size() > 1) tp.queue().write(wire::encode(Order(plan)));
-    return runner_->submit(plan, process);
+    return runner_->submit(plan, process, [&] {
+      std::vector<MaskWord> masks = await_masks();
+      if (tp.size() > 1) tp.queue().write(wire::encode(Order(Masks{masks})));
+      return masks;
+    });
   };
   const sched::Scheduler::Limits limits = scheduler_limits();
   const auto collect_step = [this, &tp,
@@ -303,6 +308,16 @@ void Rank::lead(Mailbox<Command>& commands, std::function<void(Report)> report) 
 void Rank::follow() {
   const bool runs_ahead = scheduler_limits().runs_ahead;
   std::deque<ModelRunner::Ticket> in_flight;
+  const auto collect = [&] {
+    runner_->collect(std::move(in_flight.front()));
+    in_flight.pop_front();
+  };
+  const auto await_masks = [&] {
+    for (;; collect()) {
+      auto order = wire::decode<Order>(groups_->tp().queue().read().value());
+      if (auto* masks = std::get_if<Masks>(&order)) return std::move(masks->words);
+    }
+  };
   while (const std::optional<std::string> message = groups_->tp().queue().read()) {
     auto order = wire::decode<Order>(*message);
     if (const auto* control = std::get_if<Control>(&order)) {
@@ -310,11 +325,10 @@ void Rank::follow() {
       continue;
     }
     if (auto* plan = std::get_if<sched::StepPlan>(&order)) {
-      in_flight.push_back(runner_->submit(std::move(*plan)));
+      in_flight.push_back(runner_->submit(std::move(*plan), {}, await_masks));
       if (runs_ahead) continue;  // The leader says when to collect it.
     }
-    runner_->collect(std::move(in_flight.front()));
-    in_flight.pop_front();
+    collect();
   }
   finish_trace();
 }

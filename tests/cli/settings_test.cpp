@@ -47,7 +47,7 @@ Settings read_flag_of(const auto& row, const auto& changed) {
   const Json value = fields::json_value(changed.*row.member);
   const std::string name =
       row.name.size() == 1 ? "--" + std::string(row.name) : fields::flag_name(row.name);
-  return read_flags(name + "=" + typed(value));
+  return read_flags(name + "=" + (row.placeholder == "JSON" ? value.dump() : typed(value)));
 }
 
 TEST(Flags, EachSetsItsRow) {

@@ -10,6 +10,7 @@
 
 #include "fields/enum_names.h"
 #include "fields/table.h"
+#include "lockstep/request.h"
 
 /// Lets a test change any row of a table, so that a new row is tested with no further work.
 namespace lockstep::test {
@@ -26,6 +27,8 @@ void change(T& value) {
     value += "x";
   }
 }
+
+inline void change(StructuredOutputs& wanted) { change(wanted.regex); }
 
 template <typename T>
 void change(std::optional<T>& value) {

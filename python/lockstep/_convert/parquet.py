@@ -153,6 +153,7 @@ def result_types() -> dict[str, Any]:
     sample = {"index": pa.int32(), "text": pa.string(), "token_ids": tokens}
     sample |= {"token_logprobs": logprobs, "top_logprobs": top, "finish_reason": pa.string()}
     sample |= {"stop_reason": pa.string(), "stop_token_id": pa.int32(), "seed": pa.int64()}
+    sample |= {"drawn_logprobs": logprobs}
     return {
         "prompt_token_ids": tokens,
         "prompt_logprobs": logprobs,

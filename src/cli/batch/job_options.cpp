@@ -6,6 +6,19 @@
 #include "fields/sampling_fields.h"
 
 namespace lockstep::cli {
+namespace {
+
+void add_structure_flags(Command command, StructuredOutputs& wanted) {
+  constexpr const char* kWhole = "--structured-outputs";
+  command.add("--json-schema", wanted.json, "Write JSON that this schema accepts")
+      .shown_as("JSON")
+      .excludes(kWhole);
+  command.add("--regex", wanted.regex, "Write a text that this matches").excludes(kWhole);
+  command.add("--choice", wanted.choice, "Write one of these; may be repeated").excludes(kWhole);
+  command.add("--grammar", wanted.grammar, "Follow this grammar, in Lark or GBNF").excludes(kWhole);
+}
+
+}  // namespace
 
 void add_job_flags(Command command, GenerateOptions& job) {
   RowDefaults& rows = job.defaults;
@@ -37,6 +50,7 @@ void add_job_flags(Command command, GenerateOptions& job) {
   fields::for_each_row(fields::kSamplingFields, rows.params, [&](const auto& row, auto& value) {
     if (row.flag_of != fields::FlagOf::kNoCommand) command.under("Sampling").add(row, value);
   });
+  add_structure_flags(command.under("Sampling"), rows.params.structured_outputs);
 }
 
 void note_given_flags(const Command& command, GenerateOptions& job) {
@@ -47,6 +61,11 @@ void note_given_flags(const Command& command, GenerateOptions& job) {
     if (row.flag_of != fields::FlagOf::kNoCommand && command.was_given(fields::flag_name(row.name)))
       rows.given_params.emplace(row.name);
   });
+  // As when "$(cat FILE)" has found no file.
+  for (const char* flag : {"--json-schema", "--regex", "--grammar"}) {
+    if (command.was_given(flag) && !rows.params.structured_outputs.is_set())
+      fail<InvalidArgument>("{} is empty", flag);
+  }
 }
 
 void allow_images_of_job(const GenerateOptions& job, EngineOptions& options) {

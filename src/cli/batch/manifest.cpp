@@ -179,6 +179,10 @@ bool rows_set_generation_prompt(const Json& recorded) {
   return recorded.find(kGenerationPrompt) != nullptr;
 }
 
+bool rows_set_constraints(const Json& recorded) {
+  return recorded.find("structured_outputs") != nullptr;
+}
+
 GenerationConfig recorded_generation_config(const Json& recorded) {
   const Json name = recorded_value(recorded, "generation_config");
   const auto known =

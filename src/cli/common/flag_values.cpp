@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "fields/request_fields.h"
+#include "fields/structured_outputs.h"
 
 namespace lockstep::cli {
 
@@ -24,6 +25,10 @@ void parse_into(const std::string& text, std::map<TokenId, double>& biases) {
     const auto token = parse_number<TokenId>(pair.substr(0, colon));
     biases[token] = parse_number<double>(pair.substr(colon + 1));
   }
+}
+
+void parse_into(const std::string& text, StructuredOutputs& wanted) {
+  wanted = parse_structured_outputs(Json::parse(text));
 }
 
 void parse_into(const std::string& text, std::map<std::string, std::string>& paths) {

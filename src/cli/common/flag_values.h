@@ -40,6 +40,8 @@ void parse_into(const std::string& text, std::vector<T>& list) {
 void parse_into(const std::string& text, std::vector<TokenId>& tokens);
 /// 1:-5,2:0.5 or {"1": -5, "2": 0.5}
 void parse_into(const std::string& text, std::map<TokenId, double>& biases);
+/// {"regex": "a+"}
+void parse_into(const std::string& text, StructuredOutputs& wanted);
 /// NAME=PATH
 void parse_into(const std::string& text, std::map<std::string, std::string>& paths);
 

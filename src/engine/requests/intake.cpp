@@ -40,6 +40,7 @@ Intake::Intake(const EngineOptions& options, const EnginePlan& plan,
       returns_routes_(options.enable_return_routed_experts),
       logprobs_mode_(options.logprobs_mode),
       tokenizer_(std::move(tokenizer)),
+      constraints_(tokenizer_, plan.vocab_size),
       chat_template_(
           unless_replaced(text::ChatTemplate::load(plan.model_path), options.chat_template)),
       chat_time_(text::WallTime::parse(plan.chat_template_time)),
@@ -55,6 +56,7 @@ worker::Submit Intake::accept(Request request, const Adapter* adapter) const {
   for (const TokenId token : params.stop_token_ids) check_token(token, "stop_token_ids");
   for (const auto& [token, bias] : params.logit_bias) check_token(token, "logit_bias");
   for (const TokenId token : params.logprob_token_ids) check_token(token, "logprob_token_ids");
+  for (const TokenId token : params.allowed_token_ids) check_token(token, "allowed_token_ids");
   if (std::ssize(params.logprob_token_ids) > plan_.vocab_size)
     fail<InvalidArgument>("logprob_token_ids is longer than the vocabulary");
   if (request.logits_processor && !*request.logits_processor)
@@ -70,6 +72,7 @@ worker::Submit Intake::accept(Request request, const Adapter* adapter) const {
     fail<InvalidArgument>("prompt_logprobs_start is {}, but the prompt has {} tokens",
                           params.prompt_logprobs_start, prompt.size());
   }
+  auto filter = constraints_.compile(params);
   return {.prompt = std::move(prompt),
           .params = std::move(request.params),
           .stream = request.stream,
@@ -78,7 +81,8 @@ worker::Submit Intake::accept(Request request, const Adapter* adapter) const {
           .cache_salt = std::move(request.cache_salt),
           .lora_source = std::move(request.lora_source),
           .processor = std::move(request.logits_processor),
-          .processor_argument = std::move(request.processor_argument)};
+          .processor_argument = std::move(request.processor_argument),
+          .filter = std::move(filter)};
 }
 
 // They are decoded one after the other, until one is refused.

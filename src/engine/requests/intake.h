@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "grammar/compiler.h"
 #include "lockstep/info.h"
 #include "text/chat/chat_template.h"
 #include "text/tokenizer/tokenizer.h"
@@ -48,6 +49,7 @@ class Intake {
   bool returns_routes_;
   LogprobsMode logprobs_mode_;
   std::shared_ptr<const text::Tokenizer> tokenizer_;
+  grammar::Compiler constraints_;
   text::ChatTemplate chat_template_;
   text::WallTime chat_time_;
   image::Access image_access_;

@@ -151,6 +151,7 @@ class OpenAiFormat final : public ReplyFormat {
     choice.set("weight_version", sample.weight_version);
     if (sample.adapter_version != 0) choice.set("adapter_version", sample.adapter_version);
     if (sample.seed) choice.set("seed", *sample.seed);
+    if (!sample.drawn_logprobs.empty()) choice.set("drawn_logprobs", sample.drawn_logprobs);
     if (!style_.return_token_ids) return;
     choice.set("token_ids", sample.token_ids);
     choice.set("token_weight_versions", sample.token_weight_versions);

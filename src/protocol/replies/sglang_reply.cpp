@@ -82,6 +82,7 @@ Json sglang_reply(const SglangItem& item, const RequestOutput& output,
   add_if_mixed("token_adapter_versions", sample.token_adapter_versions, meta_info);
   if (item.routed_experts) meta_info.set("routed_experts", packed(sample.routed_experts.ids));
   if (item.sampling_mask) meta_info.set("output_token_sampling_mask", nested(sample.sampling_mask));
+  if (!sample.drawn_logprobs.empty()) meta_info.set("drawn_logprobs", sample.drawn_logprobs);
   if (item.input_logprobs) {
     const size_t last = std::max<size_t>(prompt.size(), 1) - 1;
     const size_t start = item.logprob_start < 0 ? last : std::min<size_t>(item.logprob_start, last);

@@ -54,6 +54,7 @@ class TokenFormat final : public ReplyFormat {
                      {"weight_version", sample.weight_version},
                      {"token_weight_versions", sample.token_weight_versions}};
     if (sample.seed) choice.set("seed", *sample.seed);
+    if (!sample.drawn_logprobs.empty()) choice.set("drawn_logprobs", sample.drawn_logprobs);
     if (sample.adapter_version == 0) return choice;
     choice.set("adapter_version", sample.adapter_version);
     choice.set("token_adapter_versions", sample.token_adapter_versions);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "fields/sampling_fields.h"
+#include "fields/structured_outputs.h"
 
 namespace lockstep::protocol {
 namespace {
@@ -80,6 +81,8 @@ void Fields::sampling(SamplingParams& params, std::initializer_list<std::string_
     if (std::ranges::count(others, row.name) > 0) return;
     under_key(row.name, [&] { set_sampling_field(params, row.name, take(row.name)); });
   });
+  read_structure_aliases([this](std::string_view key) -> const Json& { return take(key); },
+                         params.structured_outputs);
 }
 
 void Fields::skip(std::initializer_list<std::string_view> keys) {

@@ -39,6 +39,12 @@ int64_t expanded_bytes(const Request& request) {
   per_sample += (params.stop_token_ids.size() + params.logprob_token_ids.size()) * sizeof(TokenId);
   for (const std::string& stop : params.stop) per_sample += sizeof(std::string) + stop.size();
   size_t per_prompt = 2 * sizeof(Query) + request.cache_salt.size();
+  const StructuredOutputs& wanted = params.structured_outputs;
+  per_prompt += wanted.json.size() + wanted.regex.size() + wanted.grammar.size();
+  per_prompt += params.allowed_token_ids.size() * sizeof(TokenId);
+  for (const auto* texts : {&wanted.choice, &params.bad_words}) {
+    for (const std::string& text : *texts) per_prompt += sizeof(std::string) + text.size();
+  }
   if (const auto* tokens = std::get_if<std::vector<TokenId>>(&request.prompt))
     per_prompt += tokens->size() * sizeof(TokenId);
   if (const auto* chat = std::get_if<Chat>(&request.prompt))

@@ -10,8 +10,8 @@ namespace {
 // No spaces are ever put between special tokens, which is what vLLM's default does with any
 // tokenizer.json, and what turning it off asks for.
 constexpr std::string_view kNeutralInBoth = R"({
-  "response_format": [{"type": "text"}], "use_beam_search": [false], "length_penalty": [1, 1.0],
-  "early_stopping": [false], "priority": [0], "bad_words": [[]],
+  "use_beam_search": [false], "length_penalty": [1, 1.0],
+  "early_stopping": [false], "priority": [0],
   "spaces_between_special_tokens": [true, false]})";
 constexpr std::string_view kNeutralInCompletions = R"({"suffix": [""]})";
 // A tool call stays in the text, so no reply has parallel ones. With "none" the template still gets

@@ -12,7 +12,9 @@ constexpr std::string_view kNeutralInTokenParams =
 constexpr std::string_view kNeutralInTokenBody = R"({"priority": [0]})";
 
 bool cuts_vocabulary(const SamplingParams& params) {
-  return params.top_k > 0 || params.top_p < 1 || params.min_p > 0;
+  return params.top_k > 0 || params.top_p < 1 || params.min_p > 0 ||
+         params.structured_outputs.is_set() || !params.bad_words.empty() ||
+         !params.allowed_token_ids.empty();
 }
 
 // Whoever reads processed log-probabilities of a cut vocabulary needs the mask to compute them too.

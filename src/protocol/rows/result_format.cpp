@@ -62,6 +62,11 @@ void append_sample(std::string& out, const SamplingParams& params, const Complet
   out += fmt::format(R"({{"index":{},"text":{},"token_ids":[{}])", sample.index,
                      Json(sample.text).dump(), fmt::join(sample.token_ids, ","));
   append_logprobs(out, {"token_logprobs", "top_logprobs", false}, params.logprobs, sample.logprobs);
+  if (params.return_drawn_logprobs) {
+    out += ",\"drawn_logprobs\":";
+    const auto append = [&](float logprob) { out += format_logprob(logprob); };
+    append_list(out, sample.drawn_logprobs, append, /*null_first=*/false);
+  }
   out += fmt::format(R"(,"finish_reason":{},"stop_reason":{})",
                      finish_reason_json(sample.finish_reason).dump(),
                      stop_reason_json(sample.stop_reason).dump());

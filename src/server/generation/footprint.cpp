@@ -28,7 +28,7 @@ int64_t of(std::span<const PositionLogprobs> positions) {
 }
 
 int64_t count_replay_ids(const CompletionOutput& sample) {
-  int64_t count = std::ssize(sample.routed_experts.ids);
+  int64_t count = std::ssize(sample.routed_experts.ids) + std::ssize(sample.drawn_logprobs);
   for (const std::vector<TokenId>& mask : sample.sampling_mask) count += std::ssize(mask);
   return count;
 }

@@ -52,7 +52,11 @@ void Generation::reserve_and_submit() {
 
 void Generation::submit(const LeasePtr& memory) {
   const auto was_let_in = std::make_shared<bool>();
-  services_.workers.run(
+  const bool has_grammar = std::ranges::any_of(request_.job.queries(), [](const auto& query) {
+    return query.request.params.structured_outputs.is_set();
+  });
+  WorkerPool& pool = has_grammar ? services_.compilers : services_.workers;
+  pool.run(
       [this, was_let_in] {
         *was_let_in = services_.gate.unless_closed([this] { submit_on_worker(); });
       },

@@ -15,7 +15,9 @@ namespace lockstep::server {
 struct Services {
   static constexpr int kWorkers = 4;
 
-  bool is_idle() const { return workers.is_idle() && printers.is_idle() && control.is_idle(); }
+  bool is_idle() const {
+    return workers.is_idle() && compilers.is_idle() && printers.is_idle() && control.is_idle();
+  }
 
   Engine& engine;
   const ServerOptions& options;
@@ -27,6 +29,8 @@ struct Services {
   WeightUploads uploads{engine, options.client_timeout};
   /// They parse, tokenize and submit.
   WorkerPool workers{loop, kWorkers};
+  /// They submit the requests that have grammars, so that no other waits while those compile.
+  WorkerPool compilers{loop, kWorkers};
   /// They turn outputs into JSON, which must not wait behind new requests' images.
   WorkerPool printers{loop, kWorkers};
   /// Control calls wait for requests, so they must not take the workers. They go through `turns`.

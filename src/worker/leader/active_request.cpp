@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "grammar/compiler.h"
+
 namespace lockstep::worker {
 namespace {
 
@@ -58,6 +60,16 @@ ActiveRequest::ActiveRequest(Submit submit, const LoadedAdapter* adapter,
                             hash_bytes(submit_.cache_salt)});
     }
   }
+  use_filter(submit_.filter);
+}
+
+bool ActiveRequest::lacks_filter() const {
+  return !submit_.filter && grammar::has_constraints(submit_.params);
+}
+
+void ActiveRequest::use_filter(std::shared_ptr<const sched::TokenFilter> filter) {
+  submit_.filter = std::move(filter);
+  for (sched::Sequence& sequence : sequences_) sequence.sampling.use_filter(submit_.filter.get());
 }
 
 LogitsRow ActiveRequest::logits_row(const sched::Sequence& sequence) const {
@@ -80,12 +92,13 @@ void ActiveRequest::add_routes(const sched::Sequence& sequence, const RoutedExpe
   sample.routed_tokens = sequence.length();
 }
 
-bool ActiveRequest::add_token(sched::Sequence& sequence, TokenId token, PositionLogprobs logprobs,
-                              int64_t weight_version) {
+bool ActiveRequest::add_token(sched::Sequence& sequence, const SampleResult& drawn,
+                              PositionLogprobs logprobs, int64_t weight_version) {
   if (!may_generate()) {
     finish_all(FinishReason::kLength);
     return true;
   }
+  const TokenId token = drawn.token;
   sequence.append(token);
   Sample& sample = samples_[sequence.index];
   sample.has_news = sample.has_tokens = true;
@@ -96,8 +109,11 @@ bool ActiveRequest::add_token(sched::Sequence& sequence, TokenId token, Position
   if (!lora().empty()) sample.undelivered.token_adapter_versions.push_back(adapter_version_);
   if (submit_.params.return_sampling_mask)
     sample.undelivered.sampling_mask.push_back(take_mask(submit_.params, token, logprobs.top));
+  if (submit_.params.return_drawn_logprobs)
+    sample.undelivered.drawn_logprobs.push_back(drawn.drawn_logprob);
   if (submit_.params.logprobs) sample.undelivered.logprobs.push_back(std::move(logprobs));
   check_stop(sample, token, static_cast<int>(sequence.tokens.size()) - sequence.prompt_length);
+  if (has_ended(sequence)) sequence.sampling.end();
   return has_ended(sequence);
 }
 
@@ -105,7 +121,9 @@ void ActiveRequest::check_stop(Sample& sample, TokenId token, int generated) {
   const SamplingParams& params = submit_.params;
   const bool may_stop = generated >= params.min_tokens;
   const bool is_eos = !params.ignore_eos && contains(rules_.eos_token_ids, token);
-  if (may_stop && (is_eos || contains(params.stop_token_ids, token))) {
+  // A grammar lets a stop token through before min_tokens only if nothing else could follow.
+  const bool heeds_tokens = may_stop || params.structured_outputs.is_set();
+  if (heeds_tokens && (is_eos || contains(params.stop_token_ids, token))) {
     if (sample.text && params.include_stop_str_in_output)
       sample.text->push(token, /*may_stop=*/false);
     finish(sample, FinishReason::kStop, is_eos ? StopReason() : StopReason(token));
@@ -181,7 +199,8 @@ CompletionOutput ActiveRequest::take_news(Sample& sample, int64_t weight_version
           .adapter_version = sample.has_tokens ? rest.adapter_version : adapter_version_,
           .token_adapter_versions = std::exchange(rest.token_adapter_versions, {}),
           .routed_experts = std::exchange(rest.routed_experts, {}),
-          .sampling_mask = std::exchange(rest.sampling_mask, {})};
+          .sampling_mask = std::exchange(rest.sampling_mask, {}),
+          .drawn_logprobs = std::exchange(rest.drawn_logprobs, {})};
 }
 
 }  // namespace lockstep::worker

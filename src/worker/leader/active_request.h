@@ -30,6 +30,10 @@ class ActiveRequest {
   }
   bool may_generate() const { return token_limit_ > 0; }
   const LogitsProcessor* processor() const { return submit_.processor.get(); }
+  const SamplingParams& params() const { return submit_.params; }
+  /// It has constraints, and cannot be scheduled before use_filter().
+  bool lacks_filter() const;
+  void use_filter(std::shared_ptr<const sched::TokenFilter> filter);
   LogitsRow logits_row(const sched::Sequence& sequence) const;
 
   void add_prompt_logprobs(PositionLogprobs logprobs);
@@ -37,7 +41,7 @@ class ActiveRequest {
   std::pair<int, int> missing_routes(const sched::Sequence& sequence) const;
   void add_routes(const sched::Sequence& sequence, const RoutedExperts& routes);
   /// Returns whether the sequence has ended.
-  bool add_token(sched::Sequence& sequence, TokenId token, PositionLogprobs logprobs,
+  bool add_token(sched::Sequence& sequence, const SampleResult& drawn, PositionLogprobs logprobs,
                  int64_t weight_version);
   /// Ends all samples that are still running.
   void finish_all(FinishReason reason);

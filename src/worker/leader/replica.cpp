@@ -35,8 +35,10 @@ std::optional<std::string> try_processor(const LogitsProcessor& processor, const
 }  // namespace
 
 void Replica::serve(Mailbox<Command>& commands, ReplicaSync& sync) {
+  wake_ = [&commands] { commands.push(Nudge()); };
   while (true) {
     take_commands(commands);
+    queue_compiled_requests();
     if (must_drain()) collect_until(0);
     report(kStepsPerReport);
     const ReplicaSync::Next next =
@@ -97,8 +99,23 @@ void Replica::execute(Submit&& submit) {
     request.finish_all(FinishReason::kLength);
     ended_samples_ += request.samples();
     changed_.push_back(id);
+  } else if (request.lacks_filter()) {
+    compiler_.start(id, request.params(), wake_);
   } else {
     scheduler_.add(request.sequences(), request.prompt());
+  }
+}
+
+void Replica::queue_compiled_requests() {
+  while (std::optional<BackgroundCompiler::Result> compiled = compiler_.take()) {
+    const auto found = requests_.find(compiled->id);
+    if (found == requests_.end() || found->second.unfinished() == 0) continue;
+    if (!compiled->filter) {
+      execute(Abort{compiled->id, compiled->error});
+      continue;
+    }
+    found->second.use_filter(std::move(compiled->filter));
+    scheduler_.add(found->second.sequences(), found->second.prompt());
   }
 }
 
@@ -165,8 +182,12 @@ void Replica::follow_adapters() {
 void Replica::step() {
   sched::ScheduledStep step = can_step() ? scheduler_.schedule() : sched::ScheduledStep();
   cut_tiles(step);
-  auto ticket = config_.submit_step(step.plan, [&](size_t first, const TensorView& logits) {
+  const auto process = [&](size_t first, const TensorView& logits) {
     process_logits(std::span(step.processor_owners).subspan(first, logits.shape[0]), logits);
+  };
+  auto ticket = config_.submit_step(step.plan, process, [&] {
+    collect_until(0);
+    return write_deferred_masks(step);
   });
   in_flight_.push_back({std::move(step), std::move(ticket)});
   collect_until(config_.limits.runs_ahead ? 1 : 0);
@@ -214,7 +235,7 @@ void Replica::draft(const sched::ScheduledStep& step) {
   // Even an empty pass runs, since the layer has experts that other replicas need.
   sched::DraftPasses passes(scheduler_, step);
   for (int pass = 0; pass < config_.drafts; ++pass)
-    passes.take(config_.collect_step(config_.submit_step(passes.plan_next(), {})).results);
+    passes.take(config_.collect_step(config_.submit_step(passes.plan_next(), {}, {})).results);
 }
 
 // Consecutive rows that have the same processor go to it in one call.
@@ -243,8 +264,10 @@ bool Replica::commit(const sched::StepPlan& plan, sched::Sequence& sequence, con
   if (request.has_ended(sequence)) return false;
   const int unfinished = request.unfinished();
   if (result.token == kNoToken) {
-    execute(Abort{sequence.request,
-                  "no token can be drawn: the logits hold NaN or infinity, or all are masked"});
+    execute(
+        Abort{sequence.request,
+              sequence.sampling.dead_end().value_or(
+                  "no token can be drawn: the logits hold NaN or infinity, or all are masked")});
     return false;
   }
   const auto listed = logprobs.first(row.listed_tokens);
@@ -260,7 +283,7 @@ bool Replica::commit(const sched::StepPlan& plan, sched::Sequence& sequence, con
     request.add_routes(sequence, routes_.read(plan, row.source_row, begin, end));
   if (request.may_generate()) ++generated_tokens_;
   const bool has_ended =
-      request.add_token(sequence, result.token, std::move(position), status_.weight_version);
+      request.add_token(sequence, result, std::move(position), status_.weight_version);
   if (!has_ended) scheduler_.note_token(sequence);
   const bool was_drafted = scheduler_.check_draft(sequence);
   if (has_ended) scheduler_.finish(sequence);

@@ -9,6 +9,7 @@
 #include "image/prompt.h"
 #include "sched/route_cache.h"
 #include "worker/leader/active_request.h"
+#include "worker/leader/masks.h"
 #include "worker/leader/replica_sync.h"
 #include "worker/step/model_runner.h"
 
@@ -29,14 +30,19 @@ class Replica {
     bool resets_alone = false;  ///< No other replica hears of its reset_prefix_cache.
     std::shared_ptr<const text::Tokenizer> tokenizer;
     const image::Processor* image_processor = nullptr;
-    std::function<ModelRunner::Ticket(const sched::StepPlan&, const ProcessLogits&)> submit_step;
+    std::function<ModelRunner::Ticket(const sched::StepPlan&, const ProcessLogits&,
+                                      const AwaitMasks&)>
+        submit_step;
     std::function<Samples(ModelRunner::Ticket)> collect_step;
     std::function<Status(const Control&)> run_control;
     std::function<void(EngineStats&)> add_rank_stats;
     std::function<void(Report)> report;
   };
 
-  explicit Replica(Config config) : config_(std::move(config)), scheduler_(config_.limits) {}
+  explicit Replica(Config config)
+      : config_(std::move(config)),
+        scheduler_(config_.limits),
+        compiler_(config_.tokenizer, config_.rules.vocab_size) {}
 
   /// Once the mailbox is closed it aborts and reports all requests, and returns when `sync` says
   /// that it may leave.
@@ -54,6 +60,7 @@ class Replica {
   void wait(Mailbox<Command>& commands, ReplicaSync& sync);
   void dispatch(Command command);
   void execute(Submit&& submit);
+  void queue_compiled_requests();
   void execute(const Abort& abort);
   void execute(const Control& control);
   static void execute(Nudge /*nudge*/) {}
@@ -74,6 +81,8 @@ class Replica {
 
   Config config_;
   sched::Scheduler scheduler_;
+  std::function<void()> wake_;
+  BackgroundCompiler compiler_;
   sched::RouteCache routes_;
   image::TileCutter tile_cutter_;
   Status status_;

@@ -9,6 +9,7 @@
 #include "lockstep/info.h"
 #include "lockstep/request.h"
 #include "sched/step_plan.h"
+#include "sched/token_filter.h"
 #include "weights/load/ledger.h"
 #include "worker/peers/control.h"
 
@@ -28,6 +29,8 @@ struct Submit {
   /// These two cannot leave the process.
   std::shared_ptr<const LogitsProcessor> processor;
   std::shared_ptr<void> processor_argument;
+  /// Of the constraints in `params`. A leader in another process compiles them again.
+  std::shared_ptr<const sched::TokenFilter> filter;
 };
 
 struct Abort {
@@ -44,8 +47,13 @@ using Command = std::variant<Submit, Abort, Control, Nudge>;
 /// Asks for the results of the oldest step in flight, on a platform that runs ahead.
 struct Collect {};
 
+/// The masks that the last StepPlan awaits. A Collect may come between the two.
+struct Masks {
+  std::vector<MaskWord> words;
+};
+
 /// From a leader to the other ranks of its replica.
-using Order = std::variant<sched::StepPlan, Collect, Control>;
+using Order = std::variant<sched::StepPlan, Collect, Control, Masks>;
 
 /// From a replica's leader.
 struct Report {
@@ -67,7 +75,7 @@ struct Samples {
   }
 };
 
-// The logits processor stays in its process.
+// The logits processor and the filter stay in their process.
 void wire_fields(auto& a, Submit& m) {
   a(m.id, m.prompt, m.params, m.stream, m.lora, m.images, m.cache_salt, m.lora_source);
 }

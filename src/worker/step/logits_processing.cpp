@@ -103,6 +103,11 @@ Samples LogitsProcessing::sample(const sched::StepPlan& plan, size_t first,
         std::span(plan.adjustments).subspan(rows[i].first_adjustment, rows[i].adjustments);
     for (const LogitAdjustment& adjustment : adjustments)
       adjustment.apply(&logits[i * vocab_size_]);
+    // The row keeps its mask, so that no processor can lift it.
+    for (TokenId token = 0; rows[i].mask_words > 0 && token < vocab_size_; ++token) {
+      if (!is_allowed(&plan.masks[rows[i].first_mask_word], token))
+        logits[i * vocab_size_ + token] = -INFINITY;
+    }
     rows[i].adjustments = 0;
     rows[i].source_row = i;
   }
@@ -114,7 +119,7 @@ Samples LogitsProcessing::sample(const sched::StepPlan& plan, size_t first,
     const auto row = std::as_bytes(std::span(logits).subspan(i * vocab_size_, vocab_size_));
     platform_.upload(raw_.start() + i * row.size(), row);
   }
-  const Batch batch{.samples = rows, .listed_tokens = plan.listed_tokens};
+  const Batch batch{.samples = rows, .listed_tokens = plan.listed_tokens, .masks = plan.masks};
   return reader_.wait(reader_.launch(sampling_, batch, rows));
 }
 

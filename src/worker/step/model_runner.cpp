@@ -129,9 +129,10 @@ ImageEncoder& ModelRunner::encoder() {
 
 // The ranks check that they have made the same collective calls here, before any wait for the step.
 // They cannot do that in collect(), since each replica collects its steps when it likes.
-ModelRunner::Ticket ModelRunner::submit(sched::StepPlan plan, const ProcessLogits& process) {
+ModelRunner::Ticket ModelRunner::submit(sched::StepPlan plan, const ProcessLogits& process,
+                                        const AwaitMasks& await_masks) {
   return naming_failures(groups_, [&] {
-    Ticket ticket = launch(plan);
+    Ticket ticket = launch(plan, await_masks);
     if (traits_.runs_ahead) {
       mark_end(ticket);
       groups_.check_step();
@@ -146,7 +147,7 @@ ModelRunner::Ticket ModelRunner::submit(sched::StepPlan plan, const ProcessLogit
   });
 }
 
-ModelRunner::Ticket ModelRunner::launch(sched::StepPlan& plan) {
+ModelRunner::Ticket ModelRunner::launch(sched::StepPlan& plan, const AwaitMasks& await_masks) {
   Programs& programs = programs_.at(plan.is_draft ? Role::kDrafter : Role::kTarget);
   profile_.set_in_prefill(plan.is_mostly_prefill);
   prepare_cache(plan);
@@ -164,6 +165,10 @@ ModelRunner::Ticket ModelRunner::launch(sched::StepPlan& plan) {
     ticket.loads = balancer_.start_reading_loads();
   if (!plan.is_draft && groups_.tp().rank_in_group() == 0)
     ticket.routes = share_.routes().start_reading(platform_, std::ssize(plan.tokens));
+  if (plan.awaits_masks()) {
+    plan.masks = await_masks();
+    profile_.set_in_prefill(plan.is_mostly_prefill);
+  }
   ticket.launches = launch_head(programs.head, plan);
   return ticket;
 }
@@ -216,8 +221,10 @@ std::vector<SampleReader::Pending> ModelRunner::launch_head(CompiledProgram& hea
   for (std::span<const SampleRow> rest = plan.samples; !rest.empty();) {
     const auto rows = reader_.next_launch(rest);
     rest = rest.subspan(rows.size());
-    const Batch batch{
-        .samples = rows, .adjustments = plan.adjustments, .listed_tokens = plan.listed_tokens};
+    const Batch batch{.samples = rows,
+                      .adjustments = plan.adjustments,
+                      .listed_tokens = plan.listed_tokens,
+                      .masks = plan.masks};
     const Range own = even_share(batch.rows(), tp.size(), tp.rank_in_group());
     launches.push_back(reader_.launch(head, batch, rows.subspan(own.begin, own.size())));
   }

@@ -11,6 +11,9 @@
 
 namespace lockstep::worker {
 
+/// Returns the masks that a plan awaits. It may collect earlier steps.
+using AwaitMasks = std::function<std::vector<MaskWord>()>;
+
 /// Holds one rank's memory and compiled programs, and runs steps with them.
 class ModelRunner {
  public:
@@ -37,9 +40,10 @@ class ModelRunner {
 
   /// Queues a step. All ranks of the replica call it with the same plan. Replicas that share
   /// experts must each submit a step too, with a plan of their own. Only the leader calls
-  /// `process`. If the platform runs ahead, it waits for the platform only to process logits or to
-  /// move experts.
-  Ticket submit(sched::StepPlan plan, const ProcessLogits& process = {});
+  /// `process`. If the platform runs ahead, it waits for the platform only to process logits, to
+  /// move experts, or in `await_masks`.
+  Ticket submit(sched::StepPlan plan, const ProcessLogits& process = {},
+                const AwaitMasks& await_masks = {});
   /// Waits for a step, but for no later one. The ranks of the replica collect their steps in
   /// order, and the first gets the results of the samples and then of the processor_samples. No
   /// other replica takes part, so each may collect when it likes.
@@ -66,7 +70,7 @@ class ModelRunner {
   void wake_programs();
   LogitsProcessing& logits_processing();
   ImageEncoder& encoder();
-  Ticket launch(sched::StepPlan& plan);
+  Ticket launch(sched::StepPlan& plan, const AwaitMasks& await_masks);
   void prepare_cache(const sched::StepPlan& plan);
   void encode_tiles(const sched::StepPlan& plan);
   std::vector<SampleReader::Pending> launch_head(CompiledProgram& head,
