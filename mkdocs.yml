@@ -50,6 +50,7 @@ nav:
       - reference/batch-files.md
       - reference/server.md
       - reference/python.md
+      - reference/async-llm.md
       - reference/verl-engine.md
       - reference/align.md
       - reference/weight-updates.md

@@ -100,8 +100,10 @@ class LOCKSTEP_API Engine {
 
   std::vector<TokenId> tokenize(std::string_view text, bool add_special_tokens = true) const;
   /// What a request makes of a text. Unlike tokenize(), it adds no BOS to a text that begins with
-  /// one, and throws InvalidArgument, early, if there are more than max_model_len tokens.
-  std::vector<TokenId> tokenize_prompt(std::string_view text, bool add_special_tokens = true) const;
+  /// one, and throws InvalidArgument, early, if there are more than max_model_len tokens. A text
+  /// that `will_be_truncated` may be longer.
+  std::vector<TokenId> tokenize_prompt(std::string_view text, bool add_special_tokens = true,
+                                       bool will_be_truncated = false) const;
   std::string detokenize(std::span<const TokenId> tokens, bool skip_special_tokens = true) const;
   /// What the token adds in the middle of a text. It may begin or end within a character.
   std::string token_bytes(TokenId token) const;
@@ -156,13 +158,18 @@ class LOCKSTEP_API Engine {
   void reset_prefix_cache();
 
   const EnginePlan& plan() const;
-  /// The configs, tokenizer files and weights in plan().model_path that the engine started from.
+  /// The names of the configs, tokenizer files and weights that the engine started from.
   std::vector<std::string> model_files() const;
+  /// Where one of those lies, which is in plan().model_path or plan().tokenizer_path.
+  std::string path_of_model_file(const std::string& name) const;
   /// Throws ModelError if one of those, or of the adapters' files, is no longer as it was when the
   /// engine read it.
   void check_model_files() const;
   /// The one in the options, or the one that was drawn.
   int64_t seed() const;
+  /// The next number of the counter behind Request::seed_index. A caller that submits from several
+  /// threads takes these in its own order, so that its seeds do not depend on theirs.
+  uint64_t take_seed_index();
   EngineStats stats() const;
   /// Throws EngineError if the engine has failed or was shut down.
   void check_health() const;

@@ -46,8 +46,9 @@ struct RankPlan {
 
 /// An engine's options with every default resolved, and what follows from them.
 struct EnginePlan {
-  std::string model_path;    ///< The folder, also for a hub name.
-  std::string architecture;  ///< Such as "LlamaForCausalLM".
+  std::string model_path;      ///< The folder, also for a hub name.
+  std::string tokenizer_path;  ///< The same, unless the option `tokenizer` names another.
+  std::string architecture;    ///< Such as "LlamaForCausalLM".
   std::string dtype;
   std::string platform;  ///< Never "auto".
   std::string kernel_set;

@@ -62,7 +62,13 @@ struct Rendezvous {
 struct EngineOptions {
   std::string model = "HuggingFaceTB/SmolLM2-135M-Instruct";  ///< A folder or a hub name.
   std::string revision = "main";  ///< Of a hub name: a branch, a tag or a commit.
-  std::string dtype = "auto";     ///< "bfloat16" (which is "auto") or "float32".
+  std::string download_dir;       ///< In place of the hub's standard cache.
+  std::string hf_overrides;       ///< A JSON object, whose members replace those of config.json.
+  /// A folder or a hub name, for the tokenizer and the chat template. By default the model.
+  std::string tokenizer;
+  std::string tokenizer_revision;
+  bool skip_tokenizer_init = false;  ///< Take and give token ids only.
+  std::string dtype = "auto";        ///< "bfloat16" (which is "auto") or "float32".
   Quantization quantization = Quantization::kNone;
   LoadFormat load_format = LoadFormat::kAuto;
   std::optional<int64_t> seed;  ///< By default random, and logged.
@@ -70,6 +76,7 @@ struct EngineOptions {
   /// default it is the replica that this process leads.
   std::optional<int64_t> seed_stream;
   LogprobsMode logprobs_mode = LogprobsMode::kRaw;
+  std::optional<int> max_logprobs;  ///< The most best tokens that a request may ask for, or -1.
   GenerationConfig generation_config = GenerationConfig::kAuto;  ///< See default_params().
   /// Samples also end at the tokenizer's eos_token, and an adapter's requests follow the tokenizer
   /// that was saved beside it. `--resume` turns it off for a job that was begun without.

@@ -50,6 +50,8 @@ struct LOCKSTEP_API SamplingParams {
   std::optional<int64_t> seed;  ///< By default derived from the engine's seed.
   int max_tokens = 16;          ///< 0 only scores the prompt.
   int min_tokens = 0;
+  /// Keeps only the prompt's last k tokens. With -1, as many as leave room for `max_tokens`.
+  std::optional<int> truncate_prompt_tokens;
   std::vector<std::string> stop;
   std::vector<TokenId> stop_token_ids;
   bool ignore_eos = false;
@@ -129,6 +131,8 @@ struct Request {
   /// For a caller that chose `lora` by its AdapterInfo::source: the request fails if another thread
   /// has loaded that name from elsewhere first.
   std::string lora_source;
+  /// A lower number starts sooner and is preempted later. It never changes the output.
+  int64_t priority = 0;
 };
 
 struct TokenLogprob {

@@ -92,7 +92,9 @@ void bind_generation(nb::class_<OwnedEngine>& engine) {
   engine.def(
       "detokenize",
       [](Self self, const std::vector<TokenId>& tokens, bool skip_special_tokens) {
-        return self->detokenize(tokens, skip_special_tokens);
+        const auto decode = [&] { return self->detokenize(tokens, skip_special_tokens); };
+        // Log-probabilities name their tokens one by one, and a busy GIL is slow to come back.
+        return tokens.size() > 1 ? without_gil(decode) : decode();
       },
       "tokens"_a, "skip_special_tokens"_a = true);
   engine.def(
@@ -142,6 +144,7 @@ void bind_engine(nb::module_& module) {
   nb::class_<OwnedEngine> engine(module, "Engine");
   bind_life_cycle(engine);
   bind_generation(engine);
+  bind_event_loop(module, engine);
   bind_weights(module, engine);
 }
 

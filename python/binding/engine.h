@@ -22,6 +22,7 @@ auto call(const OwnedEngine& engine, Method method, const Args&... args) {
 
 inline ControlOptions control(RunningRequests running) { return {running, poll_signals}; }
 
+void bind_event_loop(nb::module_& module, nb::class_<OwnedEngine>& engine);
 void bind_weights(nb::module_& module, nb::class_<OwnedEngine>& engine);
 
 }  // namespace lockstep::python

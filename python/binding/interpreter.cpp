@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "binding/cancellation.h"
 #include "lockstep/error.h"
 
 namespace lockstep::python {
@@ -109,6 +110,7 @@ void close_first_at_exit() {
 bool on_main_thread() { return PyThread_get_thread_ident() == main_thread; }
 
 void poll_signals() {
+  Cancellation::poll();
   if (!on_main_thread()) return;
   const nb::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();

@@ -26,7 +26,8 @@ void close_first_at_exit();
 
 /// Python runs signal handlers on this thread alone.
 bool on_main_thread();
-/// For a thread without the GIL: runs pending signal handlers, and throws what they raise.
+/// For a thread without the GIL: runs pending signal handlers, and throws what they raise. It also
+/// throws if the thread's call has been cancelled.
 void poll_signals();
 
 void run_without_gil(const std::function<void()>& action);

@@ -62,11 +62,13 @@ void Membership::close() {
 
 void Membership::stand_by() {
   for (uint32_t rings = bell; !is_closed_; rings = bell) {
-    if (Membership* self = this; interrupted.compare_exchange_strong(self, nullptr)) {
-      world_.fail(fmt::format("{} was interrupted", world_.describe(world_.rank())));
-    }
+    if (Membership* self = this; interrupted.compare_exchange_strong(self, nullptr)) interrupt();
     futex_wait(bell, rings);
   }
+}
+
+void Membership::interrupt() {
+  world_.fail(fmt::format("{} was interrupted", world_.describe(world_.rank())));
 }
 
 Membership::InterruptScope::InterruptScope(Membership* membership) {

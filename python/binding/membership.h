@@ -5,6 +5,7 @@
 #include <mutex>
 #include <thread>
 
+#include "binding/cancellation.h"
 #include "binding/interpreter.h"
 #include "lockstep/comm/world.h"
 
@@ -28,6 +29,7 @@ class Membership {
   auto wait(const Action& action) {
     try {
       const InterruptScope scope(this);
+      const Cancellation::Hook hook([this] { interrupt(); });
       return without_gil(action);
     } catch (const std::runtime_error&) {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
@@ -53,6 +55,7 @@ class Membership {
   };
 
   void stand_by();
+  void interrupt();
 
   comm::World world_;
   std::once_flag closing_;

@@ -1,8 +1,10 @@
 // EngineOptions, with an attribute for each row of its table.
 
-#include "binding/binding.h"
+#include "binding/values.h"
 #include "fields/engine_options.h"
 #include "fields/enum_names.h"
+#include "fields/request_fields.h"
+#include "fields/vllm_options.h"
 
 namespace lockstep::python {
 namespace {
@@ -23,6 +25,16 @@ void bind_option(nb::class_<EngineOptions>& options, std::string_view name,
   }
 }
 
+/// Whether it is one of vLLM's options that the engine can do without. Throws for a value that it
+/// cannot do without.
+bool takes_vllm_option(std::string_view name, nb::handle value) {
+  const auto known = fields::vllm_options();
+  const auto option = std::ranges::find(known, name, &fields::VllmOption::name);
+  if (option == known.end()) return false;
+  if (!option->harmless.empty()) option->check(under_key(name, [&] { return json_of(value); }));
+  return true;
+}
+
 }  // namespace
 
 void bind_options(nb::module_& module) {
@@ -41,6 +53,8 @@ void bind_options(nb::module_& module) {
                          if (row.alias.size() > 1) aliases[row.alias] = row.name;
                        });
   module.def("option_aliases", [aliases] { return aliases; });
+  module.def("vllm_sections", &fields::vllm_sections);
+  module.def("takes_vllm_option", takes_vllm_option, "name"_a, "value"_a);
 }
 
 }  // namespace lockstep::python

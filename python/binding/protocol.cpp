@@ -63,6 +63,7 @@ void bind_sampling_fields(nb::module_& module) {
   nb::class_<SamplingParams>(module, "SamplingParams")
       .def(nb::new_(&parse_sampling_params), "fields"_a)
       .def_ro("n", &SamplingParams::n)
+      .def_ro("seed", &SamplingParams::seed)
       .def_rw("return_routed_experts", &SamplingParams::return_routed_experts)
       .def_rw("return_sampling_mask", &SamplingParams::return_sampling_mask);
   module.def(

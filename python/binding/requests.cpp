@@ -9,13 +9,18 @@ namespace {
 
 Request make_request(Prompt prompt, SamplingParams params, const Processor* processor,
                      nb::object argument, std::string lora, std::vector<AnyImage> images,
-                     std::string lora_source) {
+                     std::string lora_source, int64_t priority, std::string cache_salt, bool stream,
+                     std::optional<uint64_t> seed_index) {
   Request request{.prompt = std::move(prompt),
                   .params = std::move(params),
+                  .stream = stream,
+                  .seed_index = seed_index,
                   .logits_processor = processor != nullptr ? processor->function : nullptr,
                   .processor_argument = argument.is_none() ? nullptr : share(std::move(argument)),
                   .lora = std::move(lora),
-                  .lora_source = std::move(lora_source)};
+                  .cache_salt = std::move(cache_salt),
+                  .lora_source = std::move(lora_source),
+                  .priority = priority};
   for (AnyImage& image : images) request.images.push_back(std::move(image.content));
   return request;
 }
@@ -25,6 +30,31 @@ std::vector<std::pair<TokenId, float>> top_pairs(const PositionLogprobs& positio
   pairs.reserve(position.top.size());
   for (const auto& [token, logprob] : position.top) pairs.emplace_back(token, logprob);
   return pairs;
+}
+
+/// How many tokens and log-probabilities there are to convert.
+size_t size_of(const RequestOutput& output) {
+  size_t size = 0;
+  const auto add = [&](const std::vector<PositionLogprobs>& positions) {
+    for (const PositionLogprobs& position : positions) size += 1 + position.top.size();
+  };
+  add(output.prompt_logprobs);
+  for (const CompletionOutput& sample : output.outputs) {
+    size += sample.token_ids.size() + sample.routed_experts.ids.size();
+    add(sample.logprobs);
+    for (const std::vector<TokenId>& mask : sample.sampling_mask) size += mask.size();
+  }
+  return size;
+}
+
+/// For a request that never reached the engine.
+RequestOutput aborted_output(int samples, int64_t weight_version) {
+  RequestOutput output{.status = RequestStatus::kFinished};
+  for (int index = 0; index < samples; ++index) {
+    output.outputs.push_back(
+        {.index = index, .finish_reason = FinishReason::kAbort, .weight_version = weight_version});
+  }
+  return output;
 }
 
 void bind_outputs(nb::module_& module) {
@@ -59,6 +89,14 @@ void bind_outputs(nb::module_& module) {
       .def_ro("id", &RequestOutput::id)
       .def_prop_ro("failed",
                    [](const RequestOutput& self) { return self.status == RequestStatus::kFailed; })
+      .def_prop_ro(
+          "engine_failed",
+          [](const RequestOutput& self) { return self.status == RequestStatus::kEngineFailed; })
+      .def_prop_ro("is_last",
+                   [](const RequestOutput& self) { return self.status != RequestStatus::kRunning; })
+      .def_prop_ro("size", size_of)
+      .def_static("aborted", aborted_output, "samples"_a, "weight_version"_a)
+      .def("append", &RequestOutput::append, "piece"_a)
       .def_ro("error", &RequestOutput::error)
       .def_ro("prompt_token_ids", &RequestOutput::prompt_token_ids)
       .def_ro("prompt_logprobs", &RequestOutput::prompt_logprobs)
@@ -77,7 +115,8 @@ void bind_requests(nb::module_& module) {
   nb::class_<Request>(module, "Request")
       .def(nb::new_(&make_request), "prompt"_a, "params"_a, nb::kw_only(),
            "logits_processor"_a = nb::none(), "processor_argument"_a = nb::none(), "lora"_a = "",
-           "images"_a = std::vector<AnyImage>(), "lora_source"_a = "");
+           "images"_a = std::vector<AnyImage>(), "lora_source"_a = "", "priority"_a = 0,
+           "cache_salt"_a = "", "stream"_a = false, "seed_index"_a = nb::none());
 }
 
 }  // namespace lockstep::python

@@ -14,13 +14,14 @@ from lockstep._core import (
     NotServing,
 )
 from lockstep._engine.plugins import add_installed_plugins
+from lockstep.async_llm import AsyncEngineArgs, AsyncLLM, AsyncWeightUpdate
 from lockstep.client import Client
 from lockstep.image_processor import ImageProcessor
 from lockstep.inputs import TextPrompt, TokensPrompt
 from lockstep.llm import LLM
 from lockstep.lora import LoRARequest
 from lockstep.outputs import CompletionOutput, Logprob, RequestOutput
-from lockstep.sampling_params import SamplingParams, StructuredOutputsParams
+from lockstep.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from lockstep.weights import WeightUpdate, digest, send_weights
 
 __version__ = _VERSION
@@ -30,6 +31,9 @@ _NEEDING_TORCH = {"VerlEngine": "verl_engine", "align": "alignment", "token_logp
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncWeightUpdate",
     "Client",
     "CommError",
     "CompletionOutput",
@@ -42,6 +46,7 @@ __all__ = [
     "ModelError",
     "NotServing",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
     "TextPrompt",

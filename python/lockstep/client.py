@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import socket
+import ssl
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from lockstep import _core
 from lockstep._convert import safetensors
 from lockstep._convert.arrays import Array, NamedTensors, each_pair
 from lockstep.llm import Running
+
+_File = str | os.PathLike[str]
 
 _ERRORS = {409: _core.NotServing, 429: _core.NotServing, 503: _core.NotServing}
 _CONNECT_SECONDS = 30
@@ -33,11 +36,23 @@ class Client:
         url: str = "http://127.0.0.1:8000",
         api_key: str | None = None,
         timeout: float | None = 3600,
+        *,
+        ca_file: _File | None = None,
+        cert_file: _File | None = None,
+        key_file: _File | None = None,
     ) -> None:
-        """`api_key` is by default LOCKSTEP_API_KEY. `url` may be OpenAI's, which ends in /v1."""
+        """`api_key` is by default LOCKSTEP_API_KEY. `url` may be OpenAI's, which ends in /v1.
+
+        With https, `ca_file` stands in for the system's authorities, and the other two files are
+        for a server that asks for a certificate.
+        """
         self._url = urlsplit(url)
         if self._url.scheme not in ("http", "https") or not self._url.hostname:
             raise _core.InvalidArgument(f"expected a URL such as http://host:8000, not {url!r}")
+        is_secure = self._url.scheme == "https"
+        if not is_secure and (ca_file or cert_file or key_file):
+            raise _core.InvalidArgument(f"certificates need a URL with https://, not {url!r}")
+        self._tls = _tls_context(ca_file, cert_file, key_file) if is_secure else None
         self._prefix = self._url.path.rstrip("/").removesuffix("/v1")
         key = api_key or os.environ.get("LOCKSTEP_API_KEY")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -50,8 +65,9 @@ class Client:
             try:
                 self._call("GET", "/health", timeout=max(deadline - time.monotonic(), 0.1))
                 return
-            except _core.CommError:
-                if time.monotonic() > deadline:
+            except _core.CommError as error:
+                # Only a server that is up can refuse a certificate, or have its own refused.
+                if time.monotonic() > deadline or _is_tls_refusal(error.__context__):
                     raise
                 time.sleep(0.1)
 
@@ -176,7 +192,7 @@ class Client:
             with contextlib.closing(self._connect(timeout or self._timeout)) as connection:
                 all_headers = {**self._headers, **(headers or {})}
                 # A server that refuses an upload may stop reading it. Its reply still says why.
-                with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+                with contextlib.suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
                     connection.request(method, self._prefix + target, body, all_headers)
                 response = connection.getresponse()
                 return _parse_reply(response.status, response.read())
@@ -184,15 +200,41 @@ class Client:
             raise _core.CommError(f"{method} {target} at {self._url.netloc}: {error!r}") from None
 
     def _connect(self, timeout: float | None) -> http.client.HTTPConnection:
-        is_secure = self._url.scheme == "https"
-        kind = http.client.HTTPSConnection if is_secure else http.client.HTTPConnection
-        connection = kind(self._url.netloc, timeout=min(timeout or 1e9, _CONNECT_SECONDS))
+        host, seconds = self._url.netloc, min(timeout or 1e9, _CONNECT_SECONDS)
+        connection = (
+            http.client.HTTPSConnection(host, timeout=seconds, context=self._tls)
+            if self._tls
+            else http.client.HTTPConnection(host, timeout=seconds)
+        )
         connection.connect()
         connection.sock.settimeout(timeout)
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEPALIVE.items():
             connection.sock.setsockopt(socket.IPPROTO_TCP, option, value)
         return connection
+
+
+def _tls_context(
+    ca_file: _File | None, cert_file: _File | None, key_file: _File | None
+) -> ssl.SSLContext:
+    def refuse_password() -> str:
+        raise _core.InvalidArgument(f"the key in {key_file or cert_file} is encrypted")
+
+    if key_file and not cert_file:
+        raise _core.InvalidArgument("key_file needs cert_file")
+    files = f"ca_file {ca_file}"
+    try:
+        context = ssl.create_default_context(cafile=ca_file)
+        if cert_file:
+            files = f"cert_file {cert_file} with its key"
+            context.load_cert_chain(cert_file, key_file, refuse_password)
+    except OSError as error:
+        raise _core.InvalidArgument(f"cannot use {files}: {error}") from None
+    return context
+
+
+def _is_tls_refusal(error: BaseException | None) -> bool:
+    return isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError)
 
 
 def _first(pairs: Iterable[tuple[str, Array]]) -> tuple[str, Array]:

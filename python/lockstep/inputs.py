@@ -1,5 +1,6 @@
 """The forms that a prompt can take."""
 
+import numbers
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict
@@ -40,6 +41,12 @@ def checked_text(text: object) -> str:
         text.encode()
     except UnicodeEncodeError as error:
         raise _core.InvalidArgument(f"the prompt is not valid Unicode: {error}") from None
+    return text
+
+
+def checked_id(text: object, what: str = "request_id") -> str:
+    if not isinstance(text, str):
+        raise _core.InvalidArgument(f"{what} must be a str, not {type(text).__name__}")
     return text
 
 
@@ -84,6 +91,6 @@ def parse_prompts(prompts: Any) -> list[ParsedPrompt]:
     if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
         return [_parse(prompts)]
     several = list(prompts)
-    if several and isinstance(several[0], int):
+    if several and isinstance(several[0], numbers.Integral):
         return [_parse(several)]
     return [_parse(prompt) for prompt in several]

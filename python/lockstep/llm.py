@@ -24,6 +24,11 @@ Running = Literal["finish", "abort", "keep"]
 their partial output, or they go on afterwards."""
 
 
+def is_launched(keywords: Mapping[str, Any]) -> bool:
+    backend = keywords.get("distributed_executor_backend")
+    return backend == "external_launcher" or bool(keywords.get("external_launcher"))
+
+
 def _engine_options(keywords: dict[str, Any]) -> _core.EngineOptions:
     if keywords.get("distributed_executor_backend") == "external_launcher":
         keywords |= {"distributed_executor_backend": None, "external_launcher": True}
@@ -54,6 +59,7 @@ class LLM:
         use_tqdm: generation.UseTqdm = True,
         *,
         lora_request: LoRARequests = None,
+        priority: Iterable[int] | None = None,
         return_errors: bool = False,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. Any exception, Ctrl-C too, aborts them all.
@@ -65,6 +71,7 @@ class LLM:
             sampling_params,
             use_tqdm,
             lora_request,
+            priority,
             return_errors,
         )
 
@@ -75,6 +82,7 @@ class LLM:
         use_tqdm: generation.UseTqdm = True,
         *,
         lora_request: LoRARequests = None,
+        priority: Iterable[int] | None = None,
         return_errors: bool = False,
         chat_template: str | os.PathLike[str] | None = None,
         add_generation_prompt: bool = True,
@@ -82,15 +90,19 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """generate() for one conversation or several, through the chat template."""
-        variables = dict(chat_template_kwargs or {})
-        if tools is not None:
-            variables["tools"] = tools
-        template = os.fspath(chat_template or "")
 
         def parse() -> list[inputs.ParsedPrompt]:
-            return parse_chats(messages, variables, add_generation_prompt, template)
+            return parse_chats(
+                messages,
+                chat_template=chat_template,
+                add_generation_prompt=add_generation_prompt,
+                tools=tools,
+                chat_template_kwargs=chat_template_kwargs,
+            )
 
-        return self._generate(parse, sampling_params, use_tqdm, lora_request, return_errors)
+        return self._generate(
+            parse, sampling_params, use_tqdm, lora_request, priority, return_errors
+        )
 
     def _generate(
         self,
@@ -98,12 +110,15 @@ class LLM:
         params: generation.Params,
         use_tqdm: generation.UseTqdm,
         lora_request: LoRARequests,
+        priority: Iterable[int] | None,
         return_errors: bool,
     ) -> list[RequestOutput]:
         def run(engine: _core.Engine) -> list[RequestOutput]:
             prompts = parse()
             with self._adapters.serving(engine, lora_request, len(prompts)) as loras:
-                return generation.generate(engine, prompts, params, loras, use_tqdm, return_errors)
+                return generation.generate(
+                    engine, prompts, params, loras, priority, use_tqdm, return_errors
+                )
 
         return self._host.call(run)
 
@@ -120,7 +135,7 @@ class LLM:
     def get_tokenizer(self) -> Any:
         """A tokenizer of transformers that gives the same ids as tokenize()."""
         info = self._host.call(_core.Engine.tokenizer_info)
-        return load_tokenizer(self.plan()["model_path"], info, self._replaces_template)
+        return load_tokenizer(self.plan()["tokenizer_path"], info, self._replaces_template)
 
     def update_weights(self, named_tensors: NamedTensors, *, running: Running = "finish") -> int:
         """Replaces the weights in one transaction, and returns their new version.

@@ -1,6 +1,8 @@
 """What LLM.generate() returns."""
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +11,7 @@ from lockstep.sampling_params import SamplingParams
 
 __all__ = ["CompletionOutput", "Logprob", "RequestOutput"]
 
-_TokenText = Callable[[int], str | None]
+TokenText = Callable[[int], str | None]
 
 
 @dataclass(slots=True)
@@ -30,8 +32,8 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     """For each token: that token, and then the likeliest ones."""
     cumulative_logprob: float | None
-    finish_reason: str
-    """One of "stop", "length" and "abort"."""
+    finish_reason: str | None
+    """One of "stop", "length" and "abort". In a stream it is None until the sample ends."""
     stop_reason: int | str | None
     """The stop id or stop string, if it was one of those."""
     seed: int | None
@@ -51,7 +53,7 @@ class CompletionOutput:
     """With return_drawn_logprobs, each token's in the distribution that it was drawn from."""
 
     def finished(self) -> bool:
-        return True
+        return self.finish_reason is not None
 
 
 @dataclass(slots=True)
@@ -69,7 +71,12 @@ class RequestOutput:
     """With return_errors=True, why this request has no outputs."""
 
 
-def _position(token: int, found: _core.PositionLogprobs, text_of: _TokenText) -> dict[int, Logprob]:
+def add_up(logprobs: Iterable[float], start: float = 0.0) -> float:
+    """Unlike sum(), it gives the same bits however a stream is cut into pieces."""
+    return functools.reduce(operator.add, logprobs, start)
+
+
+def _position(token: int, found: _core.PositionLogprobs, text_of: TokenText) -> dict[int, Logprob]:
     entries = {token: Logprob(found.logprob, found.rank, text_of(token))}
     rank, previous = 0, None
     for place, (other, logprob) in enumerate(found.top, 1):
@@ -81,7 +88,7 @@ def _position(token: int, found: _core.PositionLogprobs, text_of: _TokenText) ->
 
 
 def _positions(
-    tokens: list[int], found: list[_core.PositionLogprobs], text_of: _TokenText
+    tokens: list[int], found: list[_core.PositionLogprobs], text_of: TokenText
 ) -> list[dict[int, Logprob]]:
     # An aborted request may have scored only the start of its prompt.
     return [_position(*pair, text_of) for pair in zip(tokens, found, strict=False)]
@@ -95,7 +102,7 @@ def _routes(routes: _core.RoutedExperts) -> Any:
 
 
 def _completion(
-    sample: _core.CompletionOutput, params: SamplingParams, text_of: _TokenText
+    sample: _core.CompletionOutput, params: SamplingParams, text_of: TokenText
 ) -> CompletionOutput:
     tokens, found = sample.token_ids, sample.logprobs
     has_logprobs = params.logprobs is not None
@@ -104,8 +111,8 @@ def _completion(
         text=sample.text if params.detokenize else "",
         token_ids=tokens,
         logprobs=_positions(tokens, found, text_of) if has_logprobs else None,
-        cumulative_logprob=sum((one.logprob for one in found), 0.0) if has_logprobs else None,
-        finish_reason=sample.finish_reason,
+        cumulative_logprob=add_up(one.logprob for one in found) if has_logprobs else None,
+        finish_reason=None if sample.finish_reason == "unfinished" else sample.finish_reason,
         stop_reason=sample.stop_reason,
         seed=sample.seed,
         weight_version=sample.weight_version,
@@ -119,7 +126,7 @@ def _completion(
 
 
 def from_core(
-    output: _core.RequestOutput, prompt: str | None, params: SamplingParams, text_of: _TokenText
+    output: _core.RequestOutput, prompt: str | None, params: SamplingParams, text_of: TokenText
 ) -> RequestOutput:
     if not params.detokenize:
         text_of = _no_text
@@ -134,6 +141,7 @@ def from_core(
         prompt_logprobs=scores,
         num_cached_tokens=output.num_cached_tokens,
         outputs=[_completion(sample, params, text_of) for sample in output.outputs],
+        finished=output.is_last,
     )
 
 

@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lockstep import _core
 
-__all__ = ["SamplingParams", "StructuredOutputsParams"]
+__all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
 
 _LONGEST = 2**30
 
@@ -33,6 +34,17 @@ class StructuredOutputsParams:
     """With this token, such as "<think>", only a sample that begins with it is free at first."""
 
 
+class RequestOutputKind(enum.Enum):
+    """What AsyncLLM yields. LLM returns the final output in any case."""
+
+    CUMULATIVE = 0
+    """All that has been generated so far."""
+    DELTA = 1
+    """What is new since the last output."""
+    FINAL_ONLY = 2
+    """One output, at the end."""
+
+
 @dataclasses.dataclass(kw_only=True)
 class SamplingParams:
     """vLLM's names and defaults (docs/reference/sampling.md). Bad values raise InvalidArgument."""
@@ -47,6 +59,7 @@ class SamplingParams:
     max_tokens: int | None = 16
     """None goes on to the model's length limit, and 0 only scores the prompt."""
     min_tokens: int = 0
+    truncate_prompt_tokens: int | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
@@ -64,6 +77,7 @@ class SamplingParams:
     return_drawn_logprobs: bool = False
     return_routed_experts: bool = False
     return_sampling_mask: bool = False
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     detokenize: bool = True
     """If false, outputs have no text."""
     logits_processors: Sequence[Callable[..., Any]] | None = None
@@ -87,6 +101,8 @@ def _structure_fields(given: StructuredOutputsParams | Mapping[str, Any]) -> dic
 
 def to_core(params: SamplingParams, max_model_len: int = _LONGEST) -> _core.SamplingParams:
     values = dict(vars(params))  # With any attribute that was added later, so as to refuse it.
+    if not isinstance(values.pop("output_kind"), RequestOutputKind):
+        raise _core.InvalidArgument("output_kind must be a member of lockstep.RequestOutputKind")
     if not values.pop("detokenize") and params.stop:
         raise _core.InvalidArgument("stop strings need detokenize=True")
     if not all(map(callable, values.pop("logits_processors") or ())):

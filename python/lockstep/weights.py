@@ -80,6 +80,10 @@ class WeightUpdate:
             self._running = _core.running_requests(running)
         self._begun: _core.WeightUpdate | None = None
 
+    @property
+    def has_begun(self) -> bool:
+        return self._begun is not None
+
     def __enter__(self) -> Self:
         self._host.call(self._begin)
         return self

@@ -91,7 +91,7 @@ RequestId Engine::submit(Request request, OutputCallback on_output, uint64_t* im
   worker::Submit accepted = impl_->accept(std::move(request));
   if (images_read != nullptr) *images_read = digest_of_images(accepted);
   if (!accepted.params.seed) {
-    const uint64_t index = seed_index ? *seed_index : impl_->next_seed_index++;
+    const uint64_t index = seed_index ? *seed_index : take_seed_index();
     accepted.params.seed = to_seed(hash_combine(impl_->seed, index));
   }
   return impl_->dispatcher().submit(std::move(accepted), std::move(on_output));
@@ -125,8 +125,9 @@ std::vector<TokenId> Engine::tokenize(std::string_view text, bool add_special_to
   return impl_->intake.tokenizer().encode(text, add_special_tokens);
 }
 
-std::vector<TokenId> Engine::tokenize_prompt(std::string_view text, bool add_special_tokens) const {
-  return impl_->intake.tokenize(text, add_special_tokens);
+std::vector<TokenId> Engine::tokenize_prompt(std::string_view text, bool add_special_tokens,
+                                             bool will_be_truncated) const {
+  return impl_->intake.tokenize(text, add_special_tokens, will_be_truncated);
 }
 
 std::string Engine::detokenize(std::span<const TokenId> tokens, bool skip_special_tokens) const {
@@ -147,6 +148,10 @@ TokenizerInfo Engine::tokenizer_info() const { return impl_->intake.tokenizer_in
 const EnginePlan& Engine::plan() const { return impl_->driver.plan(); }
 std::vector<std::string> Engine::model_files() const { return impl_->model.get().files(); }
 
+std::string Engine::path_of_model_file(const std::string& name) const {
+  return impl_->model.get().path_of(name);
+}
+
 void Engine::check_model_files() const {
   impl_->model.get().check_files_unchanged();
   for (const auto& [name, adapter] : impl_->dispatcher().status().adapters) {
@@ -155,6 +160,7 @@ void Engine::check_model_files() const {
 }
 
 int64_t Engine::seed() const { return impl_->seed; }
+uint64_t Engine::take_seed_index() { return impl_->next_seed_index++; }
 EngineStats Engine::stats() const { return impl_->dispatcher().stats(); }
 void Engine::check_health() const { impl_->dispatcher().check_health(); }
 void Engine::check_serving() const { impl_->dispatcher().check_serving(); }

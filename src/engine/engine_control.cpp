@@ -124,8 +124,9 @@ int64_t Engine::update_weights_from_disk(const std::string& model, const Control
                                          const std::string& revision) {
   control::LoadWeights load;
   read_or_abandon(*this, [&] {
-    load.folder = std::filesystem::absolute(
-        weights::resolve_model(model, weights::ModelFiles::kAll, {revision, Unconfirmed::kNever}));
+    load.folder = std::filesystem::absolute(weights::resolve_model(model, weights::ModelFiles::kAll,
+                                                                   {revision, Unconfirmed::kNever},
+                                                                   impl_->options.download_dir));
     const weights::ModelFolder folder(load.folder);
     impl_->model.get().check_fits(folder);
     impl_->model_sampling.check_same(folder.path());
@@ -163,8 +164,8 @@ int64_t Engine::load_adapter(const std::string& name, const std::string& source,
   }
   std::optional<engine::AdapterFiles> files;
   read_or_abandon(*this, [&] {
-    put.folder = std::filesystem::absolute(
-        weights::resolve_model(source, weights::ModelFiles::kAdapter, revision));
+    put.folder = std::filesystem::absolute(weights::resolve_model(
+        source, weights::ModelFiles::kAdapter, revision, impl_->options.download_dir));
     files.emplace(put.folder, impl_->model.get(), impl_->options);
   });
   const AdapterTensors adapter = files->adapter();

@@ -51,9 +51,9 @@ EnginePlan plan_engine(const EngineOptions& options) {
   const int own_ranks = is_placed ? 1 : ranks / options.rendezvous.value_or(Rendezvous()).processes;
   const int devices = platform->traits().devices;
   const auto sharers = static_cast<int>(devices > 0 ? ceil_div(own_ranks, devices) : 1);
-  EnginePlan plan = worker::plan_memory(models::read_model_spec(resolved.model), resolved,
-                                        worker::read_adapter_configs(resolved), *platform,
-                                        platform->available_memory() / sharers);
+  EnginePlan plan = worker::plan_memory(
+      models::read_model_spec(resolved.model, resolved.hf_overrides), resolved,
+      worker::read_adapter_configs(resolved), *platform, platform->available_memory() / sharers);
   plan.ranks_per_device = sharers;
   plan.kernel_set = platform->kernel_sets().back();
   plan.threads = worker::threads_per_rank(options, ranks);

@@ -92,6 +92,7 @@ void SamplingParams::validate() const {
   validate_stopping(*this);
   validate_bad_words(*this);
   validate_structure(*this);
+  require(truncate_prompt_tokens != 0, "truncate_prompt_tokens", 0, "positive, or -1");
   require(prompt_logprobs_start >= 0, "prompt_logprobs_start", prompt_logprobs_start, "0 or more");
 }
 

@@ -24,6 +24,7 @@ template <>
 inline constexpr auto kNames<LoadFormat> = std::to_array<Named<LoadFormat>>({
     {"auto", LoadFormat::kAuto},
     {"dummy", LoadFormat::kDummy},
+    {"safetensors", LoadFormat::kAuto},
 });
 
 template <>

@@ -27,6 +27,7 @@ inline constexpr std::tuple kRankPlan{
 
 inline constexpr std::tuple kEnginePlan{
     reported("model_path", &EnginePlan::model_path),
+    reported("tokenizer_path", &EnginePlan::tokenizer_path),
     reported("architecture", &EnginePlan::architecture),
     reported("parameters", &EnginePlan::parameters),
     reported("vocab_size", &EnginePlan::vocab_size),

@@ -71,6 +71,15 @@ Json to_json(const SamplingParams& params) {
   return object;
 }
 
+void check_top_logprobs(const SamplingParams& params, int limit) {
+  for (const std::optional<int>& count : {params.logprobs, params.prompt_logprobs}) {
+    if (!count || limit < 0 || (*count >= 0 && *count <= limit)) continue;
+    fail<InvalidArgument>(
+        "the request asks for {} top log-probabilities; the limit is {} (max_logprobs)", *count,
+        limit);
+  }
+}
+
 Json finish_reason_json(FinishReason reason) {
   return reason == FinishReason::kUnfinished ? Json() : Json(name_of(reason));
 }

@@ -24,6 +24,8 @@ auto under_key(std::string_view key, const Body& body) {
 bool set_sampling_field(SamplingParams& params, std::string_view name, const Json& value);
 
 Json to_json(const SamplingParams& params);
+/// Throws InvalidArgument if they ask for more best tokens than `limit`, unless that is -1.
+void check_top_logprobs(const SamplingParams& params, int limit);
 Json finish_reason_json(FinishReason reason);
 Json stop_reason_json(const StopReason& reason);
 

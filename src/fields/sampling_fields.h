@@ -38,6 +38,12 @@ inline constexpr std::tuple kSamplingFields{
     setting("min_tokens", &SamplingParams::min_tokens,
             {.help = "Never stop before this many new tokens.",
              .details = "It must be from 0 to `max_tokens`."}),
+    setting("truncate_prompt_tokens", &SamplingParams::truncate_prompt_tokens,
+            {.help = "Keep only this many of the prompt's last tokens.",
+             .details = "The value -1 keeps as many as leave room for `max_tokens`, or for one "
+                        "token if `max_tokens` is `max_model_len` or more. A prompt with images is "
+                        "never cut, and fails instead.",
+             .range = {.min = -1, .wording = "positive, or -1"}}),
     setting("stop", &SamplingParams::stop, {.help = "Stop at this text; may be repeated."}),
     setting("stop_token_ids", &SamplingParams::stop_token_ids,
             {.help = "Stop at any of these tokens."}),

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "models/families/family.h"
+#include "models/overrides.h"
 #include "models/unread_keys.h"
 
 namespace lockstep::models {
@@ -56,13 +57,15 @@ const Family& find_family(const Config& config) {
 }
 
 // Blames the file for what `read` finds wrong. Returns false if there is no such file.
-bool with_config(const std::filesystem::path& path, const std::function<void(const Json&)>& read) {
+bool with_config(const std::filesystem::path& path, const std::string& overrides,
+                 const std::function<void(const Json&)>& read) {
   const std::optional<Json> json = read_model_json(path);
   if (!json) return false;
   try {
-    read(*json);
+    read(with_overrides(*json, parse_overrides(overrides)));
   } catch (const InvalidArgument& error) {
-    fail<ModelError>("{}: {}", path.string(), error.what());
+    fail<ModelError>("{}{}: {}", path.string(), overrides.empty() ? "" : " with hf_overrides",
+                     error.what());
   }
   return true;
 }
@@ -76,11 +79,11 @@ void add_eos_token_ids(const Config& config, int vocab_size, std::vector<TokenId
 
 }  // namespace
 
-ModelSpec read_model_spec(const std::filesystem::path& folder) {
+ModelSpec read_model_spec(const std::filesystem::path& folder, const std::string& overrides) {
   ModelSpec spec;
   // SmolVLM's text_config has a stale id, so this counts only for want of another.
   std::vector<TokenId> text_model_eos;
-  const bool found = with_config(folder / "config.json", [&](const Json& json) {
+  const bool found = with_config(folder / "config.json", overrides, [&](const Json& json) {
     const Config config(json);
     const Family& family = find_family(config.unrecorded());
     if (config.has("quantization_config")) {
@@ -93,12 +96,13 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
     spec.settings = config.settings();
     spec.settings["model_type"] = family.model_type;
     spec.unknown_keys = check_unread_keys(config, spec.max_positions);
+    check_overrides_are_known(parse_overrides(overrides), spec.unknown_keys);
     add_eos_token_ids(config, spec.vocab_size, spec.eos_token_ids);
     if (spec.vision)
       add_eos_token_ids(config.section("text_config"), spec.vocab_size, text_model_eos);
   });
   if (!found) fail<ModelError>("{} has no config.json", folder.string());
-  with_config(folder / "generation_config.json", [&](const Json& json) {
+  with_config(folder / "generation_config.json", /*overrides=*/"", [&](const Json& json) {
     add_eos_token_ids(Config(json), spec.vocab_size, spec.eos_token_ids);
   });
   if (spec.eos_token_ids.empty()) spec.eos_token_ids = text_model_eos;

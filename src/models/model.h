@@ -7,8 +7,9 @@
 
 namespace lockstep::models {
 
-/// Throws ModelError, naming what is unknown, unsupported or inconsistent.
-ModelSpec read_model_spec(const std::filesystem::path& folder);
+/// Throws ModelError, naming what is unknown, unsupported or inconsistent. `overrides` is
+/// EngineOptions::hf_overrides.
+ModelSpec read_model_spec(const std::filesystem::path& folder, const std::string& overrides = "");
 
 /// The rules of all families together. A digest has no model to choose a family by, and an engine
 /// must read a name as a digest does.

@@ -13,6 +13,8 @@ namespace {
 
 int sequences_in(const Sequence& sequence) { return 1 + static_cast<int>(sequence.forks.size()); }
 
+bool is_more_urgent(const Sequence* a, const Sequence* b) { return a->priority < b->priority; }
+
 size_t newest_block(const Sequence& sequence) {
   return (sequence.planned_length() - 1) / kBlockTokens;
 }
@@ -49,12 +51,14 @@ Scheduler::Scheduler(const Limits& limits)
 void Scheduler::add(std::span<Sequence> samples, std::span<const TokenId> prompt) {
   samples.front().next_scored = samples.front().sampling.first_scored();
   // One sample computes the prompt, and as many others as can run beside it fork from that one.
+  Sequence* parent = nullptr;
   for (size_t i = 0; i < samples.size(); ++i) {
     if (i % limits_.max_sequences == 0) {
-      start(samples[i], prompt);
-      waiting_.push_back(&samples[i]);
+      parent = &samples[i];
+      start(*parent, prompt);
+      waiting_.insert(std::ranges::upper_bound(waiting_, parent, is_more_urgent), parent);
     } else {
-      waiting_.back()->forks.push_back(&samples[i]);
+      parent->forks.push_back(&samples[i]);
     }
   }
 }
@@ -79,6 +83,8 @@ ScheduledStep Scheduler::schedule() {
     advance(running_.size() - 1, step);
   }
   check_invariant(!step.plan.tokens.empty(), "every step makes progress");
+  if (!std::ranges::is_sorted(running_, is_more_urgent))
+    std::ranges::stable_sort(running_, is_more_urgent);
 
   tiles_.end_step(step.plan);
   step.plan.block_extent = pool_.extent();
@@ -124,10 +130,10 @@ bool Scheduler::make_room(Sequence& sequence, StepPlan& plan) {
   const size_t index = newest_block(sequence);
   while (needs_block(sequence)) {
     if (pool_.available() == 0) {
-      const bool is_youngest = running_.back() == &sequence;
+      const bool is_last = running_.back() == &sequence;
       requeue(*running_.back());
       ++counters_.preemptions;
-      if (is_youngest) return false;
+      if (is_last) return false;
     } else if (index == sequence.blocks.size()) {
       sequence.blocks.push_back(pool_.allocate());
     } else {
@@ -143,7 +149,7 @@ bool Scheduler::make_room(Sequence& sequence, StepPlan& plan) {
 void Scheduler::requeue(Sequence& sequence) {
   check_invariant(sequence.awaited == 0, "no token is on its way to a sequence that waits");
   finish(sequence);
-  waiting_.push_front(&sequence);
+  waiting_.insert(std::ranges::lower_bound(waiting_, &sequence, is_more_urgent), &sequence);
 }
 
 bool Scheduler::has_room_for(const Sequence& sequence) const {

@@ -22,6 +22,7 @@ struct Sequence {
   int32_t adapter = kNoAdapter;
   std::span<const ImageTile> tiles;  ///< By position.
   Hash128 cache_salt;
+  int64_t priority = 0;  ///< The lowest goes first.
 
   std::vector<TokenId> tokens;  ///< The prompt and the output so far.
   int prompt_length = 0;
@@ -72,9 +73,9 @@ struct ScheduledStep {
   std::vector<ImageTileOwner> tile_owners;
 };
 
-/// Continuous batching, first come first served. Each step gives the running sequences their next
-/// token or chunk, and admits waiting ones into what is left. When KV blocks run out, the youngest
-/// sequence gives up its own and is computed again later.
+/// Continuous batching, by priority and then by arrival. Each step gives the running sequences
+/// their next token or chunk, and admits waiting ones into what is left. When KV blocks run out,
+/// the last sequence in that order gives up its own and is computed again later.
 class Scheduler {
  public:
   struct Limits {
@@ -158,7 +159,7 @@ class Scheduler {
   Limits limits_;
   BlockPool pool_;
   ImageTilePool tiles_;
-  std::vector<Sequence*> running_;  // Oldest first.
+  std::vector<Sequence*> running_;  // By priority, and then oldest first.
   std::deque<Sequence*> waiting_;
   int running_sequences_ = 0;  // Counts the forks that have not begun yet too.
   int32_t slot_extent_ = 0;

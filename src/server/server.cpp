@@ -28,7 +28,6 @@ void validate(const ServerOptions& options) {
   require(options.limits.max_body_bytes > 0, "--max-body-bytes", "above 0");
   require(options.limits.client_memory_bytes >= 1 << 20, "--client-memory-bytes",
           "1048576 or more");
-  require(options.limits.max_logprobs >= -1, "--max-logprobs", "0 or more, or -1 for no limit");
   require(options.limits.max_queued_requests > 0, "--max-queued-requests", "above 0");
   require(options.client_timeout > 0, "--client-timeout", "above 0");
   require(options.drain_timeout >= 0, "--drain-timeout", "0 or more");
@@ -57,14 +56,14 @@ class HeapTrimmer {
 /// The parts of a running server, and its way from serving through draining to its end.
 class Server {
  public:
-  Server(Engine& engine, Fd socket, const ServerOptions& options, const Supervisor& supervisor)
+  Server(Engine& engine, Port port, const ServerOptions& options, const Supervisor& supervisor)
       : supervisor_(supervisor),
         budget_(options.limits.client_memory_bytes,
                 [this](Task task) { loop_.post(std::move(task)); }),
         services_{engine, options, loop_, budget_},
-        listener_(loop_, std::move(socket),
+        listener_(loop_, std::move(port.socket),
                   {budget_, Seconds(options.client_timeout),
-                   std::bind_front(&RouteTable::dispatch, &routes_)}) {
+                   std::bind_front(&RouteTable::dispatch, &routes_), std::move(port.tls)}) {
     add_generation_routes(routes_, services_, queue_);
     add_info_routes(routes_, services_);
     add_discovery_routes(routes_, services_);
@@ -173,29 +172,31 @@ double ServerOptions::longest_drain() const {
   return drain_timeout + (kToAbort + kToReply + kToExit).count();
 }
 
-Fd listen(const ServerOptions& options) {
+Port listen(const ServerOptions& options) {
   validate(options);
-  Fd socket;
+  Port port{.tls = make_tls_context(options.tls)};
   try {
-    socket = net::listen_tcp({options.host, options.port});
+    port.socket = net::listen_tcp({options.host, options.port});
   } catch (const CommError& error) {
     throw InvalidArgument(error.what());
   }
-  if (is_loopback(net::local_address(socket).host) || !options.access.api_key.empty())
-    return socket;
+  if (is_loopback(net::local_address(port.socket).host) || !options.access.api_key.empty())
+    return port;
   if (options.access.enable_control) {
     fail<InvalidArgument>(
         "--enable-control on {} needs --api-key, or anyone who reaches it could change the model",
         options.host);
   }
-  log::warning("there is no --api-key, so anyone who reaches {} can use the model", options.host);
-  return socket;
+  if (options.tls.cert_reqs != TlsOptions::kRequiredCertificate)
+    log::warning("there is no --api-key, so anyone who reaches {} can use the model", options.host);
+  return port;
 }
 
-void serve(Engine& engine, Fd socket, const ServerOptions& options, const Supervisor& supervisor) {
-  const std::string address = net::to_string(net::local_address(socket));
-  Server server(engine, std::move(socket), options, supervisor);
-  log::info("listening on http://{}", address);
+void serve(Engine& engine, Port port, const ServerOptions& options, const Supervisor& supervisor) {
+  const std::string address = net::to_string(net::local_address(port.socket));
+  const char* scheme = port.tls ? "https" : "http";
+  Server server(engine, std::move(port), options, supervisor);
+  log::info("listening on {}://{}", scheme, address);
   server.run();
 }
 

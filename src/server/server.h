@@ -16,12 +16,17 @@ struct Supervisor {
   std::function<void(double seconds, std::string cause)> fail_after;
 };
 
+struct Port {
+  Fd socket;
+  std::shared_ptr<TlsContext> tls;
+};
+
 /// Checks the options and takes the port, so that neither fails after a model has loaded. Throws
 /// InvalidArgument.
-Fd listen(const ServerOptions& options);
+Port listen(const ServerOptions& options);
 
 /// Serves until `should_drain` holds and all replies are out. If the engine fails, this tells the
 /// clients and then throws EngineError.
-void serve(Engine& engine, Fd socket, const ServerOptions& options, const Supervisor& supervisor);
+void serve(Engine& engine, Port port, const ServerOptions& options, const Supervisor& supervisor);
 
 }  // namespace lockstep::server

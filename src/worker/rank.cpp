@@ -106,8 +106,8 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
       mesh_(options_.data_parallel_size, options_.tensor_parallel_size),
       everyone_(group_of_everyone(world)) {
   run_together(everyone_, [&] {
-    folder_.emplace(options_.model);
-    spec_ = models::read_model_spec(options_.model);
+    folder_.emplace(options_);
+    spec_ = models::read_model_spec(options_.model, options_.hf_overrides);
     if (spec_.vision) image_processor_ = image::Processor::load_if_present(options_.model);
     if (image_processor_)
       image_processor_->check_fits(spec_.vision->tile_size, spec_.vision->tokens());
@@ -154,8 +154,9 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
 
 // Some chat fine-tunes of base models name their end of turn nowhere but in the tokenizer.
 void Rank::add_tokenizer_eos() {
-  const auto eos = text::find_eos_token(text::ChatTemplate::load(options_.model).info(),
-                                        *tokenizer_, spec_.vocab_size);
+  const auto eos =
+      text::find_eos_token(text::ChatTemplate::load(weights::tokenizer_folder(options_)).info(),
+                           *tokenizer_, spec_.vocab_size);
   if (!eos || std::ranges::count(spec_.eos_token_ids, *eos) > 0) return;
   spec_.eos_token_ids.push_back(*eos);
   plan_.tokenizer_eos_id = eos;

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/os/host.h"
 #include "weights/files/adapter_folder.h"
+#include "weights/files/model_folder.h"
 #include "weights/hub/hub.h"
 #include "worker/peers/control.h"
 #include "worker/step/logits_processing.h"
@@ -187,8 +188,8 @@ int64_t resolve_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
 AdapterConfigs read_adapter_configs(const EngineOptions& options) {
   AdapterConfigs configs;
   for (const auto& [name, source] : options.lora_modules) {
-    configs[name] = weights::read_adapter_config(
-        weights::resolve_model(source, weights::ModelFiles::kAdapterConfig));
+    configs[name] = weights::read_adapter_config(weights::resolve_model(
+        source, weights::ModelFiles::kAdapterConfig, {}, options.download_dir));
   }
   return configs;
 }
@@ -202,6 +203,7 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
     fail<InvalidArgument>("the platform {} times no ops, so it has no trace", options.platform);
   check_options_apply(spec, options);
   EnginePlan plan{.model_path = options.model,
+                  .tokenizer_path = weights::tokenizer_folder(options),
                   .architecture = spec.architecture,
                   .dtype = std::string(to_string(weights::Precision(options).compute)),
                   .platform = options.platform,

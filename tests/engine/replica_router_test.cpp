@@ -42,6 +42,19 @@ TEST_F(RouterTest, APromptThatFillsTheCacheLeavesNoRoom) {
   EXPECT_EQ(sent_, "1>0 2>1 3>0 ");
 }
 
+TEST_F(RouterTest, TheMostUrgentGoesFirstUnlessItIsHeld) {
+  submit(1, 4);
+  submit(2, 4);
+  router_.hold_from(6);
+  RequestId id = 3;
+  for (const int priority : {1, 0, 0, -1})
+    router_.submit({.id = id++, .prompt = {0}, .params = {.n = 4}, .priority = priority});
+  router_.take_report({.replica = 0, .ended_samples = 4});
+  router_.hold_from(std::nullopt);
+  router_.take_report({.replica = 0, .ended_samples = 16});
+  EXPECT_EQ(sent_, "1>0 2>1 4>0 6>0 5>0 3>0 ");
+}
+
 TEST_F(RouterTest, AnAbortFollowsItsRequest) {
   for (RequestId id = 1; id <= 3; ++id) submit(id, 4);
   router_.abort({2});

@@ -17,6 +17,7 @@ def test_the_dataclass_has_each_sampling_field_with_its_default():
     engine.shutdown()
     ours = dataclasses.asdict(SamplingParams())
     del ours["detokenize"], ours["logits_processors"]  # These never reach the engine.
+    del ours["output_kind"]  # Nor does this.
     del ours["return_routed_experts"], ours["return_sampling_mask"]  # A batch file has neither.
     assert ours == {name: None if value in ([], {}) else value for name, value in table.items()}
 

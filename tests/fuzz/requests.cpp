@@ -16,7 +16,8 @@ using protocol::Job;
 using protocol::Limits;
 
 Catalog make_catalog() {
-  const auto byte_by_byte = [](std::string_view text, bool /*add_special_tokens*/) {
+  const auto byte_by_byte = [](std::string_view text, bool /*add_special_tokens*/,
+                               bool /*will_be_truncated*/) {
     return std::vector<TokenId>(text.begin(), text.end());
   };
   return {.model_name = "base",

@@ -108,13 +108,15 @@ class Harness {
       : scheduler(limits), limits_(limits), drafts_(drafts) {}
 
   void submit(std::vector<TokenId> prompt, const SamplingParams& params,
-              std::vector<ImageTile> tiles = {}, int32_t adapter = kNoAdapter) {
+              std::vector<ImageTile> tiles = {}, int32_t adapter = kNoAdapter,
+              int64_t priority = 0) {
     const RequestId id = requests.size();
     TestRequest& request = requests[id] = {std::move(prompt), params, std::move(tiles)};
     const int max_length = static_cast<int>(request.prompt.size()) + params.max_tokens;
     for (int i = 0; i < params.n; ++i)
       request.samples.push_back({id, i, SamplingState(kRules, request.params, i), false, max_length,
                                  adapter, request.tiles});
+    for (Sequence& sample : request.samples) sample.priority = priority;
     scheduler.add(request.samples, request.prompt);
   }
 
@@ -303,7 +305,7 @@ void run_random_job(uint32_t seed, bool runs_ahead) {
     const int first_tile = up_to(2) * 5;
     const int tiles = up_to(2) == 1 ? 0 : (length - first_tile) / (kTileTokens + 1);
     harness.submit(prompt, params, tiles_from(first_tile, tiles, up_to(2)),
-                   up_to(2) == 1 ? kNoAdapter : 0);
+                   up_to(2) == 1 ? kNoAdapter : 0, seed % 2 == 0 ? 0 : up_to(3));
     for (int steps = up_to(20); steps > 0 && harness.scheduler.has_work(); --steps) harness.step();
     if (up_to(8) == 1) harness.forget();
     if (up_to(4) == 1) {
@@ -324,6 +326,29 @@ RC_GTEST_PROP(Scheduler, EveryRowSeesExactlyItsOwnPast, (uint32_t seed)) {
 RC_GTEST_PROP(Scheduler, EveryRowSeesExactlyItsOwnPastWithAStepInFlight, (uint32_t seed)) {
   run_random_job(seed, true);
   RC_ASSERT_FALSE(testing::Test::HasFailure());
+}
+
+TEST(Scheduler, TheQueueGoesByPriorityAndThenByArrival) {
+  Harness harness({.max_sequences = 1, .max_tokens = 64, .blocks = 64});
+  for (const int priority : {0, 2, -1, 0, -1})
+    harness.submit(counting(3), {.max_tokens = 1}, {}, kNoAdapter, priority);
+  for (const RequestId next : {2, 4, 0, 3, 1}) {
+    EXPECT_TRUE(harness.requests.at(next).ended.empty());
+    harness.step();
+    EXPECT_FALSE(harness.requests.at(next).ended.empty());
+  }
+}
+
+TEST(Scheduler, TheLeastUrgentIsPreemptedThoughItIsOldest) {
+  Harness harness({.max_sequences = 8, .max_tokens = 64, .blocks = 3});
+  harness.submit(counting(20), {.max_tokens = 40}, {}, kNoAdapter, /*priority=*/1);
+  harness.step();
+  harness.submit(counting(20, 1), {.max_tokens = 40});
+  while (harness.requests.at(1).ended.empty()) harness.step();
+  EXPECT_EQ(harness.scheduler.counters().preemptions, 1);
+  EXPECT_EQ(harness.scheduler.counters().steps, 1 + 40);
+  EXPECT_TRUE(harness.requests.at(0).ended.empty());
+  harness.run_to_end();
 }
 
 TEST(Scheduler, RunningAheadAddsNoStepForASampleThatEndsByLength) {

@@ -181,11 +181,13 @@ class Reader(contextlib.ExitStack):
         def listening():
             if ending(self.server):
                 raise PageError(f"line {line}: the server did not start")
-            return re.search(r"listening on http://\S+:(\d+)\n", log.read_text())
+            return re.search(r"listening on (https?)://\S+:(\d+)\n", log.read_text())
 
-        self.server_address = f"127.0.0.1:{wait_until(listening, SECONDS_PER_BLOCK)[1]}"
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        direct.open(f"http://{self.server_address}/health", timeout=SECONDS_PER_BLOCK).close()
+        scheme, port = wait_until(listening, SECONDS_PER_BLOCK).groups()
+        self.server_address = f"127.0.0.1:{port}"
+        if scheme == "http":  # With TLS, only the page knows the certificate.
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            direct.open(f"http://{self.server_address}/health", timeout=SECONDS_PER_BLOCK).close()
 
     def stop_server(self):
         if self.server:

@@ -5,6 +5,7 @@ import http.client
 import json
 import re
 import socket
+import ssl
 import tempfile
 from pathlib import Path
 
@@ -19,16 +20,17 @@ ENDLESS = {"max_new_tokens": 100_000, "ignore_eos": True}
 
 
 class Server:
-    def __init__(self, process, log_path):
+    def __init__(self, process, log_path, ca_file=None):
         self.process = process
         self._log_path = log_path
         self.port = int(wait_until(self._listening)[1])
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.client = Client(self.url, timeout=60)
+        self.tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
+        self.url = f"{'https' if ca_file else 'http'}://127.0.0.1:{self.port}"
+        self.client = Client(self.url, timeout=60, ca_file=ca_file)
 
     def _listening(self):
         assert self.process.poll() is None, self.log()
-        return re.search(r"listening on http://\S+:(\d+)\n", self.log())
+        return re.search(r"listening on https?://\S+:(\d+)\n", self.log())
 
     def log(self):
         return self._log_path.read_text()
@@ -36,8 +38,12 @@ class Server:
     def exit_status(self):
         return self.process.wait(60)
 
-    def connect(self):
+    def connect_plainly(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=60)
+
+    def connect(self):
+        plain = self.connect_plainly()
+        return self.tls.wrap_socket(plain, server_hostname="127.0.0.1") if self.tls else plain
 
     @contextlib.contextmanager
     def response(self, method, path, body=None, headers=None):
@@ -45,6 +51,7 @@ class Server:
         if isinstance(body, dict | list):
             body = json.dumps(body)
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        connection.sock = self.connect()
         with contextlib.closing(connection):
             connection.request(method, path, body, headers or {})
             with connection.getresponse() as response:
@@ -130,9 +137,10 @@ def read_reply(connection):
 
 
 @contextlib.contextmanager
-def serving(model, *flags, env=None, launcher=()):
-    arguments = [*launcher, *command("serve", "-m", model, "--port", 0, *flags)]
+def serving(model, *flags, env=None, launcher=(), ca_file=None):
+    named = ["-m", model] if model else []
+    arguments = [*launcher, *command("serve", *named, "--port", 0, *flags)]
     with tempfile.NamedTemporaryFile("a") as log:
         environment = {"LOCKSTEP_LOG_LEVEL": "info", "LOCKSTEP_API_KEY": ""} | (env or {})
         with running(arguments, environment, stderr=log) as process:
-            yield Server(process, Path(log.name))
+            yield Server(process, Path(log.name), ca_file)

@@ -6,10 +6,12 @@ that holds one of their arrays has imported the library already.
 
 import array as builtin_array
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from lockstep import _core
+
+T = TypeVar("T")
 
 Array = Any
 """A torch tensor, a numpy array, or anything else that offers DLPack or the buffer protocol."""
@@ -39,6 +41,21 @@ def _view_of_device(array: Array) -> _core.Tensor:
     dtype = str(array.dtype).removeprefix("torch.")
     layout = list(array.shape), array.stride()
     return _core.Tensor.on_device(array, array.data_ptr(), dtype, *layout, device)
+
+
+def on_this_stream(work: Callable[[], T]) -> Callable[[], T]:
+    """For work that reads this thread's tensors on another: torch's streams belong to threads."""
+    torch = sys.modules.get("torch")
+    device = torch and torch.accelerator.current_accelerator()
+    if not (torch and device and torch.get_device_module(device).is_initialized()):
+        return work
+    stream = torch.accelerator.current_stream()
+
+    def on_stream() -> T:
+        with stream:
+            return work()
+
+    return on_stream
 
 
 def _view_of_torch(array: Array) -> _core.Tensor:

@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lockstep import _core
@@ -64,17 +65,22 @@ def _conversations(messages: Any) -> list[Any]:
 
 def parse_chats(
     messages: Any,
-    variables: Mapping[str, Any],
-    add_generation_prompt: bool,
-    chat_template: str,
+    *,
+    chat_template: str | os.PathLike[str] | None = None,
+    add_generation_prompt: bool = True,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> list[ParsedPrompt]:
     """Takes one conversation or several."""
-    variables_json = _to_json(variables)
+    variables = dict(chat_template_kwargs or {})
+    if tools is not None:
+        variables["tools"] = tools
+    variables_json, template = _to_json(variables), os.fspath(chat_template or "")
     prompts = []
     for conversation in _conversations(messages):
         images: list[AnyImage] = []
         plain = [_json_message(message, images) for message in conversation]
-        chat = _core.Chat(_to_json(plain), variables_json, add_generation_prompt, chat_template)
+        chat = _core.Chat(_to_json(plain), variables_json, add_generation_prompt, template)
         prompts.append(ParsedPrompt(None, chat, images))
     return prompts
 

@@ -2,6 +2,7 @@
 
 import datetime
 import difflib
+import json
 import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -10,40 +11,6 @@ from lockstep import _core
 from lockstep._convert.adapters import named_paths
 
 T = TypeVar("T")
-
-# vLLM gathers these options in dicts, where some have other names.
-_SECTIONS = {
-    "speculative_config": {
-        "method": "speculative_method",
-        "num_speculative_tokens": "num_speculative_tokens",
-    },
-    "eplb_config": {
-        "num_redundant_experts": "num_redundant_experts",
-        "step_interval": "eplb_interval",
-    },
-    "additional_config": {"expert_tensor_parallel_size": "expert_tensor_parallel_size"},
-}
-
-# Options for which these values ask for what the engine does anyway.
-_ALREADY_SO: dict[str, tuple[object, ...]] = {
-    "trust_remote_code": (False, True),  # A permission, which the engine never uses.
-    "enable_sleep_mode": (False, True),  # Likewise: every engine can sleep.
-    "enable_lora": (False, True),  # And take adapters.
-    "fully_sharded_loras": (False, True),  # Only speed could tell.
-    "lora_dtype": ("auto",),
-    "disable_log_stats": (True,),
-    "enable_chunked_prefill": (True,),
-    "pipeline_parallel_size": (1,),
-    "enable_expert_parallel": (False, True),  # Experts are always spread; only speed could tell.
-    "kv_cache_dtype": ("auto",),
-    "tokenizer_mode": ("auto",),
-    "skip_tokenizer_init": (False,),
-    "swap_space": (0,),
-    "cpu_offload_gb": (0,),
-}
-
-# With these, vLLM reserves memory. Here it comes with each adapter or image, so any amount fits.
-_RESERVATIONS = ("max_loras", "max_lora_rank", "limit_mm_per_prompt")
 
 
 def choose(what: str, value: object, choices: Mapping[str, T]) -> T:
@@ -102,6 +69,15 @@ def _strings(value: object) -> list[object]:
     return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in several if one != ""]
 
 
+def _overrides_json(overrides: object) -> str:
+    try:
+        return overrides if isinstance(overrides, str) else json.dumps(overrides, default=dict)
+    except (TypeError, ValueError):
+        raise _core.InvalidArgument(
+            f"hf_overrides is {overrides!r:.80}; it must be a dict of config.json's keys and values"
+        ) from None
+
+
 def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in keywords.items() if value is not None}
     if "device" in given:
@@ -109,7 +85,7 @@ def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
     for alias, name in _core.option_aliases().items():
         if alias in given:
             set_once(given, name, given.pop(alias), alias)
-    for section, names in _SECTIONS.items():
+    for section, names in _core.vllm_sections().items():
         entries = given.pop(section, {})
         if not isinstance(entries, Mapping):
             raise _core.InvalidArgument(f"{section} is {entries!r}; it must be a dict")
@@ -121,12 +97,7 @@ def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
         if given.get("enforce_eager") is False:
             del given["enforce_eager"]
         set_once(given, "enforce_eager", eager, "compilation_config")
-    for name in _RESERVATIONS:
-        given.pop(name, None)
-    for name in _ALREADY_SO.keys() & given.keys():
-        if (value := given.pop(name)) not in _ALREADY_SO[name]:
-            raise _core.InvalidArgument(f"{name}={value!r} is not supported")
-    return given
+    return {name: one for name, one in given.items() if not _core.takes_vllm_option(name, one)}
 
 
 def engine_options(**keywords: Any) -> _core.EngineOptions:
@@ -136,6 +107,8 @@ def engine_options(**keywords: Any) -> _core.EngineOptions:
     for name, value in given.items():
         if name == "dtype":
             value = dtype_name(value)
+        elif name == "hf_overrides":
+            value = _overrides_json(value)
         elif name == "lora_modules":
             value = named_paths(value)
         elif isinstance(getattr(options, name, None), list):

@@ -22,6 +22,11 @@ def _one_for_each(given: Any, count: int) -> list[LoRARequest | None]:
     return [LoRARequest(one) if isinstance(one, str) else one for one in each]
 
 
+def name_of(request: LoRARequest | str | None) -> str:
+    """Of one request's adapter, or empty."""
+    return _choice(_one_for_each(request, 1)[0]).name
+
+
 class Choice(NamedTuple):
     """A request's adapter, or none."""
 

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from lockstep import _core, outputs, sampling_params
@@ -44,9 +45,25 @@ def _logits_processor(
     return _core.LogitsProcessor(process)
 
 
-def _one_for_each(
-    params: SamplingParams | Sequence[SamplingParams], count: int
+@contextlib.contextmanager
+def caused_by_first_of(errors: Sequence[Exception]) -> Iterator[None]:
+    """Gives the engine's error the traceback of a logits processor that has raised."""
+    try:
+        yield
+    except _core.Error as error:
+        if errors:
+            raise error from errors[0]
+        raise
+
+
+def params_for(
+    engine: _core.Engine, params: Params, prompts: Sequence[ParsedPrompt]
 ) -> list[SamplingParams]:
+    """One for each prompt."""
+    count = len(prompts)
+    if params is None:
+        is_chat = any(isinstance(prompt.content, _core.Chat) for prompt in prompts)
+        params = sampling_params.defaults_of(engine, is_chat)
     if isinstance(params, SamplingParams):
         return [params] * count
     if not isinstance(params, Sequence) or not all(isinstance(p, SamplingParams) for p in params):
@@ -54,6 +71,39 @@ def _one_for_each(
     if len(params) != count:
         raise _core.InvalidArgument(f"there are {count} prompts, but {len(params)} SamplingParams")
     return list(params)
+
+
+def priorities_for(given: Iterable[int] | None, count: int) -> list[int]:
+    try:
+        priorities = [0] * count if given is None else [operator.index(one) for one in given]
+    except TypeError:
+        raise _core.InvalidArgument("priority must be an integer for each prompt") from None
+    if len(priorities) != count:
+        raise _core.InvalidArgument(f"there are {count} prompts, but {len(priorities)} priorities")
+    if any(priority.bit_length() > 63 for priority in priorities):
+        raise _core.InvalidArgument("a priority must fit in 64 bits")
+    return priorities
+
+
+def make_request(
+    prompt: ParsedPrompt,
+    params: SamplingParams,
+    adapter: Choice,
+    max_model_len: int,
+    errors: list[Exception],
+    **fields: Any,
+) -> _core.Request | batch.Failure:
+    """What its logits processors raise will be added to `errors`."""
+    functions = params.logits_processors
+    return batch.make_request(
+        prompt.content,
+        sampling_params.to_core(params, max_model_len),
+        prompt.images,
+        logits_processor=_logits_processor(functions, errors) if functions else None,
+        lora=adapter.name,
+        lora_source=adapter.source,
+        **fields,
+    )
 
 
 def _progress_bar(use_tqdm: UseTqdm, total: int) -> Any:
@@ -65,7 +115,7 @@ def _progress_bar(use_tqdm: UseTqdm, total: int) -> Any:
     return make(total=total, desc="Processed prompts", dynamic_ncols=True)
 
 
-def _token_texts(engine: _core.Engine) -> Callable[[int], str | None]:
+def token_texts(engine: _core.Engine) -> outputs.TokenText:
     @functools.cache
     def text_of(token: int) -> str | None:
         try:
@@ -81,43 +131,23 @@ def generate(
     prompts: Sequence[ParsedPrompt],
     params: Params,
     adapters: Sequence[Choice],
+    priority: Iterable[int] | None,
     use_tqdm: UseTqdm,
     return_errors: bool,
 ) -> list[outputs.RequestOutput]:
-    if params is None:
-        is_chat = any(isinstance(prompt.content, _core.Chat) for prompt in prompts)
-        params = sampling_params.defaults_of(engine, is_chat)
-    each = _one_for_each(params, len(prompts))
+    each = params_for(engine, params, prompts)
+    priorities = priorities_for(priority, len(prompts))
     max_model_len = engine.plan()["max_model_len"]
     errors: list[Exception] = []
     requests, texts = [], []
-    for prompt, own, adapter in zip(prompts, each, adapters, strict=True):
+    for prompt, own, adapter, place in zip(prompts, each, adapters, priorities, strict=True):
         texts.append(prompt_text(engine, prompt, adapter.name))
-        converted = sampling_params.to_core(own, max_model_len)
-        functions = own.logits_processors
-        processor = _logits_processor(functions, errors) if functions else None
-        requests.append(
-            batch.make_request(
-                prompt.content,
-                converted,
-                prompt.images,
-                logits_processor=processor,
-                lora=adapter.name,
-                lora_source=adapter.source,
-            )
-        )
+        requests.append(make_request(prompt, own, adapter, max_model_len, errors, priority=place))
 
-    with _progress_bar(use_tqdm, len(requests)) as bar:
-        try:
-            results = batch.run(
-                engine, requests, lambda _: bar is None or bar.update(), return_errors
-            )
-        except _core.Error as error:
-            if errors:
-                raise error from errors[0]
-            raise
+    with _progress_bar(use_tqdm, len(requests)) as bar, caused_by_first_of(errors):
+        results = batch.run(engine, requests, lambda _: bar is None or bar.update(), return_errors)
 
-    text_of = _token_texts(engine)
+    text_of = token_texts(engine)
     return [
         outputs.failed(text, result.cause)
         if isinstance(result, batch.Failure)

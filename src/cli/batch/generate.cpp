@@ -187,7 +187,7 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
     check_same_job(bring_up_to_date(*resumed, manifest, engine, engine_options), manifest,
                    *options.output);
     defaults.rows_set_generation_prompt = rows_set_generation_prompt(*resumed);
-    defaults.rows_set_constraints = rows_set_constraints(*resumed);
+    defaults.data_keys = newer_sampling_fields(*resumed);
     report.resumed = skip_done_rows(*output, input, defaults, engine);
     log::info("resuming {} after {} rows", *options.output, report.resumed.rows);
   }

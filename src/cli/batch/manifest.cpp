@@ -28,8 +28,9 @@ constexpr const char* kChatTemplateTime = "chat_template_time";
 // Two values of one of these options may mean the same, and one value two things, as a folder's
 // name does. So describe_engine() records what the engine has made of them.
 constexpr std::string_view kRecordedByEffect[] = {
-    "model",         "revision",        "dtype",         "lora_modules",   "seed",
-    "max_model_len", "kv_cache_tokens", "chat_template", kChatTemplateTime};
+    "model",         "revision",          "dtype",         "lora_modules",    "seed",
+    "max_model_len", "kv_cache_tokens",   "chat_template", kChatTemplateTime, "hf_overrides",
+    "tokenizer",     "tokenizer_revision"};
 
 Json describe_settings(const RowDefaults& defaults, const EngineOptions& options) {
   Json manifest = Json::Object{{"format_version", kFormatVersion}};
@@ -75,6 +76,12 @@ Json hash_chat_template(const Engine& engine, const EngineOptions& options) {
   return fmt::format("{:016x}", hash_bytes(engine.tokenizer_info().chat_template).low);
 }
 
+// Without the spaces of its text, and null for none.
+Json describe_overrides(const EngineOptions& options) {
+  const Json overrides = options.hf_overrides.empty() ? Json() : Json::parse(options.hf_overrides);
+  return overrides == Json(Json::Object()) ? Json() : overrides;
+}
+
 // Null for a file that the model does not have.
 Json hash_file(const fs::path& path) {
   const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
@@ -91,10 +98,11 @@ Json hash_file(const fs::path& path) {
   return fmt::format("{:016x}{:016x}", hash.high, hash.low);
 }
 
-Json hash_files(const fs::path& folder, const std::set<std::string>& names) {
+Json hash_files(const std::set<std::string>& names,
+                const std::function<fs::path(const std::string&)>& path_of) {
   Json::Object hashes;
   for (const std::string& name : names) {
-    if (Json hash = hash_file(folder / name); !hash.is_null()) {
+    if (Json hash = hash_file(path_of(name)); !hash.is_null()) {
       hashes.emplace_back(name, std::move(hash));
     }
   }
@@ -104,13 +112,15 @@ Json hash_files(const fs::path& folder, const std::set<std::string>& names) {
 // Contents, not the name: a trainer saves each checkpoint over the last, and folders get moved.
 Json hash_model(const Engine& engine) {
   const std::vector<std::string> names = engine.model_files();
-  return hash_files(engine.plan().model_path, {names.begin(), names.end()});
+  return hash_files({names.begin(), names.end()},
+                    std::bind_front(&Engine::path_of_model_file, &engine));
 }
 
 Json hash_adapters(const Engine& engine) {
   Json::Object hashes;
   for (const AdapterInfo& adapter : engine.adapters()) {
-    hashes.emplace_back(adapter.name, hash_files(adapter.folder, adapter.files));
+    const auto path_of = [&](const std::string& name) { return fs::path(adapter.folder) / name; };
+    hashes.emplace_back(adapter.name, hash_files(adapter.files, path_of));
   }
   return hashes;
 }
@@ -169,6 +179,7 @@ void describe_engine(const Engine& engine, const RowDefaults& defaults,
   manifest.set("model_chat_sampling", describe_model_sampling(defaults, /*is_chat=*/true));
   manifest.set(kTokenizerEos, plan.tokenizer_eos_id ? Json(*plan.tokenizer_eos_id) : Json());
   manifest.set(kModelFiles, hash_model(engine));
+  manifest.set("hf_overrides", describe_overrides(options));
   manifest.set(kAdapters, hash_adapters(engine));
   manifest.set("chat_template", hash_chat_template(engine, options));
   manifest.set(kChatTemplateTime, plan.chat_template_time);
@@ -179,8 +190,13 @@ bool rows_set_generation_prompt(const Json& recorded) {
   return recorded.find(kGenerationPrompt) != nullptr;
 }
 
-bool rows_set_constraints(const Json& recorded) {
-  return recorded.find("structured_outputs") != nullptr;
+std::set<std::string, std::less<>> newer_sampling_fields(const Json& recorded) {
+  std::set<std::string, std::less<>> names;
+  const Json sampling = to_json(SamplingParams());
+  for (const auto& [name, value] : sampling.as_object()) {
+    if (recorded.find(name) == nullptr) names.insert(name);
+  }
+  return names;
 }
 
 GenerationConfig recorded_generation_config(const Json& recorded) {
@@ -225,12 +241,11 @@ Json bring_up_to_date(Json recorded, const Json& current, const Engine& engine,
 
 std::vector<fs::path> hashed_files(const Engine& engine, const Json& manifest) {
   std::vector<fs::path> paths;
-  const auto add = [&](const fs::path& folder, const Json& hashes) {
-    for (const auto& [name, hash] : hashes.as_object()) paths.push_back(folder / name);
-  };
-  add(engine.plan().model_path, manifest[kModelFiles]);
+  for (const auto& [name, hash] : manifest[kModelFiles].as_object())
+    paths.emplace_back(engine.path_of_model_file(name));
   for (const AdapterInfo& adapter : engine.adapters()) {
-    add(adapter.folder, manifest[kAdapters][adapter.name]);
+    for (const auto& [name, hash] : manifest[kAdapters][adapter.name].as_object())
+      paths.push_back(fs::path(adapter.folder) / name);
   }
   return paths;
 }

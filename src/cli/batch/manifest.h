@@ -22,7 +22,8 @@ void describe_engine(const Engine& engine, const RowDefaults& defaults,
 
 /// False for a job of version 0.1.0, to which a row's add_generation_prompt was data.
 bool rows_set_generation_prompt(const Json& recorded);
-bool rows_set_constraints(const Json& recorded);
+/// The sampling fields that did not exist when the job was begun.
+std::set<std::string, std::less<>> newer_sampling_fields(const Json& recorded);
 
 /// The option with which a job was begun.
 GenerationConfig recorded_generation_config(const Json& recorded);

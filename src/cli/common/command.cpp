@@ -19,7 +19,8 @@ class HelpFormatter final : public CLI::Formatter {
   HelpFormatter() { column_width(36); }
 
   std::string make_option_usage(const CLI::Option* positional) const override {
-    return fmt::format("[{}...]", positional->get_name());
+    return fmt::format("[{}{}]", positional->get_name(),
+                       positional->get_expected() > 1 ? "..." : "");
   }
 
   std::string make_option_name(const CLI::Option* option, bool is_positional) const override {
@@ -31,6 +32,33 @@ class HelpFormatter final : public CLI::Formatter {
     return " " + option->get_option_text();
   }
 };
+
+// vLLM's spellings: --max_model_len for --max-model-len, and -tp for --tp.
+std::string respelled(std::string name) {
+  std::ranges::replace(name, '_', '-');
+  return name.starts_with("--") || name.size() <= 2 ? name : "-" + name;
+}
+
+// The arguments after the program's name. Only a word in the place of a flag is changed, and only
+// into a flag that its command has.
+std::vector<std::string> in_our_spelling(CLI::App& program, int argc, const char* const* argv) {
+  std::vector<std::string> words(argv + 1, argv + argc);
+  CLI::App* command = &program;
+  for (size_t i = 0; i < words.size() && words[i] != "--"; ++i) {
+    std::string& word = words[i];
+    const auto named =
+        command->get_subcommands([&](CLI::App* one) { return one->check_name(word); });
+    if (!named.empty()) command = named.front();
+    if (!word.starts_with('-')) continue;
+    const size_t equals = word.find('=');
+    const std::string name = respelled(word.substr(0, equals));
+    const CLI::Option* flag = command->get_option_no_throw(name);
+    if (flag == nullptr) continue;
+    word.replace(0, equals, name);
+    if (equals == std::string::npos && flag->get_items_expected_min() > 0) ++i;  // Its value.
+  }
+  return words;
+}
 
 }  // namespace
 
@@ -79,7 +107,9 @@ int Command::run(int argc, const char* const* argv,
   Action chosen;
   add_commands({&app, &chosen});
   try {
-    app.parse(argc, argv);
+    std::vector<std::string> words = in_our_spelling(app, argc, argv);
+    std::ranges::reverse(words);  // As CLI11 takes them.
+    app.parse(words);
   } catch (const CLI::CallForVersion& version) {
     write_report("-", version.what() + std::string("\n"));
     return kExitDone;
@@ -107,6 +137,11 @@ void Command::set_action(Action action) {
 
 Flag Command::add_switch(const std::string& name, bool& value, const std::string& help) {
   return Flag(app_->add_flag(name, value, help)->group(heading_));
+}
+
+void Command::add_hidden_switch(const std::string& name, std::function<void(bool)> take) {
+  const auto on_count = [take = std::move(take)](int64_t count) { take(count > 0); };
+  app_->add_flag_function(name + ",!--no-" + name.substr(2), on_count)->take_last()->group("");
 }
 
 Flag Command::add_parser(const std::string& names, const std::string& help,

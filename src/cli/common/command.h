@@ -81,6 +81,12 @@ class Command {
   /// It takes no value, and has no twin.
   Flag add_switch(const std::string& name, bool& value, const std::string& help);
 
+  /// --help does not list these two. The switch has a twin.
+  Flag add_hidden(const std::string& name, std::function<void(const std::string&)> parse) {
+    return under("").add_parser(name, "", std::move(parse));
+  }
+  void add_hidden_switch(const std::string& name, std::function<void(bool is_on)> take);
+
   /// These two are for actions.
   bool was_given(const std::string& flag) const;
   bool was_any_given_under(std::string_view heading) const;

@@ -4,6 +4,7 @@
 
 #include "base/os/float_mode.h"
 #include "engine/setup/platforms.h"
+#include "engine/setup/served_model.h"
 #include "lockstep/comm/message_queue.h"
 
 namespace lockstep::engine {
@@ -91,7 +92,7 @@ void serve(comm::World& world, worker::Rank& rank, const EngineOptions& options,
 
 void run_rank(comm::World& world, const EngineOptions& options, DriverPort* port) {
   const DefaultFloatMode float_mode;
-  const auto load_tokenizer = [&] { return text::Tokenizer::load(options.model); };
+  const auto own_tokenizer = [&] { return load_tokenizer(options); };
   Mailbox<Command> relayed;
   // The rank outlives the calls of guard(), so that its peers hear the cause of a failure before
   // they see its groups close.
@@ -99,8 +100,7 @@ void run_rank(comm::World& world, const EngineOptions& options, DriverPort* port
   std::exception_ptr refusal;
   guard(world, [&] {
     try {
-      rank.emplace(world, options, make_platform,
-                   port != nullptr ? port->tokenizer : load_tokenizer,
+      rank.emplace(world, options, make_platform, port != nullptr ? port->tokenizer : own_tokenizer,
                    port != nullptr ? &port->caller : nullptr);
     } catch (const InvalidArgument&) {
       refusal = std::current_exception();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fields/request_fields.h"
 #include "image/codecs/decode.h"
 #include "image/fetch/source.h"
 
@@ -10,6 +11,8 @@ namespace {
 
 // 1 GiB of them. A request that could exhaust the memory would take all the others with it.
 constexpr double kMaxLogprobs = 1 << 27;
+// A text is tokenized whole before it is cut, since a token may depend on what stands before it.
+constexpr int64_t kMaxTokensToTruncate = 1 << 20;
 
 /// In the order of a chat's image parts, of which each bare one takes the next of `given`. If the
 /// counts differ, the prompt will fail for that.
@@ -39,10 +42,12 @@ Intake::Intake(const EngineOptions& options, const EnginePlan& plan,
     : plan_(plan),
       returns_routes_(options.enable_return_routed_experts),
       logprobs_mode_(options.logprobs_mode),
+      max_logprobs_(options.max_logprobs.value_or(-1)),
+      skips_tokenizer_(options.skip_tokenizer_init),
       tokenizer_(std::move(tokenizer)),
       constraints_(tokenizer_, plan.vocab_size),
       chat_template_(
-          unless_replaced(text::ChatTemplate::load(plan.model_path), options.chat_template)),
+          unless_replaced(text::ChatTemplate::load(plan.tokenizer_path), options.chat_template)),
       chat_time_(text::WallTime::parse(plan.chat_template_time)),
       image_access_(options) {
   if (plan.takes_images) image_processor_ = image::Processor::load_if_present(plan.model_path);
@@ -53,6 +58,7 @@ worker::Submit Intake::accept(Request request, const Adapter* adapter) const {
   if (adapter != nullptr && adapter->eos_token && !params.ignore_eos)
     params.stop_token_ids.push_back(*adapter->eos_token);
   params.validate();
+  check_top_logprobs(params, max_logprobs_);
   for (const TokenId token : params.stop_token_ids) check_token(token, "stop_token_ids");
   for (const auto& [token, bias] : params.logit_bias) check_token(token, "logit_bias");
   for (const TokenId token : params.logprob_token_ids) check_token(token, "logprob_token_ids");
@@ -80,6 +86,7 @@ worker::Submit Intake::accept(Request request, const Adapter* adapter) const {
           .images = std::move(images),
           .cache_salt = std::move(request.cache_salt),
           .lora_source = std::move(request.lora_source),
+          .priority = request.priority,
           .processor = std::move(request.logits_processor),
           .processor_argument = std::move(request.processor_argument),
           .filter = std::move(filter)};
@@ -111,8 +118,9 @@ image::Access Intake::access_for(const Request& request) const {
 
 const text::Tokenizer& Intake::tokenizer() const {
   if (!tokenizer_) {
-    fail<InvalidArgument>(
-        "the model has no tokenizer.json, so it takes token ids only, and no stop strings");
+    fail<InvalidArgument>("{}, so it takes token ids only, and no stop strings",
+                          skips_tokenizer_ ? "the engine has skip_tokenizer_init"
+                                           : "the model has no tokenizer.json");
   }
   return *tokenizer_;
 }
@@ -141,33 +149,59 @@ TokenizerInfo Intake::tokenizer_info() const {
   return info;
 }
 
-std::vector<TokenId> Intake::tokenize(std::string_view text, bool add_special_tokens) const {
+std::vector<TokenId> Intake::tokenize(std::string_view text, bool add_special_tokens,
+                                      bool will_be_truncated) const {
   // Whoever is near the limit wants to know by how much to cut.
-  const int64_t most_counted = int64_t{2} * plan_.max_model_len;
+  const int64_t most_counted =
+      std::max(int64_t{2} * plan_.max_model_len, will_be_truncated ? kMaxTokensToTruncate : 0);
   auto tokens = tokenizer().encode_prompt(text, add_special_tokens, most_counted);
+  if (!tokens && will_be_truncated) {
+    fail<InvalidArgument>(
+        "the prompt has more than the {} tokens that truncate_prompt_tokens takes", most_counted);
+  }
   if (!tokens) refuse_length(fmt::format("more than {}", most_counted));
-  if (std::ssize(*tokens) > plan_.max_model_len) refuse_length(std::to_string(tokens->size()));
+  if (std::ssize(*tokens) > plan_.max_model_len && !will_be_truncated)
+    refuse_length(std::to_string(tokens->size()));
   return std::move(*tokens);
 }
 
 image::ImagePrompt Intake::prompt_of(Request& request, const Adapter* adapter) const {
   std::vector<Image> images = std::move(request.images);
   check_takes(images.size());
-  std::vector<TokenId> tokens = tokens_of(std::move(request.prompt), adapter, images);
-  if (!image_processor_ || (!tokenizer_ && images.empty())) return {std::move(tokens)};
-  return image::place_images(std::move(tokens), std::move(images), access_for(request),
-                             *image_processor_, tokenizer(), plan_.max_model_len);
+  image::ImagePrompt prompt{tokens_of(request, adapter, images)};
+  if (images.empty()) truncate(prompt, request.params);
+  if (!image_processor_ || (!tokenizer_ && images.empty())) return prompt;
+  prompt = image::place_images(std::move(prompt.tokens), std::move(images), access_for(request),
+                               *image_processor_, tokenizer(), plan_.max_model_len);
+  truncate(prompt, request.params);
+  return prompt;
 }
 
-std::vector<TokenId> Intake::tokens_of(Prompt prompt, const Adapter* adapter,
+void Intake::truncate(image::ImagePrompt& prompt, const SamplingParams& params) const {
+  if (!params.truncate_prompt_tokens) return;
+  const int limit = plan_.max_model_len;
+  const int fitting = limit - (params.max_tokens < limit ? params.max_tokens : 1);
+  const int kept = *params.truncate_prompt_tokens < 0 ? fitting : *params.truncate_prompt_tokens;
+  if (std::ssize(prompt.tokens) <= kept) return;
+  if (!prompt.images.empty()) {
+    fail<InvalidArgument>(
+        "the prompt has {} tokens, and truncate_prompt_tokens cannot cut one with images to {}",
+        prompt.tokens.size(), kept);
+  }
+  prompt.tokens = std::vector(prompt.tokens.end() - kept, prompt.tokens.end());
+}
+
+std::vector<TokenId> Intake::tokens_of(Request& request, const Adapter* adapter,
                                        std::vector<Image>& images) const {
-  if (const auto* text = std::get_if<std::string>(&prompt)) {
-    return tokenize(*text, /*add_special_tokens=*/true);
+  const bool will_be_truncated = request.params.truncate_prompt_tokens.has_value();
+  if (const auto* text = std::get_if<std::string>(&request.prompt)) {
+    return tokenize(*text, /*add_special_tokens=*/true, will_be_truncated);
   }
-  if (const auto* chat = std::get_if<Chat>(&prompt)) {
-    return tokenize(render(*chat, adapter, images), /*add_special_tokens=*/false);
+  if (const auto* chat = std::get_if<Chat>(&request.prompt)) {
+    return tokenize(render(*chat, adapter, images), /*add_special_tokens=*/false,
+                    will_be_truncated);
   }
-  return std::get<std::vector<TokenId>>(std::move(prompt));
+  return std::get<std::vector<TokenId>>(std::move(request.prompt));
 }
 
 std::string Intake::render(const Chat& chat, const Adapter* adapter) const {

@@ -28,7 +28,8 @@ class Intake {
   const text::Tokenizer& tokenizer() const;
   TokenizerInfo tokenizer_info() const;
   /// See Engine::tokenize_prompt().
-  std::vector<TokenId> tokenize(std::string_view text, bool add_special_tokens) const;
+  std::vector<TokenId> tokenize(std::string_view text, bool add_special_tokens,
+                                bool will_be_truncated) const;
   /// With a placeholder for each image in it. None of them is loaded.
   std::string render(const Chat& chat, const Adapter* adapter) const;
   void check_replay(const SamplingParams& params) const;
@@ -39,8 +40,9 @@ class Intake {
   std::string render(const Chat& chat, const Adapter* adapter, std::vector<Image>& images) const;
   image::Access access_for(const Request& request) const;
   void check_takes(size_t images) const;
-  std::vector<TokenId> tokens_of(Prompt prompt, const Adapter* adapter,
+  std::vector<TokenId> tokens_of(Request& request, const Adapter* adapter,
                                  std::vector<Image>& images) const;
+  void truncate(image::ImagePrompt& prompt, const SamplingParams& params) const;
   void check_output_size(int64_t prompt_length, const SamplingParams& params) const;
   [[noreturn]] void refuse_length(std::string_view tokens) const;
   void check_length(int64_t prompt_length, int64_t max_tokens) const;
@@ -48,6 +50,8 @@ class Intake {
   const EnginePlan& plan_;
   bool returns_routes_;
   LogprobsMode logprobs_mode_;
+  int max_logprobs_;
+  bool skips_tokenizer_;
   std::shared_ptr<const text::Tokenizer> tokenizer_;
   grammar::Compiler constraints_;
   text::ChatTemplate chat_template_;

@@ -1,12 +1,14 @@
 #include "engine/requests/replica_router.h"
 
 #include <algorithm>
+#include <limits>
 #include <tuple>
 
 namespace lockstep::engine {
 
 void ReplicaRouter::submit(worker::Submit request) {
   const RequestId id = request.id;
+  queue_.emplace(request.priority, id);
   waiting_.emplace(id, std::move(request));
   fill_replicas();
 }
@@ -64,6 +66,7 @@ int ReplicaRouter::replica_for(const worker::Submit& request) const {
 
 void ReplicaRouter::send(Waiting::iterator request) {
   worker::Submit submit = std::move(waiting_.extract(request).mapped());
+  queue_.erase({submit.priority, submit.id});
   const Sent sent{replica_for(submit), std::ssize(submit.prompt)};
   Load& load = loads_[sent.replica];
   ++load.requests;
@@ -74,10 +77,15 @@ void ReplicaRouter::send(Waiting::iterator request) {
 }
 
 void ReplicaRouter::fill_replicas() {
-  while (!waiting_.empty()) {
-    const auto& [id, request] = *waiting_.begin();
-    if ((first_held_ && id >= *first_held_) || !has_room(loads_[replica_for(request)])) return;
-    send(waiting_.begin());
+  for (auto next = queue_.begin(); next != queue_.end();) {
+    const auto [priority, id] = *next++;
+    if (first_held_ && id >= *first_held_) {  // And so are the rest of its priority.
+      next = queue_.upper_bound({priority, std::numeric_limits<RequestId>::max()});
+      continue;
+    }
+    const auto request = waiting_.find(id);
+    if (!has_room(loads_[replica_for(request->second)])) return;
+    send(request);
   }
 }
 

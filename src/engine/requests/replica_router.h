@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -62,6 +63,7 @@ class ReplicaRouter {
   Send send_;
   std::vector<Load> loads_;
   Waiting waiting_;
+  std::set<std::pair<int64_t, RequestId>> queue_;  // The same, by priority and then by arrival.
   std::optional<RequestId> first_held_;
   std::unordered_map<RequestId, Sent> sent_;
 };

@@ -1,13 +1,16 @@
 #include "engine/setup/options.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "engine/setup/platform_choice.h"
 #include "fields/engine_options.h"
 #include "image/fetch/access.h"
 #include "lockstep/comm/mesh.h"
+#include "models/overrides.h"
 #include "text/chat/chat_template.h"
+#include "weights/files/model_folder.h"
 #include "weights/table/precision.h"
 
 namespace lockstep::engine {
@@ -80,6 +83,27 @@ void resolve_chat_options(EngineOptions& options) {
   }
 }
 
+// Launched ranks compare the text.
+void resolve_overrides(std::string& text) {
+  const Json overrides = models::parse_overrides(text);
+  text = overrides.as_object().empty() ? "" : overrides.dump();
+}
+
+// It stays empty where the model's own is meant.
+void resolve_tokenizer(EngineOptions& options) {
+  const std::string revision = std::exchange(options.tokenizer_revision, "");
+  std::string name = std::exchange(options.tokenizer, "");
+  if (name.empty()) name = options.model;
+  if (name == options.model && (revision.empty() || revision == options.revision)) return;
+  if (options.skip_tokenizer_init) return;
+  const std::filesystem::path folder = weights::resolve_model(
+      name, weights::ModelFiles::kTokenizer,
+      revision.empty() ? weights::Revision() : weights::Revision{revision}, options.download_dir);
+  if (!std::filesystem::exists(folder / weights::kTokenizerFile))
+    fail<ModelError>("the tokenizer {} has no {}", name, weights::kTokenizerFile);
+  options.tokenizer = std::filesystem::absolute(folder);
+}
+
 }  // namespace
 
 void validate_layout(const EngineOptions& options) {
@@ -105,12 +129,14 @@ EngineOptions resolve_options(EngineOptions options, weights::ModelFiles most) {
   validate_speculation(options);
   image::check_access_options(options);
   resolve_chat_options(options);
+  resolve_overrides(options.hf_overrides);
+  if (most > ModelFiles::kConfig) resolve_tokenizer(options);
   if (!options.trace.empty()) options.trace = own_trace_path(options);
   const bool is_dummy = options.load_format == LoadFormat::kDummy;
   const ModelFiles files =
       std::min(most, is_dummy ? ModelFiles::kConfigAndTokenizer : ModelFiles::kAll);
-  options.model =
-      std::filesystem::absolute(weights::resolve_model(options.model, files, {options.revision}));
+  options.model = std::filesystem::absolute(
+      weights::resolve_model(options.model, files, {options.revision}, options.download_dir));
   options.revision = EngineOptions().revision;  // A folder has no other.
   if (options.platform == "auto") options.platform = choose_platform(options);
   return options;

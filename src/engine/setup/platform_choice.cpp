@@ -47,7 +47,7 @@ std::optional<std::string> obstacle_to_cuda(EngineOptions options) {
 }  // namespace
 
 std::string choose_platform(const EngineOptions& options) {
-  models::read_model_spec(options.model);  // A damaged model is no reason against a GPU.
+  models::read_model_spec(options.model, options.hf_overrides);  // Its faults are not the GPU's.
   if (const std::optional<std::string> obstacle = obstacle_to_cuda(options)) {
     log::info("the platform auto is cpu: {}", *obstacle);
     return "cpu";

@@ -30,7 +30,7 @@ std::string value_of(const std::map<std::string, std::string>& settings, const s
 // transformers adds the tokens of this older file, unless tokenizer_config.json has its own list.
 void check_added_tokens(const ModelFolder& folder, const text::Tokenizer& tokenizer) {
   const auto read = [&](const char* file) {
-    Json json = read_model_json(folder.path() / file).value_or(Json());
+    Json json = read_model_json(folder.path_of(file)).value_or(Json());
     return json.is_object() ? json : Json(Json::Object());
   };
   if (!folder.has(weights::kAddedTokensFile) ||
@@ -46,14 +46,22 @@ void check_added_tokens(const ModelFolder& folder, const text::Tokenizer& tokeni
     if ((id.is_int() && is_token(id.as_int())) || std::ranges::any_of(ids, is_token)) continue;
     fail<ModelError>(
         "{} adds the token {}, which {} lacks; save the tokenizer again with transformers",
-        (folder.path() / weights::kAddedTokensFile).string(), token, weights::kTokenizerFile);
+        folder.path_of(weights::kAddedTokensFile).string(), token, weights::kTokenizerFile);
   }
 }
 
 }  // namespace
 
+std::shared_ptr<const text::Tokenizer> load_tokenizer(const EngineOptions& options) {
+  if (options.skip_tokenizer_init) return nullptr;
+  return text::Tokenizer::load(weights::tokenizer_folder(options));
+}
+
 ServedModel::ServedModel(const EngineOptions& options)
-    : folder_(options.model), uses_own_template_(options.chat_template.empty()) {
+    : folder_(options),
+      uses_own_tokenizer_(options.tokenizer.empty() && !options.skip_tokenizer_init),
+      uses_own_template_(options.chat_template.empty()),
+      overrides_(options.hf_overrides) {
   for (const auto& [file, hash] : folder_.hashes()) {
     if (folder_.has(file) && file != weights::kAddedTokensFile) files_.push_back(file);
   }
@@ -63,10 +71,10 @@ ServedModel::ServedModel(const EngineOptions& options)
     for (const auto& path : checkpoint.files())
       files_.push_back(path.lexically_relative(folder_.path()));
   }
-  spec_ = models::read_model_spec(folder_.path());
-  tokenizer_ = text::Tokenizer::load(folder_.path());
+  spec_ = models::read_model_spec(folder_.path(), overrides_);
+  tokenizer_ = load_tokenizer(options);
   if (tokenizer_) check_added_tokens(folder_, *tokenizer_);
-  chat_template_ = text::ChatTemplate::load(folder_.path());
+  chat_template_ = text::ChatTemplate::load(weights::tokenizer_folder(options));
   templates_ = chat_template_->info();
   if (tokenizer_) tokenizer_eos_ = text::find_eos_token(templates_, *tokenizer_, spec_.vocab_size);
   if (spec_.vision) image_processor_ = image::Processor::load_if_present(folder_.path());
@@ -80,8 +88,10 @@ void ServedModel::check_files_unchanged() const {
 void ServedModel::check_fits(const ModelFolder& next) const {
   if (next.hashes() == folder_.hashes()) return;
   if (next.has(weights::kConfigFile)) check_config(next);
-  if (const auto how = tokenizer_difference(next)) refuse(next, "tokenizer", *how);
-  if (const auto found = template_difference(next)) refuse(next, found->first, found->second);
+  if (uses_own_tokenizer_) {
+    if (const auto how = tokenizer_difference(next)) refuse(next, "tokenizer", *how);
+    if (const auto found = template_difference(next)) refuse(next, found->first, found->second);
+  }
   if (image_processor_) {
     const std::optional<image::Processor> other = image::Processor::load_if_present(next.path());
     if (other && other != image_processor_)
@@ -90,7 +100,7 @@ void ServedModel::check_fits(const ModelFolder& next) const {
 }
 
 void ServedModel::check_config(const ModelFolder& next) const {
-  const models::ModelSpec other = models::read_model_spec(next.path());
+  const models::ModelSpec other = models::read_model_spec(next.path(), overrides_);
   std::map<std::string, std::string> either = spec_.settings;
   either.insert(other.settings.begin(), other.settings.end());
   std::vector<std::string> changes;
@@ -103,9 +113,10 @@ void ServedModel::check_config(const ModelFolder& next) const {
 
   // A folder that leaves a file out loses the ids in it.
   const auto is_left_out = [&](const char* file) { return folder_.has(file) && !next.has(file); };
-  const bool is_partial = is_left_out(weights::kGenerationConfigFile) ||
-                          is_left_out(weights::kTokenizerConfigFile) ||
-                          is_left_out(weights::kTokenizerFile);
+  const bool lacks_tokenizer =
+      is_left_out(weights::kTokenizerConfigFile) || is_left_out(weights::kTokenizerFile);
+  const bool is_partial =
+      is_left_out(weights::kGenerationConfigFile) || (uses_own_tokenizer_ && lacks_tokenizer);
   const std::set<TokenId> ours = further_eos_ids(spec_);
   const std::set<TokenId> theirs = further_eos_ids(other);
   if (is_partial ? std::ranges::includes(ours, theirs) : ours == theirs) return;

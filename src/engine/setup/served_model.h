@@ -15,6 +15,9 @@
 
 namespace lockstep::engine {
 
+/// Null if the model has none, or the resolved options skip it.
+std::shared_ptr<const text::Tokenizer> load_tokenizer(const EngineOptions& options);
+
 /// What an engine has taken from its model's folder for good: all but the weights' values. The
 /// folder itself may be saved over or removed later. Its functions throw ModelError.
 class ServedModel {
@@ -26,6 +29,7 @@ class ServedModel {
   const text::ChatTemplate& chat_template() const { return *chat_template_; }
   /// See Engine::model_files().
   const std::vector<std::string>& files() const { return files_; }
+  std::filesystem::path path_of(const std::string& file) const { return folder_.path_of(file); }
   void check_files_unchanged() const;
 
   /// An update takes only the weights from a folder. This throws if the folder's other files differ
@@ -48,7 +52,10 @@ class ServedModel {
   std::optional<Difference> template_difference(const weights::ModelFolder& next) const;
 
   weights::ModelFolder folder_;
-  bool uses_own_template_;  // Or else the options give one, which no update changes.
+  // What the options give in place of the model's own holds for an update's folder too.
+  bool uses_own_tokenizer_;
+  bool uses_own_template_;
+  std::string overrides_;
   FileStamps weight_stamps_;
   std::vector<std::string> files_;
   models::ModelSpec spec_;

@@ -72,6 +72,10 @@ bool Fields::flag(std::string_view key, bool fallback) {
 
 std::optional<int> Fields::integer(std::string_view key) { return read(key, to_int); }
 
+std::optional<int64_t> Fields::long_integer(std::string_view key) {
+  return read(key, [](const Json& value) { return value.as_int(); });
+}
+
 std::optional<std::string> Fields::text(std::string_view key) {
   return read(key, [](const Json& value) { return value.as_string(); });
 }

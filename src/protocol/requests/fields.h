@@ -31,6 +31,7 @@ class Fields {
 
   bool flag(std::string_view key, bool fallback = false);
   std::optional<int> integer(std::string_view key);
+  std::optional<int64_t> long_integer(std::string_view key);
   std::optional<std::string> text(std::string_view key);
 
   /// Reads every sampling field but those in `others`, under the names of SamplingParams.

@@ -1,6 +1,7 @@
 #include "protocol/requests/job.h"
 
 #include <algorithm>
+#include <cmath>
 #include <random>
 
 #include "base/error.h"
@@ -10,13 +11,6 @@
 namespace lockstep::protocol {
 namespace {
 
-void check_top_logprobs(std::optional<int> count, int limit) {
-  if (!count || limit < 0 || (*count >= 0 && *count <= limit)) return;
-  fail<InvalidArgument>(
-      "the request asks for {} top log-probabilities; the limit is {} (--max-logprobs)", *count,
-      limit);
-}
-
 // At most. -1 for all is left to the engine, which knows the vocabulary and has its own limit.
 double logprobs_in_reply(const Request& request, int max_model_len) {
   const SamplingParams& params = request.params;
@@ -25,7 +19,8 @@ double logprobs_in_reply(const Request& request, int max_model_len) {
   };
   const auto* tokens = std::get_if<std::vector<TokenId>>(&request.prompt);
   const bool has_length = tokens != nullptr && request.images.empty();
-  const double prompt = has_length ? static_cast<double>(tokens->size()) : max_model_len;
+  const double prompt = std::min(has_length ? static_cast<double>(tokens->size()) : HUGE_VAL,
+                                 static_cast<double>(max_model_len));
   const double output = std::clamp(params.max_tokens, 0, max_model_len);
   return params.n *
          (prompt * per_position(params.prompt_logprobs) + output * per_position(params.logprobs));
@@ -89,8 +84,7 @@ void Job::add(Query query, const Catalog& catalog) {
     fail<InvalidArgument>("n is {}; it must be from 1 to the limit of {}", params.n,
                           Limits::kSamplesPerPrompt);
   }
-  check_top_logprobs(params.logprobs, catalog.limits.max_logprobs);
-  check_top_logprobs(params.prompt_logprobs, catalog.limits.max_logprobs);
+  check_top_logprobs(params, catalog.limits.max_logprobs);
 
   samples_ += params.n;
   if (samples_ > catalog.limits.max_queued_requests) {
@@ -127,10 +121,11 @@ Prompts::Prompts(const Json& given, size_t limit) {
   for (const Json& item : given.as_array()) items.push_back(&item);
 }
 
-std::vector<TokenId> tokens_of(const Json& prompt, const Catalog& catalog,
-                               bool add_special_tokens) {
-  if (prompt.is_string()) return catalog.tokenize(prompt.as_string(), add_special_tokens);
-  return parse_token_ids(prompt);
+std::vector<TokenId> tokens_of(const Json& prompt, const SamplingParams& params,
+                               const Catalog& catalog, bool add_special_tokens) {
+  if (!prompt.is_string()) return parse_token_ids(prompt);
+  return catalog.tokenize(prompt.as_string(), add_special_tokens,
+                          params.truncate_prompt_tokens.has_value());
 }
 
 std::string random_id() {

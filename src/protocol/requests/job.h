@@ -21,7 +21,10 @@ struct Catalog {
   LogprobsMode logprobs_mode = LogprobsMode::kRaw;  ///< The engine's.
   std::optional<LogprobsMode> sglang_logprobs_mode;
   Limits limits;
-  std::function<std::vector<TokenId>(std::string_view text, bool add_special_tokens)> tokenize;
+  /// Engine::tokenize_prompt().
+  std::function<std::vector<TokenId>(std::string_view text, bool add_special_tokens,
+                                     bool will_be_truncated)>
+      tokenize;
   /// Engine::default_params().
   std::function<SamplingParams(bool is_chat, SamplingParams)> default_params =
       [](bool /*is_chat*/, const SamplingParams& params) { return params; };
@@ -85,7 +88,8 @@ struct Prompts {
   bool is_batch = false;
 };
 
-std::vector<TokenId> tokens_of(const Json& prompt, const Catalog& catalog, bool add_special_tokens);
+std::vector<TokenId> tokens_of(const Json& prompt, const SamplingParams& params,
+                               const Catalog& catalog, bool add_special_tokens);
 
 /// 32 hexadecimal digits.
 std::string random_id();

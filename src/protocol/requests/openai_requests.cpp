@@ -11,7 +11,7 @@ namespace {
 // tokenizer.json, and what turning it off asks for.
 constexpr std::string_view kNeutralInBoth = R"({
   "use_beam_search": [false], "length_penalty": [1, 1.0],
-  "early_stopping": [false], "priority": [0],
+  "early_stopping": [false],
   "spaces_between_special_tokens": [true, false]})";
 constexpr std::string_view kNeutralInCompletions = R"({"suffix": [""]})";
 // A tool call stays in the text, so no reply has parallel ones. With "none" the template still gets
@@ -46,6 +46,7 @@ void read_common(Fields& fields, const Catalog& catalog, OpenAiRequest& parsed, 
   read_sampling(fields, request.params);
   request.lora = catalog.adapter_of(fields.text("model"));
   request.cache_salt = fields.text("cache_salt").value_or("");
+  request.priority = fields.long_integer("priority").value_or(0);
   parsed.job.stream = fields.flag("stream");
 
   OpenAiStyle& style = parsed.style;
@@ -76,7 +77,9 @@ void score_echoed_prompt(SamplingParams& params) {
 
 // lm-eval drops an echo's last token as the generated one, and would get a wrong score.
 void check_room_after_echo(const Request& request, const Catalog& catalog) {
-  const auto length = std::ssize(std::get<std::vector<TokenId>>(request.prompt));
+  int64_t length = std::ssize(std::get<std::vector<TokenId>>(request.prompt));
+  if (const std::optional<int> kept = request.params.truncate_prompt_tokens)
+    length = std::min<int64_t>(length, *kept);  // -1 always leaves room.
   if (length != catalog.max_model_len || request.params.max_tokens == 0) return;
   fail<InvalidArgument>("the prompt fills max_model_len ({}), so with echo max_tokens must be 0",
                         length);
@@ -129,12 +132,13 @@ OpenAiRequest parse_completion(const Json& body, const Catalog& catalog) {
 
   const Prompts prompts = under_key("prompt", [&] { return Prompts(given); });
   for (const Json* prompt : prompts.items) {
-    request.prompt =
-        under_key("prompt", [&] { return tokens_of(*prompt, catalog, add_special_tokens); });
+    request.prompt = under_key(
+        "prompt", [&] { return tokens_of(*prompt, request.params, catalog, add_special_tokens); });
     if (style.echo) check_room_after_echo(request, catalog);
     parsed.job.add({style.id, request}, catalog);
     auto& echoed = style.echoed_texts.emplace_back();
-    if (style.echo && prompt->is_string()) echoed = prompt->as_string();
+    const bool is_whole = !request.params.truncate_prompt_tokens;
+    if (style.echo && is_whole && prompt->is_string()) echoed = prompt->as_string();
   }
   return parsed;
 }

@@ -11,7 +11,7 @@ namespace {
 constexpr int kDefaultMaxNewTokens = 128;
 constexpr std::string_view kNeutral = R"({
   "return_text_in_logprobs": [false], "return_hidden_states": [false],
-  "log_metrics": [true], "priority": [0]})";
+  "log_metrics": [true]})";
 constexpr std::string_view kNeutralInSampling =
     R"({"spaces_between_special_tokens": [true, false]})";
 
@@ -114,6 +114,7 @@ class Columns {
         sampling_mask(flags("return_sampling_mask")),
         start(integers("logprob_start_len", -1)),
         top(integers("top_logprobs_num", 0)),
+        priority(integers("priority", 0)),
         listed(token_lists("token_ids_logprob")),
         images(image_lists("image_data", prompts.is_batch)),
         lora(plain<std::string>("lora_path", text_or_empty)),
@@ -159,6 +160,7 @@ class Columns {
   const Column<bool> sampling_mask;
   const Column<int> start;
   const Column<int> top;
+  const Column<int> priority;
   const Column<std::vector<TokenId>> listed;
   const Column<std::vector<const Json*>> images;
   const Column<std::string> lora;
@@ -215,10 +217,12 @@ SglangPrompt read_item(const Json& given, const char* key, const Columns& column
   request.params.logprobs_mode = catalog.sglang_logprobs_mode;
   request.params.return_routed_experts = columns.routed_experts[i];
   request.params.return_sampling_mask = columns.sampling_mask[i];
+  request.priority = -int64_t{columns.priority[i]};  // In SGLang the highest goes first.
   std::string refusal;
   try {
-    request.prompt =
-        under_key(key, [&] { return tokens_of(given, catalog, /*add_special_tokens=*/true); });
+    request.prompt = under_key(key, [&] {
+      return tokens_of(given, request.params, catalog, /*add_special_tokens=*/true);
+    });
   } catch (const InvalidArgument& error) {
     if (!given.is_string()) throw;
     refusal = error.what();

@@ -9,7 +9,6 @@ namespace {
 // In vLLM output_kind 0 is cumulative and 2 is final, and a whole reply is both.
 constexpr std::string_view kNeutralInTokenParams =
     R"({"output_kind": [2, 0], "detokenize": [true]})";
-constexpr std::string_view kNeutralInTokenBody = R"({"priority": [0]})";
 
 bool cuts_vocabulary(const SamplingParams& params) {
   return params.top_k > 0 || params.top_p < 1 || params.min_p > 0 ||
@@ -55,13 +54,13 @@ TokenRequest parse_token_request(const Json& body, const Catalog& catalog) {
   request.images = under_key("images", [&] { return read_data_urls(fields.take("images")); });
   request.lora = catalog.adapter_of(fields.text("model"));
   request.cache_salt = fields.text("cache_salt").value_or("");
+  request.priority = fields.long_integer("priority").value_or(0);
 
   TokenRequest parsed{.style = {.id = fields.text("request_id").value_or(random_id()),
                                 .logprobs = request.params.logprobs.has_value(),
                                 .prompt_logprobs = request.params.prompt_logprobs.has_value(),
                                 .sampling_mask = request.params.return_sampling_mask}};
   parsed.job.stream = fields.flag("stream");
-  fields.allow_neutral(Json::parse(kNeutralInTokenBody));
   fields.refuse_others();
   parsed.job.add({parsed.style.id, std::move(request)}, catalog);
   return parsed;

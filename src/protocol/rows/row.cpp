@@ -99,11 +99,11 @@ void read_own_row(const Json& row, const RowDefaults& defaults, Request& request
   add_template_variables(row, request.prompt);
   set_generation_prompt(row[kGenerationPromptKey], defaults, request.prompt);
   for (const auto& member : row.as_object()) {
-    if (!defaults.rows_set_constraints && is_constraint_key(member.first)) continue;
+    if (defaults.data_keys.contains(member.first)) continue;
     under_key(member.first,
               [&] { set_sampling_field(request.params, member.first, member.second); });
   }
-  if (!defaults.rows_set_constraints) return;
+  if (defaults.data_keys.contains("structured_outputs")) return;
   read_structure_aliases([&](std::string_view key) -> const Json& { return row[key]; },
                          request.params.structured_outputs);
 }
@@ -134,7 +134,8 @@ bool holds_prompt(std::string_view key, RowLayout layout, const RowDefaults& def
 
 bool holds_setting(std::string_view key, RowLayout layout, const RowDefaults& defaults) {
   if (layout != RowLayout::kOwn) return layout == RowLayout::kOpenAi && is_openai_key(key);
-  if (is_constraint_key(key)) return defaults.rows_set_constraints;
+  if (is_structure_alias(key)) return !defaults.data_keys.contains("structured_outputs");
+  if (defaults.data_keys.contains(key)) return false;
   return key == kGenerationPromptKey ? defaults.rows_set_generation_prompt : is_request_key(key);
 }
 

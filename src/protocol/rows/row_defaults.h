@@ -27,7 +27,8 @@ struct RowDefaults {
   bool keep_prompt = false;
   bool add_generation_prompt = true;
   bool rows_set_generation_prompt = true;  ///< Not in a job that was begun while that key was data.
-  bool rows_set_constraints = true;        ///< Likewise, for the keys of is_constraint_key().
+  /// The sampling fields that were data in the same way.
+  std::set<std::string, std::less<>> data_keys;
 };
 
 /// Adds the model's settings, under those of the flags that were given. Throws

@@ -14,13 +14,6 @@ inline constexpr std::string_view kGenerationPromptKey = "add_generation_prompt"
 
 inline bool is_prompt_key(std::string_view key) { return std::ranges::count(kPromptKeys, key) > 0; }
 
-/// The keys that came with structured output.
-inline bool is_constraint_key(std::string_view key) {
-  constexpr std::string_view kFields[] = {"structured_outputs", "bad_words", "allowed_token_ids",
-                                          "return_drawn_logprobs"};
-  return is_structure_alias(key) || std::ranges::count(kFields, key) > 0;
-}
-
 /// Whether a row's request reads this key, which the prompt's keys are among.
 inline bool is_request_key(std::string_view key) {
   constexpr std::string_view kOthers[] = {"tools", "chat_template_kwargs", kGenerationPromptKey,

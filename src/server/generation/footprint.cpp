@@ -51,7 +51,9 @@ int64_t to_submit(const Request& request, const Engine& engine) {
   const auto* chat = std::get_if<Chat>(&request.prompt);
   if (chat == nullptr) return bytes;
   const int64_t text = std::ssize(chat->messages_json) + std::ssize(chat->variables_json);
-  return std::max(bytes, text * kRenderingBytesPerByte);
+  const bool tokenizes_all = request.params.truncate_prompt_tokens.has_value();
+  return std::max(bytes,
+                  text * (kRenderingBytesPerByte + (tokenizes_all ? kTokenizingBytesPerByte : 0)));
 }
 
 int64_t to_tokenize(std::string_view text) { return std::ssize(text) * kTokenizingBytesPerByte; }

@@ -2,8 +2,6 @@
 
 #include "server/http/connection.h"
 
-#include <boost/asio/io_context.hpp>
-#include <boost/asio/ip/tcp.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http/buffer_body.hpp>
 #include <boost/beast/http/parser.hpp>
@@ -15,7 +13,9 @@
 #include <limits>
 
 #include "base/ascii.h"
+#include "base/os/log.h"
 #include "protocol/requests/limits.h"
+#include "server/http/client_stream.h"
 #include "server/http/pace.h"
 
 namespace lockstep::server {
@@ -25,7 +25,7 @@ namespace asio = boost::asio;
 namespace http = boost::beast::http;
 
 using ErrorCode = boost::system::error_code;
-using Socket = asio::basic_stream_socket<asio::ip::tcp, asio::io_context::executor_type>;
+using Socket = ClientStream::Socket;
 using Parser = http::request_parser<http::buffer_body>;
 
 // Beast reads no more at a time than its buffer has room for. It also bounds a chunk's header.
@@ -71,7 +71,7 @@ class BeastConnection final : public Connection,
           if (const auto self = weak.lock()) self->evict(cause);
         });
     memory_ = account_->take(0);
-    await_request();
+    options_.tls ? await_handshake() : await_request();
   }
 
   void read(std::span<std::byte> buffer, OnRead done) override {
@@ -83,7 +83,7 @@ class BeastConnection final : public Connection,
     is_reading_ = true;
     reading_pace_.begin_wait();
     recount();
-    http::async_read(socket_, input_, *parser_,
+    http::async_read(stream_, input_, *parser_,
                      [self = shared_from_this(), room = buffer.size(), done = std::move(done)](
                          ErrorCode error, size_t) { self->on_body(error, room, done); });
   }
@@ -110,8 +110,12 @@ class BeastConnection final : public Connection,
   void check_deadlines() override {
     if (is_closed() || write_deadline_.passed()) return close();
     if (departure_check_.passed() && has_peer_left()) return close();
+    if (read_deadline_.passed() && !parser_) return close();  // In the handshake.
     if (read_deadline_.passed()) return cancel_read(read_failure_ ? read_failure_ : timeout());
-    if (options_.budget.is_short() && is_stalled()) drop(too_slow());
+    if (!options_.budget.is_short()) return;
+    // With TLS even an idle connection holds much.
+    const bool has_idled = idle_since_ && Clock::now() - *idle_since_ > Pace::kPatience;
+    if (is_stalled() || (has_idled && stream_.has_tls())) drop(too_slow());
   }
 
   bool is_stalled() const override {
@@ -127,9 +131,42 @@ class BeastConnection final : public Connection,
     ErrorCode ignored;
     socket_.close(ignored);  // NOLINT(bugprone-unused-return-value)
     if (exchange_) std::exchange(exchange_, nullptr)->end(/*was_delivered=*/false);
+    if (account_->is_waiting()) account_->refuse(timeout());  // Its handshake's wait.
   }
 
  private:
+  // A client takes no memory before its first byte, which also tells whether it speaks TLS.
+  void await_handshake() {
+    idle_since_ = Clock::now();
+    read_deadline_ = Deadline::after(options_.timeout);
+    socket_.async_wait(Socket::wait_read, [self = shared_from_this()](ErrorCode error) {
+      const std::optional<bool> is_tls = error ? std::nullopt : self->stream_.begins_with_tls();
+      if (!is_tls) return self->close();
+      if (!*is_tls) return self->await_request();  // To tell it so.
+      self->account_->reserve(ClientStream::kTlsBytes + ClientStream::kFurtherHandshakeBytes,
+                              Claimant::kSmallNewcomer,
+                              std::bind_front(&BeastConnection::shake_hands, self));
+    });
+  }
+
+  void shake_hands(LeasePtr memory, const std::exception_ptr& refusal) {
+    if (refusal || is_closed()) return close();
+    tls_memory_ = std::move(memory);
+    idle_since_ = Clock::now();  // The wait for memory was not the client's fault.
+    stream_.start_tls(*options_.tls,
+                      std::bind_front(&BeastConnection::on_handshake, shared_from_this()));
+  }
+
+  void on_handshake(ErrorCode error) {
+    if (is_closed()) return;
+    if (!error) {
+      tls_memory_->resize(ClientStream::kTlsBytes);
+      return await_request();
+    }
+    log::info("{} failed in the TLS handshake: {}", peer_, error.message());
+    stop_sending();
+  }
+
   void await_request() {
     parser_.emplace();
     parser_->header_limit(protocol::Limits::kHeadBytes);
@@ -142,17 +179,29 @@ class BeastConnection final : public Connection,
 
   // Some clients send one after a body, which HTTP allows and Beast does not.
   void skip_line_ends() {
+    if (is_reading_ahead_) return;
     const std::string_view input(static_cast<const char*>(input_.data().data()), input_.size());
     input_.consume(std::min(input.find_first_not_of("\r\n"), input.size()));
-    if (input_.size() > 0) return read_head();
+    input_.size() > 0 ? read_head() : read_ahead();
+  }
+
+  // Waits for the first bytes after a request, or for the client to leave.
+  void read_ahead() {
+    is_reading_ahead_ = true;
     if (input_.capacity() > kFirstReadBytes) input_.shrink_to_fit();
-    socket_.async_read_some(input_.prepare(kFirstReadBytes),
+    stream_.async_read_some(input_.prepare(kFirstReadBytes),
                             [self = shared_from_this()](ErrorCode error, size_t count) {
-                              if (error || self->read_failure_) return self->close();
-                              self->input_.commit(count);
-                              self->skip_line_ends();
+                              self->on_read_ahead(error, count);
                             });
     recount();
+  }
+
+  void on_read_ahead(ErrorCode error, size_t count) {
+    is_reading_ahead_ = false;
+    if (error || read_failure_) return close();
+    input_.commit(count);
+    if (exchange_) return watch_for_departure();
+    is_ending_ ? discard_input() : skip_line_ends();
   }
 
   void read_head() {
@@ -162,7 +211,7 @@ class BeastConnection final : public Connection,
     reading_pace_ = {};
     reading_pace_.begin_wait();
     http::async_read_header(
-        socket_, input_, *parser_,
+        stream_, input_, *parser_,
         [self = shared_from_this()](ErrorCode error, size_t) { self->on_head(error); });
   }
 
@@ -183,7 +232,14 @@ class BeastConnection final : public Connection,
     expects_continue_ = boost::beast::iequals(parser_->get()[http::field::expect], "100-continue");
     departure_check_ = Deadline::after(std::chrono::seconds(1));  // Its body may have to wait.
     if (!error && parser_->is_done()) watch_for_departure();
-    options_.on_request(ExchangePtr(exchange_), explain(error, "head"));
+    const bool lacks_tls = options_.tls && !stream_.has_tls();
+    keeps_alive_ = keeps_alive_ && !lacks_tls;
+    options_.on_request(ExchangePtr(exchange_), lacks_tls ? needs_tls() : explain(error, "head"));
+  }
+
+  static std::exception_ptr needs_tls() {
+    return std::make_exception_ptr(
+        HttpError(Status::kBadRequest, "this port speaks TLS; use https:// in place of http://"));
   }
 
   void on_body(ErrorCode error, size_t room, const OnRead& done) {
@@ -247,17 +303,11 @@ class BeastConnection final : public Connection,
     return exchange_ && !is_reading_ && ::poll(&watch, 1, 0) > 0;
   }
 
-  // A socket becomes readable when it is closed. If it does with a line end or the next request, it
-  // stays so, and each check has to look.
+  // Only a read sees a client that ends TLS and keeps its socket. Once a line end or the next
+  // request has come, each check has to look instead.
   void watch_for_departure() {
-    departure_check_ = Deadline::never();
-    const auto on_readable = [self = shared_from_this(),
-                              watched = std::weak_ptr(exchange_)](ErrorCode error) {
-      if (error || !self->exchange_ || self->exchange_ != watched.lock()) return;
-      if (self->has_peer_left()) return self->close();
-      self->departure_check_ = Deadline(Clock::now());
-    };
-    socket_.async_wait(Socket::wait_read, on_readable);
+    departure_check_ = input_.size() > 0 ? Deadline(Clock::now()) : Deadline::never();
+    if (input_.size() == 0 && !read_failure_) read_ahead();
   }
 
   std::string format_head(const Reply& reply, bool is_stream) const {
@@ -289,7 +339,7 @@ class BeastConnection final : public Connection,
     is_writing_ = true;
     writing_pace_.begin_wait();
     write_deadline_ = Deadline::after(options_.timeout);
-    socket_.async_write_some(asio::buffer(writing_) + written_,
+    stream_.async_write_some(asio::buffer(writing_) + written_,
                              [self = shared_from_this()](ErrorCode error, size_t count) {
                                self->on_written(error, count);
                              });
@@ -316,16 +366,25 @@ class BeastConnection final : public Connection,
   void end_exchange() {
     std::exchange(exchange_, nullptr)->end(/*was_delivered=*/true);
     if (keeps_alive_ && !read_failure_) return await_request();
-    ::shutdown(socket_.native_handle(), SHUT_WR);
+    stop_sending();
+  }
+
+  void stop_sending() {
+    is_ending_ = true;
     idle_since_ = Clock::now();
     write_deadline_ = Deadline::after(options_.timeout);
-    discard_input();
+    const auto shut_down = [self = shared_from_this()](ErrorCode /*ignored*/) {
+      ::shutdown(self->socket_.native_handle(), SHUT_WR);
+      if (!self->is_reading_ahead_) self->discard_input();
+    };
+    stream_.has_tls() && parser_ ? stream_.end_tls(shut_down) : shut_down({});
   }
 
   // Closing with unread input would reset the connection, and the client could lose the reply.
   void discard_input() {
+    is_reading_ahead_ = true;
     input_.clear();
-    socket_.async_read_some(input_.prepare(parser_->is_done() ? 1 << 10 : kInputBytes),
+    socket_.async_read_some(input_.prepare(parser_ && !parser_->is_done() ? kInputBytes : 1 << 10),
                             [self = shared_from_this()](ErrorCode error, size_t) {
                               error ? self->close() : self->discard_input();
                             });
@@ -334,19 +393,23 @@ class BeastConnection final : public Connection,
 
   const ConnectionOptions& options_;
   Socket socket_;
+  ClientStream stream_{socket_};
   std::string peer_;
   std::shared_ptr<Account> account_;
   LeasePtr memory_;  // Of the head and the buffers.
+  LeasePtr tls_memory_;
   ExchangePtr exchange_;
   std::optional<Clock::time_point> idle_since_;
   bool keeps_alive_ = true;
+  bool is_ending_ = false;
   Deadline departure_check_ = Deadline::never();
 
   boost::beast::flat_buffer input_{kInputBytes};
   std::optional<Parser> parser_;
   size_t head_bytes_ = 0;
   bool expects_continue_ = false;
-  bool is_reading_ = false;
+  bool is_reading_ = false;        // A head or a body.
+  bool is_reading_ahead_ = false;  // Whatever comes after one.
   Pace reading_pace_;
   Deadline read_deadline_ = Deadline::never();
   std::exception_ptr read_failure_;

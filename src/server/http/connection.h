@@ -7,15 +7,17 @@
 
 #include "base/os/fd.h"
 #include "server/http/exchange.h"
+#include "server/http/tls.h"
 
 namespace lockstep::server {
 
 struct ConnectionOptions {
   MemoryBudget& budget;
-  /// For a request's head, for each piece of its body, and for taking some of the reply.
+  /// For a handshake, a request's head, each piece of its body, and taking some of the reply.
   std::chrono::duration<double> timeout;
   /// Gets each request once its head has come, or with an error if that is broken or too slow.
   std::function<void(const ExchangePtr&, const std::exception_ptr&)> on_request;
+  std::shared_ptr<TlsContext> tls;  ///< Null for plain HTTP.
 };
 
 /// An HTTP/1.1 connection. It serves its requests one after the other.

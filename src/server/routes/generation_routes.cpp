@@ -50,6 +50,14 @@ std::string text_to_tokenize(Fields& fields, const Engine& engine, const std::st
                 : engine.apply_chat_template(protocol::read_chat(fields), lora);
 }
 
+// Any other text is given up soon after max_model_len, and takes little memory.
+std::vector<TokenId> tokenize_prompt(const Engine& engine, const ExchangePtr& exchange,
+                                     std::string_view text, bool add_special_tokens,
+                                     bool will_be_truncated) {
+  if (will_be_truncated) exchange->require_memory(footprint::to_tokenize(text));
+  return engine.tokenize_prompt(text, add_special_tokens, will_be_truncated);
+}
+
 Json tokenize(Fields& fields, const Exchange& exchange, const Services& services) {
   const protocol::Catalog catalog = server_catalog(services);
   const std::string lora = catalog.adapter_of(fields.text("model"));
@@ -90,6 +98,7 @@ void add_generation_routes(RouteTable& routes, Services& services, GenerationQue
       queue.add(exchange, [&services, parse, exchange, body] {
         protocol::Catalog catalog = server_catalog(services);
         catalog.require_memory = std::bind_front(&Exchange::require_memory, exchange.get());
+        catalog.tokenize = std::bind_front(tokenize_prompt, std::cref(services.engine), exchange);
         return parse(parse_arguments(exchange->head().target, body->text), catalog, services);
       });
     };

@@ -105,6 +105,7 @@ void RouteTable::route(const ExchangePtr& exchange, const Methods* methods) cons
 void RouteTable::record(const Exchange& exchange, const std::string& path) {
   const auto status = static_cast<int>(exchange.outcome());
   ++services_.metrics.requests[{path, status}];
+  if (!services_.options.logs_requests) return;
   const std::string& method = exchange.head().method;
   log::info("{} {:.8} {} {} {:.3f} s{}", exchange.peer(), method.empty() ? "-" : method, path,
             status, exchange.seconds(), exchange.log_note);

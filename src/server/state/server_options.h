@@ -5,6 +5,7 @@
 #include "lockstep/request.h"
 #include "protocol/requests/limits.h"
 #include "server/http/access.h"
+#include "server/http/tls.h"
 
 namespace lockstep::server {
 
@@ -16,6 +17,8 @@ struct ServerOptions {
   std::string host = "127.0.0.1";
   int port = 8000;
   AccessRules access;
+  TlsOptions tls;
+  bool logs_requests = true;
   std::string model_name;
   EngineOptions engine;  ///< What the engine was started with.
   /// For /generate. SGLang's clients expect this one.

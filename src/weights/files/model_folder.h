@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/os/file_stamp.h"
+#include "lockstep/options.h"
 
 namespace lockstep::weights {
 
@@ -21,6 +22,11 @@ inline constexpr const char* kTextFiles[] = {
     "chat_template.json", kToolUseTemplateFile,      kTokenizerFile};
 inline constexpr const char* kImageFiles[] = {"processor_config.json", "preprocessor_config.json"};
 
+/// The folder with an engine's kTextFiles, once its options have been resolved.
+inline const std::string& tokenizer_folder(const EngineOptions& options) {
+  return options.tokenizer.empty() ? options.model : options.tokenizer;
+}
+
 /// Those files as they were at one moment. Make it before they are read, and check it afterwards.
 class ModelFolder {
  public:
@@ -28,10 +34,13 @@ class ModelFolder {
   using Hashes = std::map<std::string, uint64_t>;
   static constexpr uint64_t kAbsent = 0;
 
-  /// Throws ModelError.
-  explicit ModelFolder(std::filesystem::path path);
+  /// These throw ModelError.
+  explicit ModelFolder(const std::filesystem::path& path) : ModelFolder(path, path) {}
+  explicit ModelFolder(const EngineOptions& resolved)
+      : ModelFolder(resolved.model, tokenizer_folder(resolved)) {}
 
   const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path path_of(const std::string& file) const;
   const Hashes& hashes() const { return hashes_; }
   bool has(const std::string& file) const { return hashes_.at(file) != kAbsent; }
 
@@ -40,9 +49,12 @@ class ModelFolder {
   void check_has_hashes(const Hashes& expected) const;
 
  private:
+  ModelFolder(std::filesystem::path path, std::filesystem::path text_path);
+
   void add(const char* file);
 
   std::filesystem::path path_;
+  std::filesystem::path text_path_;
   FileStamps stamps_;
   Hashes hashes_;
 };

@@ -52,10 +52,13 @@ std::string expand_variables(std::string text) {
   return text;
 }
 
+fs::path expand_home(const std::string& path) {
+  const bool in_home = path == "~" || path.starts_with("~/");
+  return in_home ? env("HOME").value_or(".") + path.substr(1) : path;
+}
+
 fs::path path_from(const char* variable, const fs::path& fallback) {
-  const std::string value = expand_variables(env(variable).value_or(fallback));
-  const bool in_home = value == "~" || value.starts_with("~/");
-  return in_home ? env("HOME").value_or(".") + value.substr(1) : value;
+  return expand_home(expand_variables(env(variable).value_or(fallback)));
 }
 
 std::string read_token(const fs::path& token_file) {
@@ -84,6 +87,12 @@ bool is_revision(const std::string& name) {
 
 bool are_of_adapter(ModelFiles files) { return files >= ModelFiles::kAdapterConfig; }
 
+// The one that a repository must have to be of that kind.
+const char* first_of(ModelFiles files) {
+  if (files == ModelFiles::kTokenizer) return kTokenizerFile;
+  return are_of_adapter(files) ? kAdapterConfigFile : kConfigFile;
+}
+
 // Says whether the file is now in the snapshot.
 using Obtain = std::function<bool(const std::string&)>;
 
@@ -109,14 +118,13 @@ std::optional<std::string> gather_weights(const fs::path& snapshot, const Obtain
 // missing. Small files come first, so that a snapshot with weights has all the rest.
 std::optional<std::string> gather(ModelFiles files, const fs::path& snapshot,
                                   const Obtain& obtain) {
-  if (are_of_adapter(files)) {
-    if (!obtain(kAdapterConfigFile)) return kAdapterConfigFile;
-    if (files == ModelFiles::kAdapterConfig) return std::nullopt;
+  if (!obtain(first_of(files))) return first_of(files);
+  if (files == ModelFiles::kAdapterConfig) return std::nullopt;
+  if (files == ModelFiles::kAdapter || files == ModelFiles::kTokenizer) {
     for (const char* file : kTextFiles) obtain(file);
-    if (!obtain(kAdapterWeightsFile)) return kAdapterWeightsFile;
+    if (files == ModelFiles::kAdapter && !obtain(kAdapterWeightsFile)) return kAdapterWeightsFile;
     return std::nullopt;
   }
-  if (!obtain(kConfigFile)) return kConfigFile;
   obtain(kGenerationConfigFile);
   if (files == ModelFiles::kConfig) return std::nullopt;
 
@@ -164,7 +172,7 @@ fs::path use(const Cached& cached, const std::string& name) {
 fs::path fetch_latest(const std::string& name, ModelFiles files, const std::string& revision,
                       const HubSettings& settings, const RepoCache& cache, bool have_fallback) {
   HubClient hub(name, settings);
-  const char* first_file = are_of_adapter(files) ? kAdapterConfigFile : kConfigFile;
+  const char* first_file = first_of(files);
   const bool is_settled = is_commit(revision) && cache.has(revision, first_file);
   const std::string commit =
       is_settled ? revision : hub.find_commit(revision, first_file, /*retry=*/!have_fallback);
@@ -241,7 +249,8 @@ fs::path fetch_model(const std::string& name, ModelFiles files, const Revision& 
   throw ModelError(error.what());
 }
 
-fs::path resolve_model(const std::string& name, ModelFiles files, const Revision& revision) {
+fs::path resolve_model(const std::string& name, ModelFiles files, const Revision& revision,
+                       const std::string& download_dir) {
   std::error_code error;
   const fs::file_status status = fs::status(name, error);
   if (fs::is_directory(status)) {
@@ -249,11 +258,13 @@ fs::path resolve_model(const std::string& name, ModelFiles files, const Revision
     fail<ModelError>("the revision is {}, but {} is a folder, which has none", revision.name, name);
   }
   const char* kind = are_of_adapter(files) ? "adapter" : "model";
+  if (files == ModelFiles::kTokenizer) kind = "tokenizer";
   if (fs::exists(status)) fail<ModelError>("{} is a file; give the {}'s folder", name, kind);
   if (!is_hub_name(name)) {
     fail<ModelError>("cannot open the {}'s folder \"{}\": {}", kind, name, error.message());
   }
   HubSettings settings = HubSettings::from_environment();
+  if (!download_dir.empty()) settings.cache = expand_home(download_dir);
   // Only a start may take the cache for the hub. Later, other calls queue up behind this one.
   if (revision.use_cache != Unconfirmed::kIfOfflineOrHubFails)
     settings.longest_wait = std::chrono::seconds(15);

@@ -8,8 +8,9 @@
 namespace lockstep::weights {
 
 /// How much of a model is needed. Both kinds of config count as kConfig. The last two are of a
-/// PEFT adapter, which has none of a model's files.
-enum class ModelFiles { kConfig, kConfigAndTokenizer, kAll, kAdapterConfig, kAdapter };
+/// PEFT adapter, which has none of a model's files, and kTokenizer may be all that a repository
+/// has.
+enum class ModelFiles { kTokenizer, kConfig, kConfigAndTokenizer, kAll, kAdapterConfig, kAdapter };
 
 struct HubSettings {
   std::string endpoint = "https://huggingface.co";
@@ -36,10 +37,11 @@ struct Revision {
 };
 
 /// The folder of a model. A folder is returned as it is; anything else must be a hub name, whose
-/// files are fetched into the standard hub cache. Optional files that the model lacks stay absent.
-/// Throws ModelError.
+/// files are fetched into `download_dir`, or else the standard hub cache. Optional files that the
+/// model lacks stay absent. Throws ModelError.
 std::filesystem::path resolve_model(const std::string& name, ModelFiles files,
-                                    const Revision& revision = {});
+                                    const Revision& revision = {},
+                                    const std::string& download_dir = "");
 
 /// The same for a hub name, with given settings.
 std::filesystem::path fetch_model(const std::string& name, ModelFiles files,

@@ -16,6 +16,12 @@ Precision::Precision(std::string_view dtype, Quantization quantization)
     : is_int8(quantization == Quantization::kInt8) {
   if (dtype == "float32") {
     compute = Dtype::kF32;
+  } else if (dtype == "float16" || dtype == "half") {
+    fail<InvalidArgument>(
+        "dtype is \"{}\", in which Lockstep does not compute; use bfloat16, or float32, which "
+        "holds "
+        "a float16 checkpoint exactly",
+        dtype);
   } else if (dtype != "auto" && dtype != "bfloat16") {
     fail<InvalidArgument>("dtype is \"{}\"; use auto, bfloat16 or float32", dtype);
   }

@@ -58,6 +58,7 @@ ActiveRequest::ActiveRequest(Submit submit, const LoadedAdapter* adapter,
                             static_cast<int>(submit_.prompt.size()) + token_limit_,
                             adapter != nullptr ? adapter->id : kNoAdapter, tiles_,
                             hash_bytes(submit_.cache_salt)});
+      sequences_.back().priority = submit_.priority;
     }
   }
   use_filter(submit_.filter);

@@ -26,6 +26,7 @@ struct Submit {
   std::vector<image::PlacedImage> images;
   std::string cache_salt;
   std::string lora_source;
+  int64_t priority = 0;
   /// These two cannot leave the process.
   std::shared_ptr<const LogitsProcessor> processor;
   std::shared_ptr<void> processor_argument;
@@ -77,7 +78,7 @@ struct Samples {
 
 // The logits processor and the filter stay in their process.
 void wire_fields(auto& a, Submit& m) {
-  a(m.id, m.prompt, m.params, m.stream, m.lora, m.images, m.cache_salt, m.lora_source);
+  a(m.id, m.prompt, m.params, m.stream, m.lora, m.images, m.cache_salt, m.lora_source, m.priority);
 }
 
 }  // namespace lockstep::worker
