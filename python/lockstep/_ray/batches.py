@@ -34,7 +34,11 @@ class _ArrowBatch:
         return len(self._table)
 
     def row(self, index: int, names: Sequence[str]) -> dict[str, Any]:
-        return {name: self._table[name][index].as_py(maps_as_pydicts="strict") for name in names}
+        return {name: self._cell(index, name) for name in names}
+
+    def _cell(self, index: int, name: str) -> Any:
+        value = self._table[name][index].as_py(maps_as_pydicts="strict")
+        return value.tolist() if isinstance(value, np.ndarray) else value  # One of Ray's tensors.
 
     def key_column(self, name: str) -> Any:
         return self._table[name]

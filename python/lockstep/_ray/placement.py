@@ -7,7 +7,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -36,6 +36,8 @@ class Seat:
     group: PlacementGroup | None = None
     """Where the rank claims its resources. Without one, somebody holds them for it already."""
     bundle: int = -1
+    threads: int | None = None
+    """Without a number, the engine's own option or default counts."""
 
 
 _given_seats = contextvars.ContextVar[Sequence[Seat] | None]("seats", default=None)
@@ -195,7 +197,8 @@ class Placement:
             if self._lay_out(capacity) is None:
                 raise _core.InvalidArgument(self._describe_lack("has room for", capacity))
             if (seats := self._choose(free)) and (seats := self._reserve(seats)):
-                return seats
+                threads = int(self._needs.amount) if self._needs.resource == "CPU" else None
+                return [replace(seat, threads=threads) for seat in seats]
             lack = self._describe_lack("has free room for", self._count(free))
             if time.monotonic() > deadline:
                 raise _core.InvalidArgument(f"after a wait of {self._needs.timeout:g} s, {lack}")

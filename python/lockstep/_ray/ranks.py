@@ -31,9 +31,9 @@ class LockstepRank:
         return _core.run_placed_rank(rank, assignment)
 
 
-def _last_line(error: BaseException) -> str:
-    """Ray's messages begin with the actor's ids, and end with the cause."""
-    return str(error).strip().rpartition("\n")[2].strip()
+def _gist(error: BaseException) -> str:
+    """Ray's message has lines of ids, then the cause, and then guesses, which it also logs."""
+    return str(error).strip().rpartition("\n")[2].strip().partition(". ")[0]
 
 
 class Ranks:
@@ -53,13 +53,12 @@ class Ranks:
 
     def places(self) -> list[dict[str, Any]]:
         """What the engine must know of each rank's seat."""
-        is_cpu = self._needs.resource == "CPU"
         return [
             {
                 "address": self._addresses[seat.node_id],
                 "node": self._node(rank),
                 "device": self._device_index(rank),
-                "threads": self._needs.amount if is_cpu and seat.group else None,
+                "threads": seat.threads,
             }
             for rank, seat in enumerate(self._seats)
         ]
@@ -69,7 +68,7 @@ class Ranks:
 
         def report(rank: int, run: concurrent.futures.Future[str | None]) -> None:
             if error := run.exception():
-                on_end(f"the actor of rank {rank} on {self._node(rank)} died: {_last_line(error)}")
+                on_end(f"the actor of rank {rank} on {self._node(rank)} died: {_gist(error)}")
             elif death := run.result():
                 on_end(f"{death} on {self._node(rank)}")
             elif all(map(_has_ended_quietly, self._runs)):

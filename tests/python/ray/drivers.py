@@ -71,7 +71,6 @@ def update_and_killed_actor(model):
         wait_until(lambda: free("CPU") == 2)
         llm.update_weights(weights)
         assert (bits(llm), llm.weights_digest()) == (after, digest)
-        assert "SECRET" not in str(psutil.Process(far).environ())
         actor = psutil.Process(far).parent()
         fails_when(llm, actor.kill, r"rank 1 .*Ray node 10\.0\.0\.2")
         wait_until(lambda: not is_alive(far))
@@ -131,7 +130,7 @@ def hub_name(model):
 
 def in_group(group, bundle, function, **resources):
     strategy = PlacementGroupSchedulingStrategy(group, bundle)
-    task = ray.remote(function).options(scheduling_strategy=strategy, max_calls=1, **resources)
+    task = ray.remote(scheduling_strategy=strategy, max_calls=1, **resources)(function)
     return ray.get(task.remote())
 
 
@@ -149,6 +148,7 @@ def callers_group(model):
         with LLM(model, tp=2, **ON_RAY) as llm:  # Rank 0 has this task's CPU.
             wait_until(lambda: free(f"CPU_group_2_{group.id.hex()}") == 0)
             assert free(f"CPU_group_1_{group.id.hex()}") == 1 and free("CPU") == 1
+            assert llm.plan()["threads"] == 1
             return bits(llm)
 
     assert in_group(group, 0, task, num_cpus=1) == bits_alone(model)

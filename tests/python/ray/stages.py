@@ -4,8 +4,10 @@ import json
 import os
 import signal
 import sys
+from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -95,6 +97,7 @@ def one_by_one(model, folder):
         os.kill(*workers_under(os.getpid()), signal.SIGKILL)  # The stage starts its engine again.
 
     check_keys(model)
+    check_column_types(stage)
     check_refusals(model, stage, table)
 
 
@@ -111,6 +114,34 @@ def check_keys(model):
     rounded, unseeded = stage(as_numpy(seeds)).to_pylist()
     assert "seed: numpy has rounded" in rounded["error"]
     assert stage(seeds).to_pylist()[1] == unseeded and len(unseeded["outputs"][0]["token_ids"]) == 3
+
+
+def check_column_types(stage):
+    """As other writers, and Ray's own stages, hand them over."""
+    ids, texts, names = [[1, 2], [3, 4]], ["a", "b"], ["x", "y"]
+    data = {
+        "at": pa.array([10**18, None], pa.timestamp("ns")),
+        "price": [Decimal("0.10"), None],
+        "blob": [b"\xff", None],
+    }
+    kinds = {
+        "prompt_token_ids": [
+            pa.array(ids),
+            pa.array(ids, pa.list_(pa.int32(), 2)),
+            pa.array(ids, pa.large_list(pa.uint16())),
+            BlockAccessor.batch_to_block({"ids": np.array(ids)})["ids"],
+        ],
+        "prompt": [pa.array(texts), pa.array(texts, pa.large_string())],
+    }
+    keys = [pa.array(names), pa.array(names).dictionary_encode(), pa.array(names, pa.string_view())]
+    for name, columns in kinds.items():
+        tables = [pa.table({"id": key, name: one} | data) for one in columns for key in keys]
+        results = [stage(batch) for table in tables for batch in (table, as_numpy(table))]
+        assert results[0]["outputs"].null_count == 0
+        assert all(result["outputs"] == results[0]["outputs"] for result in results)
+    assert results[0]["extra"].to_pylist() == pa.table(data).to_pylist()
+    text = '{"at":"2001-09-09T01:46:40","price":0.10,"blob":"/w=="}'
+    assert results[1]["extra"][0].as_py() == text
 
 
 def check_refusals(model, stage, table):

@@ -107,3 +107,4 @@ def test_the_guide(default_model, tmp_path):
         for block in blocks:
             program = ["bash", "-e"] if block.info == "bash" else [sys.executable]
             cluster.run(*program, "-c", block.content, **place)
+    assert pq.read_table(tmp_path / "checkout/answers")["error"].to_pylist() == [None] * 8
