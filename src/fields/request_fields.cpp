@@ -60,6 +60,8 @@ bool set_sampling_field(SamplingParams& params, std::string_view name, const Jso
     if (!value.is_null()) from_json(value, member);
   });
   if (name == "seed" && !value.is_null() && params.seed == -1) params.seed.reset();
+  if (name == "allowed_token_ids" && value == Json(Json::Array()))
+    fail<InvalidArgument>("it is empty, and would allow no token");
   return found;
 }
 

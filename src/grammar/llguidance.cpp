@@ -16,6 +16,16 @@
 namespace lockstep::grammar {
 namespace {
 
+// Where a grammar allows all that one of these matches, the library sets those tokens' bits without
+// a walk. The first four are its own, for JSON. The others are for regexes of words.
+constexpr const char* kSlices[] = {R"([\x20\x0A\x0D\x09]+)",
+                                   R"([^"\\\x00-\x1F\x7F]{1,10})",
+                                   R"([^"\\\x00-\x1F\x7F]{1,30})",
+                                   R"([^"\\\x00-\x1F\x7F]+)",
+                                   "[A-Za-z ]{1,10}",
+                                   "[A-Za-z ]{1,30}",
+                                   nullptr};
+
 // The layouts of the library's C interface, at the version that is pinned.
 struct TokenizerInit {
   uint32_t vocab_size = 0;
@@ -28,7 +38,7 @@ struct TokenizerInit {
   // With a tokenizer of ours, it would allow only one spelling of a text that the grammar forces.
   bool tokenizes_greedily = true;
   const void* tokenize_argument = nullptr;
-  const char* const* slices = nullptr;
+  const char* const* slices = kSlices;
 };
 
 // The limits count work and not time, so a grammar fails at the same place on every machine.

@@ -1,6 +1,12 @@
 #include "grammar/compiler.h"
 
 #include <gtest/gtest.h>
+#include <rapidcheck/gtest.h>
+
+#include <random>
+
+#include "grammar/gbnf.h"
+#include "lockstep/error.h"
 
 namespace lockstep::grammar {
 namespace {
@@ -34,6 +40,22 @@ TEST_F(GrammarCache, KeepsFewerLargeOnes) {
   EXPECT_FALSE(first.expired());
   compile(7, kEighth);
   EXPECT_TRUE(first.expired());
+}
+
+// A stray character must not end a pattern early, or begin a rule of its own.
+RC_GTEST_PROP(Gbnf, IsRefusedOrKeepsItsRulesApart, (uint32_t seed)) {
+  constexpr std::string_view kStray = "\"[]\\/-^{}#\n :=|(a\x7F";
+  std::string text = "root ::= a{1,2} | \"/\\\"\" [^a-z\\]] # b\na ::= ( . root )?";
+  std::mt19937 random(seed);
+  for (int i = 0; i < 2; ++i)
+    text.insert(random() % text.size(), 1, kStray[random() % kStray.size()]);
+  try {
+    const std::string lark = gbnf_to_lark(text);
+    RC_ASSERT(std::ranges::count(lark, '\n') <= 2);
+    RC_ASSERT(std::ranges::count(lark, '/') % 2 == 0);
+  } catch (const InvalidArgument& error) {
+    RC_ASSERT(!std::string_view(error.what()).empty());
+  }
 }
 
 }  // namespace

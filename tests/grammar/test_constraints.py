@@ -227,6 +227,7 @@ def test_other_refusals(llm):
     for fields, cause in [
         ({"structure": {"regex": "a"}, "ignore_eos": True}, "ignore_eos"),
         ({"allowed_token_ids": [49152]}, "allowed_token_ids is out of range"),
+        ({"allowed_token_ids": []}, "allowed_token_ids: it is empty"),
         ({"bad_words": [""]}, "bad_words"),
     ]:
         with pytest.raises(InvalidArgument, match=cause):

@@ -72,5 +72,5 @@ def test_the_cuda_platform_masks_on_its_device_while_it_runs_ahead(tmp_path):
     assert all(len(json.loads(sample["text"])) == 4 for sample in alone[0]["outputs"])
     # While the host waits for a step's tokens, the next step's body is queued behind them.
     assert log.read_text().splitlines().count("wait 1") >= 10
-    others = [prompt | style | {"max_tokens": 5} for style in STYLES[1:4]]
+    others = [prompt | style | {"max_tokens": 12} for style in STYLES[1:4]]
     assert generate(rows + others, *flags, "--tp", 2, env=env)[0] == alone[0]
