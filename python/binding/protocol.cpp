@@ -83,6 +83,7 @@ void bind_sglang_calls(nb::module_& module) {
       .def_prop_ro("params", [](Self self) { return self.request.params; })
       .def_prop_ro("lora", [](Self self) { return self.request.lora; })
       .def_prop_ro("lora_source", [](Self self) { return self.request.lora_source; })
+      .def_prop_ro("priority", [](Self self) { return self.request.priority; })
       .def_prop_ro("images", [](Self self) { return object_of(self.images); })
       .def_prop_ro("processor", [](Self self) { return object_of(self.processor); })
       .def_prop_ro("custom_params", [](Self self) { return object_of(self.custom_params); })

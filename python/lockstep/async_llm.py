@@ -174,9 +174,8 @@ class AsyncLLM:
     async def wait_for_requests_to_drain(self, drain_timeout: float | None = 300) -> None:
         """Waits until no request is left but those that a pause holds back, or TimeoutError."""
         async with asyncio.timeout(drain_timeout):
-            while left := list(self._requests.not_held()):
-                for request in left:
-                    await request.ended.wait()
+            while self._requests.has_any_not_held():
+                await asyncio.sleep(0.005)
 
     async def _control(self, call: Callable[[], T]) -> T:
         await self._gate.begin_turn()

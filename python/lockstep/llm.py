@@ -134,6 +134,7 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """A tokenizer of transformers that gives the same ids as tokenize()."""
+        self.tokenize("")  # It says why, if there is no tokenizer.
         info = self._host.call(_core.Engine.tokenizer_info)
         return load_tokenizer(self.plan()["tokenizer_path"], info, self._replaces_template)
 

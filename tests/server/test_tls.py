@@ -16,6 +16,8 @@ from support.worded_model import tiny_weights
 
 from lockstep import Client, CommError, InvalidArgument, digest
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK says so of completions.
+
 BODY = {"prompt": "Once", "max_tokens": 24, "seed": 1, "ignore_eos": True}
 ENDLESS = json.dumps(BODY | {"max_tokens": 100_000}).encode()
 

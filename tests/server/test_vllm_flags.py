@@ -79,15 +79,12 @@ def test_every_route_truncates(model):
 )
 def test_an_urgent_request_passes_those_that_wait(model, route, body, urgent):
     endless = {"prompt": [5], "max_tokens": 100_000, "ignore_eos": True}
-    with serving(model, "--max-num-seqs", 1, "--enable-control") as server:
-        with ThreadPoolExecutor(9) as pool:
-            with server.endless():
-                for _ in range(8):
-                    pool.submit(server.post, "/v1/completions", endless)
-                server.wait_for(num_requests_waiting=8)
-                hurried = pool.submit(server.post, route, body | {"priority": urgent})
-                server.wait_for(num_requests_waiting=9)
-            try:
-                assert hurried.result(60)
-            finally:
-                server.client.abort()
+    # With one sample at a time, any of the others that went first would never let it run.
+    with ThreadPoolExecutor(9) as pool, serving(model, "--max-num-seqs", 1) as server:
+        with server.endless():
+            for _ in range(8):
+                pool.submit(server.post, "/v1/completions", endless)
+            server.wait_for(num_requests_waiting=8)
+            hurried = pool.submit(server.post, route, body | {"priority": urgent})
+            server.wait_for(num_requests_waiting=9)
+        assert hurried.result(60) and server.metrics()["num_requests_queued"] == 8

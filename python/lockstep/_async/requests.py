@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from lockstep import _core
 from lockstep._async.gate import Gate, Ticket, is_granted
@@ -99,10 +99,10 @@ class Requests:
         self.abort(request)
         self._end(request)
 
-    def not_held(self) -> Iterable[OpenRequest]:
-        """All but those that wait for the end of a pause."""
-        is_paused = self._gate.is_paused
-        return (one for one in self._by_key.values() if not is_paused or is_granted(one.ticket))
+    def has_any_not_held(self) -> bool:
+        """Whether any is open but those that wait for the end of a pause."""
+        oldest = next(iter(self._by_key.values()), None)  # The gate lets them in in this order.
+        return oldest is not None and (is_granted(oldest.ticket) or not self._gate.is_paused)
 
     def _end(self, request: OpenRequest, error: Exception | None = None) -> None:
         if self._by_key.pop(request.key, None) is None:

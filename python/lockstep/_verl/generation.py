@@ -65,6 +65,7 @@ def _request(
         processor_argument=custom_params,
         lora=prompt.lora,
         lora_source=prompt.lora_source,
+        priority=prompt.priority,
     )
 
 

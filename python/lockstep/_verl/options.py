@@ -13,6 +13,8 @@ from lockstep._verl.bootstrap import count_ranks_on_host
 
 _RENAMED = {
     "model_path": "model",
+    "tokenizer_path": "tokenizer",
+    "json_model_override_args": "hf_overrides",
     "random_seed": "seed",
     "context_length": "max_model_len",
     "tp_size": "tensor_parallel_size",

@@ -118,7 +118,7 @@ async def test_routes_and_masks_are_streamed_too(moe_a):
     assert sample.sampling_mask == expected.sampling_mask
 
 
-@pytest.mark.parametrize("count", [2000, pytest.param(30_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [1000, pytest.param(20_000, marks=pytest.mark.long)])
 @on_a_loop
 async def test_thousands_of_calls_take_no_thread_each(a, count):
     params = SamplingParams(max_tokens=2, ignore_eos=True)

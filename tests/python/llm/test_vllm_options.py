@@ -52,6 +52,7 @@ def test_options_that_cannot_change_a_result(a):
         ({"trust_remote_code": "yes"}, "either on or off"),
         ({"hf_overrides": lambda config: config}, "it must be a dict"),
         ({"hf_overrides": "[1]"}, "hf_overrides: expected an object"),
+        ({"return_sampling_mask": True}, "set it in SamplingParams"),
         ({"max_logprobs": -2}, "max_logprobs is -2"),
     ],
 )
