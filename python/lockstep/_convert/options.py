@@ -98,7 +98,9 @@ def _with_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
             del given["enforce_eager"]
         set_once(given, "enforce_eager", eager, "compilation_config")
     if given.get("return_sampling_mask"):  # The server's route for TRL adds masks by itself.
-        raise _core.InvalidArgument("return_sampling_mask is not an option; set it in SamplingParams")
+        raise _core.InvalidArgument(
+            "return_sampling_mask is not an option; set it in SamplingParams"
+        )
     return {name: one for name, one in given.items() if not _core.takes_vllm_option(name, one)}
 
 

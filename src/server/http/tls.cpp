@@ -88,7 +88,7 @@ void check_clients(TlsContext& context, const TlsOptions& options) {
 std::shared_ptr<TlsContext> make_tls_context(const TlsOptions& options) {
   check_flags(options);
   if (options.certfile.empty()) return nullptr;
-  const auto context = std::make_shared<TlsContext>(TlsContext::tls_server);
+  auto context = std::make_shared<TlsContext>(TlsContext::tls_server);
   SSL_CTX* const native = context->native_handle();
   SSL_CTX_set_min_proto_version(native, TLS1_2_VERSION);
   SSL_CTX_set_max_cert_list(native, kMaxChainBytes);
