@@ -16,7 +16,10 @@ namespace lockstep::cli {
 namespace {
 
 using protocol::classify_row;
+using protocol::format_error_row;
 using protocol::format_plain_text;
+using protocol::format_result_row;
+using protocol::parse_row;
 using protocol::ParsedRow;
 using protocol::RowKind;
 using protocol::RowLabels;

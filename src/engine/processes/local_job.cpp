@@ -15,13 +15,12 @@ struct Assignment {
   std::string version = LOCKSTEP_VERSION;
   EngineOptions options;
   comm::WorldOptions world;
-  std::optional<RemoteModel> remote_model;  ///< For a rank that may be on another host.
 };
 
 // A worker sets the world's timeouts and callback itself.
 void wire_fields(auto& a, Assignment& m) {
   a(m.version, m.options, m.world.host, m.world.port, m.world.prefix, m.world.rank, m.world.size,
-    m.world.serve_store, m.world.secret, m.remote_model);
+    m.world.serve_store, m.world.secret);
 }
 
 int ranks_per_process(int ranks, const comm::Launch& launch) {
@@ -34,8 +33,8 @@ int ranks_per_process(int ranks, const comm::Launch& launch) {
   return ranks / launch.world.size;
 }
 
-void find_model(comm::World& world, const RemoteModel& model, EngineOptions& options) {
-  auto refusal = worker::attempt([&] { model.find(options); });
+void find_model(comm::World& world, EngineOptions& options) {
+  auto refusal = worker::attempt([&] { find_folders_on_this_host(options); });
   if (!refusal) return;
   refusal->cause = fmt::format("{}: {}", world.describe(world.rank()), refusal->cause);
   worker::Rank::refuse(world, *refusal);
@@ -89,7 +88,7 @@ void LocalJob::serve_store(comm::WorldOptions& world) {
 }
 
 void LocalJob::start_on_ray(const EngineOptions& options, const comm::WorldOptions& world) {
-  Assignment assignment{.world = world, .remote_model = RemoteModel::of(options)};
+  Assignment assignment{.world = world};
   std::vector<std::string> assignments;
   for (int rank = 1; rank < world.size; ++rank) {
     assignment.world.rank = rank;
@@ -128,13 +127,13 @@ std::optional<std::string> LocalJob::explain_failure() {
 
 int run_worker(std::string_view assignment) {
   try {
-    auto [version, options, world_options, remote_model] = wire::decode<Assignment>(assignment);
+    auto [version, options, world_options] = wire::decode<Assignment>(assignment);
     if (version != LOCKSTEP_VERSION)
       fail("it is version {}, its parent {}", LOCKSTEP_VERSION, version);
     world_options.timeout = comm::Seconds(options.timeout);
     comm::World world(world_options);
     try {
-      if (remote_model) find_model(world, *remote_model, options);
+      if (options.distributed_executor_backend == ExecutorBackend::kRay) find_model(world, options);
       run_rank(world, options);
     } catch (const std::exception& error) {
       log::debug("rank {} gives up: {}", world.rank(), error.what());

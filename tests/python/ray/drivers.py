@@ -1,5 +1,6 @@
 """Programs that use LLM on a test's Ray cluster: `drivers.py NAME MODEL`. See test_executor.py."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -13,7 +14,7 @@ from support.processes import is_alive, wait_until
 from support.ray_cluster import workers_under
 from support.worded_model import tiny_weights
 
-from lockstep import LLM, EngineError, InvalidArgument, ModelError, SamplingParams
+from lockstep import LLM, AsyncLLM, EngineError, InvalidArgument, ModelError, SamplingParams
 
 ON_RAY = {"distributed_executor_backend": "ray"}
 ENDLESS = SamplingParams(max_tokens=8000, ignore_eos=True, n=64)
@@ -124,8 +125,17 @@ def folder_on_one_host(model):
 
 
 def hub_name(model):
-    with LLM(model, tp=2, **ON_RAY) as llm:
+    with LLM(model, dp=2, tokenizer="org/words", **ON_RAY) as llm:
         assert bits(llm) == bits_alone(model)
+
+
+def asynchronous(model):
+    async def texts(**options):
+        async with await AsyncLLM.start(model, **options) as engine:
+            params = SamplingParams(seed=1, max_tokens=8)
+            return [output.outputs[0].text async for output in engine.generate("a", params)][-1]
+
+    assert asyncio.run(texts(tp=2, **ON_RAY)) == asyncio.run(texts())
 
 
 def in_group(group, bundle, function, **resources):

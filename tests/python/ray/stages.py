@@ -97,6 +97,7 @@ def one_by_one(model, folder):
         os.kill(*workers_under(os.getpid()), signal.SIGKILL)  # The stage starts its engine again.
 
     check_keys(model)
+    check_structure(model)
     check_column_types(stage)
     check_refusals(model, stage, table)
 
@@ -114,6 +115,14 @@ def check_keys(model):
     rounded, unseeded = stage(as_numpy(seeds)).to_pylist()
     assert "seed: numpy has rounded" in rounded["error"]
     assert stage(seeds).to_pylist()[1] == unseeded and len(unseeded["outputs"][0]["token_ids"]) == 3
+
+
+def check_structure(model):
+    choice = {"structured_outputs": {"choice": ["yes", "no"]}}
+    rows = pa.table({"id": range(4), "prompt": ["a"] * 4})
+    for sampling in choice, SamplingParams(**choice):
+        outputs = Generate(model, sampling_params=sampling)(rows)["outputs"].to_pylist()
+        assert {samples[0]["text"] for samples in outputs} <= {"yes", "no"}
 
 
 def check_column_types(stage):

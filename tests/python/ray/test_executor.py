@@ -77,7 +77,14 @@ def test_a_cluster_that_is_too_small_is_an_error_at_once(cluster, worded, flags,
     assert result.returncode == 2 and re.search(cause, result.stderr), result.stderr
 
 
-LONG_DRIVERS = ["killed_worker", "busy_cluster", "callers_group", "gpus", "after_ray_has_shut_down"]
+LONG_DRIVERS = [
+    "killed_worker",
+    "busy_cluster",
+    "callers_group",
+    "gpus",
+    "asynchronous",
+    "after_ray_has_shut_down",
+]
 
 
 @pytest.mark.parametrize(
@@ -152,10 +159,10 @@ def test_a_node_that_lacks_the_folder_is_named(cluster, worded, tmp_path):
 @pytest.mark.long
 def test_each_node_takes_a_hub_model_from_its_own_cache(worded, tmp_path):
     for owner, commit in ("driver", "a" * 40), ("nodes", "b" * 40):
-        repo = tmp_path / owner / "models--org--model"
-        shutil.copytree(worded, repo / "snapshots" / ("a" * 40))
-        (repo / "refs").mkdir()
-        (repo / "refs/main").write_text(commit)  # The driver's commit counts.
+        for repo in (tmp_path / owner / f"models--org--{name}" for name in ("model", "words")):
+            shutil.copytree(worded, repo / "snapshots" / ("a" * 40))
+            (repo / "refs").mkdir()
+            (repo / "refs/main").write_text(commit)  # The driver's commit counts.
     (tmp_path / "seen").mkdir()
     with ray_cluster(*NODES, env={"HF_HUB_CACHE": str(tmp_path / "nodes")}) as cluster:
         command = seeing(tmp_path / "driver", tmp_path / "seen")
