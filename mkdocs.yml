@@ -28,6 +28,7 @@ nav:
       - guides/training.md
       - guides/align.md
       - guides/training-over-http.md
+      - guides/verl.md
       - guides/porting.md
       - guides/lora.md
       - guides/images.md
@@ -51,6 +52,7 @@ nav:
       - reference/server.md
       - reference/python.md
       - reference/async-llm.md
+      - reference/verl.md
       - reference/verl-engine.md
       - reference/align.md
       - reference/weight-updates.md

@@ -72,5 +72,6 @@ void bind_engine(nb::module_& module);
 void bind_model_ops(nb::module_& module);
 void bind_protocol(nb::module_& module);
 void bind_rows(nb::module_& module);
+void bind_http_server(nb::module_& module);
 
 }  // namespace lockstep::python

@@ -67,6 +67,7 @@ NB_MODULE(_core, module) {
   bind_requests(module);
   bind_engine(module);
   bind_model_ops(module);
+  bind_http_server(module);
   bind_protocol(module);
   bind_rows(module);
 }

@@ -26,6 +26,7 @@ SETTINGS = {
     "RAY_DEDUP_LOGS": "0",
     # These spare a small, busy machine, and keep Ray from killing workers for others' memory.
     "RAY_enable_worker_prestart": "0",
+    "RAY_worker_niceness": "0",  # At its default of 15, any other test would starve the workers.
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_memory_monitor_refresh_ms": "0",
