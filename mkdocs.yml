@@ -25,6 +25,7 @@ nav:
       - guides/batch-jobs.md
       - guides/serving.md
       - guides/python.md
+      - guides/agents.md
       - guides/training.md
       - guides/align.md
       - guides/training-over-http.md
@@ -59,6 +60,7 @@ nav:
       - reference/models.md
       - reference/hub.md
       - reference/tokenizers.md
+      - reference/agents.md
       - reference/lora.md
       - reference/images.md
       - reference/experts.md

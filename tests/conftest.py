@@ -85,3 +85,21 @@ def worded(made_once, default_model):
     from support.worded_model import save_worded_model
 
     return made_once("worded", lambda folder: save_worded_model(folder, default_model))
+
+
+@pytest.fixture(scope="session")
+def scripted(made_once):
+    """The folder of a tiny model that reasons and calls tools."""
+    from support.scripted_model import save_scripted_model
+
+    return made_once("scripted", save_scripted_model)
+
+
+@pytest.fixture
+def jsonschema(monkeypatch):
+    from support.environments import environment
+
+    monkeypatch.syspath_prepend(environment("jsonschema")["PYTHONPATH"].split(":")[0])
+    import jsonschema
+
+    return jsonschema

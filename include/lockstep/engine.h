@@ -109,6 +109,8 @@ class LOCKSTEP_API Engine {
   std::string token_bytes(TokenId token) const;
   /// As for a request that names the adapter `lora`, which may have a template of its own.
   std::string apply_chat_template(const Chat& chat, const std::string& lora = "") const;
+  /// Its tokens, with a placeholder for each image and no limit on their number.
+  std::vector<TokenId> tokenize_chat(const Chat& chat, const std::string& lora = "") const;
   TokenizerInfo tokenizer_info() const;
 
   /// One transaction, checked whole before the first write; see WeightUpdate. Returns the version.

@@ -187,9 +187,11 @@ struct AssistantMessage {
   std::string reasoning;
   std::string content;
   std::vector<ToolCall> tool_calls;  ///< In a stream, each comes whole.
+  int reasoning_tokens = 0;          ///< With its markers.
 
   void append(const AssistantMessage& more) {
     reasoning += more.reasoning;
+    reasoning_tokens += more.reasoning_tokens;
     content += more.content;
     tool_calls.insert(tool_calls.end(), more.tool_calls.begin(), more.tool_calls.end());
   }

@@ -1,8 +1,11 @@
 // Requests and their outputs.
 
 #include "binding/binding.h"
+#include "binding/values.h"
 #include "fields/enum_names.h"
 #include "lockstep/request.h"
+#include "protocol/replies/chat_message.h"
+#include "protocol/requests/chat_fields.h"
 
 namespace lockstep::python {
 namespace {
@@ -23,6 +26,23 @@ Request make_request(Prompt prompt, SamplingParams params, const Processor* proc
                   .priority = priority};
   for (AnyImage& image : images) request.images.push_back(std::move(image.content));
   return request;
+}
+
+Chat make_chat(std::string messages_json, std::string variables_json, std::string chat_template,
+               nb::handle turn) {
+  Chat chat{.messages_json = std::move(messages_json),
+            .variables_json = std::move(variables_json),
+            .chat_template = std::move(chat_template)};
+  const Json given = json_of(turn);
+  protocol::Fields fields(given);
+  protocol::read_turn_fields(fields, chat);
+  fields.refuse_others();
+  return chat;
+}
+
+std::optional<Dict> parsed_message(const CompletionOutput& sample) {
+  if (!sample.message) return std::nullopt;
+  return dict_of(protocol::message_json(*sample.message).as_object());
 }
 
 std::vector<std::pair<TokenId, float>> top_pairs(const PositionLogprobs& position) {
@@ -71,6 +91,7 @@ void bind_outputs(nb::module_& module) {
   nb::class_<CompletionOutput>(module, "CompletionOutput")
       .def_ro("index", &CompletionOutput::index)
       .def_ro("text", &CompletionOutput::text)
+      .def_prop_ro("parsed", parsed_message)
       .def_ro("token_ids", &CompletionOutput::token_ids)
       .def_ro("logprobs", &CompletionOutput::logprobs)
       .def_prop_ro("finish_reason",
@@ -110,8 +131,8 @@ void bind_requests(nb::module_& module) {
   bind_outputs(module);
 
   nb::class_<Chat>(module, "Chat")
-      .def(nb::init<std::string, std::string, bool, std::string>(), "messages_json"_a,
-           "variables_json"_a = "", "add_generation_prompt"_a = true, "chat_template"_a = "");
+      .def(nb::new_(&make_chat), "messages_json"_a, "variables_json"_a, "chat_template"_a,
+           "turn"_a);
   nb::class_<Request>(module, "Request")
       .def(nb::new_(&make_request), "prompt"_a, "params"_a, nb::kw_only(),
            "logits_processor"_a = nb::none(), "processor_argument"_a = nb::none(), "lora"_a = "",

@@ -85,8 +85,12 @@ class LLM:
         priority: Iterable[int] | None = None,
         return_errors: bool = False,
         chat_template: str | os.PathLike[str] | None = None,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | str = False,
+        required_prefix_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """generate() for one conversation or several, through the chat template."""
@@ -96,7 +100,11 @@ class LLM:
                 messages,
                 chat_template=chat_template,
                 add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                required_prefix_token_ids=required_prefix_token_ids,
                 tools=tools,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
                 chat_template_kwargs=chat_template_kwargs,
             )
 

@@ -33,7 +33,7 @@ class CompletionOutput:
     """For each token: that token, and then the likeliest ones."""
     cumulative_logprob: float | None
     finish_reason: str | None
-    """One of "stop", "length" and "abort". In a stream it is None until the sample ends."""
+    """One of "stop", "length", "abort" and "tool_calls". In a stream it is None until the end."""
     stop_reason: int | str | None
     """The stop id or stop string, if it was one of those."""
     seed: int | None
@@ -51,6 +51,13 @@ class CompletionOutput:
     """With return_sampling_mask, the ids that each token could have been."""
     drawn_logprobs: list[float] | None = None
     """With return_drawn_logprobs, each token's in the distribution that it was drawn from."""
+    parsed: dict[str, Any] | None = None
+    """For a chat in which the model may call tools or reason: `message`, without its role."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's message as OpenAI's API gives it, ready to be added to the chat."""
+        return {"role": "assistant", **(self.parsed or {"content": self.text})}
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -122,6 +129,7 @@ def _completion(
         routed_experts=_routes(sample.routed_experts) if params.return_routed_experts else None,
         sampling_mask=sample.sampling_mask if params.return_sampling_mask else None,
         drawn_logprobs=sample.drawn_logprobs if params.return_drawn_logprobs else None,
+        parsed=sample.parsed,
     )
 
 

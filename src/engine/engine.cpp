@@ -62,7 +62,7 @@ Engine::Impl::Impl(EngineOptions resolved)
     : options(std::move(resolved)),
       model(std::async(std::launch::async, [this] { return engine::ServedModel(options); })),
       driver(options, [loading = model] { return loading.get().tokenizer(); }),
-      intake(options, driver.plan(), model.get().tokenizer()),
+      intake(options, driver.plan(), model.get().tokenizer(), model.get().eos_tokens()),
       model_sampling(options.model, options.generation_config),
       seed(choose_seed(options)),
       next_seed_index(first_seed_index(options)) {
@@ -142,6 +142,10 @@ std::string Engine::token_bytes(TokenId token) const {
 
 std::string Engine::apply_chat_template(const Chat& chat, const std::string& lora) const {
   return impl_->intake.render(chat, impl_->dispatcher().origin_of(lora).get());
+}
+
+std::vector<TokenId> Engine::tokenize_chat(const Chat& chat, const std::string& lora) const {
+  return impl_->intake.tokenize(chat, impl_->dispatcher().origin_of(lora).get());
 }
 
 TokenizerInfo Engine::tokenizer_info() const { return impl_->intake.tokenizer_info(); }

@@ -37,19 +37,6 @@ void check_schema(const Json& value) {
   for (const auto& [key, member] : value.as_object()) check_schema(member);
 }
 
-std::string schema_source(const StructuredOutputs& wanted) {
-  Json schema = Json::parse(wanted.json);
-  if (schema == Json(true)) schema = Json::Object{};
-  if (schema.find(kLibraryOptions) != nullptr)
-    fail<InvalidArgument>("{} is not supported; use whitespace_pattern", kLibraryOptions);
-  check_schema(schema);
-  const std::string whitespace = wanted.whitespace_pattern.value_or(kUsualWhitespace);
-  schema.set(kLibraryOptions, whitespace.empty()
-                                  ? Json::Object{{"whitespace_flexible", false}}
-                                  : Json::Object{{"whitespace_pattern", whitespace}});
-  return schema.dump();
-}
-
 // As one terminal, so that the parser does not branch for each choice.
 std::string choice_source(const std::vector<std::string>& choices) {
   std::string lark = "start: CHOICE\nCHOICE: ";
@@ -71,8 +58,21 @@ const std::string& regex_source(const std::string& regex) {
 
 }  // namespace
 
+std::string schema_source(Json schema, const std::optional<std::string>& whitespace_pattern) {
+  if (schema == Json(true)) schema = Json::Object{};
+  if (schema.find(kLibraryOptions) != nullptr)
+    fail<InvalidArgument>("{} is not supported; use whitespace_pattern", kLibraryOptions);
+  check_schema(schema);
+  const std::string whitespace = whitespace_pattern.value_or(kUsualWhitespace);
+  schema.set(kLibraryOptions, whitespace.empty()
+                                  ? Json::Object{{"whitespace_flexible", false}}
+                                  : Json::Object{{"whitespace_pattern", whitespace}});
+  return schema.dump();
+}
+
 Source source_of(const StructuredOutputs& wanted) {
-  if (!wanted.json.empty()) return {"json_schema", schema_source(wanted)};
+  if (!wanted.json.empty())
+    return {"json_schema", schema_source(Json::parse(wanted.json), wanted.whitespace_pattern)};
   if (!wanted.regex.empty()) return {"regex", regex_source(wanted.regex)};
   if (!wanted.choice.empty()) return {"lark", choice_source(wanted.choice)};
   return {"lark", is_gbnf(wanted.grammar) ? gbnf_to_lark(wanted.grammar) : wanted.grammar};

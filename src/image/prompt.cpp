@@ -1,6 +1,7 @@
 #include "image/prompt.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "image/codecs/decode.h"
@@ -72,6 +73,10 @@ class PromptWriter {
 
   bool has_another_tile() const {
     return !std::ranges::search_n(rest_, tokens_per_tile_, placeholder_).empty();
+  }
+
+  bool has_only_placeholders(size_t count) const {
+    return !has_another_tile() && std::cmp_equal(std::ranges::count(rest_, placeholder_), count);
   }
 
   ImagePrompt finish() && {
@@ -160,7 +165,8 @@ ImagePrompt place_images(std::vector<TokenId> tokens, std::vector<Image> images,
     try {
       Expansion image = expander.expand(load(std::move(images[index]), access));
       const int tiles = image.tiles;
-      if (!is_expanded) {
+      // A chat's exact prefix has its images written out, and the turns after it have not.
+      if (!is_expanded || writer.has_only_placeholders(images.size() - index)) {
         writer.expand(std::move(image));
       } else if (!writer.match(std::move(image))) {
         fail<InvalidArgument>("the prompt's placeholders are expanded already, but not for its {}",

@@ -19,7 +19,8 @@ BlockId BlockPool::take_unused() {
     free_.pop_back();
     return id;
   }
-  const bool may_grow = extent() < capacity_ && extent() - peak_in_use_ < spare_;
+  const bool may_grow =
+      extent() < capacity_ && (has_conversations_ || extent() - peak_in_use_ < spare_);
   if (may_grow || idle_.empty()) {
     blocks_.emplace_back();
     return extent() - 1;
@@ -49,8 +50,9 @@ void BlockPool::release(BlockId id) {
   }
 }
 
-void BlockPool::publish(BlockId id, Hash128 hash) {
+void BlockPool::publish(BlockId id, Hash128 hash, bool holds_output) {
   if (index_.emplace(hash, id).second) blocks_[id].hash = hash;
+  blocks_[id].holds_output = holds_output;
 }
 
 std::optional<BlockId> BlockPool::find(Hash128 hash) const {

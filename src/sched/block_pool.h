@@ -18,7 +18,8 @@ using BlockId = int32_t;
 /// upwards, and new ones only when needed, so the memory of the rest need not exist.
 class BlockPool {
  public:
-  /// The pool grows to at most `spare` blocks more than were ever in use at once.
+  /// The pool grows to at most `spare` blocks more than were ever in use at once, until a prompt
+  /// is seen to go on from an output. Conversations come back, so it then keeps all that fit.
   BlockPool(int capacity, int spare) : capacity_(capacity), spare_(spare) {}
 
   int capacity() const { return capacity_; }
@@ -36,7 +37,9 @@ class BlockPool {
   void release(BlockId id);
 
   /// Does nothing if another block has that content already.
-  void publish(BlockId id, Hash128 hash);
+  void publish(BlockId id, Hash128 hash, bool holds_output = false);
+  /// A new prompt has found this block.
+  void note_hit(BlockId id) { has_conversations_ |= blocks_[id].holds_output; }
   std::optional<BlockId> find(Hash128 hash) const;
 
   /// Forgets all blocks, of which none may be in use. Ids start from 0 again.
@@ -48,6 +51,7 @@ class BlockPool {
  private:
   struct Block {
     int users = 0;
+    bool holds_output = false;
     std::optional<Hash128> hash;
     std::list<BlockId>::iterator idle_entry;  // Valid with a hash and no users.
   };
@@ -60,6 +64,7 @@ class BlockPool {
 
   int capacity_;
   int spare_;
+  bool has_conversations_ = false;
   int in_use_ = 0;
   int peak_in_use_ = 0;
   std::vector<Block> blocks_;

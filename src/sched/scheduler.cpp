@@ -179,6 +179,8 @@ bool Scheduler::admit(Sequence& sequence) {
   running_sequences_ += sequences_in(sequence);
   if (!sequence.cached_tokens) {
     sequence.cached_tokens = sequence.computed;
+    for (int block = 0; block < sequence.published_blocks; ++block)
+      pool_.note_hit(sequence.blocks[block]);
     if (sequence.index == 0) counters_.cached_tokens += sequence.computed;
   }
   return true;
@@ -220,7 +222,8 @@ void Scheduler::publish_blocks(Sequence& sequence) {
   if (!limits_.prefix_caching) return;
   const int full_blocks = std::min(sequence.computed, sequence.length()) / kBlockTokens;
   for (int& block = sequence.published_blocks; block < full_blocks; ++block) {
-    pool_.publish(sequence.blocks[block], block_hash(sequence, block));
+    const bool holds_output = (block + 1) * kBlockTokens > sequence.prompt_length;
+    pool_.publish(sequence.blocks[block], block_hash(sequence, block), holds_output);
   }
 }
 

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include "lockstep/plugin/batch.h"
+
 namespace lockstep::engine {
 namespace {
 
@@ -61,6 +63,92 @@ TEST_F(RouterTest, AnAbortFollowsItsRequest) {
   router_.abort({3});
   router_.abort({99});
   EXPECT_EQ(sent_, "1>0 2>1 abort 2>1 3>0 abort 3>0 ");
+}
+
+/// Each letter of a text stands for a block of tokens.
+class AffinityTest : public testing::Test {
+ protected:
+  static std::vector<TokenId> tokens_of(std::string_view text) {
+    std::vector<TokenId> tokens;
+    for (const char letter : text) tokens.insert(tokens.end(), kBlockTokens, letter);
+    return tokens;
+  }
+
+  /// The replica that gets it at once, or -1.
+  int submit(std::string_view prompt, const std::string& salt = "") {
+    router_.submit({.id = ++last_id_, .prompt = tokens_of(prompt), .cache_salt = salt});
+    return replicas_.contains(last_id_) ? replicas_[last_id_] : -1;
+  }
+
+  void finish(RequestId id, std::string_view output = "") {
+    std::vector<TokenId> tokens = tokens_of(output);
+    tokens.push_back(0);
+    const int replica = replicas_.at(id);
+    router_.take_report({.replica = replica,
+                         .outputs = {{.id = id,
+                                      .status = RequestStatus::kFinished,
+                                      .outputs = {{.token_ids = tokens}}}},
+                         .ended_samples = ++ended_[replica]});
+  }
+
+  int run(std::string_view prompt, std::string_view output = "") {
+    const int replica = submit(prompt);
+    finish(last_id_, output);
+    return replica;
+  }
+
+  RequestId last_id_ = 0;
+  std::map<RequestId, int> replicas_;
+  std::map<int, int64_t> ended_;
+  ReplicaRouter router_{
+      2,
+      {.samples = 4, .prompt_tokens = 1 << 20, .cached_tokens = 64 * kBlockTokens},
+      [this](int replica, const worker::Command& command) {
+        replicas_[std::get<worker::Submit>(command).id] = replica;
+      }};
+};
+
+TEST_F(AffinityTest, ATurnFollowsTheTokensThatWereSampled) {
+  EXPECT_EQ(submit("SS"), 0);
+  EXPECT_EQ(submit("SS"), 1);
+  finish(1, "a");
+  finish(2, "b");
+  EXPECT_EQ(submit("SSbx"), 1);
+  EXPECT_EQ(submit("other"), 0);
+  EXPECT_EQ(submit("more"), 0);
+  EXPECT_EQ(submit("SSax", "another salt"), 1);
+  EXPECT_EQ(submit("else"), 0);
+  EXPECT_EQ(submit("SSax"), 0) << "though it is the busier";
+}
+
+TEST_F(AffinityTest, ASystemPromptDrawsNeitherABurstNorATrickle) {
+  for (const char letter : std::string("abcdef")) submit(std::string("SSS") + letter);
+  EXPECT_EQ(router_.requests_per_replica(), (std::vector<int64_t>{3, 3}));
+  for (RequestId id = 1; id <= 6; ++id) finish(id);
+  for (const char letter : std::string("abcdefghij")) run(std::string("TTT") + letter);
+  EXPECT_EQ(router_.requests_per_replica(), (std::vector<int64_t>{8, 8}));
+}
+
+TEST_F(AffinityTest, ATurnFollowsAHistoryThatItsTemplateHasCut) {
+  EXPECT_EQ(run("Sq", "think"), 0);
+  EXPECT_EQ(run("Sqar", "think"), 0);
+  EXPECT_EQ(run("Sqarbs", "think"), 0);
+}
+
+TEST_F(AffinityTest, ATurnWaitsBehindOneBatchAtMost) {
+  std::vector<std::string> on_first;
+  for (char letter = 'a'; on_first.size() < 9; ++letter) {
+    if (run(std::string(1, letter)) == 0) on_first.emplace_back(2, letter);
+  }
+  for (const std::string& turn : on_first)
+    EXPECT_EQ(submit(turn), &turn == &on_first.back() ? 1 : 0);
+}
+
+TEST_F(AffinityTest, OldPrefixesAreForgotten) {
+  EXPECT_EQ(run("a"), 0);
+  EXPECT_EQ(run("b"), 1);
+  EXPECT_EQ(run(std::string(130, 'c')), 0);
+  EXPECT_EQ(run("aa"), 1);
 }
 
 }  // namespace

@@ -30,6 +30,7 @@ function(lockstep_fuzz_target name)
   target_link_options(${target} PRIVATE -fsanitize=fuzzer)
 endfunction()
 
+lockstep_fuzz_target(reply DEPENDS lockstep_text)
 lockstep_fuzz_target(requests DEPENDS lockstep_protocol)
 target_sources(fuzz_requests PRIVATE "${PROJECT_SOURCE_DIR}/src/server/http/access.cpp"
                                      "${PROJECT_SOURCE_DIR}/src/server/http/target.cpp")

@@ -3,6 +3,7 @@
 #include "fuzz/target.h"
 #include "lockstep/error.h"
 #include "protocol/requests/openai_requests.h"
+#include "protocol/requests/responses_requests.h"
 #include "protocol/requests/sglang_requests.h"
 #include "protocol/requests/token_requests.h"
 #include "server/http/access.h"
@@ -52,6 +53,7 @@ void check_body(std::string_view target, std::string_view text) {
   };
   check(protocol::parse_completion);
   check(protocol::parse_chat_completion);
+  check(protocol::parse_response_request);
   check(protocol::parse_generate);
   check(protocol::parse_token_request);
 }

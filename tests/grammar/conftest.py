@@ -1,5 +1,4 @@
 import pytest
-from support.environments import environment
 
 from lockstep import LLM
 
@@ -8,11 +7,3 @@ from lockstep import LLM
 def llm(worded):
     with LLM(worded, threads=1, seed=1) as engine:
         yield engine
-
-
-@pytest.fixture
-def jsonschema(monkeypatch):
-    monkeypatch.syspath_prepend(environment("jsonschema")["PYTHONPATH"].split(":")[0])
-    import jsonschema
-
-    return jsonschema

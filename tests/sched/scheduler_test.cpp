@@ -466,5 +466,18 @@ TEST(Scheduler, IdlePrefixesDoNotGrowTheCache) {
   EXPECT_EQ(harness.scheduler.pool().extent(), 3 + 4);
 }
 
+TEST(BlockPool, GrowsOnceAPromptHasGoneOnFromAnOutput) {
+  for (const bool holds_output : {false, true}) {
+    BlockPool pool(/*capacity=*/10, /*spare=*/1);
+    for (uint64_t hash = 0; hash < 20; ++hash) {
+      const BlockId id = pool.allocate();
+      pool.publish(id, {hash}, holds_output);
+      pool.note_hit(id);
+      pool.release(id);
+    }
+    EXPECT_EQ(pool.extent(), holds_output ? 10 : 2);
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::sched

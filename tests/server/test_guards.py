@@ -138,7 +138,7 @@ def test_a_limit_is_named(server, fields, limit):
         ("/v1/completions", PROMPT, "length_penalty", 1.0, 2),
         ("/v1/completions", PROMPT, "guided_decoding_backend", None, "outlines"),
         ("/v1/chat/completions", CHAT, "response_format", {"type": "text"}, {"type": "json"}),
-        ("/v1/chat/completions", CHAT, "tool_choice", "none", "required"),
+        ("/v1/chat/completions", CHAT, "function_call", "none", "auto"),
         ("/v1/chat/completions", CHAT, "chat_template", None, "{{ 1 }}"),
         ("/generate", {"text": "a"}, "return_hidden_states", False, True),
     ],

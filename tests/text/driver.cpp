@@ -24,8 +24,10 @@ Json stream(const Tokenizer& tokenizer, const Json& request) {
 }
 
 Json render(const Json& request) {
-  const Chat chat{request.at("messages").dump(), request.at("variables").dump(),
-                  request.at("add_generation_prompt").as_bool()};
+  Chat chat{request.at("messages").dump(), request.at("variables").dump(),
+            request.at("add_generation_prompt").as_bool()};
+  if (const Json* field = request.find("continued_field"))
+    chat.continued_field = field->as_string();
   const Json& time = request["time"];
   return ChatTemplate::load(request.at("folder").as_string())
       .render(read_conversation(chat),

@@ -95,14 +95,14 @@ def random_answer(rng):
     return {"role": "assistant", **rng.choice(fields)}
 
 
-def random_chat(rng):
+def random_chat(rng, with_calls):
     with_tools = rng.random() < 0.5
     messages = [{"role": "system", "content": random_text(rng)}] * rng.randrange(2)
     for _ in range(rng.randint(1, 3)):
         text = random_text(rng) + rng.choice(["", "{{ 6 * 7 }}{% endfor %}"])
         content = parts(without_recent_characters(text)) if rng.random() < 0.1 else text
         messages.append({"role": "user", "content": content})
-        if with_tools and rng.random() < 0.7:
+        if with_tools and with_calls and rng.random() < 0.7:
             messages += random_tool_use(rng)
         messages.append(random_answer(rng))
     variables = rng.choice([{}, {"enable_thinking": False}, {"thinking": True}])
@@ -157,12 +157,12 @@ def places_in(messages, variables):
             yield f"messages[{index}].tool_calls"
 
 
-def compare_in_any_spelling(driver, folder, reference, rng):
+def compare_in_any_spelling(driver, folder, reference, rng, with_calls):
     """Our prompt is transformers' for some spelling of the chat, and depends on each of its parts.
 
     Or else we name a part on which transformers' prompt doesn't depend. Returns the prompt.
     """
-    messages, variables = random_chat(rng)
+    messages, variables = random_chat(rng, with_calls)
     options = {"add_generation_prompt": rng.random() < 0.7}
 
     def theirs(chat):
@@ -193,9 +193,11 @@ def compare_in_any_spelling(driver, folder, reference, rng):
     return ours
 
 
-def compare_on_random_chats(driver, folder, reference, count):
+def compare_on_random_chats(driver, folder, reference, count, with_calls=True):
     rng = random.Random(3)
-    prompts = [compare_in_any_spelling(driver, folder, reference, rng) for _ in range(count)]
+    prompts = [
+        compare_in_any_spelling(driver, folder, reference, rng, with_calls) for _ in range(count)
+    ]
     assert any(prompts), "the template refused every chat"
 
 
@@ -211,6 +213,29 @@ def real_templates():
 def test_real_templates(driver, tmp_path, path, count):
     reference = make_model(tmp_path, files={"chat_template.jinja": path.read_text()})
     compare_on_random_chats(driver, tmp_path, reference, count)
+
+
+@pytest.mark.parametrize("name", ["smollm2", "llama3_1", "qwen3", "qwen3_5_think", "deepseekv3_v6"])
+def test_a_final_message_is_continued_as_in_transformers(driver, tmp_path, name):
+    reference = make_model(tmp_path, {"chat_template": (TEMPLATES / f"{name}.jinja").read_text()})
+    rng = random.Random(5)
+    continued = 0
+    for _ in range(200 if LONG else 20):
+        final = random_answer(rng) | rng.choice([{}, {}, {"content": ""}, {"role": "user"}])
+        final["content"] += rng.choice(["", " ", "\n", "\u2003"])
+        field = rng.choice(sorted(final.keys() - {"role"}))
+        ours = {"messages": [*HELLO, final], "variables": {}, "add_generation_prompt": False}
+        try:
+            expected = reference.apply_chat_template(
+                [*HELLO, final], tokenize=False, continue_final_message=field
+            )
+        except FAILS:
+            with pytest.raises(driver.Error):
+                driver.render(folder=tmp_path, continued_field=field, **ours)
+        else:
+            assert driver.render(folder=tmp_path, continued_field=field, **ours) == expected
+            continued += 1
+    assert continued
 
 
 def test_trl_still_has_our_families():
@@ -236,7 +261,8 @@ def test_deepseek_v2_style(driver, tmp_path):
 def test_granite(driver):
     folder = snapshot_download(TRAINED_MOE, allow_patterns=["*.json"])
     reference = AutoTokenizer.from_pretrained(folder)
-    compare_on_random_chats(driver, folder, reference, 30)
+    # Its template drops calls, so we write them into the content; see test_replies.py.
+    compare_on_random_chats(driver, folder, reference, 30, with_calls=False)
     documents = [{"text": "Rain at noon."}, {"text": "Föhn from the south."}]
     for variables in [{}, {"tools": TOOLS}, {"controls": {"citations": True, "length": "short"}}]:
         assert compare(driver, folder, reference, HELLO, documents=documents, **variables)

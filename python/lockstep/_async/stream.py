@@ -13,11 +13,23 @@ from lockstep.sampling_params import RequestOutputKind, SamplingParams
 _MOST_VALUES_ON_THE_LOOP = 1024
 
 
+def _joined_message(earlier: dict[str, Any], news: dict[str, Any]) -> dict[str, Any]:
+    """Its texts and its list of calls add up."""
+    whole = dict(earlier)
+    for key, more in news.items():
+        if more:
+            whole[key] = whole[key] + more if whole.get(key) else more
+    whole["content"] = whole["content"] or (None if "tool_calls" in whole else "")
+    return whole
+
+
 def _joined(earlier: CompletionOutput, news: CompletionOutput) -> CompletionOutput:
     whole: dict[str, Any] = {"text": earlier.text + news.text}
     for field in dataclasses.fields(news):
         if isinstance(values := getattr(news, field.name), list):
             whole[field.name] = getattr(earlier, field.name) + values
+    if earlier.parsed and news.parsed:
+        whole["parsed"] = _joined_message(earlier.parsed, news.parsed)
     if news.routed_experts is not None:
         import numpy
 

@@ -63,11 +63,26 @@ def _conversations(messages: Any) -> list[Any]:
     return given if all(map(_is_sequence, given)) else [given]
 
 
+def _prefixes(given: Any, count: int) -> list[Any]:
+    """One list of token ids, or one for each conversation."""
+    is_nested = _is_sequence(given) and any(map(_is_sequence, given))
+    prefixes = [None] * count if given is None else list(given) if is_nested else [given]
+    if len(prefixes) != count:
+        raise _core.InvalidArgument(
+            f"there are {count} conversations, but required_prefix_token_ids for {len(prefixes)}"
+        )
+    return prefixes
+
+
 def parse_chats(
     messages: Any,
     *,
     chat_template: str | os.PathLike[str] | None = None,
-    add_generation_prompt: bool = True,
+    add_generation_prompt: bool | None = None,
+    continue_final_message: bool | str = False,
+    required_prefix_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+    tool_choice: str | Mapping[str, Any] = "auto",
+    parallel_tool_calls: bool = True,
     tools: Sequence[Mapping[str, Any]] | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> list[ParsedPrompt]:
@@ -76,11 +91,20 @@ def parse_chats(
     if tools is not None:
         variables["tools"] = tools
     variables_json, template = _to_json(variables), os.fspath(chat_template or "")
+    turn = {
+        "add_generation_prompt": add_generation_prompt,
+        "continue_final_message": continue_final_message,
+        "tool_choice": tool_choice,
+        "parallel_tool_calls": parallel_tool_calls,
+    }
     prompts = []
-    for conversation in _conversations(messages):
+    conversations = _conversations(messages)
+    prefixes = _prefixes(required_prefix_token_ids, len(conversations))
+    for conversation, prefix in zip(conversations, prefixes, strict=True):
         images: list[AnyImage] = []
         plain = [_json_message(message, images) for message in conversation]
-        chat = _core.Chat(_to_json(plain), variables_json, add_generation_prompt, template)
+        own_turn = {**turn, "required_prefix_token_ids": prefix}
+        chat = _core.Chat(_to_json(plain), variables_json, template, own_turn)
         prompts.append(ParsedPrompt(None, chat, images))
     return prompts
 

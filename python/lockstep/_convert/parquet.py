@@ -154,6 +154,10 @@ def result_types() -> dict[str, Any]:
     sample |= {"token_logprobs": logprobs, "top_logprobs": top, "finish_reason": pa.string()}
     sample |= {"stop_reason": pa.string(), "stop_token_id": pa.int32(), "seed": pa.int64()}
     sample |= {"drawn_logprobs": logprobs}
+    function = pa.struct(dict.fromkeys(["name", "arguments"], pa.string()))
+    call = pa.struct({"id": pa.string(), "type": pa.string(), "function": function})
+    message = dict.fromkeys(["role", "content", "reasoning", "reasoning_content"], pa.string())
+    sample["message"] = pa.struct(message | {"tool_calls": pa.list_(call)})
     return {
         "prompt_token_ids": tokens,
         "prompt_logprobs": logprobs,

@@ -166,6 +166,7 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
       resumed != nullptr && keep_platform(*resumed, options, engine_options.platform);
   if (resumed != nullptr && !options.names_generation_config)
     engine_options.generation_config = recorded_generation_config(*resumed);
+  if (resumed != nullptr) keep_unparsed_replies(*resumed, engine_options);
   Json manifest = describe_job(input, options.defaults, engine_options);
   if (resumed != nullptr) {
     check_same_job(*resumed, manifest, *options.output);
@@ -187,7 +188,7 @@ int generate(const GenerateOptions& options, EngineOptions engine_options) {
     check_same_job(bring_up_to_date(*resumed, manifest, engine, engine_options), manifest,
                    *options.output);
     defaults.rows_set_generation_prompt = rows_set_generation_prompt(*resumed);
-    defaults.data_keys = newer_sampling_fields(*resumed);
+    defaults.data_keys = newer_keys(*resumed);
     report.resumed = skip_done_rows(*output, input, defaults, engine);
     log::info("resuming {} after {} rows", *options.output, report.resumed.rows);
   }

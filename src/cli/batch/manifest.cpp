@@ -12,6 +12,7 @@
 #include "fields/engine_options.h"
 #include "fields/json_value.h"
 #include "fields/request_fields.h"
+#include "protocol/requests/chat_fields.h"
 
 namespace lockstep::cli {
 namespace {
@@ -54,11 +55,15 @@ Json describe_settings(const RowDefaults& defaults, const EngineOptions& options
   return manifest;
 }
 
-// A job that is older than a setting ran as that setting's default does, with this one exception.
+// A job that is older than a setting ran as that setting's default does, with these exceptions.
 Json recorded_value(const Json& manifest, std::string_view key) {
   if (const Json* value = manifest.find(key)) return *value;
-  return describe_settings({}, {.generation_config = GenerationConfig::kNeutral})[key];
+  return describe_settings({}, {.generation_config = GenerationConfig::kNeutral,
+                                .tool_call_parser = "none",
+                                .reasoning_parser = "none"})[key];
 }
+
+bool parses_replies(const Json& recorded) { return recorded.find("tool_call_parser") != nullptr; }
 
 // The settings that such a prompt gets from the model, or null for none.
 Json describe_model_sampling(const RowDefaults& defaults, bool is_chat) try {
@@ -190,13 +195,21 @@ bool rows_set_generation_prompt(const Json& recorded) {
   return recorded.find(kGenerationPrompt) != nullptr;
 }
 
-std::set<std::string, std::less<>> newer_sampling_fields(const Json& recorded) {
+std::set<std::string, std::less<>> newer_keys(const Json& recorded) {
   std::set<std::string, std::less<>> names;
   const Json sampling = to_json(SamplingParams());
   for (const auto& [name, value] : sampling.as_object()) {
     if (recorded.find(name) == nullptr) names.insert(name);
   }
+  if (parses_replies(recorded)) return names;
+  for (const std::string_view key : protocol::kTurnKeys) names.emplace(key);
   return names;
+}
+
+void keep_unparsed_replies(const Json& recorded, EngineOptions& options) {
+  for (std::string* parser : {&options.tool_call_parser, &options.reasoning_parser}) {
+    if (*parser == "auto" && !parses_replies(recorded)) *parser = "none";
+  }
 }
 
 GenerationConfig recorded_generation_config(const Json& recorded) {

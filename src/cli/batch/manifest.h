@@ -22,8 +22,10 @@ void describe_engine(const Engine& engine, const RowDefaults& defaults,
 
 /// False for a job of version 0.1.0, to which a row's add_generation_prompt was data.
 bool rows_set_generation_prompt(const Json& recorded);
-/// The sampling fields that did not exist when the job was begun.
-std::set<std::string, std::less<>> newer_sampling_fields(const Json& recorded);
+/// The settings of a row that did not exist when the job was begun.
+std::set<std::string, std::less<>> newer_keys(const Json& recorded);
+/// A job that is older than the parsers of tool calls and reasoning is finished without them.
+void keep_unparsed_replies(const Json& recorded, EngineOptions& options);
 
 /// The option with which a job was begun.
 GenerationConfig recorded_generation_config(const Json& recorded);

@@ -17,7 +17,9 @@ Driver::Driver(const EngineOptions& options, worker::TokenizerSource tokenizer)
   port_.tokenizer = std::move(tokenizer);
   try {
     start_job(options);
-    dispatcher_.emplace(port_, ReplicaRouter::Room{options.max_num_seqs, plan_.kv_cache_tokens});
+    const int64_t cached_tokens = options.enable_prefix_caching ? plan_.kv_cache_tokens : 0;
+    dispatcher_.emplace(
+        port_, ReplicaRouter::Room{options.max_num_seqs, plan_.kv_cache_tokens, cached_tokens});
     delivery_thread_ = std::jthread(
         [this] { dispatcher_->deliver_reports([this] { return job_->explain_failure(); }); });
   } catch (...) {

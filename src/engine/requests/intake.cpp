@@ -38,7 +38,7 @@ text::ChatTemplate unless_replaced(const text::ChatTemplate& standard, const std
 }  // namespace
 
 Intake::Intake(const EngineOptions& options, const EnginePlan& plan,
-               std::shared_ptr<const text::Tokenizer> tokenizer)
+               std::shared_ptr<const text::Tokenizer> tokenizer, std::vector<TokenId> eos_tokens)
     : plan_(plan),
       returns_routes_(options.enable_return_routed_experts),
       logprobs_mode_(options.logprobs_mode),
@@ -49,6 +49,8 @@ Intake::Intake(const EngineOptions& options, const EnginePlan& plan,
       chat_template_(
           unless_replaced(text::ChatTemplate::load(plan.tokenizer_path), options.chat_template)),
       chat_time_(text::WallTime::parse(plan.chat_template_time)),
+      eos_tokens_(std::move(eos_tokens)),
+      reply_setup_(options),
       image_access_(options) {
   if (plan.takes_images) image_processor_ = image::Processor::load_if_present(plan.model_path);
 }
@@ -59,6 +61,7 @@ worker::Submit Intake::accept(Request request, const Adapter* adapter) const {
     params.stop_token_ids.push_back(*adapter->eos_token);
   params.validate();
   check_top_logprobs(params, max_logprobs_);
+  std::optional<text::ReplyRules> reply = replace_chat_by_tokens(request, adapter);
   for (const TokenId token : params.stop_token_ids) check_token(token, "stop_token_ids");
   for (const auto& [token, bias] : params.logit_bias) check_token(token, "logit_bias");
   for (const TokenId token : params.logprob_token_ids) check_token(token, "logprob_token_ids");
@@ -70,7 +73,7 @@ worker::Submit Intake::accept(Request request, const Adapter* adapter) const {
   if (!params.stop.empty()) tokenizer();
   check_replay(params);
 
-  auto [prompt, images] = prompt_of(request, adapter);
+  auto [prompt, images] = prompt_of(request);
   check_length(std::ssize(prompt), params.max_tokens);
   check_output_size(std::ssize(prompt), params);
   for (const TokenId token : prompt) check_token(token, "the prompt");
@@ -87,6 +90,7 @@ worker::Submit Intake::accept(Request request, const Adapter* adapter) const {
           .cache_salt = std::move(request.cache_salt),
           .lora_source = std::move(request.lora_source),
           .priority = request.priority,
+          .reply = std::move(reply),
           .processor = std::move(request.logits_processor),
           .processor_argument = std::move(request.processor_argument),
           .filter = std::move(filter)};
@@ -165,10 +169,14 @@ std::vector<TokenId> Intake::tokenize(std::string_view text, bool add_special_to
   return std::move(*tokens);
 }
 
-image::ImagePrompt Intake::prompt_of(Request& request, const Adapter* adapter) const {
+image::ImagePrompt Intake::prompt_of(Request& request) const {
   std::vector<Image> images = std::move(request.images);
   check_takes(images.size());
-  image::ImagePrompt prompt{tokens_of(request, adapter, images)};
+  const auto* text = std::get_if<std::string>(&request.prompt);
+  const bool will_be_truncated = request.params.truncate_prompt_tokens.has_value();
+  image::ImagePrompt prompt{text != nullptr
+                                ? tokenize(*text, /*add_special_tokens=*/true, will_be_truncated)
+                                : std::get<std::vector<TokenId>>(std::move(request.prompt))};
   if (images.empty()) truncate(prompt, request.params);
   if (!image_processor_ || (!tokenizer_ && images.empty())) return prompt;
   prompt = image::place_images(std::move(prompt.tokens), std::move(images), access_for(request),
@@ -191,33 +199,61 @@ void Intake::truncate(image::ImagePrompt& prompt, const SamplingParams& params) 
   prompt.tokens = std::vector(prompt.tokens.end() - kept, prompt.tokens.end());
 }
 
-std::vector<TokenId> Intake::tokens_of(Request& request, const Adapter* adapter,
-                                       std::vector<Image>& images) const {
+// The chat's own images join the others.
+std::optional<text::ReplyRules> Intake::replace_chat_by_tokens(Request& request,
+                                                               const Adapter* adapter) const {
+  const auto* chat = std::get_if<Chat>(&request.prompt);
+  if (chat == nullptr) return std::nullopt;
+  text::Conversation conversation = text::read_conversation(*chat);
+  check_takes(conversation.images.size());
+  request.images = merge_images(std::exchange(conversation.images, {}), std::move(request.images));
+  const text::ChatTemplate chat_template = template_for(*chat, adapter);
+  // Without the messages, which rendering takes: only one that is continued matters to the reply.
+  text::Conversation outline{.variables = conversation.variables,
+                             .continued_field = conversation.continued_field};
+  if (!outline.continued_field.empty()) outline.messages = {conversation.messages.back()};
+
+  auto [tokens, text] = render(std::move(conversation), chat_template, adapter);
   const bool will_be_truncated = request.params.truncate_prompt_tokens.has_value();
-  if (const auto* text = std::get_if<std::string>(&request.prompt)) {
-    return tokenize(*text, /*add_special_tokens=*/true, will_be_truncated);
-  }
-  if (const auto* chat = std::get_if<Chat>(&request.prompt)) {
-    return tokenize(render(*chat, adapter, images), /*add_special_tokens=*/false,
-                    will_be_truncated);
-  }
-  return std::get<std::vector<TokenId>>(std::move(request.prompt));
+  std::ranges::copy(tokenize(text, /*add_special_tokens=*/false, will_be_truncated),
+                    std::back_inserter(tokens));
+  auto rules = reply_setup_.prepare(*chat, outline, chat_template.source_for(outline), text,
+                                    tokenizer(), request.params.structured_outputs);
+  request.params.validate();  // It may have gained a constraint.
+  request.prompt = std::move(tokens);
+  return rules;
+}
+
+text::ChatTemplate Intake::template_for(const Chat& chat, const Adapter* adapter) const {
+  const bool has_own = adapter != nullptr && adapter->chat_template;
+  return unless_replaced(has_own ? *adapter->chat_template : chat_template_, chat.chat_template);
+}
+
+text::ChatPrompt Intake::render(text::Conversation conversation,
+                                const text::ChatTemplate& chat_template,
+                                const Adapter* adapter) const {
+  check_takes(conversation.images.size());
+  const text::Render run = [&](text::Conversation given) {
+    return chat_template.render(std::move(given), chat_time_);
+  };
+  if (conversation.prefix.empty()) return {.text = run(std::move(conversation))};
+  for (const TokenId token : conversation.prefix) check_token(token, "the chat's prefix");
+  std::vector<TokenId> ends = eos_tokens_;
+  if (adapter != nullptr && adapter->eos_token) ends.push_back(*adapter->eos_token);
+  return text::render_after_prefix(std::move(conversation), run, tokenizer(), ends);
 }
 
 std::string Intake::render(const Chat& chat, const Adapter* adapter) const {
-  std::vector<Image> images;
-  return render(chat, adapter, images);
+  const auto [prefix, text] =
+      render(text::read_conversation(chat), template_for(chat, adapter), adapter);
+  return prefix.empty() ? text : tokenizer().decode(prefix, /*skip_special_tokens=*/false) + text;
 }
 
-// The chat's own images join the others.
-std::string Intake::render(const Chat& chat, const Adapter* adapter,
-                           std::vector<Image>& images) const {
-  text::Conversation conversation = text::read_conversation(chat);
-  check_takes(conversation.images.size());
-  images = merge_images(std::exchange(conversation.images, {}), std::move(images));
-  const bool has_own = adapter != nullptr && adapter->chat_template;
-  return unless_replaced(has_own ? *adapter->chat_template : chat_template_, chat.chat_template)
-      .render(std::move(conversation), chat_time_);
+std::vector<TokenId> Intake::tokenize(const Chat& chat, const Adapter* adapter) const {
+  auto [tokens, text] = render(text::read_conversation(chat), template_for(chat, adapter), adapter);
+  std::ranges::copy(tokenizer().encode(text, /*add_special_tokens=*/false),
+                    std::back_inserter(tokens));
+  return std::move(tokens);
 }
 
 void Intake::check_takes(size_t images) const {

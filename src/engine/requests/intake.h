@@ -2,9 +2,11 @@
 
 #include <memory>
 
+#include "engine/requests/reply_setup.h"
 #include "grammar/compiler.h"
 #include "lockstep/info.h"
 #include "text/chat/chat_template.h"
+#include "text/chat/continuation.h"
 #include "text/tokenizer/tokenizer.h"
 #include "worker/peers/messages.h"
 
@@ -16,7 +18,7 @@ class Intake {
   using Adapter = worker::AdapterOrigin;
 
   Intake(const EngineOptions& options, const EnginePlan& plan,
-         std::shared_ptr<const text::Tokenizer> tokenizer);
+         std::shared_ptr<const text::Tokenizer> tokenizer, std::vector<TokenId> eos_tokens);
 
   /// Leaves the id and a missing seed to the caller. Throws InvalidArgument. Here and below,
   /// `adapter` may be null.
@@ -32,16 +34,19 @@ class Intake {
                                 bool will_be_truncated) const;
   /// With a placeholder for each image in it. None of them is loaded.
   std::string render(const Chat& chat, const Adapter* adapter) const;
+  std::vector<TokenId> tokenize(const Chat& chat, const Adapter* adapter) const;
   void check_replay(const SamplingParams& params) const;
   void check_token(TokenId token, std::string_view place) const;
 
  private:
-  image::ImagePrompt prompt_of(Request& request, const Adapter* adapter) const;
-  std::string render(const Chat& chat, const Adapter* adapter, std::vector<Image>& images) const;
+  std::optional<text::ReplyRules> replace_chat_by_tokens(Request& request,
+                                                         const Adapter* adapter) const;
+  text::ChatTemplate template_for(const Chat& chat, const Adapter* adapter) const;
+  text::ChatPrompt render(text::Conversation conversation, const text::ChatTemplate& chat_template,
+                          const Adapter* adapter) const;
+  image::ImagePrompt prompt_of(Request& request) const;
   image::Access access_for(const Request& request) const;
   void check_takes(size_t images) const;
-  std::vector<TokenId> tokens_of(Request& request, const Adapter* adapter,
-                                 std::vector<Image>& images) const;
   void truncate(image::ImagePrompt& prompt, const SamplingParams& params) const;
   void check_output_size(int64_t prompt_length, const SamplingParams& params) const;
   [[noreturn]] void refuse_length(std::string_view tokens) const;
@@ -56,6 +61,8 @@ class Intake {
   grammar::Compiler constraints_;
   text::ChatTemplate chat_template_;
   text::WallTime chat_time_;
+  std::vector<TokenId> eos_tokens_;
+  ReplySetup reply_setup_;
   image::Access image_access_;
   std::optional<image::Processor> image_processor_;
 };

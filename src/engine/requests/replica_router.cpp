@@ -4,7 +4,25 @@
 #include <limits>
 #include <tuple>
 
+#include "lockstep/plugin/batch.h"
+
 namespace lockstep::engine {
+namespace {
+
+// An index then takes about 20 MB at most.
+constexpr int64_t kMaxIndexedBlocks = 1 << 18;
+// A conversation forks too, where its template drops the reasoning or a client tries again.
+constexpr int kForksOfSharedPrefix = 4;
+// A turn waits behind one whole batch for its replica. Past that, a replica that has room takes it.
+constexpr int kBatchesForOwnPrefix = 2;
+
+}  // namespace
+
+ReplicaRouter::ReplicaRouter(int replicas, Room room, Send send)
+    : room_(room), send_(std::move(send)), loads_(replicas) {
+  const int64_t blocks = std::min(room.cached_tokens / kBlockTokens, kMaxIndexedBlocks);
+  if (replicas > 1 && blocks > 0) indexes_.resize(replicas, PrefixIndex(blocks));
+}
 
 void ReplicaRouter::submit(worker::Submit request) {
   const RequestId id = request.id;
@@ -32,6 +50,7 @@ void ReplicaRouter::take_report(const worker::Report& report) {
   Load& load = loads_[report.replica];
   load.ended_samples = report.ended_samples;
   for (const RequestOutput& output : report.outputs) {
+    if (!indexes_.empty()) note_tokens(output);
     if (output.status == RequestStatus::kRunning) continue;
     load.prompt_tokens -= sent_.at(output.id).prompt_tokens;
     sent_.erase(output.id);
@@ -52,22 +71,65 @@ int64_t ReplicaRouter::unfinished_samples() const {
   return samples;
 }
 
-bool ReplicaRouter::has_room(const Load& load) const {
-  return load.live_samples() < room_.samples && load.prompt_tokens < room_.prompt_tokens;
+bool ReplicaRouter::has_room(const Load& load, int batches) const {
+  return load.live_samples() < batches * room_.samples &&
+         load.prompt_tokens < batches * room_.prompt_tokens;
 }
 
-int ReplicaRouter::replica_for(const worker::Submit& request) const {
-  if (request.processor) return 0;  // The one in this process.
-  const auto busyness = [this](const Load& load) {
-    return std::tuple(!has_room(load), load.live_samples(), load.prompt_tokens, load.requests);
-  };
-  return static_cast<int>(std::ranges::min_element(loads_, {}, busyness) - loads_.begin());
+auto ReplicaRouter::busyness(const Load& load) const {
+  return std::tuple(!has_room(load), load.live_samples(), load.prompt_tokens, load.requests);
+}
+
+const PrefixIndex::Path& ReplicaRouter::path_of(const worker::Submit& request) {
+  if (last_path_.first != request.id) last_path_ = {request.id, PrefixIndex::Path(request)};
+  return last_path_.second;
+}
+
+// A prefix that many requests share, such as a system prompt, must not draw them all to one
+// replica. Each replica computes it once instead. A conversation has one turn at a time, so a
+// prefix counts as shared while another request is using it, and once many have branched off from
+// it.
+std::optional<int> ReplicaRouter::holder_of_own_prefix(const worker::Submit& request) {
+  std::optional<int> holder;
+  PrefixIndex::Match longest;
+  for (int replica = 0; replica < std::ssize(indexes_); ++replica) {
+    const PrefixIndex::Match match = indexes_[replica].match(path_of(request));
+    const bool wins_tie = holder && match.blocks == longest.blocks &&
+                          busyness(loads_[replica]) < busyness(loads_[*holder]);
+    if (match.blocks <= longest.blocks && !wins_tie) continue;
+    holder = replica;
+    longest = match;
+  }
+  const bool is_shared = sent_.contains(longest.last_user) || longest.forks >= kForksOfSharedPrefix;
+  return is_shared ? std::nullopt : holder;
+}
+
+ReplicaRouter::Choice ReplicaRouter::choose(const worker::Submit& request) {
+  if (request.processor) return {0, has_room(loads_[0])};  // The one in this process.
+  const std::optional<int> holder = holder_of_own_prefix(request);
+  if (holder && has_room(loads_[*holder], kBatchesForOwnPrefix)) return {*holder, true};
+  const auto least =
+      std::ranges::min_element(loads_, {}, [this](const Load& load) { return busyness(load); });
+  return {static_cast<int>(least - loads_.begin()), has_room(*least)};
+}
+
+void ReplicaRouter::note_tokens(const RequestOutput& output) {
+  Sent& sent = sent_.at(output.id);
+  for (const CompletionOutput& sample : output.outputs) {
+    PrefixIndex::Tip& tip =
+        sent.sample_tips.try_emplace(sample.index, sent.prompt_tip).first->second;
+    indexes_[sent.replica].extend(tip, sample.token_ids, output.id);
+  }
 }
 
 void ReplicaRouter::send(Waiting::iterator request) {
   worker::Submit submit = std::move(waiting_.extract(request).mapped());
   queue_.erase({submit.priority, submit.id});
-  const Sent sent{replica_for(submit), std::ssize(submit.prompt)};
+  Sent sent{choose(submit).replica, std::ssize(submit.prompt)};
+  if (!indexes_.empty()) {
+    indexes_[sent.replica].add(path_of(submit), submit.id);
+    sent.prompt_tip = path_of(submit).tip;
+  }
   Load& load = loads_[sent.replica];
   ++load.requests;
   load.samples += submit.params.n;
@@ -84,7 +146,7 @@ void ReplicaRouter::fill_replicas() {
       continue;
     }
     const auto request = waiting_.find(id);
-    if (!has_room(loads_[replica_for(request->second)])) return;
+    if (!choose(request->second).can_take_it) return;
     send(request);
   }
 }

@@ -6,23 +6,25 @@
 #include <unordered_map>
 #include <vector>
 
+#include "engine/requests/prefix_index.h"
 #include "worker/peers/messages.h"
 
 namespace lockstep::engine {
 
 /// Holds requests back until a replica has room, and then hands each to the least busy one. No
-/// replica is left with a backlog while another idles. It does no I/O and takes no lock.
+/// replica is left with a backlog while another idles. A request that goes on from a prefix of its
+/// own, as a conversation's next turn does, follows that prefix. It does no I/O and takes no lock.
 class ReplicaRouter {
  public:
   struct Room {
     int64_t samples = 0;
     int64_t prompt_tokens = 0;
+    int64_t cached_tokens = 0;  ///< Of the prefix cache, or 0 if that is off.
   };
 
   using Send = std::function<void(int replica, worker::Command)>;
 
-  ReplicaRouter(int replicas, Room room, Send send)
-      : room_(room), send_(std::move(send)), loads_(replicas) {}
+  ReplicaRouter(int replicas, Room room, Send send);
 
   /// Ids must rise.
   void submit(worker::Submit request);
@@ -50,18 +52,32 @@ class ReplicaRouter {
   struct Sent {
     int replica = 0;
     int64_t prompt_tokens = 0;
+    PrefixIndex::Tip prompt_tip;
+    std::map<int, PrefixIndex::Tip> sample_tips;
+  };
+
+  struct Choice {
+    int replica = 0;
+    bool can_take_it = false;
   };
 
   using Waiting = std::map<RequestId, worker::Submit>;
 
-  bool has_room(const Load& load) const;
-  int replica_for(const worker::Submit& request) const;
+  bool has_room(const Load& load, int batches = 1) const;
+  auto busyness(const Load& load) const;
+  const PrefixIndex::Path& path_of(const worker::Submit& request);
+  std::optional<int> holder_of_own_prefix(const worker::Submit& request);
+  Choice choose(const worker::Submit& request);
+  void note_tokens(const RequestOutput& output);
   void send(Waiting::iterator request);
   void fill_replicas();
 
   Room room_;
   Send send_;
   std::vector<Load> loads_;
+  std::vector<PrefixIndex> indexes_;  // By replica, unless there is nothing to choose or to gain.
+  std::pair<RequestId, PrefixIndex::Path>
+      last_path_;  // The first that waits is tried again and again.
   Waiting waiting_;
   std::set<std::pair<int64_t, RequestId>> queue_;  // The same, by priority and then by arrival.
   std::optional<RequestId> first_held_;

@@ -10,6 +10,7 @@
 #include "lockstep/comm/mesh.h"
 #include "models/overrides.h"
 #include "text/chat/chat_template.h"
+#include "text/reply/syntax.h"
 #include "weights/files/model_folder.h"
 #include "weights/table/precision.h"
 
@@ -78,6 +79,8 @@ void resolve_chat_options(EngineOptions& options) {
   } catch (const InvalidArgument& error) {
     fail<InvalidArgument>("chat_template_time: {}", error.what());
   }
+  text::choose_call_format(options.tool_call_parser, "");
+  text::choose_reasoning_format(options.reasoning_parser, "");
   if (!options.chat_template.empty()) {
     options.chat_template = text::read_template(options.chat_template);
   }

@@ -124,6 +124,12 @@ void ServedModel::check_config(const ModelFolder& next) const {
          fmt::format("eos_token_id is {}, not {}", other.eos_token_ids, spec_.eos_token_ids));
 }
 
+std::vector<TokenId> ServedModel::eos_tokens() const {
+  std::vector<TokenId> tokens = spec_.eos_token_ids;
+  if (tokenizer_eos_) tokens.push_back(*tokenizer_eos_);
+  return tokens;
+}
+
 // The tokenizer's own ends a sample in any case, and transformers' Trainer adds it to the configs.
 std::set<TokenId> ServedModel::further_eos_ids(const models::ModelSpec& spec) const {
   std::set<TokenId> ids(spec.eos_token_ids.begin(), spec.eos_token_ids.end());

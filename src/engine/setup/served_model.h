@@ -27,6 +27,8 @@ class ServedModel {
 
   const std::shared_ptr<const text::Tokenizer>& tokenizer() const { return tokenizer_; }
   const text::ChatTemplate& chat_template() const { return *chat_template_; }
+  /// Those of the configs, and the tokenizer's.
+  std::vector<TokenId> eos_tokens() const;
   /// See Engine::model_files().
   const std::vector<std::string>& files() const { return files_; }
   std::filesystem::path path_of(const std::string& file) const { return folder_.path_of(file); }

@@ -2,8 +2,10 @@
 
 #include <ctime>
 #include <map>
+#include <utility>
 
 #include "fields/request_fields.h"
+#include "protocol/replies/chat_message.h"
 #include "protocol/replies/openai_logprobs.h"
 #include "protocol/replies/text_offsets.h"
 
@@ -107,7 +109,7 @@ class OpenAiFormat final : public ReplyFormat {
     const bool echoes = style_.echo && is_first;
     Json choice = Json::Object{{"index", index}};
     if (style_.is_chat) {
-      Json message = Json::Object{{"content", sample.text}};
+      Json message = message_of(sample, is_stream);
       if (is_first) message.set("role", "assistant");
       choice.set(is_stream ? "delta" : "message", std::move(message));
     } else {
@@ -117,6 +119,14 @@ class OpenAiFormat final : public ReplyFormat {
     choice.set("logprobs", logprobs(query, echoes, sample, offsets->second));
     add_details(sample, choice);
     return choice;
+  }
+
+  Json message_of(const CompletionOutput& sample, bool is_stream) {
+    if (!sample.message) return Json::Object{{"content", sample.text}};
+    if (!is_stream) return message_json(*sample.message);
+    size_t& calls = streamed_calls_[sample.index];
+    return message_json(*sample.message,
+                        std::exchange(calls, calls + sample.message->tool_calls.size()));
   }
 
   std::string prompt_text(size_t query) {
@@ -165,6 +175,7 @@ class OpenAiFormat final : public ReplyFormat {
   const int64_t created_ = std::time(nullptr);
   std::map<size_t, ScoredPrompt> prompts_;
   std::map<size_t, TextOffsets> text_offsets_;  // Of the choices that have begun.
+  std::map<int, size_t> streamed_calls_;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "lockstep/request.h"
@@ -34,6 +35,8 @@ class ReplyFormat {
 
   virtual std::vector<std::string> events(News news) = 0;
   virtual std::vector<std::string> last_events(const Usage& usage) = 0;
+  /// What the stream calls one of those events, if anything.
+  virtual std::string_view name_of(std::string_view /*event*/) const { return {}; }
   /// Whether each event has all of its sample so far, which the format then keeps.
   virtual bool repeats_samples() const = 0;
 

@@ -43,7 +43,8 @@ int64_t expanded_bytes(const Request& request) {
   if (const auto* tokens = std::get_if<std::vector<TokenId>>(&request.prompt))
     per_prompt += tokens->size() * sizeof(TokenId);
   if (const auto* chat = std::get_if<Chat>(&request.prompt))
-    per_prompt += chat->messages_json.size() + chat->variables_json.size();
+    per_prompt += chat->messages_json.size() + chat->variables_json.size() +
+                  chat->required_prefix_token_ids.size() * sizeof(TokenId);
   for (const Image& image : request.images) {
     per_prompt += sizeof image + std::get<ImageReference>(image).text.size();
   }

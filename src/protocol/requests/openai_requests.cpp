@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "protocol/requests/fields.h"
+#include "protocol/requests/chat_fields.h"
 
 namespace lockstep::protocol {
 namespace {
@@ -14,14 +14,11 @@ constexpr std::string_view kNeutralInBoth = R"({
   "early_stopping": [false],
   "spaces_between_special_tokens": [true, false]})";
 constexpr std::string_view kNeutralInCompletions = R"({"suffix": [""]})";
-// A tool call stays in the text, so no reply has parallel ones. With "none" the template still gets
-// the tools, as in vLLM.
 constexpr std::string_view kNeutralInChat = R"({
-  "tool_choice": ["auto", "none"], "parallel_tool_calls": [true, false], "echo": [false],
-  "store": [false], "modalities": [["text"]], "verbosity": ["medium"], "functions": [[]],
-  "function_call": ["none"]})";
-constexpr std::string_view kNeutralInTemplates =
-    R"({"continue_final_message": [false], "add_special_tokens": [false]})";
+  "echo": [false], "store": [false], "modalities": [["text"]], "verbosity": ["medium"],
+  "functions": [[]], "function_call": ["none"], "include_reasoning": [true],
+  "separate_reasoning": [true], "stream_reasoning": [true]})";
+constexpr std::string_view kNeutralInTemplates = R"({"add_special_tokens": [false]})";
 constexpr std::string_view kNeutralInStreams =
     R"({"continuous_usage_stats": [false], "include_obfuscation": [false]})";
 
@@ -62,7 +59,8 @@ void read_common(Fields& fields, const Catalog& catalog, OpenAiRequest& parsed, 
   style.include_usage = under_key(
       "stream_options", [&] { return read_include_usage(fields.take("stream_options")); });
 
-  fields.skip({"user", "metadata", "safety_identifier", "prompt_cache_key"});
+  // The engine finds a conversation's replica by its tokens, and needs no session_id for that.
+  fields.skip({"user", "metadata", "safety_identifier", "prompt_cache_key", "session_id"});
   fields.allow_neutral(Json::parse(kNeutralInBoth));
 }
 
@@ -166,9 +164,10 @@ OpenAiRequest parse_chat_completion(const Json& body, const Catalog& catalog) {
 
 Chat read_chat(Fields& fields) {
   fields.allow_neutral(Json::parse(kNeutralInTemplates));
-  return {fields.require("messages").dump(),
-          template_variables(fields.take("tools"), read_template_kwargs(fields)),
-          fields.flag("add_generation_prompt", true)};
+  Chat chat{fields.require("messages").dump(),
+            template_variables(fields.take("tools"), read_template_kwargs(fields))};
+  read_turn_fields(fields, chat);
+  return chat;
 }
 
 }  // namespace lockstep::protocol

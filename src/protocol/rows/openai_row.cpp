@@ -42,8 +42,8 @@ Request read_openai_row(const Json& row, const RowDefaults& defaults, Catalog ca
   };
   Json body = row["body"];
   if (!names_adapter(body["model"], catalog)) body.set("model", defaults.lora);
-  if (is_chat && body["add_generation_prompt"].is_null()) {
-    body.set("add_generation_prompt", defaults.add_generation_prompt);
+  if (is_chat && body["add_generation_prompt"].is_null() && !defaults.add_generation_prompt) {
+    body.set("add_generation_prompt", false);
   }
   Request request = under_key("body", [&] {
     OpenAiRequest parsed = parse(body, catalog);

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "fields/request_fields.h"
+#include "protocol/replies/chat_message.h"
 
 // Rows are printed directly: with all log-probabilities, a tree of Json values would take several
 // times the memory of the text.
@@ -66,6 +67,11 @@ void append_sample(std::string& out, const SamplingParams& params, const Complet
     out += ",\"drawn_logprobs\":";
     const auto append = [&](float logprob) { out += format_logprob(logprob); };
     append_list(out, sample.drawn_logprobs, append, /*null_first=*/false);
+  }
+  if (sample.message) {
+    Json message = message_json(*sample.message);
+    message.set("role", "assistant");
+    out += ",\"message\":" + message.dump();
   }
   out += fmt::format(R"(,"finish_reason":{},"stop_reason":{})",
                      finish_reason_json(sample.finish_reason).dump(),

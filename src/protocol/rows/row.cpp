@@ -69,22 +69,28 @@ void add_template_variables(const Json& row, Prompt& prompt) {
   chat->variables_json = template_variables(tools, kwargs);
 }
 
-void set_generation_prompt(const Json& given, const RowDefaults& defaults, Prompt& prompt) {
+bool sets_turn(std::string_view key, const RowDefaults& defaults) {
+  if (key == kGenerationPromptKey) return defaults.rows_set_generation_prompt;
+  return is_turn_key(key) && !defaults.data_keys.contains(key);
+}
+
+void set_turn(const Json& row, const RowDefaults& defaults, Prompt& prompt) {
   Chat* chat = std::get_if<Chat>(&prompt);
-  const bool is_given = !given.is_null() && defaults.rows_set_generation_prompt;
-  if (chat == nullptr && is_given) {
-    fail<InvalidArgument>("{} needs messages or --chat", kGenerationPromptKey);
+  Json given = Json::Object{};
+  for (const auto& [key, value] : row.as_object()) {
+    if (value.is_null() || !sets_turn(key, defaults)) continue;
+    if (chat == nullptr) fail<InvalidArgument>("{} needs messages or --chat", key);
+    given.set(key, value);
   }
-  if (chat == nullptr) return;
-  chat->add_generation_prompt =
-      is_given ? under_key(kGenerationPromptKey, [&] { return given.as_bool(); })
-               : defaults.add_generation_prompt;
+  protocol::Fields fields(given);
+  if (chat != nullptr) protocol::read_turn_fields(fields, *chat);
 }
 
 // For a row that has nothing but its prompt to say.
 void use_defaults(const RowDefaults& defaults, Request& request) {
   request.params = defaults.params_for(std::holds_alternative<Chat>(request.prompt));
-  set_generation_prompt(nullptr, defaults, request.prompt);
+  if (Chat* chat = std::get_if<Chat>(&request.prompt))
+    chat->add_generation_prompt = defaults.add_generation_prompt;
 }
 
 void read_own_row(const Json& row, const RowDefaults& defaults, Request& request) {
@@ -97,7 +103,7 @@ void read_own_row(const Json& row, const RowDefaults& defaults, Request& request
   request.prompt = read_prompt(row, request.images.size(), defaults);
   use_defaults(defaults, request);
   add_template_variables(row, request.prompt);
-  set_generation_prompt(row[kGenerationPromptKey], defaults, request.prompt);
+  set_turn(row, defaults, request.prompt);
   for (const auto& member : row.as_object()) {
     if (defaults.data_keys.contains(member.first)) continue;
     under_key(member.first,

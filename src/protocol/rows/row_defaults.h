@@ -27,7 +27,7 @@ struct RowDefaults {
   bool keep_prompt = false;
   bool add_generation_prompt = true;
   bool rows_set_generation_prompt = true;  ///< Not in a job that was begun while that key was data.
-  /// The sampling fields that were data in the same way.
+  /// The other settings that were data in the same way.
   std::set<std::string, std::less<>> data_keys;
 };
 

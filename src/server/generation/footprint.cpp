@@ -33,6 +33,14 @@ int64_t count_replay_ids(const CompletionOutput& sample) {
   return count;
 }
 
+int64_t count_text_bytes(const CompletionOutput& sample) {
+  int64_t bytes = std::ssize(sample.text);
+  if (!sample.message) return bytes;
+  for (const ToolCall& call : sample.message->tool_calls)
+    bytes += int64_t{sizeof call} + std::ssize(call.name) + std::ssize(call.arguments);
+  return bytes + std::ssize(sample.message->content) + std::ssize(sample.message->reasoning);
+}
+
 }  // namespace
 
 // A prompt's log-probabilities gather in the engine, and come all at once.
@@ -70,7 +78,7 @@ int64_t of(const CompletionOutput& sample) {
   const size_t versions =
       sample.token_weight_versions.size() + sample.token_adapter_versions.size();
   const size_t ids = sample.token_ids.size() + count_replay_ids(sample);
-  return with_slack(ids * sizeof(TokenId) + versions * sizeof(int64_t)) + std::ssize(sample.text) +
+  return with_slack(ids * sizeof(TokenId) + versions * sizeof(int64_t)) + count_text_bytes(sample) +
          of(sample.logprobs);
 }
 
@@ -84,7 +92,7 @@ int64_t to_print(std::span<const TokenId> tokens) {
 }
 
 int64_t to_print(const CompletionOutput& sample) {
-  return std::ssize(sample.text) * kPrintingBytesPerByte + to_print(sample.token_ids) +
+  return count_text_bytes(sample) * kPrintingBytesPerByte + to_print(sample.token_ids) +
          count_replay_ids(sample) * kPrintingBytesPerToken +
          count_logprobs(sample.logprobs) * kPrintingBytesPerLogprob;
 }

@@ -12,9 +12,14 @@ namespace {
 // A piece ends with the sample that takes it past this.
 constexpr int64_t kReplyPieceBytes = 1 << 20;
 
-std::string event_stream(const std::vector<std::string>& events) {
+std::string event_stream(const std::vector<std::string>& events,
+                         const protocol::ReplyFormat* names = nullptr) {
   std::string text;
-  for (const std::string& event : events) text += "data: " + event + "\n\n";
+  for (const std::string& event : events) {
+    const std::string_view name = names != nullptr ? names->name_of(event) : "";
+    if (!name.empty()) text.append("event: ").append(name).append("\n");
+    text += "data: " + event + "\n\n";
+  }
   return text;
 }
 
@@ -129,7 +134,7 @@ void ReplyWriter::print_on_worker() {
   for (; !items.empty() && std::ssize(text) < kReplyPieceBytes; items.pop_front()) {
     protocol::News& news = items.front().news;
     printed_bytes += footprint::of(news.output.outputs.front());
-    text += is_stream_ ? event_stream(format_->events(std::move(news)))
+    text += is_stream_ ? event_stream(format_->events(std::move(news)), format_.get())
                        : format_->whole_part(std::move(news), *usage_);
   }
 }

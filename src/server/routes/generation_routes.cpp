@@ -1,4 +1,5 @@
 #include "protocol/replies/openai_format.h"
+#include "protocol/replies/responses_format.h"
 #include "protocol/replies/sglang_format.h"
 #include "protocol/replies/token_format.h"
 #include "protocol/requests/openai_requests.h"
@@ -29,6 +30,12 @@ ParsedRequest parse_openai(const Json& body, const protocol::Catalog& catalog,
   return {std::move(job), protocol::openai_format(std::move(style), services.token_names)};
 }
 
+ParsedRequest parse_responses(const Json& body, const protocol::Catalog& catalog,
+                              const Services& /*services*/) {
+  auto [job, style] = protocol::parse_response_request(body, catalog);
+  return {std::move(job), protocol::responses_format(std::move(style))};
+}
+
 ParsedRequest parse_sglang(const Json& body, const protocol::Catalog& catalog,
                            const Services& /*services*/) {
   auto [job, items, is_batch] = protocol::parse_generate(body, catalog);
@@ -41,15 +48,6 @@ ParsedRequest parse_tokens(const Json& body, const protocol::Catalog& catalog,
   return {std::move(job), protocol::token_format(std::move(style), services.token_names)};
 }
 
-// As in vLLM, a chat's images count as their placeholders.
-std::string text_to_tokenize(Fields& fields, const Engine& engine, const std::string& lora) {
-  std::optional<std::string> prompt = fields.text("prompt");
-  if (prompt.has_value() != fields.take("messages").is_null())
-    fail<InvalidArgument>("give either prompt or messages");
-  return prompt ? std::move(*prompt)
-                : engine.apply_chat_template(protocol::read_chat(fields), lora);
-}
-
 // Any other text is given up soon after max_model_len, and takes little memory.
 std::vector<TokenId> tokenize_prompt(const Engine& engine, const ExchangePtr& exchange,
                                      std::string_view text, bool add_special_tokens,
@@ -58,17 +56,23 @@ std::vector<TokenId> tokenize_prompt(const Engine& engine, const ExchangePtr& ex
   return engine.tokenize_prompt(text, add_special_tokens, will_be_truncated);
 }
 
+// As in vLLM, a chat's images count as their placeholders.
 Json tokenize(Fields& fields, const Exchange& exchange, const Services& services) {
   const protocol::Catalog catalog = server_catalog(services);
   const std::string lora = catalog.adapter_of(fields.text("model"));
-  const std::string text = text_to_tokenize(fields, services.engine, lora);
-  const bool add_special_tokens =
-      fields.flag("add_special_tokens", fields.take("messages").is_null());
+  const Engine& engine = services.engine;
+  const std::optional<std::string> text = fields.text("prompt");
+  if (text.has_value() != fields.take("messages").is_null())
+    fail<InvalidArgument>("give either prompt or messages");
+  const Chat chat = text ? Chat() : protocol::read_chat(fields);
+  const bool add_special_tokens = fields.flag("add_special_tokens", true);
   const bool return_names = fields.flag("return_token_strs");
   fields.refuse_others();
 
-  exchange.require_memory(footprint::to_tokenize(text));
-  const std::vector<TokenId> tokens = services.engine.tokenize(text, add_special_tokens);
+  exchange.require_memory(text ? footprint::to_tokenize(*text)
+                               : footprint::to_tokenize(engine.apply_chat_template(chat, lora)));
+  const std::vector<TokenId> tokens =
+      text ? engine.tokenize(*text, add_special_tokens) : engine.tokenize_chat(chat, lora);
   exchange.require_memory(footprint::to_print(tokens) * (return_names ? 2 : 1));
   Json reply = Json::Object{{"count", tokens.size()}, {"max_model_len", catalog.max_model_len}};
   reply.set("tokens", tokens);
@@ -106,6 +110,7 @@ void add_generation_routes(RouteTable& routes, Services& services, GenerationQue
   };
   add("/v1/completions", parse_openai<protocol::parse_completion>);
   add("/v1/chat/completions", parse_openai<protocol::parse_chat_completion>);
+  add("/v1/responses", parse_responses);
   add("/generate", parse_sglang);
   add("/inference/v1/generate", parse_tokens);
   routes.add_post("/v1/chat/completions/render", Access::kClient,

@@ -6,11 +6,13 @@
 #include "base/error.h"
 #include "base/os/file.h"
 #include "text/chat/chat_variables.h"
+#include "text/chat/continuation.h"
 #include "text/chat/message_form.h"
 #include "text/chat/template_probe.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/parser.h"
+#include "text/reply/syntax.h"
 #include "text/tokenizer/tokenizer_config.h"
 
 namespace lockstep::text {
@@ -72,6 +74,14 @@ void rename_developer_role(const Program& program, Conversation& conversation) {
   }
 }
 
+// Granite 3's template tells the model how to call a tool, but reads only a message's content.
+void write_calls_unless_read(const Program& program, Conversation& conversation) {
+  if (program.source.find("tool_calls") != std::string::npos) return;
+  if (choose_call_format("auto", program.source) != CallFormat::kGranite) return;
+  for (Json& message : conversation.messages)
+    move_calls_into_content(CallFormat::kGranite, message);
+}
+
 /// The first form in which the template shows all of the conversation. If it fails in every form,
 /// the plainest one is left to report why.
 MessageForm choose_form(const Conversation& conversation,
@@ -99,6 +109,10 @@ MessageForm choose_form(const Conversation& conversation,
 }  // namespace
 
 struct ChatTemplate::State {
+  const Program& program_for(const Conversation& conversation) const {
+    return for_tools && !conversation.variables["tools"].is_null() ? *for_tools : standard;
+  }
+
   Program standard{.error = fmt::format("the model has no chat template; give it a plain prompt, "
                                         "or a template {}",
                                         kHowToGiveOne)};
@@ -129,8 +143,11 @@ ChatTemplate ChatTemplate::replaced_by(const std::string& given) const {
 }
 
 std::string ChatTemplate::render(Conversation conversation, const WallTime& time) const {
-  const bool uses_tools = state_->for_tools && !conversation.variables["tools"].is_null();
-  const Program& program = uses_tools ? *state_->for_tools : state_->standard;
+  if (!conversation.continued_field.empty()) {
+    return render_to_continue(std::move(conversation),
+                              [&](Conversation tagged) { return render(std::move(tagged), time); });
+  }
+  const Program& program = state_->program_for(conversation);
   if (program.error) throw InvalidArgument(*program.error);
   const auto run = [&](const Conversation& shaped) {
     jinja::Namespace variables = chat_variables(shaped, time);
@@ -138,6 +155,7 @@ std::string ChatTemplate::render(Conversation conversation, const WallTime& time
     return jinja::render(program.block, std::move(variables));
   };
   rename_developer_role(program, conversation);
+  write_calls_unless_read(program, conversation);
   const MessageForm form = choose_form(conversation, run);
   try {
     return run(in_form(std::move(conversation), form));
@@ -146,6 +164,10 @@ std::string ChatTemplate::render(Conversation conversation, const WallTime& time
   } catch (const InvalidArgument& error) {
     fail<InvalidArgument>("the chat template fails on these messages: {}", error.what());
   }
+}
+
+const std::string& ChatTemplate::source_for(const Conversation& conversation) const {
+  return state_->program_for(conversation).source;
 }
 
 TokenizerInfo ChatTemplate::info() const {

@@ -21,8 +21,10 @@ class ChatTemplate {
 
   /// The prompt, which holds its special tokens already: encode it without adding any. Throws
   /// InvalidArgument if the template is missing or broken, refuses the conversation, or would leave
-  /// out any of its texts, tool calls, tools or documents.
+  /// out any of its texts, tool calls, tools or documents. It ignores the conversation's prefix.
   std::string render(Conversation conversation, const WallTime& time) const;
+  /// Of the template that renders this conversation.
+  const std::string& source_for(const Conversation& conversation) const;
   TokenizerInfo info() const;
 
  private:

@@ -3,11 +3,15 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "text/tokenizer/vocabulary.h"
 
 namespace lockstep::text {
 namespace {
 
 using ImageNames = std::vector<std::optional<std::string>>;
+
+// NeMo Gym's names for the tokens of an assistant's turn.
+constexpr const char* kTokenFields[] = {"prompt_token_ids", "generation_token_ids"};
 
 Json parse_named(std::string_view text, std::string_view what) {
   try {
@@ -125,7 +129,7 @@ void check_message(const Json& message, std::string_view place) {
 
 // As transformers does, under both names that templates read.
 void offer_reasoning(const Json& given, Json& message) {
-  for (const char* name : {"reasoning_content", "thinking", "reasoning"}) {
+  for (const char* name : kReasoningFields) {
     if (given[name].is_null()) continue;
     if (given["thinking"].is_null()) message.set("thinking", given[name]);
     message.set("reasoning_content", given[name]);
@@ -138,6 +142,7 @@ Json read_message(const Json& given, std::string_view place, ImageNames& images)
   Json::Object fields;
   for (const auto& [key, value] : given.as_object()) {
     if (value.is_null() || (key == "tool_calls" && is_empty(value))) continue;
+    if (std::ranges::count(kTokenFields, key) > 0) continue;
     if (key == "content" && !value.is_string()) {
       fields.emplace_back(key, read_parts(value, place, images));
     } else if (key == "tool_calls") {
@@ -188,6 +193,40 @@ void check_piece_count(const Json::Array& messages, const Json& variables) {
       kMaxPieces);
 }
 
+std::vector<TokenId> tokens_of_turn(const Json& message, size_t index) {
+  std::vector<TokenId> tokens;
+  for (const char* key : kTokenFields) {
+    try {
+      for (const Json& id : message[key].as_array()) tokens.push_back(token_id_of(id));
+    } catch (const InvalidArgument& error) {
+      fail<InvalidArgument>("messages[{}].{}: {}", index, key, error.what());
+    }
+  }
+  return tokens;
+}
+
+// A message that is to be continued is not a finished turn.
+void read_prefix(const Chat& chat, const Json::Array& messages, Conversation& conversation) {
+  const std::vector<TokenId>& required = chat.required_prefix_token_ids;
+  for (size_t count = messages.size(); count > 0; --count) {
+    const Json& message = messages[count - 1];
+    if (message["role"] != "assistant") continue;
+    const bool has_tokens =
+        std::ranges::any_of(kTokenFields, [&](const char* key) { return !is_empty(message[key]); });
+    if (count == messages.size() && !chat.continued_field.empty()) {
+      if (!has_tokens) continue;
+      fail<InvalidArgument>(
+          "a message with token ids cannot be continued; give those ids as a plain prompt");
+    }
+    if (required.empty() && !has_tokens) continue;
+    conversation.prefix = required.empty() ? tokens_of_turn(message, count - 1) : required;
+    conversation.prefix_messages = count;
+    return;
+  }
+  if (!required.empty())
+    fail<InvalidArgument>("required_prefix_token_ids needs an assistant's message to stand for");
+}
+
 }  // namespace
 
 Conversation read_conversation(const Chat& chat) {
@@ -197,12 +236,16 @@ Conversation read_conversation(const Chat& chat) {
                           messages.excerpt());
   }
   Conversation conversation{.variables = read_variables(chat.variables_json),
-                            .add_generation_prompt = chat.add_generation_prompt};
+                            .add_generation_prompt = chat.add_generation_prompt,
+                            .continued_field = chat.continued_field};
+  if (chat.add_generation_prompt && !chat.continued_field.empty())
+    fail<InvalidArgument>("continue_final_message and add_generation_prompt cannot both be set");
   check_piece_count(messages.as_array(), conversation.variables);
   for (const Json& message : messages.as_array()) {
     const std::string place = fmt::format("messages[{}]", conversation.messages.size());
     conversation.messages.push_back(read_message(message, place, conversation.images));
   }
+  read_prefix(chat, messages.as_array(), conversation);
   return conversation;
 }
 

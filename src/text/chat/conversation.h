@@ -18,7 +18,14 @@ struct Conversation {
   std::vector<std::optional<std::string>> images;
   Json variables = Json::Object{};
   bool add_generation_prompt = true;
+  std::string continued_field;
+  /// If there are any, these tokens stand for the first `prefix_messages` messages.
+  std::vector<TokenId> prefix;
+  size_t prefix_messages = 0;
 };
+
+/// The names under which a message may carry its reasoning.
+inline constexpr const char* kReasoningFields[] = {"reasoning_content", "thinking", "reasoning"};
 
 /// Takes the spellings of OpenAI, transformers and vLLM. Throws InvalidArgument, which names the
 /// message or variable that is wrong.

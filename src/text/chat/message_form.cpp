@@ -4,6 +4,7 @@
 
 #include "lockstep/error.h"
 #include "text/jinja/printing.h"
+#include "text/reply/syntax.h"
 
 namespace lockstep::text {
 namespace {
@@ -71,6 +72,22 @@ Conversation in_form(Conversation conversation, MessageForm form) {
     shape_tool_calls(message, form.arguments_as_text);
   }
   return conversation;
+}
+
+void move_calls_into_content(CallFormat format, Json& message) {
+  if (message["tool_calls"].is_null()) return;
+  shape_content(message, MessageForm::Content::kString);
+  if (!message["content"].is_string()) return;
+  std::vector<ToolCall> calls;
+  for (const Json& call : message["tool_calls"].as_array()) {
+    const Json& function = function_of(call);
+    calls.push_back({.name = function["name"].as_string(),
+                     .arguments = as_text(as_object(function["arguments"])).as_string()});
+  }
+  message.set("content", message["content"].as_string() + write_calls(format, calls));
+  Json::Object fields = message.as_object();
+  std::erase_if(fields, [](const auto& field) { return field.first == "tool_calls"; });
+  message = std::move(fields);
 }
 
 }  // namespace lockstep::text

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "text/chat/conversation.h"
+#include "text/reply/reply_rules.h"
 
 namespace lockstep::text {
 
@@ -25,5 +26,8 @@ inline constexpr MessageForm kMessageForms[] = {
     {MessageForm::Content::kString, true},   {MessageForm::Content::kParts, true}};
 
 Conversation in_form(Conversation conversation, MessageForm form);
+
+/// Writes a message's tool calls after its content, as the model would have.
+void move_calls_into_content(CallFormat format, Json& message);
 
 }  // namespace lockstep::text

@@ -40,7 +40,9 @@ std::optional<std::string> OutputText::push(TokenId id, bool may_stop) {
   if (detokenizer_.revision() != old_revision) {
     first_new_byte = old_settled;
     while (!skipped_.empty() && skipped_.back().place > old_settled) skipped_.pop_back();
+    move_markers_back_to(old_settled);
   }
+  note_if_marker(id);
   const size_t skipped_bytes = note_if_skipped(id);
   return may_stop ? find_stop(first_new_byte, skipped_bytes) : std::nullopt;
 }
@@ -58,6 +60,18 @@ size_t OutputText::note_if_skipped(TokenId id) {
   if (!is_spelled_out) return 0;
   skipped_.push_back({detokenizer_.text().size(), text});
   return text.size();
+}
+
+void OutputText::note_if_marker(TokenId id) {
+  if (markers_.empty() || tokenizer_->spelling(id, skips_special_tokens_)) return;
+  std::string text = tokenizer_->bytes_of(id);
+  if (std::ranges::count(markers_, text) > 0)
+    untaken_markers_.push_back({detokenizer_.text().size(), std::move(text)});
+}
+
+// The text after that place has been replaced.
+void OutputText::move_markers_back_to(size_t place) {
+  for (Skipped& marker : untaken_markers_) marker.place = std::min(marker.place, place);
 }
 
 // At least `size` bytes, if there are that many before `end`. It is built backwards.
@@ -90,6 +104,7 @@ std::optional<std::string> OutputText::find_stop(size_t first_new_byte, size_t n
     first = begin;
     found = stop;
     end_ = include_stop_ ? end : begin;
+    has_matched_ = true;
   };
   for (const std::string_view stop : stops_) {
     const size_t at = text.find(stop, first_overlap(first_new_byte, stop.size()));
@@ -106,7 +121,10 @@ std::optional<std::string> OutputText::find_stop(size_t first_new_byte, size_t n
 
 void OutputText::finish() {
   if (end_) return;
+  const size_t old_settled = detokenizer_.settled();
+  const size_t old_revision = detokenizer_.revision();
   detokenizer_.finish();
+  if (detokenizer_.revision() != old_revision) move_markers_back_to(old_settled);
   end_ = detokenizer_.text().size();
 }
 
@@ -127,6 +145,30 @@ std::string OutputText::take() {
   const size_t end = end_ ? *end_ : start_of_possible_stop();
   const size_t begin = std::exchange(taken_, end);
   return std::string(detokenizer_.text().substr(begin, end - begin));
+}
+
+// A marker at the text's very end stays out while it may be, or is, the start of a stop string.
+std::string OutputText::take_with_markers() {
+  const size_t end = std::max(end_ ? *end_ : start_of_possible_stop(), taken_with_markers_);
+  const bool is_uncut = include_stop_ || (end_ && !has_matched_);
+  const auto is_settled = [&](const Skipped& marker) {
+    const auto holds_it = [&](std::string_view stop) { return stop.starts_with(marker.text); };
+    return marker.place < end ||
+           (marker.place == end && (is_uncut || std::ranges::none_of(stops_, holds_it)));
+  };
+  std::string text;
+  const auto copy_up_to = [&](size_t place) {
+    const size_t begin = std::exchange(taken_with_markers_, place);
+    text += detokenizer_.text().substr(begin, place - begin);
+  };
+  auto marker = untaken_markers_.begin();
+  for (; marker != untaken_markers_.end() && is_settled(*marker); ++marker) {
+    copy_up_to(marker->place);
+    text += marker->text;
+  }
+  untaken_markers_.erase(untaken_markers_.begin(), marker);
+  copy_up_to(end);
+  return text;
 }
 
 }  // namespace lockstep::text

@@ -28,8 +28,13 @@ class OutputText {
   /// pieces add up to the same text however often this is called.
   std::string take();
 
+  /// Before the first token. They must outlive this.
+  void watch_for(std::span<const std::string_view> markers) { markers_ = markers; }
+  /// Like take(), for a second reader, which sees the markers even if they are skipped tokens.
+  std::string take_with_markers();
+
  private:
-  /// A special token that is left out of the text, and that a stop string spells out.
+  /// A special token that is left out of the text, and that a stop string or a marker spells out.
   struct Skipped {
     size_t place;
     std::string text;
@@ -42,6 +47,8 @@ class OutputText {
   };
 
   size_t note_if_skipped(TokenId id);
+  void note_if_marker(TokenId id);
+  void move_markers_back_to(size_t place);
   Tail tail(size_t end, size_t size) const;
   std::optional<std::string> find_stop(size_t first_new_byte, size_t new_skipped_bytes);
   size_t start_of_possible_stop() const;
@@ -53,7 +60,11 @@ class OutputText {
   std::vector<std::string_view> stops_with_skipped_;
   bool skips_special_tokens_;
   bool include_stop_;
+  bool has_matched_ = false;
   size_t taken_ = 0;
+  std::span<const std::string_view> markers_;
+  std::vector<Skipped> untaken_markers_;
+  size_t taken_with_markers_ = 0;
   std::optional<size_t> end_;  // Known once the text has stopped or finished.
 };
 

@@ -32,6 +32,11 @@ std::vector<TokenId> take_mask(const SamplingParams& params, TokenId token,
   return params.temperature > 0 ? mask : std::vector{token};
 }
 
+bool completes_reply(text::OutputText& text, text::ReplyParser& reply) {
+  reply.push(text.take_with_markers());
+  return reply.is_complete();
+}
+
 }  // namespace
 
 ActiveRequest::ActiveRequest(Submit submit, const LoadedAdapter* adapter,
@@ -62,6 +67,17 @@ ActiveRequest::ActiveRequest(Submit submit, const LoadedAdapter* adapter,
     }
   }
   use_filter(submit_.filter);
+  if (submit_.reply && tokenizer != nullptr) start_replies();
+}
+
+void ActiveRequest::start_replies() {
+  markers_ = text::markers_of(*submit_.reply);
+  const Hash128 prompt_hash =
+      hash_bytes({reinterpret_cast<const char*>(prompt().data()), prompt().size_bytes()});
+  for (Sample& sample : samples_) {
+    sample.text->watch_for(markers_);
+    sample.reply.emplace(*submit_.reply, prompt_hash);
+  }
 }
 
 bool ActiveRequest::lacks_filter() const {
@@ -130,6 +146,8 @@ void ActiveRequest::check_stop(Sample& sample, TokenId token, int generated) {
     finish(sample, FinishReason::kStop, is_eos ? StopReason() : StopReason(token));
   } else if (auto stop = sample.text ? sample.text->push(token, may_stop) : std::nullopt) {
     finish(sample, FinishReason::kStop, std::move(*stop));
+  } else if (sample.reply && completes_reply(*sample.text, *sample.reply) && may_stop) {
+    finish(sample, FinishReason::kStop);
   } else if (generated == token_limit_) {
     finish(sample, FinishReason::kLength);
   }
@@ -139,6 +157,12 @@ void ActiveRequest::finish(Sample& sample, FinishReason reason, StopReason stop_
   sample.undelivered.finish_reason = reason;
   sample.undelivered.stop_reason = std::move(stop_reason);
   if (sample.text) sample.text->finish();
+  if (sample.reply) {
+    const bool has_stopped = reason == FinishReason::kStop;
+    sample.reply->finish(sample.text->take_with_markers(), has_stopped);
+    if (has_stopped && sample.reply->has_called())
+      sample.undelivered.finish_reason = FinishReason::kToolCalls;
+  }
   sample.has_news = true;
   --unfinished_;
 }
@@ -201,7 +225,8 @@ CompletionOutput ActiveRequest::take_news(Sample& sample, int64_t weight_version
           .token_adapter_versions = std::exchange(rest.token_adapter_versions, {}),
           .routed_experts = std::exchange(rest.routed_experts, {}),
           .sampling_mask = std::exchange(rest.sampling_mask, {}),
-          .drawn_logprobs = std::exchange(rest.drawn_logprobs, {})};
+          .drawn_logprobs = std::exchange(rest.drawn_logprobs, {}),
+          .message = sample.reply ? std::optional(sample.reply->take()) : std::nullopt};
 }
 
 }  // namespace lockstep::worker

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "sched/scheduler.h"
+#include "text/reply/reply_parser.h"
 #include "text/tokenizer/output_text.h"
 #include "worker/peers/messages.h"
 
@@ -59,11 +60,13 @@ class ActiveRequest {
   struct Sample {
     CompletionOutput undelivered;
     std::optional<text::OutputText> text;
+    std::optional<text::ReplyParser> reply;
     int routed_tokens = 0;
     bool has_news = false;
     bool has_tokens = false;
   };
 
+  void start_replies();
   void check_stop(Sample& sample, TokenId token, int generated);
   void finish(Sample& sample, FinishReason reason, StopReason stop_reason = {});
   CompletionOutput take_news(Sample& sample, int64_t weight_version) const;
@@ -75,6 +78,7 @@ class ActiveRequest {
   int unfinished_;
   std::vector<sched::ImageTile> tiles_;
   std::vector<sched::Sequence> sequences_;
+  text::Texts markers_;
   std::vector<Sample> samples_;
   std::vector<PositionLogprobs> prompt_logprobs_;
   bool is_prompt_delivered_ = false;

@@ -10,6 +10,7 @@
 #include "lockstep/request.h"
 #include "sched/step_plan.h"
 #include "sched/token_filter.h"
+#include "text/reply/reply_rules.h"
 #include "weights/load/ledger.h"
 #include "worker/peers/control.h"
 
@@ -27,6 +28,7 @@ struct Submit {
   std::string cache_salt;
   std::string lora_source;
   int64_t priority = 0;
+  std::optional<text::ReplyRules> reply;
   /// These two cannot leave the process.
   std::shared_ptr<const LogitsProcessor> processor;
   std::shared_ptr<void> processor_argument;
@@ -79,6 +81,7 @@ struct Samples {
 // The logits processor and the filter stay in their process.
 void wire_fields(auto& a, Submit& m) {
   a(m.id, m.prompt, m.params, m.stream, m.lora, m.images, m.cache_salt, m.lora_source, m.priority);
+  a(m.reply);
 }
 
 }  // namespace lockstep::worker
