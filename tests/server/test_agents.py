@@ -168,9 +168,7 @@ def test_front_ends_agree(server, scripted, tmp_path):
         (sample,) = row["outputs"]
         assert (row["prompt_token_ids"], sample["message"], sample["finish_reason"]) == expected
     table = tmp_path / "out.parquet"
-    cli.generate(
-        rows[:1], "-m", scripted, "-o", table, env={"LOCKSTEP_PARQUET_PYTHON": sys.executable}
-    )
+    cli.generate(rows[:1], "-m", scripted, "-o", table, env={"LOCKSTEP_PYTHON": sys.executable})
     assert pq.read_table(table)["outputs"].to_pylist()[0][0]["message"] == served[0][1]
 
 

@@ -152,3 +152,17 @@ def test_an_adapter_on_the_encoder_matches_peft(vlm):
     processor = tiny_vlm.load_processor(vlm)
     _, wanted = tiny_vlm.reference_scores(adapted, processor, "<image>What?", [PHOTO], tokens)
     assert (wanted[-4:] - torch.tensor(values)).abs().max() < 1e-4
+
+
+def test_a_later_turn_adds_an_image_to_its_exact_prefix(viewer):
+    def showing(image):
+        return {"role": "user", "content": [{"type": "image", "image": image}]}
+
+    chat = [showing(PHOTO), {"role": "assistant", "content": "Yes"}, showing(PHOTO.rotate(180))]
+    (whole,) = viewer.chat(chat, PARAMS, use_tqdm=False)
+    end = tiny_vlm.SPECIAL_TOKENS.index("<end_of_utterance>")
+    ends = [place for place, token in enumerate(whole.prompt_token_ids) if token == end]
+    prefix = whole.prompt_token_ids[: ends[1]]
+    (exact,) = viewer.chat(chat, PARAMS, use_tqdm=False, required_prefix_token_ids=prefix)
+    assert exact.prompt_token_ids == whole.prompt_token_ids
+    assert scores(exact.outputs[0]) == scores(whole.outputs[0])
