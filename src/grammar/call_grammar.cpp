@@ -27,6 +27,18 @@ bool has_only_keys(const Json& schema, const text::Texts& keys) {
          });
 }
 
+bool lists_its_keys(const Json& schema) {
+  const Json& properties = schema["properties"];
+  const auto is_listed = [&](const Json& key) {
+    return key.is_string() && properties.find(key.as_string()) != nullptr;
+  };
+  return properties.is_object() &&
+         has_only_keys(schema, {"type", "properties", "required", "additionalProperties", "title",
+                                "description", "$defs", "$schema"}) &&
+         (!schema["required"].is_array() ||
+          std::ranges::all_of(schema["required"].as_array(), is_listed));
+}
+
 // As at OpenAI, a tool without a schema has no parameters. Keys that a schema does not name would
 // only let the model ramble.
 Json arguments_schema(const Json& function) {
@@ -34,7 +46,7 @@ Json arguments_schema(const Json& function) {
   if (!schema.is_object() || schema.as_object().empty())
     schema = Json::Object{{"properties", Json::Object{}}};
   if (schema["type"].is_null()) schema.set("type", "object");
-  if (schema["properties"].is_object() && schema["additionalProperties"].is_null())
+  if (lists_its_keys(schema) && schema["additionalProperties"].is_null())
     schema.set("additionalProperties", false);
   return schema;
 }
@@ -59,22 +71,18 @@ std::optional<std::string> xml_value(Json schema, const Json& definitions) {
 
 /// Nothing if the schema says more than the XML can hold the model to.
 std::optional<std::string> xml_arguments(const Json& schema) {
-  const Json& properties = schema["properties"];
-  if (!properties.is_object() ||
-      !has_only_keys(schema, {"type", "properties", "required", "additionalProperties", "title",
-                              "description", "$defs"}))
-    return std::nullopt;
-  Json::Array required =
+  if (!lists_its_keys(schema)) return std::nullopt;
+  const Json::Array required =
       schema["required"].is_array() ? schema["required"].as_array() : Json::Array{};
   std::string rule;
-  for (const auto& [name, property] : properties.as_object()) {
+  for (const auto& [name, property] : schema["properties"].as_object()) {
     const std::optional<std::string> value = xml_value(property, schema["$defs"]);
     if (!value || name.find('>') != std::string::npos) return std::nullopt;
     const std::string opener = lark_string(fmt::format("{}{}>\n", kXmlParameterOpener, name));
-    const bool is_required = std::erase(required, Json(name)) > 0;
+    const bool is_required = std::ranges::count(required, Json(name)) > 0;
     rule += fmt::format(R"(({} {} "\n"){} )", opener, *value, is_required ? "" : "?");
   }
-  return required.empty() ? std::optional(rule) : std::nullopt;
+  return rule;
 }
 
 std::string arguments_rule(CallFormat format, const Json& function) {
