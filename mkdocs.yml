@@ -27,6 +27,7 @@ nav:
       - guides/python.md
       - guides/agents.md
       - guides/training.md
+      - guides/trl.md
       - guides/align.md
       - guides/training-over-http.md
       - guides/verl.md

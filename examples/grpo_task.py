@@ -22,8 +22,13 @@ def make_problem(rng: random.Random) -> tuple[str, str]:
 
 
 def as_conversation(prompt: str) -> Conversation:
-    question = prompt.partition(", ")[0] + ", which word is last? Answer with that word alone."
-    return [{"role": "user", "content": question}]
+    """Without the example, the model almost never earns a reward to learn from."""
+    return [
+        {"role": "system", "content": "Repeat the last word."},
+        {"role": "user", "content": "red blue"},
+        {"role": "assistant", "content": "blue"},
+        {"role": "user", "content": prompt.split('"')[1]},
+    ]
 
 
 def encode(tokenizer: Any, prompt: str | Conversation) -> list[int]:

@@ -7,6 +7,7 @@ quick tier gives them a hub cache of their own, with a tiny random model under e
 import shutil
 
 import pytest
+from support.environments import environment
 from support.pages import run_page
 from support.paths import DEFAULT_MODEL, LONG, ROOT, TRAINED_MOE
 from support.tiny_models import save_model
@@ -42,4 +43,5 @@ def hub(tmp_path_factory, default_model):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_page(page, hub, tmp_path):
-    run_page(page.read_text(), tmp_path, hub)
+    frameworks = environment("trl") if page.stem == "trl" else {}
+    run_page(page.read_text(), tmp_path, hub | frameworks)

@@ -1,4 +1,4 @@
-"""lm-eval and TRL's client. tests/examples runs TRL's trainer against the server."""
+"""lm-eval against the server. tests/python/trl does the same with TRL."""
 
 import json
 
@@ -67,24 +67,3 @@ def test_lm_eval_scores_as_its_hf_backend_does(default_model, tmp_path, monkeypa
             print(f"the largest gap: {max(abs(a - b) for a, b in zip(found, scores, strict=True))}")
             assert found == pytest.approx(scores, abs=1e-3)  # Even for sums of several tokens.
             assert found_exact == exact
-
-
-def test_trls_own_client_generates_and_scores(model, monkeypatch):
-    from trl.generation import vllm_client
-
-    # It insists on vLLM, which it needs only to send weights.
-    monkeypatch.setattr(vllm_client, "is_vllm_available", lambda: True)
-    with serving(model, "--enable-control", "--tp", 2) as server:
-        client = vllm_client.VLLMClient(base_url=server.url)
-        assert client.get_world_size() == 2
-        ends_soon = {"logit_bias": {2: 100}, "min_tokens": 3}
-        found = client.generate([[5, 6], [7]], n=2, logprobs=0, generation_kwargs=ends_soon)
-        assert found["prompt_ids"] == [[5, 6], [7]]
-        assert [(len(ids), ids[-1]) for ids in found["completion_ids"]] == [(4, 2)] * 4
-
-        sequence = [5, 6, *found["completion_ids"][0]]
-        scored = client.get_sequence_logprobs([sequence], [2], top_logprobs=2)
-        assert scored["actual_logprobs"][0] == found["logprobs"][0]
-        chat = client.chat([[{"role": "user", "content": "Hi"}]], max_tokens=3, logprobs=1)
-        assert len(chat["completion_ids"][0]) == len(chat["logprobs"][0]) == 3
-        client.reset_prefix_cache()

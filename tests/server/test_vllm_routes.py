@@ -1,4 +1,4 @@
-"""What vLLM's clients call beyond OpenAI's routes. tests/trl drives them with TRL itself."""
+"""What vLLM's clients call beyond OpenAI's routes. tests/python/trl has TRL call it."""
 
 import math
 

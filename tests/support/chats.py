@@ -1,9 +1,9 @@
 """Published chat templates, and the pieces of conversations."""
 
-import importlib.metadata
+from support.environments import folder_of
 
 # TRL ships the templates of many published models. It is never imported.
-TEMPLATES = importlib.metadata.distribution("trl").locate_file("trl/chat_templates")
+TEMPLATES = folder_of("trl") / "trl/chat_templates"
 
 WEATHER = {
     "name": "weather",

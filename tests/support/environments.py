@@ -3,6 +3,7 @@
 import functools
 import os
 import subprocess
+from pathlib import Path
 
 from support.paths import PACKAGES, ROOT
 
@@ -11,6 +12,10 @@ from support.paths import PACKAGES, ROOT
 def _folders(names):
     command = [ROOT / "scripts/environment", *names]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
+def folder_of(name):
+    return Path(_folders((name,)))
 
 
 def environment(name, *others):

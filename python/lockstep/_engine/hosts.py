@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
 from lockstep import _core
+from lockstep._engine.launch import spread_over_launched_processes
 from lockstep._engine.outcomes import Outcomes
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ class Host(Protocol):
 
 
 def start_host(options: _core.EngineOptions) -> Host:
+    spread_over_launched_processes(options)
     return _LaunchedHost(options) if options.external_launcher else _LocalHost(options)
 
 

@@ -53,7 +53,7 @@ def timeout_of(keywords: Mapping[str, Any]) -> float:
     return float(timeout) if is_valid else _core.EngineOptions().timeout
 
 
-def _trainer_ranks_on_host() -> int:
+def trainer_ranks_on_host() -> int:
     with contextlib.suppress(_core.InvalidArgument):  # No launcher, as under Ray.
         if (launch := _core.read_launch_environment()).tells_local_size:
             return launch.local_size
@@ -90,7 +90,7 @@ def verl_options(keywords: Mapping[str, Any], ranks: list[int], nnodes: int) -> 
     if options.external_launcher or options.rendezvous is not None:
         raise _core.InvalidArgument("the mesh takes the place of external_launcher and rendezvous")
 
-    neighbours = _trainer_ranks_on_host()
+    neighbours = trainer_ranks_on_host()
     if options.threads is None:
         options.threads = max(1, _core.allowed_cpus() // neighbours)
     if options.platform == "auto":

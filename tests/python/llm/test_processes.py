@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import tiny_models
 from support.cli import from_jsonl
-from support.llm import bits, finish, press_ctrl_c_when_blocked, ranks, run, script
+from support.llm import bits, finish, press_ctrl_c_when_blocked, ranks, run, script, torchrun
 from support.paths import ROOT
 from support.processes import children, is_alive, running, wait_until
 from support.ranks import free_port
@@ -206,6 +206,20 @@ def test_under_an_external_launcher_every_process_gets_each_outcome(a, b):
             output, log = finish(process)
             assert output == json.dumps([a.bits, b.bits, 1]) + "\n"
             assert "error" not in log
+
+
+def test_launched_processes_that_each_ask_for_one_rank_each_get_an_engine(a):
+    source = """
+    import os, sys
+    from lockstep import LLM, SamplingParams
+
+    rank = int(os.environ["RANK"])
+    with LLM(sys.argv[1], distributed_executor_backend="external_launcher") as llm:
+        outputs = llm.generate([[5 + rank]] * (1 + rank), SamplingParams(max_tokens=1), False)
+    os.write(1, f"{[output.prompt_token_ids for output in outputs]}\\n".encode())
+    """
+    output = torchrun(2, "--no-python", *script(source, a.folder)).stdout
+    assert sorted(output.splitlines()) == ["[[5]]", "[[6], [6]]"]
 
 
 def test_fifty_engines_leak_nothing(a):
