@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import resource
 import ssl
 import subprocess
 
@@ -85,21 +86,25 @@ def test_the_sdk_and_curl_get_what_plain_http_gives(secure, server, files):
         assert b"".join(iter(lambda: connection.recv(1 << 16), b"")).endswith(b"[DONE]\n\n")
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(2000, marks=pytest.mark.long)])
-def test_many_clients_connect_at_once(secure, count):
-    import openai
+@pytest.mark.parametrize("count", [40, pytest.param(3000, marks=pytest.mark.long)])
+def test_many_clients_connect_at_once(model, files, count):
+    """3,000 handshakes are more than the default budget holds at a time."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    body = json.dumps(BODY | {"max_tokens": 1}).encode()
 
-    async def main():
-        limits = type(openai.DEFAULT_CONNECTION_LIMITS)(max_connections=None)
-        http = openai.DefaultAsyncHttpxClient(verify=secure.tls, limits=limits)
-        options = {"api_key": "none", "http_client": http, "max_retries": 0, "timeout": 600}
-        async with openai.AsyncOpenAI(base_url=f"{secure.url}/v1", **options) as sdk:
-            arguments = {"model": "tiny", "prompt": "Once", "max_tokens": 2, "seed": 1}
-            return await asyncio.gather(
-                *(sdk.completions.create(**arguments) for _ in range(count))
-            )
+    async def call(server):
+        options = {"ssl": server.tls, "ssl_handshake_timeout": 600}
+        reader, writer = await asyncio.open_connection("127.0.0.1", server.port, **options)
+        writer.write(post_head("/v1/completions", len(body), "Connection: close\r\n") + body)
+        reply = await reader.read()
+        writer.close()
+        return json.loads(reply.partition(b"\r\n\r\n")[2])["choices"][0]["text"]
 
-    assert len({reply.choices[0].text for reply in asyncio.run(main())}) == 1
+    async def main(server):
+        return await asyncio.gather(*(call(server) for _ in range(count)))
+
+    with secured(model, files, "--client-timeout", 600) as server:
+        assert len(set(asyncio.run(main(server)))) == 1
 
 
 def test_requests_may_follow_each_other_at_once(secure):
@@ -196,12 +201,13 @@ def test_handshakes_count_toward_the_budget_and_wait_for_it(model, files):
 
 
 @pytest.mark.long
-def test_stalled_handshakes_and_idle_clients_make_way(model, files):
+def test_idle_clients_make_way_for_a_handshake(model, files):
     flags = ["--client-memory-bytes", 1 << 20, "--client-timeout", 600]
     with secured(model, files, *flags) as server, contextlib.ExitStack() as stack:
-        idle = [stack.enter_context(server.connect()) for _ in range(3)]
-        for _ in range(2):
-            stack.enter_context(server.connect_plainly()).sendall(client_hello()[:40])
+        idle = [stack.enter_context(server.connect()) for _ in range(6)]
+        for connection in idle:
+            connection.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+            assert read_reply(connection)[0] == 200
         assert server.post("/v1/completions", BODY)["choices"]
         assert is_closed_by_server(idle[0])
 

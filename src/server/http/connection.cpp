@@ -113,9 +113,10 @@ class BeastConnection final : public Connection,
     if (read_deadline_.passed() && !parser_) return close();  // In the handshake.
     if (read_deadline_.passed()) return cancel_read(read_failure_ ? read_failure_ : timeout());
     if (!options_.budget.is_short()) return;
-    // With TLS even an idle connection holds much.
+    // With TLS even an idle connection holds much. A new one is spared, since a client that opens
+    // thousands at once is slow to come back to each.
     const bool has_idled = idle_since_ && Clock::now() - *idle_since_ > Pace::kPatience;
-    if (is_stalled() || (has_idled && stream_.has_tls())) drop(too_slow());
+    if (is_stalled() || (has_idled && has_served_ && stream_.has_tls())) drop(too_slow());
   }
 
   bool is_stalled() const override {
@@ -153,6 +154,7 @@ class BeastConnection final : public Connection,
     if (refusal || is_closed()) return close();
     tls_memory_ = std::move(memory);
     idle_since_ = Clock::now();  // The wait for memory was not the client's fault.
+    read_deadline_ = Deadline::after(options_.timeout);
     stream_.start_tls(*options_.tls,
                       std::bind_front(&BeastConnection::on_handshake, shared_from_this()));
   }
@@ -364,6 +366,7 @@ class BeastConnection final : public Connection,
   }
 
   void end_exchange() {
+    has_served_ = true;
     std::exchange(exchange_, nullptr)->end(/*was_delivered=*/true);
     if (keeps_alive_ && !read_failure_) return await_request();
     stop_sending();
@@ -401,6 +404,7 @@ class BeastConnection final : public Connection,
   ExchangePtr exchange_;
   std::optional<Clock::time_point> idle_since_;
   bool keeps_alive_ = true;
+  bool has_served_ = false;
   bool is_ending_ = false;
   Deadline departure_check_ = Deadline::never();
 
