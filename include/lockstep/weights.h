@@ -57,6 +57,9 @@ class LOCKSTEP_API WeightUpdate {
   /// of which makes this call on an engine that has started no workers. That group must outlive the
   /// update.
   void put(std::span<const NamedTensor> tensors, comm::Group* shard_holders = nullptr);
+  /// Names some of the tensors that the model needs and the update has not brought whole, or is
+  /// empty if there are none. It is for use after a put().
+  std::string describe_lacking() const;
   /// Returns the new version. Throws InvalidArgument if no tensor came, or only a part of one.
   int64_t commit();
   /// Other processes that are in put() or commit() get an error with the cause.

@@ -73,9 +73,10 @@ struct WeightUpdate::State {
       local.shard_holders = shard_holders;
     shard_holders = local.shard_holders;
     try {
-      const int64_t version = turn->call(local).status.weight_version;
+      const worker::Outcome outcome = turn->call(local);
+      lacking = outcome.lacking;
       if (std::get<control::PutWeights>(local.control).commits) turn.reset();
-      return version;
+      return outcome.status.weight_version;
     } catch (...) {
       turn.reset();
       throw;
@@ -93,6 +94,7 @@ struct WeightUpdate::State {
   std::shared_ptr<engine::Dispatcher> dispatcher;  // Keeps the engine's state alive.
   std::mutex mutex;
   std::optional<Turn> turn;
+  std::string lacking = "every tensor";
   comm::Group* shard_holders = nullptr;  // Those of the last put(). They must hear how it ends.
 };
 
@@ -103,6 +105,11 @@ WeightUpdate::~WeightUpdate() = default;
 
 void WeightUpdate::put(std::span<const NamedTensor> tensors, comm::Group* shard_holders) {
   state_->call({control::PutWeights(), tensors, shard_holders});
+}
+
+std::string WeightUpdate::describe_lacking() const {
+  const std::lock_guard lock(state_->mutex);
+  return state_->lacking;
 }
 
 int64_t WeightUpdate::commit() { return state_->call({control::PutWeights{.commits = true}}); }

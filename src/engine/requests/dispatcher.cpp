@@ -130,6 +130,7 @@ std::string Dispatcher::why_not_serving() const {
   if (!status_.missing_weights.empty())
     causes.push_back("weights are missing, and an update must send them: " +
                      status_.missing_weights);
+  if (!cause_of_loss_.empty()) causes.push_back("they were lost since " + cause_of_loss_);
   return fmt::to_string(fmt::join(causes, "; "));
 }
 
@@ -187,11 +188,17 @@ worker::Outcome Dispatcher::call(const worker::LocalCall& call) {
 
   const bool had_weights = status_.missing_weights.empty();
   status_ = outcome->status;
+  if (status_.missing_weights.empty()) cause_of_loss_.clear();
   if (!outcome->refusal) return *outcome;
-  // Kept requests would otherwise wait for weights that nobody means to send.
-  if (had_weights && !status_.missing_weights.empty())
+  try {
+    std::rethrow_exception(outcome->refusal);
+  } catch (const Error& refusal) {
+    if (!had_weights || status_.missing_weights.empty()) throw;
+    cause_of_loss_ = refusal.what();
+    // Kept requests would otherwise wait for weights that nobody means to send.
     abort_from(0, first_held_, "an update failed: " + why_not_serving());
-  std::rethrow_exception(outcome->refusal);
+    throw;
+  }
 }
 
 void Dispatcher::end_turn() {

@@ -32,11 +32,25 @@ Ledger::Ledger(std::span<const TensorPart> tensors, Aliases aliases, std::string
 }
 
 std::string Ledger::describe_missing() const {
+  if (missing_.empty()) return "";
+  return describe_needed([&](const std::string& name) { return is_missing(name); });
+}
+
+std::string Ledger::describe_lacking() const {
+  if (!is_open()) return "";
+  return describe_needed([&](const std::string& name) {
+    const std::string* twin = twin_of(name);
+    return !is_complete(name) && (twin == nullptr || !is_complete(*twin));
+  });
+}
+
+std::string Ledger::describe_needed(
+    const std::function<bool(const std::string&)>& is_listed) const {
   constexpr size_t kNamed = 3;
   std::string text;
   size_t count = 0;
-  for (const std::string& name : missing_) {
-    if (!draft_prefix_.empty() && name.starts_with(draft_prefix_)) continue;
+  for (const auto& [name, shape] : shapes_) {
+    if (!is_listed(name) || (!draft_prefix_.empty() && name.starts_with(draft_prefix_))) continue;
     if (++count <= kNamed) text += (count > 1 ? ", " : "") + name;
   }
   if (count > kNamed) text += fmt::format(" and {} more", count - kNamed);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <set>
 #include <span>
@@ -34,6 +35,8 @@ class Ledger {
   bool is_open() const { return !received_.empty(); }
   /// Such as "model.norm.weight and 3 more tensors", or empty.
   std::string describe_missing() const;
+  /// The same for the tensors that the open update has not brought whole.
+  std::string describe_lacking() const;
   bool is_missing(const std::string& name) const { return missing_.contains(name); }
   bool is_whole() const { return missing_.empty(); }
 
@@ -66,6 +69,7 @@ class Ledger {
     uint64_t fingerprint = 0;
   };
 
+  std::string describe_needed(const std::function<bool(const std::string&)>& is_listed) const;
   Shape fused_shape(const TensorPart& part) const;
   bool is_complete(const std::string& name) const;
   const std::string* twin_of(const std::string& name) const;

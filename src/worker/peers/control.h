@@ -151,6 +151,7 @@ struct Status {
 struct Outcome {
   Status status;
   std::string digest;
+  std::string lacking;  ///< See WeightUpdate::describe_lacking().
   std::exception_ptr refusal;
 };
 

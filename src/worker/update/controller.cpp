@@ -47,6 +47,7 @@ Status Controller::execute(const Control& control) {
   const weights::Ledger& ledger = weights_.ledger();
   outcome.status = {ledger.version(),  ledger.describe_missing(), asleep_,   ledger.is_open(),
                     ledger.is_whole(), adapters_.list(),          is_paused_};
+  if (has_caller) outcome.lacking = ledger.describe_lacking();
   if (has_caller) caller_->outcomes.push(outcome);
   return outcome.status;
 }
