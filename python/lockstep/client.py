@@ -137,7 +137,8 @@ class Client:
 
     @property
     def weight_version(self) -> int:
-        return int(self._call("GET", "/get_weight_version")["weight_version"])
+        reply = self._call("GET", "/get_weight_version")
+        return int(reply.get("weight_version_number", reply["weight_version"]))
 
     def weights_digest(self) -> str:
         return str(self._call("GET", "/weights/digest")["digest"])

@@ -34,6 +34,8 @@ void add_server_flags(Command command, server::ServerOptions& o) {
   command.add("--port", o.port, "0 takes a free one, and logs it");
   command.add("--api-key", o.access.api_key, "What clients must send (LOCKSTEP_API_KEY)")
       .shown_as("KEY");
+  command.add("--trusted-clients", o.access.trusted_clients, "Addresses that need no key")
+      .shown_as("ADDRESS[/BITS]...");
   command.add("--served-model-name", o.model_name, "What clients call the model (--model)")
       .shown_as("NAME");
   command.add("--enable-control", o.access.enable_control, "Allow weight updates, sleep and pause");
@@ -42,6 +44,8 @@ void add_server_flags(Command command, server::ServerOptions& o) {
               "For all clients' bodies, outputs and replies");
   command.add("--max-queued-requests", o.limits.max_queued_requests, "Samples under way at once");
   command.add("--client-timeout", o.client_timeout, "Seconds that a client may be silent");
+  command.add("--trainer-timeout", o.trainer_timeout,
+              "Seconds to wait for a trainer's broadcast, or for a pause to end");
   command.add("--drain-timeout", o.drain_timeout, "Seconds from SIGTERM to aborting requests");
 }
 

@@ -20,16 +20,18 @@ constexpr Seconds kToAbort{3};
 constexpr Seconds kToReply{1};
 constexpr Seconds kToExit{2};
 
-void validate(const ServerOptions& options) {
+void validate_options(const ServerOptions& options) {
   const auto require = [](bool holds, const char* flag, const char* rule) {
     if (!holds) fail<InvalidArgument>("{} must be {}", flag, rule);
   };
+  validate(options.access);
   require(options.port >= 0 && options.port <= UINT16_MAX, "--port", "from 0 to 65535");
   require(options.limits.max_body_bytes > 0, "--max-body-bytes", "above 0");
   require(options.limits.client_memory_bytes >= 1 << 20, "--client-memory-bytes",
           "1048576 or more");
   require(options.limits.max_queued_requests > 0, "--max-queued-requests", "above 0");
   require(options.client_timeout > 0, "--client-timeout", "above 0");
+  require(options.trainer_timeout > 0, "--trainer-timeout", "above 0");
   require(options.drain_timeout >= 0, "--drain-timeout", "0 or more");
 }
 
@@ -67,7 +69,9 @@ class Server {
     add_generation_routes(routes_, services_, queue_);
     add_info_routes(routes_, services_);
     add_discovery_routes(routes_, services_);
+    add_sglang_info_routes(routes_, services_);
     add_control_routes(routes_, services_, queue_);
+    add_broadcast_routes(routes_, services_);
   }
 
   /// The engine's callbacks post to the loop, so it has to end first.
@@ -84,6 +88,7 @@ class Server {
     // An upload's thread waits for the loop, which therefore must not end first.
     if (!drain_deadline_) listener_.drain();
     listener_.close_all();
+    services_.broadcasts.stop();
     loop_.run(kTick, [this] { return !services_.is_idle(); });
     throw;
   }
@@ -110,6 +115,7 @@ class Server {
     routes_.refuse_all(refusal);
     if (drain_deadline_) return;
     listener_.drain();
+    services_.broadcasts.stop();
     drain_deadline_ = Deadline::after(Seconds(services_.options.drain_timeout));
   }
 
@@ -119,6 +125,7 @@ class Server {
     queue_.tick();
     budget_.tick();
     end_forsaken_update();
+    tend_broadcasts();
     const bool is_idle = queue_.is_empty() && services_.is_idle();
     heap_.tick(is_idle);
     if (!drain_deadline_) return true;
@@ -134,6 +141,13 @@ class Server {
                                         : "its next part did not come in time (--client-timeout)";
     services_.turns.parts().run([&uploads, cause] { uploads.displace(cause); },
                                 [](const auto& /*none*/) {});
+  }
+
+  void tend_broadcasts() {
+    WeightBroadcasts& broadcasts = services_.broadcasts;
+    if (!services_.control.is_idle() || services_.uploads.is_open()) return;
+    if (!broadcasts.needs_tending(/*is_awaited=*/services_.turns.waiting() > 0)) return;
+    services_.turns.parts().run([&broadcasts] { broadcasts.tend(); }, [](const auto& /*none*/) {});
   }
 
   // Requests that were kept through a pause or a sleep would never finish.
@@ -173,7 +187,7 @@ double ServerOptions::longest_drain() const {
 }
 
 Port listen(const ServerOptions& options) {
-  validate(options);
+  validate_options(options);
   Port port{.tls = make_tls_context(options.tls)};
   try {
     port.socket = net::listen_tcp({options.host, options.port});

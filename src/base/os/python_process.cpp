@@ -29,6 +29,8 @@ PythonProcess::PythonProcess(const std::vector<std::string>& words, const Stream
   ::posix_spawn_file_actions_adddup2(&files, streams.input, STDIN_FILENO);
   ::posix_spawn_file_actions_adddup2(&files, streams.output, STDOUT_FILENO);
   ::posix_spawn_file_actions_adddup2(&files, streams.errors, STDERR_FILENO);
+  // A server's connection that it inherited would stay open when the server closes it.
+  ::posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
   // In a session of its own, it doesn't get the terminal's Ctrl-C.
   posix_spawnattr_t attributes{};
   ::posix_spawnattr_init(&attributes);

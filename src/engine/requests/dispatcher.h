@@ -72,7 +72,7 @@ class Dispatcher {
   std::vector<EngineStats> replica_stats_;
   RequestId next_id_ = 1;
   worker::Status status_;
-  std::string cause_of_loss_;  // Of the missing weights, if a failed update lost them.
+  std::string cause_of_loss_;              // Of the missing weights, if a failed update lost them.
   std::set<std::thread::id> turn_owners_;  // An open update may be handed from thread to thread.
   RequestId first_held_ = 0;
   std::thread::id delivery_thread_;

@@ -2,15 +2,14 @@
 
 #include <algorithm>
 
-#include "protocol/replies/sglang_reply.h"
-
 namespace lockstep::protocol {
 namespace {
 
 class SglangFormat final : public ReplyFormat {
  public:
-  SglangFormat(std::vector<SglangItem> items, bool is_batch)
+  SglangFormat(std::vector<SglangItem> items, bool is_batch, VersionLabel label)
       : items_(std::move(items)),
+        label_(std::move(label)),
         is_list_(is_batch || items_.front().n > 1),
         so_far_(items_.size()) {
     size_t samples = 0;
@@ -27,7 +26,7 @@ class SglangFormat final : public ReplyFormat {
     if (sample.index == 0) so_far_[query] = std::move(news);
     const char* before = query > 0 || sample.index > 0 ? "," : is_list_ ? "[" : "";
     const News& all = so_far_[query];
-    return before + sglang_reply(items_[query], all.output, sample, all.seconds).dump();
+    return before + sglang_reply(items_[query], all.output, sample, all.seconds, label_).dump();
   }
 
   std::string whole_end() const override {
@@ -45,7 +44,7 @@ class SglangFormat final : public ReplyFormat {
     std::vector<std::string> events;
     for (const CompletionOutput& sample : all.output.outputs) {
       if (!std::ranges::binary_search(changed, sample.index)) continue;
-      Json event = sglang_reply(items_[news.query], all.output, sample, all.seconds);
+      Json event = sglang_reply(items_[news.query], all.output, sample, all.seconds, label_);
       if (is_list_) event.set("index", first_samples_[news.query] + sample.index);
       events.push_back(event.dump());
     }
@@ -60,6 +59,7 @@ class SglangFormat final : public ReplyFormat {
 
  private:
   const std::vector<SglangItem> items_;
+  const VersionLabel label_;
   const bool is_list_;
   std::vector<size_t> first_samples_;
   std::vector<News> so_far_;
@@ -67,8 +67,9 @@ class SglangFormat final : public ReplyFormat {
 
 }  // namespace
 
-std::unique_ptr<ReplyFormat> sglang_format(std::vector<SglangItem> items, bool is_batch) {
-  return std::make_unique<SglangFormat>(std::move(items), is_batch);
+std::unique_ptr<ReplyFormat> sglang_format(std::vector<SglangItem> items, bool is_batch,
+                                           VersionLabel label) {
+  return std::make_unique<SglangFormat>(std::move(items), is_batch, std::move(label));
 }
 
 }  // namespace lockstep::protocol

@@ -61,14 +61,34 @@ Json nested(const std::vector<std::vector<TokenId>>& lists) {
   return Json::Array(lists.begin(), lists.end());
 }
 
-void add_if_mixed(const char* key, const std::vector<int64_t>& versions, Json& meta_info) {
-  if (!versions.empty() && versions.front() != versions.back()) meta_info.set(key, versions);
+// As slime reads them: all masks in a row, and where each begins and the last ends.
+void add_top_p_tokens(const std::vector<std::vector<TokenId>>& masks, Json& meta_info) {
+  std::vector<int32_t> ids;
+  std::vector<int32_t> offsets{0};
+  for (const std::vector<TokenId>& mask : masks) {
+    ids.insert(ids.end(), mask.begin(), mask.end());
+    offsets.push_back(static_cast<int32_t>(ids.size()));
+  }
+  meta_info.set("top_p_token_ids", packed(ids));
+  meta_info.set("top_p_token_offsets", packed(offsets));
+}
+
+Json labelled(int64_t version, const VersionLabel& label) {
+  return label ? label(version) : Json(version);
+}
+
+void add_if_mixed(const char* key, const std::vector<int64_t>& versions, const VersionLabel& label,
+                  Json& meta_info) {
+  if (versions.empty() || versions.front() == versions.back()) return;
+  Json::Array labels;
+  for (const int64_t version : versions) labels.push_back(labelled(version, label));
+  meta_info.set(key, std::move(labels));
 }
 
 }  // namespace
 
 Json sglang_reply(const SglangItem& item, const RequestOutput& output,
-                  const CompletionOutput& sample, double seconds) {
+                  const CompletionOutput& sample, double seconds, const VersionLabel& label) {
   const std::span<const TokenId> prompt = output.prompt_token_ids;
   Json meta_info = Json::Object{{"id", sample_id(item.id, item.n, sample.index)},
                                 {"finish_reason", finish_reason(sample)},
@@ -76,11 +96,15 @@ Json sglang_reply(const SglangItem& item, const RequestOutput& output,
                                 {"completion_tokens", sample.token_ids.size()},
                                 {"cached_tokens", output.num_cached_tokens},
                                 {"e2e_latency", seconds},
-                                {"weight_version", sample.weight_version}};
+                                {"weight_version", labelled(sample.weight_version, label)}};
   if (sample.adapter_version != 0) meta_info.set("adapter_version", sample.adapter_version);
-  add_if_mixed("token_weight_versions", sample.token_weight_versions, meta_info);
-  add_if_mixed("token_adapter_versions", sample.token_adapter_versions, meta_info);
-  if (item.routed_experts) meta_info.set("routed_experts", packed(sample.routed_experts.ids));
+  add_if_mixed("token_weight_versions", sample.token_weight_versions, label, meta_info);
+  add_if_mixed("token_adapter_versions", sample.token_adapter_versions, {}, meta_info);
+  // slime cannot decode the empty array of a sample that was aborted before it ran.
+  const bool has_run = !sample.token_ids.empty() || sample.finish_reason != FinishReason::kAbort;
+  if (item.routed_experts)
+    meta_info.set("routed_experts", has_run ? Json(packed(sample.routed_experts.ids)) : Json());
+  if (item.top_p_tokens) add_top_p_tokens(sample.sampling_mask, meta_info);
   if (item.sampling_mask) meta_info.set("output_token_sampling_mask", nested(sample.sampling_mask));
   if (!sample.drawn_logprobs.empty()) meta_info.set("drawn_logprobs", sample.drawn_logprobs);
   if (item.input_logprobs) {

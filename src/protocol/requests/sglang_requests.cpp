@@ -15,6 +15,8 @@ constexpr std::string_view kNeutral = R"({
 constexpr std::string_view kNeutralInSampling =
     R"({"spaces_between_special_tokens": [true, false]})";
 
+constexpr std::string_view kTopPTokens = "return_top_p_token_ids";
+
 // SGLang's name, and ours.
 constexpr std::pair<std::string_view, std::string_view> kSglangNames[] = {
     {"max_new_tokens", "max_tokens"},
@@ -206,8 +208,19 @@ SglangItem describe_replies(const std::string& id, const SamplingParams& params)
       .top_logprobs = params.logprobs.value_or(0) != 0 || params.prompt_logprobs.value_or(0) != 0,
       .listed_logprobs = !params.logprob_token_ids.empty(),
       .routed_experts = params.return_routed_experts,
-      .sampling_mask = params.return_sampling_mask,
       .logprob_start = params.prompt_logprobs ? params.prompt_logprobs_start : -1};
+}
+
+bool asks_for_top_p_tokens(const Json& custom_params) {
+  if (!custom_params.is_object() || custom_params[kTopPTokens].is_null()) return false;
+  return under_key(kTopPTokens, [&] { return to_flag(custom_params[kTopPTokens]); });
+}
+
+// The other keys of custom_params are for a logits processor.
+bool needs_processor(const Json& custom_params) {
+  if (!custom_params.is_object()) return !custom_params.is_null();
+  return std::ranges::any_of(custom_params.as_object(),
+                             [](const auto& member) { return member.first != kTopPTokens; });
 }
 
 SglangPrompt read_item(const Json& given, const char* key, const Columns& columns, size_t i,
@@ -216,7 +229,11 @@ SglangPrompt read_item(const Json& given, const char* key, const Columns& column
   choose_adapter(columns.lora[i], catalog, request);
   request.params.logprobs_mode = catalog.sglang_logprobs_mode;
   request.params.return_routed_experts = columns.routed_experts[i];
-  request.params.return_sampling_mask = columns.sampling_mask[i];
+  const bool top_p_tokens = asks_for_top_p_tokens(*columns.custom_params[i]);
+  request.params.return_sampling_mask = columns.sampling_mask[i] || top_p_tokens;
+  // slime's trainer renormalises over those tokens, and expects the same of the server.
+  if (top_p_tokens && catalog.sglang_logprobs_mode != LogprobsMode::kRaw)
+    request.params.logprobs_mode = LogprobsMode::kProcessed;
   request.priority = -int64_t{columns.priority[i]};  // In SGLang the highest goes first.
   std::string refusal;
   try {
@@ -229,6 +246,8 @@ SglangPrompt read_item(const Json& given, const char* key, const Columns& column
   }
   if (columns.logprobs[i] && refusal.empty()) ask_for_logprobs(columns, i, catalog, request);
   SglangItem item = describe_replies(columns.id[i], request.params);
+  item.sampling_mask = columns.sampling_mask[i];
+  item.top_p_tokens = top_p_tokens;
   return {std::move(item),      std::move(request),       columns.images[i],
           columns.processor[i], columns.custom_params[i], std::move(refusal)};
 }
@@ -242,8 +261,10 @@ Query client_query(SglangPrompt prompt, const Catalog& catalog) {
   if (!prompt.refusal.empty()) throw InvalidArgument(prompt.refusal);
   if (!prompt.processor->is_null())
     fail<InvalidArgument>("custom_logit_processor is not supported: no request may run code");
-  if (!prompt.custom_params->is_null() && *prompt.custom_params != Json(Json::Object{}))
-    fail<InvalidArgument>("custom_params is not supported, since no request may run code");
+  if (needs_processor(*prompt.custom_params)) {
+    fail<InvalidArgument>("custom_params may hold only {}, since no request may run code",
+                          kTopPTokens);
+  }
   Request& request = prompt.request;
   const bool is_loaded = std::ranges::count(catalog.adapters, request.lora, &AdapterInfo::name) > 0;
   if (!request.lora.empty() && !is_loaded)

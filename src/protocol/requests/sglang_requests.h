@@ -21,7 +21,8 @@ struct SglangItem {
   bool listed_logprobs = false;
   bool routed_experts = false;
   bool sampling_mask = false;
-  int logprob_start = -1;  ///< The first position of the input lists; -1 is the last.
+  bool top_p_tokens = false;  ///< The same masks, in the form that slime reads.
+  int logprob_start = -1;     ///< The first position of the input lists; -1 is the last.
 };
 
 /// One prompt of a call.

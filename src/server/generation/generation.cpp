@@ -7,8 +7,16 @@
 namespace lockstep::server {
 namespace {
 
-// Long enough to hide most weight updates from clients, and short enough to tell them of the rest.
-constexpr std::chrono::seconds kPauseWait{5};
+// What the engine gives for a request that is aborted before its first step.
+RequestOutput aborted_output(const Request& request, int64_t weight_version) {
+  RequestOutput output{.status = RequestStatus::kFinished,
+                       .prompt_token_ids = std::get<std::vector<TokenId>>(request.prompt)};
+  for (int index = 0; index < request.params.n; ++index) {
+    output.outputs.push_back(
+        {.index = index, .finish_reason = FinishReason::kAbort, .weight_version = weight_version});
+  }
+  return output;
+}
 
 std::exception_ptr failure_of(const RequestOutput& output) {
   if (output.status == RequestStatus::kEngineFailed)
@@ -93,7 +101,8 @@ void Generation::on_submitted(const std::exception_ptr& error) {
 
 void Generation::wait_for_resume() {
   stage_ = Stage::kPaused;
-  if (!pause_deadline_) pause_deadline_ = Deadline::after(kPauseWait);
+  const std::chrono::duration<double> limit(services_.options.trainer_timeout);
+  if (!pause_deadline_) pause_deadline_ = Deadline::after(limit);
 }
 
 void Generation::tick() {
@@ -101,11 +110,23 @@ void Generation::tick() {
   const auto refuse = [this](const HttpError& error) {
     on_submitted(std::make_exception_ptr(error));
   };
-  if (std::ranges::all_of(progress_, &Progress::is_aborted))
+  if (std::ranges::all_of(progress_, &Progress::is_aborted)) {
+    if (request_.may_end_unsubmitted) return end_unsubmitted();
     return refuse({Status::kGone, "the request was aborted while it waited for a pause to end"});
+  }
   if (!services_.gate.is_closed()) return reserve_and_submit();
-  if (pause_deadline_->passed())
-    refuse({Status::kConflict, "the engine is paused until POST /resume"});
+  if (!pause_deadline_->passed()) return;
+  refuse(
+      {Status::kUnavailable,
+       "the engine is paused until POST /resume, which did not come in time (--trainer-timeout)"});
+}
+
+void Generation::end_unsubmitted() {
+  stage_ = Stage::kSubmitting;
+  const std::vector<protocol::Query>& queries = request_.job.queries();
+  for (size_t i = 0; i < queries.size(); ++i)
+    on_output(i, aborted_output(queries[i].request, services_.engine.weight_version()));
+  on_submitted(nullptr);
 }
 
 int Generation::abort(const std::optional<std::string>& id) {

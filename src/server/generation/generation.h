@@ -17,6 +17,9 @@ struct ParsedRequest {
   std::shared_ptr<protocol::ReplyFormat> format;
   int64_t bytes_to_run = 0;  ///< See footprint.h for these two.
   int64_t bytes_to_submit = 0;
+  /// If it is aborted while it waits for a pause to end, it gets empty samples and not an error.
+  /// Its prompts must be tokens.
+  bool may_end_unsubmitted = false;
 };
 
 /// One request's way through the engine. For the event loop's thread.
@@ -50,6 +53,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void submit_on_worker();
   void on_submitted(const std::exception_ptr& error);
   void wait_for_resume();
+  void end_unsubmitted();
   void on_output(size_t query, RequestOutput output);
   void measure(Progress& progress, const RequestOutput& output);
   void count_engine_memory(Progress& progress, const RequestOutput& output);

@@ -2,7 +2,12 @@
 
 #include <arpa/inet.h>
 
+#include <algorithm>
+#include <charconv>
+#include <optional>
+
 #include "base/ascii.h"
+#include "base/error.h"
 #include "protocol/requests/http_error.h"
 
 namespace lockstep::server {
@@ -49,11 +54,60 @@ void check_host(const RequestHead& head) {
       "without --api-key, control routes answer only to a loopback name as Host");
 }
 
+// In IPv6's form, which is also how a socket on :: shows an IPv4 client.
+struct Network {
+  static constexpr int kBits = 128;
+
+  static std::optional<Network> parse(const std::string& text) {
+    const size_t slash = std::min(text.find('/'), text.size());
+    const bool is_v4 = text.find(':') == std::string::npos;
+    const std::string host = (is_v4 ? "::ffff:" : "") + text.substr(0, slash);
+    Network network;
+    if (::inet_pton(AF_INET6, host.c_str(), &network.address) != 1) return std::nullopt;
+    if (slash == text.size()) return network;
+    uint8_t bits = 0;
+    const char* end = text.data() + text.size();
+    const auto [stop, error] = std::from_chars(text.data() + slash + 1, end, bits);
+    network.bits = bits + (is_v4 ? kBits - 32 : 0);
+    if (error != std::errc() || stop != end || network.bits > kBits) return std::nullopt;
+    return network;
+  }
+
+  bool contains(const in6_addr& other) const {
+    for (int bit = 0; bit < bits; ++bit) {
+      if (((address.s6_addr[bit / 8] ^ other.s6_addr[bit / 8]) & (0x80 >> bit % 8)) != 0)
+        return false;
+    }
+    return true;
+  }
+
+  in6_addr address{};
+  int bits = kBits;
+};
+
+bool is_trusted(const std::string& peer, const AccessRules& rules) {
+  return std::ranges::any_of(rules.trusted_clients, [&](const std::string& network) {
+    const std::optional<Network> client = Network::parse(peer);
+    return client && Network::parse(network)->contains(client->address);
+  });
+}
+
 }  // namespace
 
-void check_access(const RequestHead& head, Access needed, const AccessRules& rules) {
+void validate(const AccessRules& rules) {
+  for (const std::string& network : rules.trusted_clients) {
+    if (Network::parse(network)) continue;
+    fail<InvalidArgument>("--trusted-clients takes addresses such as 10.0.0.0/8, not \"{}\"",
+                          network);
+  }
+  if (!rules.trusted_clients.empty() && rules.api_key.empty())
+    fail<InvalidArgument>("--trusted-clients needs --api-key, which keeps the other clients out");
+}
+
+void check_access(const RequestHead& head, const std::string& peer, Access needed,
+                  const AccessRules& rules) {
   if (needed == Access::kAnyone) return;
-  if (!rules.api_key.empty()) check_key(head, rules.api_key);
+  if (!rules.api_key.empty() && !is_trusted(peer, rules)) check_key(head, rules.api_key);
   if (may_be_from_a_page(head, needed)) {
     throw protocol::HttpError(
         protocol::Status::kForbidden,

@@ -6,17 +6,15 @@ namespace lockstep::server {
 namespace {
 
 constexpr std::string_view kNeutralInDiskUpdates = R"({
-  "load_format": ["auto", "safetensors"], "flush_cache": [true], "is_async": [false],
+  "load_format": ["auto", "safetensors"], "flush_cache": [true, false], "is_async": [false],
   "keep_pause": [false], "recapture_cuda_graph": [false], "torch_empty_cache": [false]})";
+constexpr size_t kMaxVersionNameBytes = 256;
 
-// A call that waits is given up with its client, who would otherwise not know its outcome.
 ControlOptions read_mode(Fields& fields, const Exchange& exchange, const char* fallback) {
   const std::string mode = fields.text("mode").value_or(fallback);
-  ControlOptions options{.poll = [&exchange] {
-    if (exchange.is_over()) throw HttpError(Status::kClientLeft, "the client has left");
-  }};
-  options.running = protocol::parse_running("mode", mode);
-  return options;
+  // With SGLang's in_place, a sample would go on with KV of the old weights.
+  const bool keeps = mode == "retract" || mode == "in_place";
+  return {protocol::parse_running("mode", keeps ? "keep" : mode), give_up_with(exchange)};
 }
 
 std::string read_name(Fields& fields, std::string_view key) {
@@ -54,7 +52,7 @@ class Controls {
 
   Json run(Call call, Fields& fields, const Exchange& exchange) {
     (this->*call)(fields, exchange);
-    return describe_success();
+    return describe_success(services_);
   }
 
   // vLLM's default. The cache is cleared by each update, so clear_cache is off unless asked for.
@@ -63,18 +61,32 @@ class Controls {
     const ControlOptions options = read_mode(fields, exchange, waits ? "finish" : "abort");
     const bool clears_cache = fields.flag("clear_cache");
     fields.refuse_others();
+    services_.broadcasts.begin_anew("a pause began");
     services_.gate.pause(options);
     if (clears_cache) engine_.reset_prefix_cache();
   }
 
   void resume(Fields& fields, const Exchange& /*exchange*/) {
+    fields.skip({"torch_empty_cache"});
     fields.refuse_others();
-    engine_.resume();
+    services_.broadcasts.resume();
   }
 
   void reset_prefix_cache(Fields& fields, const Exchange& /*exchange*/) {
     fields.refuse_others();
-    engine_.reset_prefix_cache();
+    if (!services_.broadcasts.is_open())
+      engine_.reset_prefix_cache();  // Its end empties the cache.
+  }
+
+  void name_version(Fields& fields, const Exchange& /*exchange*/) {
+    fields.require("new_version");
+    const std::string name = *read_version_name(fields, "new_version");
+    const bool aborts = fields.flag("abort_all_requests", true);
+    fields.refuse_others();
+    // An update with no tensors changes nothing.
+    if (aborts && !services_.broadcasts.is_open())
+      engine_.begin_update({RunningRequests::kAbort}).abandon("it only named the version");
+    services_.broadcasts.name_version(name);
   }
 
   void sleep(Fields& fields, const Exchange& exchange) {
@@ -94,9 +106,11 @@ class Controls {
     const bool aborts = fields.flag("abort_all_requests");
     const ControlOptions options = read_mode(fields, exchange, aborts ? "abort" : "finish");
     const std::string revision = fields.text("revision").value_or("main");
+    const std::optional<std::string> name = read_version_name(fields, "weight_version");
     fields.allow_neutral(Json::parse(kNeutralInDiskUpdates));
     fields.refuse_others();
-    engine_.update_weights_from_disk(path, options, revision);
+    services_.version_names.name_next(
+        name, [&] { engine_.update_weights_from_disk(path, options, revision); });
   }
 
   // Loading under a name that is taken replaces that adapter, whatever load_inplace says.
@@ -108,7 +122,7 @@ class Controls {
     fields.refuse_others();
     if (name == services_.options.model_name)
       fail<InvalidArgument>("an adapter cannot have the name of the base model");
-    return describe_success("adapter_version", engine_.load_adapter(name, path, options));
+    return success_with("adapter_version", engine_.load_adapter(name, path, options));
   }
 
   void remove_adapter(Fields& fields, const Exchange& exchange) {
@@ -133,14 +147,14 @@ class Controls {
       if (arguments["update_id"] == uploads_.id()) uploads_.abandon("one of its uploads failed");
       throw;
     }
-    return describe_success("update_id", uploads_.put(part));
+    return success_with("update_id", uploads_.put(part));
   }
 
   Json abandon_upload(Fields& fields) {
     const int id = fields.integer("update_id").value_or(uploads_.id());
     fields.refuse_others();
     if (id == uploads_.id()) uploads_.abandon("its client gave it up");
-    return describe_success();
+    return describe_success(services_);
   }
 
  private:
@@ -151,19 +165,8 @@ class Controls {
     engine_.sleep(level, tags, options);
   }
 
-  Json describe_success() const {
-    const char* state = uploads_.is_open() ? "updating" : state_of(engine_);
-    Json reply = Json::Object{{"success", true},
-                              {"message", fmt::format("done; the engine's status is {}", state)},
-                              {"status", state},
-                              {"weight_version", engine_.weight_version()}};
-    if (const std::string commit = engine_.model_commit(); !commit.empty())
-      reply.set("model_commit", commit);
-    return reply;
-  }
-
-  Json describe_success(std::string_view key, int64_t value) const {
-    Json reply = describe_success();
+  Json success_with(std::string_view key, int64_t value) const {
+    Json reply = describe_success(services_);
     reply.set(key, value);
     return reply;
   }
@@ -185,11 +188,20 @@ void abort_requests(GenerationQueue& queue, Exchange& exchange, const std::strin
   exchange.reply({.body = Json(Json::Object{{"success", true}, {"aborted", aborted}}).dump()});
 }
 
-constexpr std::pair<const char*, Controls::Call> kCalls[] = {
-    {"/pause", &Controls::pause},
-    {"/resume", &Controls::resume},
-    {"/reset_prefix_cache", &Controls::reset_prefix_cache},
-    {"/flush_cache", &Controls::reset_prefix_cache},
+struct ControlRoute {
+  const char* path;
+  Controls::Call call;
+  Executor& (ControlTurns::*lane)() = &ControlTurns::calls;
+};
+
+constexpr ControlRoute kCalls[] = {
+    {"/pause", &Controls::pause, &ControlTurns::pauses},
+    {"/pause_generation", &Controls::pause, &ControlTurns::pauses},
+    {"/resume", &Controls::resume, &ControlTurns::pauses},
+    {"/continue_generation", &Controls::resume, &ControlTurns::pauses},
+    {"/reset_prefix_cache", &Controls::reset_prefix_cache, &ControlTurns::broadcasts},
+    {"/flush_cache", &Controls::reset_prefix_cache, &ControlTurns::broadcasts},
+    {"/update_weight_version", &Controls::name_version, &ControlTurns::broadcasts},
     {"/sleep", &Controls::sleep},
     {"/release_memory_occupation", &Controls::release_memory},
     {"/wake_up", &Controls::wake_up},
@@ -199,15 +211,43 @@ constexpr std::pair<const char*, Controls::Call> kCalls[] = {
 
 }  // namespace
 
+Json describe_success(const Services& services) {
+  const Engine& engine = services.engine;
+  const bool is_updating = services.uploads.is_open() || services.broadcasts.is_open();
+  const char* state = is_updating ? "updating" : state_of(engine);
+  Json reply = Json::Object{{"success", true},
+                            {"message", fmt::format("done; the engine's status is {}", state)},
+                            {"status", state},
+                            {"weight_version", engine.weight_version()}};
+  if (const std::string commit = engine.model_commit(); !commit.empty())
+    reply.set("model_commit", commit);
+  return reply;
+}
+
+std::function<void()> give_up_with(const Exchange& exchange) {
+  return [&exchange] {
+    if (exchange.is_over()) throw HttpError(Status::kClientLeft, "the client has left");
+  };
+}
+
+std::optional<std::string> read_version_name(Fields& fields, std::string_view key) {
+  const Json& given = fields.take(key);
+  std::optional<std::string> name = given.is_int() ? given.dump() : fields.text(key);
+  if (name && name->size() > kMaxVersionNameBytes)
+    fail<InvalidArgument>("{} may have at most {} bytes", key, kMaxVersionNameBytes);
+  return name;
+}
+
 void add_control_routes(RouteTable& routes, Services& services, GenerationQueue& queue) {
   const auto controls = std::make_shared<Controls>(services);
   ControlTurns& turns = services.turns;
   Executor& pool = turns.calls();
-  for (const auto& [path, call] : kCalls) {
-    routes.add_json("POST", path, Access::kControl, pool,
+  for (const auto& [path, call, lane] : kCalls) {
+    routes.add_json("POST", path, Access::kControl, (turns.*lane)(),
                     std::bind_front(&Controls::run, controls, call));
   }
-  routes.add_json("GET", "/flush_cache", Access::kControl, pool,  // As SGLang's clients call it.
+  // As SGLang's clients call it.
+  routes.add_json("GET", "/flush_cache", Access::kControl, turns.broadcasts(),
                   std::bind_front(&Controls::run, controls, &Controls::reset_prefix_cache));
   routes.add_json("POST", "/v1/load_lora_adapter", Access::kControl, pool,
                   std::bind_front(&Controls::load_adapter, controls));

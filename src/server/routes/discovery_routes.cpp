@@ -53,6 +53,8 @@ Json describe_server(const Services& services, const std::string& version) {
                       {"tp_size", engine.tensor_parallel_size},
                       {"dp_size", engine.data_parallel_size},
                       {"pp_size", 1},
+                      {"num_gpus", plan.ranks.size()},  // slime gives each a rank in its groups.
+                      {"enable_memory_saver", false},   // slime's --offload-rollout needs more.
                       {"enable_return_routed_experts", engine.enable_return_routed_experts},
                       {"vllm_config", describe_for_vllm(services)}};
 }

@@ -37,9 +37,12 @@ ParsedRequest parse_responses(const Json& body, const protocol::Catalog& catalog
 }
 
 ParsedRequest parse_sglang(const Json& body, const protocol::Catalog& catalog,
-                           const Services& /*services*/) {
+                           const Services& services) {
   auto [job, items, is_batch] = protocol::parse_generate(body, catalog);
-  return {std::move(job), protocol::sglang_format(std::move(items), is_batch)};
+  const auto label = std::bind_front(&VersionNames::label, &services.version_names);
+  return {.job = std::move(job),
+          .format = protocol::sglang_format(std::move(items), is_batch, label),
+          .may_end_unsubmitted = true};
 }
 
 ParsedRequest parse_tokens(const Json& body, const protocol::Catalog& catalog,

@@ -61,9 +61,11 @@ const char* state_of(const Engine& engine) try {
 void add_info_routes(RouteTable& routes, Services& services) {
   const Engine& engine = services.engine;
   // 200 in every state that a trainer can bring about, or a supervisor would restart the server.
-  routes.add("GET", "/health", Access::kAnyone, [&](const ExchangePtr& exchange) {
-    exchange->reply({.body = Json(Json::Object{{"status", state_of(engine)}}).dump()});
-  });
+  for (const char* path : {"/health", "/health_generate"}) {
+    routes.add("GET", path, Access::kAnyone, [&](const ExchangePtr& exchange) {
+      exchange->reply({.body = Json(Json::Object{{"status", state_of(engine)}}).dump()});
+    });
+  }
   routes.add("GET", "/metrics", Access::kClient, [&](const ExchangePtr& exchange) {
     exchange->reply({.body = services.metrics.print(engine, services.budget, services.turns),
                      .content_type = "text/plain; version=0.0.4; charset=utf-8"});
@@ -75,7 +77,6 @@ void add_info_routes(RouteTable& routes, Services& services) {
     routes.add_status(path, [key, get] { return Json(Json::Object{{key, get()}}); });
   };
   add_value("/get_world_size", "world_size", [&] { return engine.plan().ranks.size(); });
-  add_value("/get_weight_version", "weight_version", [&] { return engine.weight_version(); });
   add_value("/get_model_commit", "model_commit", [&] {
     const std::string commit = engine.model_commit();
     return commit.empty() ? Json() : Json(commit);

@@ -92,7 +92,7 @@ void RouteTable::route(const ExchangePtr& exchange, const Methods* methods) cons
   const std::string method = head.method == "HEAD" ? "GET" : head.method;
   const bool exists = methods != nullptr && methods->contains(method);
   const Access access = exists ? methods->at(method).access : Access::kClient;
-  check_access(head, access, services_.options.access);
+  check_access(head, exchange->peer(), access, services_.options.access);
   if (access == Access::kControl) exchange->mark_as_control();
   if (methods == nullptr) throw HttpError(Status::kNotFound, "there is no such route");
   if (refusal_) std::rethrow_exception(refusal_);

@@ -25,6 +25,7 @@ struct ServerOptions {
   LogprobsMode sglang_logprobs_mode = LogprobsMode::kTemperature;
   protocol::Limits limits;
   double client_timeout = 30;
+  double trainer_timeout = 600;
   double drain_timeout = 60;
 };
 

@@ -27,6 +27,8 @@ struct Services {
   PauseGate gate{engine};
   Metrics metrics;
   WeightUploads uploads{engine, options.client_timeout};
+  VersionNames version_names{engine};
+  WeightBroadcasts broadcasts{engine, version_names, options};
   /// They parse, tokenize and submit.
   WorkerPool workers{loop, kWorkers};
   /// They submit the requests that have grammars, so that no other waits while those compile.
@@ -35,7 +37,7 @@ struct Services {
   WorkerPool printers{loop, kWorkers};
   /// Control calls wait for requests, so they must not take the workers. They go through `turns`.
   WorkerPool control{loop, 1};
-  ControlTurns turns{control, uploads};
+  ControlTurns turns{control, engine, uploads, broadcasts};
 };
 
 }  // namespace lockstep::server
