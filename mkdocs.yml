@@ -31,6 +31,7 @@ nav:
       - guides/align.md
       - guides/training-over-http.md
       - guides/verl.md
+      - guides/slime.md
       - guides/porting.md
       - guides/lora.md
       - guides/images.md
@@ -58,6 +59,7 @@ nav:
       - reference/verl-engine.md
       - reference/align.md
       - reference/weight-updates.md
+      - reference/broadcasts.md
       - reference/models.md
       - reference/hub.md
       - reference/tokenizers.md

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 from support.processes import wait_until
-from support.server import ENDLESS, last, read_reply, serving
+from support.server import ENDLESS, last, post_head, read_reply, serving
 from support.worded_model import save_worded_adapter, tiny_weights
 
 from lockstep import Client, CommError, InvalidArgument, NotServing, digest
@@ -80,21 +80,38 @@ def test_an_aborted_request_resumes_as_if_unbroken(controlled, pool):
     assert done and bits(partial) + bits(rest) == bits(unbroken)
 
 
-def test_a_pause_aborts_by_default_and_then_says_so(controlled, pool):
+def test_a_pause_aborts_by_default(controlled, pool):
     future = in_flight(controlled, pool)
     assert controlled.post("/pause")["status"] == "paused"
     assert future.result(60)["meta_info"]["finish_reason"] == {"type": "abort"}
     assert controlled.client.is_paused() and controlled.client.status() == "paused"
-    assert "paused" in controlled.post("/generate", {"text": "a"}, status=409)
+
+
+def test_a_wait_for_a_pause_ends_with_its_client_a_drain_or_its_time(model, pool):
+    with serving(model, "--enable-control", "--trainer-timeout", 0.2) as server:
+        server.client.pause()
+        assert "--trainer-timeout" in server.post("/generate", {"text": "a"}, status=503)
+    with serving(model, "--enable-control") as server:
+        server.client.pause()
+        with server.connect() as connection:
+            connection.sendall(post_head("/generate", 12) + b'{"text":"a"}')
+            server.wait_for(num_requests_queued=1)
+        server.wait_for(num_requests_queued=0)
+        held = pool.submit(rollout, server.client)
+        server.wait_for(num_requests_queued=1)
+        server.process.terminate()
+        assert held.result(60)["meta_info"]["finish_reason"] == {"type": "abort"}
+        assert server.exit_status() == 0
 
 
 def test_a_request_that_waits_for_a_pause_can_be_aborted(controlled, pool):
     controlled.client.pause()
-    body = {"text": "a", "rid": "held", "sampling_params": {"n": 2}}
-    held = pool.submit(controlled.post, "/generate", body, status=410)
-    controlled.wait_for(num_requests_queued=2)
+    held = pool.submit(controlled.client.generate, "a", {"n": 2}, rid="held")
+    refused = pool.submit(controlled.post, "/v1/completions", {"prompt": "a"}, status=410)
+    controlled.wait_for(num_requests_queued=3)
     assert (controlled.client.abort("held_2"), controlled.client.abort("held_1")) == (0, 1)
-    assert "was aborted" in held.result(60)
+    assert [reply["output_ids"] for reply in held.result(60)] == [[], []]
+    assert controlled.client.abort() == 1 and "was aborted" in refused.result(60)
 
 
 def test_a_call_whose_client_leaves_before_its_turn_is_not_made(controlled, pool):

@@ -17,7 +17,10 @@ CONTROL_ROUTES = [
         ("POST", f"/{name}")
         for name in """pause resume abort_request flush_cache reset_prefix_cache sleep wake_up
         release_memory_occupation resume_memory_occupation update_weights_from_disk
-        v1/load_lora_adapter v1/unload_lora_adapter""".split()
+        v1/load_lora_adapter v1/unload_lora_adapter pause_generation continue_generation
+        update_weight_version init_weights_update_group update_weights_from_distributed
+        destroy_weights_update_group init_weight_transfer_engine start_weight_update update_weights
+        finish_weight_update""".split()
     ),
 ]
 OTHER_ROUTES = [
@@ -26,7 +29,7 @@ OTHER_ROUTES = [
     *(
         ("GET", f"/{name}")
         for name in """metrics v1/models tokenizer_info get_world_size get_weight_version
-        get_model_commit
+        get_model_commit get_load v1/loads get_model_info model_info
         weights/digest is_sleeping is_paused no_such_route""".split()
     ),
 ]
