@@ -34,8 +34,9 @@ void add_server_flags(Command command, server::ServerOptions& o) {
   command.add("--port", o.port, "0 takes a free one, and logs it");
   command.add("--api-key", o.access.api_key, "What clients must send (LOCKSTEP_API_KEY)")
       .shown_as("KEY");
-  command.add("--trusted-clients", o.access.trusted_clients, "Addresses that need no key")
-      .shown_as("ADDRESS[/BITS]...");
+  command
+      .add("--trusted-clients", o.access.trusted_clients, "Addresses that need no key; repeatable")
+      .shown_as("ADDRESS[/BITS]");
   command.add("--served-model-name", o.model_name, "What clients call the model (--model)")
       .shown_as("NAME");
   command.add("--enable-control", o.access.enable_control, "Allow weight updates, sleep and pause");

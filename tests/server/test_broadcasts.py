@@ -173,8 +173,10 @@ def test_without_a_pause_an_update_ends_with_its_last_tensor(pair, pool):
 
 def test_the_rest_of_a_failed_update_does_not_join_the_next(pair):
     server, trainer = pair
-    assert "NaN" in trainer.send(FIRST | {"model.norm.weight": np.full(16, np.nan)}, status=400)
-    for bucket in [*LATER, buckets(OLD)[0]]:
+    trainer.send(FIRST)
+    spoilt = {name: array * np.nan for name, array in LATER[0].items()}
+    assert "NaN" in trainer.send(spoilt, status=400)
+    for bucket in [LATER[1], *buckets(OLD)[:2]]:
         trainer.send(bucket, status=409)
     assert "NaN" in refusal(server)
 

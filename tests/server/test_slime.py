@@ -38,7 +38,8 @@ from sglang_router.router_args import RouterArgs
 
 port, metrics_port = map(int, sys.argv[1:])
 hosts = {"host": "127.0.0.1", "prometheus_host": "127.0.0.1"}
-Router.from_args(RouterArgs(port=port, prometheus_port=metrics_port, **hosts)).start()
+arguments = RouterArgs(port=port, prometheus_port=metrics_port, log_level="warn", **hosts)
+Router.from_args(arguments).start()
 """
 
 
@@ -127,14 +128,17 @@ def test_the_trainer_names_versions(controlled, other_model):
 
 
 def test_trusted_clients_need_no_key(model):
-    keyed = ["--enable-control", "--api-key", "sesame", "--trusted-clients"]
-    with serving(model, *keyed, "10.0.0.0/8", "127.0.0.0/31") as server:
+    def trusting(*networks):
+        flags = [f"--trusted-clients={network}" for network in networks]
+        return ["--enable-control", "--api-key", "sesame", *flags]
+
+    with serving(model, *trusting("10.0.0.0/8", "127.0.0.0/31")) as server:
         server.post("/pause_generation", {}, headers={"Host": "rollouts.example"})
         server.post("/continue_generation", {}, status=403, headers={"Origin": "null"})
-    with serving(model, *keyed, "127.0.0.2/31", "127.0.0.3", "::1") as server:
+    with serving(model, *trusting("127.0.0.2/31", "127.0.0.3", "::1")) as server:
         server.post("/pause_generation", {}, status=401)
         server.get("/health_generate")
-    for flags in (["--trusted-clients", "::1"], [*keyed, "10.0.0.0/33"], [*keyed, "localhost"]):
+    for flags in (["--trusted-clients", "::1"], trusting("10.0.0.0/33"), trusting("localhost")):
         assert "--trusted-clients" in cli.lockstep("serve", "-m", model, *flags, status=2).stderr
 
 
@@ -161,13 +165,17 @@ def test_sglangs_router_takes_it_as_a_worker(controlled, pool):
         wait_until(lambda: workers() == [])
         call("/workers", {"url": controlled.url, "worker_type": "regular"})
         wait_until(lambda: [worker["is_healthy"] for worker in workers()] == [True])
-        expected = controlled.post("/generate", ROLLOUT)["meta_info"]
+        # This release of the router drops custom_params.
+        body = ROLLOUT | {"sampling_params": SAMPLING | {"custom_params": None}}
+        expected = controlled.post("/generate", body)["meta_info"]
 
         controlled.post("/pause_generation", {})
-        held = pool.submit(call, "/generate", ROLLOUT)
+        held = pool.submit(call, "/generate", body)
         wait_until(lambda: held.done() or requests_left(controlled) == 1)
         controlled.post("/continue_generation", {})
         routed = held.result(60)["meta_info"]
-        for key in ("output_token_logprobs", "top_p_token_ids", "weight_version"):
+        for key in ("output_token_logprobs", "weight_version"):
             assert routed[key] == expected[key]
+        (model,) = controlled.get("/v1/models")["data"]
+        assert call("/v1/completions", {"model": model["id"], "prompt": "a"})["choices"]
         assert " 404 " not in controlled.log()

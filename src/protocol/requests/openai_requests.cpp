@@ -11,7 +11,7 @@ namespace {
 // tokenizer.json, and what turning it off asks for.
 constexpr std::string_view kNeutralInBoth = R"({
   "use_beam_search": [false], "length_penalty": [1, 1.0],
-  "early_stopping": [false],
+  "early_stopping": [false], "no_stop_trim": [false], "return_hidden_states": [false],
   "spaces_between_special_tokens": [true, false]})";
 constexpr std::string_view kNeutralInCompletions = R"({"suffix": [""]})";
 constexpr std::string_view kNeutralInChat = R"({

@@ -9,9 +9,11 @@ namespace lockstep::protocol {
 namespace {
 
 constexpr int kDefaultMaxNewTokens = 128;
+// SGLang's router adds all of these to each request.
 constexpr std::string_view kNeutral = R"({
   "return_text_in_logprobs": [false], "return_hidden_states": [false],
-  "log_metrics": [true]})";
+  "log_metrics": [true], "no_logs": [false], "background": [false], "return_bytes": [false],
+  "return_entropy": [false]})";
 constexpr std::string_view kNeutralInSampling =
     R"({"spaces_between_special_tokens": [true, false]})";
 
