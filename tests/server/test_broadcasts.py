@@ -312,3 +312,24 @@ def test_receivers_end_with_their_server(model, stop):
         if stop == signal.SIGTERM:
             assert "shutting down" in call.result(60) and server.exit_status() == 0
         wait_until(lambda: not is_alive(receiver))
+
+
+@pytest.mark.long
+def test_an_update_is_whole_with_experts_fused_or_one_by_one(tiny):
+    from safetensors.torch import load_file
+    from transformers import AutoModelForCausalLM
+
+    folder = tiny("deepseek-v3")
+    fused = AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    apart = load_file(folder / "model.safetensors")
+    assert len(fused) < len(apart)
+    with receiving(folder, "--tp", 2) as server, slime(server) as trainer:
+        trainer.connect()
+        for scale, tensors in enumerate([fused, apart], 2):
+            weights = {name: scale * tensor.float().numpy() for name, tensor in tensors.items()}
+            trainer.update(weights, str(scale))
+            assert server.client.weights_digest() == digest(weights)
+        trainer.pause()
+        del weights[last_expert := max(name for name in weights if ".experts." in name)]
+        trainer.send(weights)
+        assert last_expert in trainer.post("/continue_generation", status=409)[0]

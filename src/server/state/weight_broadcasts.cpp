@@ -135,7 +135,7 @@ void WeightBroadcasts::note_received(const BroadcastPart& part) {
   const bool has_own_end = part.is_framed || engine_.is_paused();
   const Span limit(has_own_end ? options_.trainer_timeout : options_.client_timeout);
   progress_.idle_deadline = Deadline::after(limit);
-  progress_.grace_deadline = Deadline::after(kGrace);
+  if (!part.is_framed) progress_.grace_deadline = Deadline::after(kGrace);
   if (!has_own_end && is_whole()) commit();
 }
 
