@@ -9,7 +9,7 @@ add_library(cuda_platform OBJECT EXCLUDE_FROM_ALL
   runtime/stream.cpp runtime/tensor_io.cpp self_check.cpp)
 target_include_directories(cuda_platform PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(cuda_platform PUBLIC lockstep::lockstep Threads::Threads)
-set(kernels attention experts moves product rotary rowwise sampler tensors)
+set(kernels attention experts hopper_attention hopper_product moves product rotary rowwise sampler tensors)
 list(TRANSFORM kernels REPLACE ".+" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/\\0.cu")
 set(LOCKSTEP_CUDA_KERNELS ${kernels} PARENT_SCOPE)
 
@@ -46,10 +46,11 @@ if(NOT nvcc OR NOT LOCKSTEP_NVCC_WORKS)
   return()
 endif()
 
-# Machine code for sm_80 serves all of Ampere and Ada. Later GPUs compile sm_90's PTX at first use.
+# Machine code for sm_80 serves all of Ampere and Ada. Hopper's (sm_90a) runs nowhere else, so
+# later GPUs compile the PTX of plain sm_90 at first use.
 # Nothing may be contracted, since the emulator must get the same bits.
 list(APPEND nvcc -O3 -fmad=false --expt-relaxed-constexpr -lineinfo -Xfatbin=-compress-all
-     -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
+     -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90a,code=sm_90a
      -gencode=arch=compute_90,code=compute_90 -Xcompiler=-fPIC,-fvisibility=hidden
      "-I${CMAKE_CURRENT_SOURCE_DIR}" "-I${PROJECT_SOURCE_DIR}/include")
 if(LOCKSTEP_WERROR)

@@ -14,6 +14,7 @@ from gpu_check.runner import ROOT, Check, Command
 TARGETS = ["lockstep_program", "cuda_plugin", "platform_test", "cuda_kernels_test", "_core"]
 ON_DEVICE = ROOT / "tests/cuda/on_device"
 REPORT = {"LOCKSTEP_CUDA_REPORT": "1"}
+NO_HOPPER = {"LOCKSTEP_CUDA_HOPPER": "0"}
 MODELS = ["heads-of-64", "heads-of-128", "experts", "latent-attention"]
 
 
@@ -107,6 +108,7 @@ def conformance(s: Setting) -> list[Check]:
     return [
         Check("the platforms' suite", [[suite]], needs=[suite]),
         Check("kernels against the host's model", [[s.kernel_tests]], needs=[s.kernel_tests]),
+        Check("the suite, without Hopper's kernels", [[suite]], NO_HOPPER, [suite]),
         Check("cuBLASLt's verdicts", [small_job(shrunk("qwen3-8b", s), s)], REPORT, [s.program]),
         Check("the baseline against transformers", [python("bench/gpu_baseline.py", "--check")]),
     ]

@@ -1,6 +1,7 @@
 # The plugin's kernels as plain C++, and the emulator that runs them; see docs/reference/cuda.md.
 set_source_files_properties(${LOCKSTEP_CUDA_KERNELS} PROPERTIES LANGUAGE CXX)
-add_library(cuda_emulator STATIC emulator/block.cpp emulator/driver.cpp ${LOCKSTEP_CUDA_KERNELS})
+add_library(cuda_emulator STATIC emulator/block.cpp emulator/copy_engine.cpp emulator/driver.cpp
+            emulator/group_product.cpp ${LOCKSTEP_CUDA_KERNELS})
 target_link_libraries(cuda_emulator PUBLIC cuda_platform)
 # Kernels view memory as they like. A device refuses an access that is not aligned, and so does this.
 target_compile_options(cuda_emulator PRIVATE -O2 -fno-strict-aliasing -fcf-protection=none

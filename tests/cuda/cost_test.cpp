@@ -33,7 +33,7 @@ TEST_F(Cost, TheEmulatorCountsBankConflicts) {
 TEST_F(Cost, NoMatrixLoadHasABankConflict) {
   for (int tile = 0; tile < kTileCount; ++tile) RandomProduct(128, 128, 256, 2).run(bench_, tile);
   const uint64_t of_products = counts().matrix_loads;
-  for (const int dim : {32, 64, 128, 256})
+  for (const int dim : {32, 48, 96, 256})
     RandomAttention(bench_, {Dtype::kBF16, 1, dim}, 8, 1, 0).run({{0, 30, 8}}, 0);
   for (const int latent : {48, 512})
     RandomAttention(bench_, {Dtype::kBF16, 1, latent + 16, latent}, 8, 1, 0).run({{0, 30, 2}}, 0);
@@ -58,7 +58,7 @@ TEST_F(Cost, SamplesOfOnePromptReadItsKeysOnce) {
   std::vector<RandomAttention::Rows> samples(kSamples);
   for (int i = 0; i < kSamples; ++i) samples[i] = {i, kPrompt};
   attention.run(samples, 100);
-  const size_t keys_and_values = 2 * (kPrompt + kSamples);
+  const size_t keys_and_values = 2 * (kPrompt + kSamples * kBlockTokens);  // In whole blocks.
   const size_t queries = 3 * 7 * kSamples;
   EXPECT_EQ(counts().copied_bytes, sizeof(Bf16) * kDim * (keys_and_values + queries));
 }

@@ -8,7 +8,8 @@
 
 namespace lockstep::gpu {
 
-/// The devices that the kernels' tests run on: the GPU, or the emulator in both its schedules.
+/// The devices that the kernels' tests run on: the GPU, or else the emulator in both its schedules
+/// and without Hopper's primitives.
 std::vector<std::string> tested_devices();
 std::unique_ptr<Driver> open_tested_device(const std::string& name);
 

@@ -70,7 +70,12 @@ std::vector<size_t> count_admitted(std::vector<Library::Algorithm> algorithms) {
   DenseProduct dense{{.x = {.width = 64}, .epilogue = Epilogue::kGated, .factor_count = 1}};
   dense.product.factors[0] = {.bias = &bias, .out = {.width = 13}};
   tuner.prepare(dense.shape(), 16);
-  return {tuner.method(dense, 8).algorithms.size(), tuner.method(dense, 16).algorithms.size()};
+  const auto count = [&](int rows) {
+    const DenseProduct::Method method = tuner.method(dense, rows);
+    const auto* found = std::get_if<DenseProduct::Algorithms>(&method);
+    return found != nullptr ? found->size() : 0;
+  };
+  return {count(8), count(16)};
 }
 
 TEST(Tuner, AdmitsALibraryOnlyForTheProblemsOnWhichItGivesOurBits) {
@@ -139,7 +144,7 @@ TEST(SelfCheck, RefusesADeviceThatIsWrong) {
 
 TEST(SelfCheck, RefusesADeviceWhoseBitsVaryWithTheBatch) {
   const auto distort = [](float sum, const Grid& grid) {
-    return grid.threads == 8 * kLanes ? std::nextafter(sum, 0.0F) : sum;  // The largest tile's.
+    return grid.threads == 10 * kLanes ? std::nextafter(sum, 0.0F) : sum;  // The tall tiles'.
   };
   expect_refusal(distort, "other bits alone than in a batch");
 }
@@ -192,7 +197,7 @@ struct UnguardedKernel : Kernel<2 * kLanes> {
 
 TEST(Emulator, OneOfItsSchedulesShowsAMissingBarrier) {
   std::vector<uint32_t> results;
-  for (const std::string& name : tested_devices()) {
+  for (const char* name : {"forwards", "reversed"}) {
     Bench bench(open_tested_device(name));
     uint32_t* out = bench.upload(std::vector<uint32_t>(1));
     launch<UnguardedKernel>(bench.driver(), 1, out, sizeof(uint32_t));

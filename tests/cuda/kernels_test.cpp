@@ -22,6 +22,38 @@ TEST_P(Kernels, EveryTileGivesTheSameBits) {
     EXPECT_TRUE(product.run(bench_, tile) == first) << "tile " << tile;
 }
 
+// The bytes of each factor's rows, without their padding.
+std::vector<std::byte> outputs_of(Bench& bench, const RandomProduct& random, bool is_gated,
+                                  const DenseProduct::Method& method) {
+  const DenseProduct dense = random.cut_up(bench, is_gated);
+  dense.run(bench.driver(), method, random.rows);
+  const size_t size = is_gated ? sizeof(Bf16) : sizeof(float);
+  std::vector<std::byte> bytes;
+  for (const Factor& f : std::span(dense.product.factors, dense.product.factor_count)) {
+    const auto all = bench.download<std::byte>(f.out.data, size * random.rows * f.out.stride);
+    for (size_t i = 0; i < all.size(); ++i)
+      if (i / size % f.out.stride < static_cast<size_t>(f.out.width)) bytes.push_back(all[i]);
+  }
+  return bytes;
+}
+
+// Between them they take each kernel. On the emulator a block takes several tiles.
+TEST_P(Kernels, HoppersTilesGiveThoseBitsToo) {
+  if (!bench_.driver().properties().is_hopper) GTEST_SKIP() << "it is no Hopper";
+  const TileShape tiles[] = {{8, 8},    {8, 64},    {16, 16},  {32, 48},  {64, 32},
+                             {64, 96},  {64, 128},  {128, 32}, {128, 48}, {128, 64},
+                             {128, 96}, {128, 128}, {128, 256}};
+  for (const TileShape& tile : tiles) {
+    const RandomProduct product(tile.rows + 3, tile.columns + 54, 5 * kPanelWidth, 12);
+    for (const bool is_gated : {false, true}) {
+      if (is_gated && tile.columns == 8) continue;
+      EXPECT_TRUE(outputs_of(bench_, product, is_gated, tile) ==
+                  outputs_of(bench_, product, is_gated, 3))
+          << tile.rows << " x " << tile.columns << (is_gated ? ", gated" : "");
+    }
+  }
+}
+
 TEST_P(Kernels, AProductIsOneChainOfHoppersSteps) {
   if (bench_.driver().properties().kernel_set.starts_with("sm_8"))
     GTEST_SKIP() << "Ampere and Ada take other steps";
@@ -67,11 +99,20 @@ TEST_P(Kernels, AttentionHasTheSameBitsHoweverItsWorkIsCut) {
   }
 }
 
+TEST_P(Kernels, AttentionIgnoresWhatUnwrittenSlotsHold) {
+  for (const KvShape& shape : kShapes) {
+    RandomAttention attention(bench_, shape, 2 * shape.heads, 1, 0);
+    const auto wanted = attention.run({{0, 38, 3}}, 0);
+    attention.poison_after(0, 40);
+    EXPECT_EQ(attention.run({{0, 38, 3}}, 0), wanted) << shape.head_dim;
+  }
+}
+
 TEST_P(Kernels, RandomBatchesOfAttentionGiveEachRowItsOwnBits) {
-  RandomAttention attention(bench_, kShapes[0], 14, 4, 16);
   std::mt19937 random(5);
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
   for (int round = 0; round < 6; ++round) {
+    RandomAttention attention(bench_, kShapes[round % 3 / 2], 14, 4, 16);
     std::vector<RandomAttention::Rows> batch;
     std::vector<RandomAttention::Rows> singly;
     for (int sequence = 0; sequence < 4; ++sequence) {

@@ -37,7 +37,7 @@ def kernels_in(calls):
     return sum(int(call[6:]) * count for call, count in calls.items() if call.startswith("graph"))
 
 
-@pytest.mark.parametrize(("name", "per_layer"), [(MODEL, 8), ("qwen3-moe", 12)])
+@pytest.mark.parametrize(("name", "per_layer"), [(MODEL, 9), ("qwen3-moe", 13)])
 def test_a_decode_step_is_two_graphs_and_waits_only_for_the_step_before(
     name, per_layer, emulator, tmp_path
 ):

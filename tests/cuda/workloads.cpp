@@ -6,8 +6,6 @@
 namespace lockstep::gpu {
 namespace {
 
-constexpr int kMostRows = 128;
-
 template <typename T>
 Matrix as_matrix(T* data, int width) {
   return {reinterpret_cast<std::byte*>(data), padded(width), width};
@@ -35,6 +33,22 @@ std::vector<uint32_t> RandomProduct::run(Bench& bench, int tile) const {
   return bench.download<uint32_t>(product.factors[0].out.data, size);
 }
 
+DenseProduct RandomProduct::cut_up(Bench& bench, bool is_gated) const {
+  Product product{.x = as_matrix(bench.upload(x), depth),
+                  .epilogue = is_gated ? Epilogue::kGated : Epilogue::kFloat,
+                  .rows = bench.upload(std::vector{RowRange{0, rows}})};
+  const Bf16* matrix = bench.upload(weights);
+  for (const int width : is_gated ? std::vector{columns / 2} : std::vector{columns - 45, 40, 5}) {
+    product.factors[product.factor_count++] = {
+        .matrix = std::exchange(matrix, matrix + width * depth),
+        .bias = width == 40 ? bench.upload(std::vector<float>(width, 0.375F)) : nullptr,
+        .up = matrix,
+        .out = as_matrix(bench.poisoned(sizeof(float) * rows * padded(width)), width),
+        .depth = depth};
+  }
+  return {product};
+}
+
 RandomAttention::RandomAttention(Bench& bench, const KvShape& shape, int heads, int sequences,
                                  int shared_blocks)
     : bench_(bench), shared_blocks_(shared_blocks) {
@@ -50,8 +64,7 @@ RandomAttention::RandomAttention(Bench& bench, const KvShape& shape, int heads, 
                 .out_stride = cache.value_dim(),
                 .heads = heads,
                 .group_size = heads / shape.heads,
-                .scale = 2 / std::sqrt(static_cast<float>(shape.head_dim)),
-                .arrivals = bench.upload(std::vector<uint32_t>(size_t{kMostRows} * heads))};
+                .scale = 2 / std::sqrt(static_cast<float>(shape.head_dim))};
   shape_ = shape_of(bench.driver(), attention_);
   attention_.totals = reinterpret_cast<float*>(bench.poisoned(shape_.totals_bytes));
   geometry_ = {attention_.queries_per_row(), shape_.bundle_queries, shape.heads, shape_.blocks};
@@ -90,12 +103,23 @@ std::vector<std::vector<Bf16>> RandomAttention::run(const std::vector<Rows>& wor
   attention.queries = as_matrix(bench_.upload(queries), attention.heads * attention.query_stride);
   attention.out = as_matrix(bench_.poisoned(sizeof(Bf16) * rows * padded(width)), width);
   attention.partials = reinterpret_cast<float*>(bench_.poisoned(partials * shape_.partial_bytes));
-  attend(bench_.driver(), attention);
+  attend(bench_.driver(), attention, rows);
 
   std::vector<std::vector<Bf16>> results(rows);
   for (int row = 0; row < rows; ++row)
     results[row] = bench_.download<Bf16>(attention.out.row<Bf16>(row), width);
   return results;
+}
+
+void RandomAttention::poison_after(int sequence, int position) {
+  const KvView& cache = attention_.cache;
+  const int slot = position % kBlockTokens + 1;
+  const std::vector nan(sizeof(Bf16) * (kBlockTokens - slot) * cache.stride(), std::byte{0xff});
+  for (int head = 0; head < cache.shape.heads; ++head) {
+    Bf16* key = cache.key(block_of(sequence, position), head, slot);
+    for (Bf16* start : {key, key + cache.value_offset()})
+      bench_.stream()->upload(reinterpret_cast<std::byte*>(start), nan);
+  }
 }
 
 std::vector<double> RandomAttention::exact(int sequence, int position) const {

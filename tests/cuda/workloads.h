@@ -1,8 +1,8 @@
 #pragma once
 
 #include "cuda/devices.h"
-#include "kernels/product.h"
 #include "program/attention_plan.h"
+#include "program/dense_product.h"
 
 /// Single kernels on random values, for the tests of their bits and of their cost.
 namespace lockstep::gpu {
@@ -12,6 +12,8 @@ struct RandomProduct {
 
   /// The bits of the padded rows.
   std::vector<uint32_t> run(Bench& bench, int tile) const;
+  /// As the halves of a gated product, or as three factors of which one has a bias.
+  DenseProduct cut_up(Bench& bench, bool is_gated) const;
 
   int rows;
   int columns;
@@ -38,6 +40,8 @@ class RandomAttention {
   std::vector<std::vector<Bf16>> run(const std::vector<Rows>& work, int partials);
   /// The same in float64, for one row.
   std::vector<double> exact(int sequence, int position) const;
+  /// Fills the rest of that position's KV block with NaN.
+  void poison_after(int sequence, int position);
   const AttentionGeometry& geometry() const { return geometry_; }
 
  private:

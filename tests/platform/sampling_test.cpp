@@ -137,25 +137,28 @@ TEST_P(Conformance, SampleUnderMasks) {
   compare([](Rig& rig) { run_samples(rig, 1, /*has_masks=*/true); });
 }
 
+void sample_large_rows(Rig& rig, bool has_many_ties) {
+  constexpr int kLarge = 20'011;
+  std::vector<float> values = rig.random(kLarge, 3);
+  for (float& value : values) value = has_many_ties ? std::round(value) : value;
+  const Value logits = rig.recorder().record(op::GatherRows{rig.upload(values), kLarge});
+  const op::Sample sample{rig.memory(3 * sizeof(SampleResult)), rig.memory(1 << 16)};
+  rig.recorder().record(sample, {logits});
+  const std::vector<SampleRow> rows = {
+      {.temperature = 0.8F, .top_p = 0.95F, .uniform = 0.7, .wants_logprobs = true},
+      {.temperature = 1, .top_k = 50, .uniform = 0.2, .wants_logprobs = true, .top_logprobs = 1500},
+      {.temperature = 0}};
+  rig.launch({.samples = rows});
+  read_samples(rig, sample, rows);
+}
+
 // A platform may give a real model's rows more threads.
 TEST_P(Conformance, SampleFromALargeVocabulary) {
-  compare([](Rig& rig) {
-    constexpr int kLarge = 20'011;
-    const Value logits =
-        rig.recorder().record(op::GatherRows{rig.upload(rig.random(kLarge, 3)), kLarge});
-    const op::Sample sample{rig.memory(3 * sizeof(SampleResult)), rig.memory(1 << 16)};
-    rig.recorder().record(sample, {logits});
-    const std::vector<SampleRow> rows = {
-        {.temperature = 0.8F, .top_p = 0.95F, .uniform = 0.7, .wants_logprobs = true},
-        {.temperature = 1,
-         .top_k = 50,
-         .uniform = 0.2,
-         .wants_logprobs = true,
-         .top_logprobs = 1500},
-        {.temperature = 0}};
-    rig.launch({.samples = rows});
-    read_samples(rig, sample, rows);
-  });
+  compare([](Rig& rig) { sample_large_rows(rig, false); });
+}
+
+TEST_P(Conformance, SampleAmongThousandsOfTies) {
+  compare([](Rig& rig) { sample_large_rows(rig, true); });
 }
 
 // What lets a step be queued before the host has seen the last one's tokens.

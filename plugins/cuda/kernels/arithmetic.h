@@ -1,6 +1,6 @@
 #pragma once
 
-// Functions of single numbers. They are ours, so that no toolkit's version changes a bit.
+// Functions of single numbers. None is a toolkit's, so that its version changes no bit.
 
 #include "kernels/kernel.h"
 
@@ -31,7 +31,10 @@ LOCKSTEP_DEVICE float sigmoid(float x) {
   return (x >= 0 ? 1 : small) / (1 + small);
 }
 
-LOCKSTEP_DEVICE float gated_silu(float gate, float up) { return gate * sigmoid(gate) * up; }
+/// The tensor cores stand still while a product's epilogue does this, so it must be short.
+LOCKSTEP_DEVICE float gated_silu(float gate, float up) {
+  return gate * rough_inverse(1 + rough_two_to_the(gate * -kLog2E)) * up;
+}
 
 /// (1 + tanh(u)) / 2 is sigmoid(2 u).
 LOCKSTEP_DEVICE float gelu(float x) {

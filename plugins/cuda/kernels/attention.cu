@@ -1,65 +1,13 @@
-#include "kernels/arithmetic.h"
-#include "kernels/attention.h"
+#include "kernels/attention_parts.h"
 
 namespace lockstep::gpu {
 namespace {
 
-// Finite, so that a masked score less the shift is no NaN.
-constexpr float kNoShift = -1e30F;
-
-// The state of a softmax. Its weights are 2^(score - shift), and the shift is a whole number, so
-// that every rescaling is exact.
-struct Softmax {
-  float shift = kNoShift;
-  float total = 0;
-};
-
-// Adds a span to those before it: first their softmax, and then each sum with operator().
-struct Merge {
-  float earlier_factor;
-  float span_factor;
-
-  LOCKSTEP_DEVICE Merge(Softmax& earlier, Softmax span) {
-    const float shift = maximum(earlier.shift, span.shift);
-    earlier_factor = two_to_the(earlier.shift - shift);
-    span_factor = two_to_the(span.shift - shift);
-    earlier = {shift, (*this)(earlier.total, span.total)};
-  }
-
-  LOCKSTEP_DEVICE float operator()(float earlier, float span) const {
-    return fmaf(span, span_factor, earlier * earlier_factor);
-  }
-};
-
-struct Query {
-  int row = 0;
-  int head = 0;
-  int last_key = -1;  // Below 0 where the bundle has no query.
-  bool is_complete = false;
-};
-
-LOCKSTEP_DEVICE Query find_query(const Attention& a, const AttentionItem& item, int kv_head,
-                                 int i) {
-  if (i >= item.queries.count) return {};
-  const int index = item.queries.first + i;
-  const int group_start = kv_head * a.group_size - a.first_head;
-  const int head = greater(group_start, 0) + index % a.queries_per_row();
-  if (head >= lesser(group_start + a.group_size, a.heads)) return {};
-  const int row = a.work->members[item.first_member + index / a.queries_per_row()];
-  return {row, head, a.is_causal ? a.batch->positions[row] : item.end_key - 1};
-}
-
 LOCKSTEP_DEVICE void fetch_query(Vector<Bf16>* to, const Attention& a, const Query& query, int at) {
-  const Bf16* head = a.queries.row<Bf16>(query.row) + query.head * a.query_stride;
+  const Bf16* head = input_of(a, query);
   const int width = query.last_key >= 0 ? a.cache.shape.head_dim : 0;
   if (a.query_stride % 8 == 0) return fetch_vector(to, head, at, width);
   for (int i = 0; i < 8; ++i) to->at[i] = at + i < width ? head[at + i] : Bf16{0};
-}
-
-LOCKSTEP_DEVICE void store_output(const Attention& a, const Query& query, int column, float sum,
-                                  float inverse_total) {
-  if (column >= a.cache.value_dim()) return;
-  a.out.row<Bf16>(query.row)[query.head * a.out_stride + column] = to_bf16(sum * inverse_total);
 }
 
 // Four warps share the loads of a KV block. Each takes 16 queries and kWarpValues of the columns.
@@ -70,7 +18,6 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
   static constexpr int kValueDim = kWarpValues * kWarpsAcross;
   static constexpr int kVectors = kKeyDim / 8;
   static constexpr int kGroups = kWarpValues / 8;
-  static constexpr int kPartialFloats = kValueDim + 4;  // The sums, and then their Softmax.
   static constexpr bool kHoldsQueries = kKeyDim <= 128;
   static constexpr int kStageLines = kIsLatent ? kBlockTokens : 2 * kBlockTokens;
 
@@ -215,13 +162,13 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
       for (int half = 0; half < 2; ++half) {
         const Softmax softmax = end_span(half);
         if (last_keys[half] < 0) continue;
-        float* partial = partial_of(a, query(half), span_index);
+        float* partial = reinterpret_cast<float*>(partial_of(a, query(half), span_index));
         LOCKSTEP_UNROLL
         for (int i = 0; i < 2 * kGroups; ++i)
-          partial[column(i / 2) + i % 2] = sums[i / 2][2 * half + i % 2];
+          partial[4 + column(i / 2) + i % 2] = sums[i / 2][2 * half + i % 2];
         if (column(0) != 0) continue;
-        partial[kValueDim] = softmax.shift;
-        partial[kValueDim + 1] = softmax.total;
+        partial[0] = softmax.shift;
+        partial[1] = softmax.total;
       }
     }
 
@@ -253,11 +200,10 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
     const AttentionItem& item;
     int kv_head;
     int key = item.first_key;
-    int block = find_block();  // Looked up one turn early, so that no copy waits for the table.
+    int block = next_block();  // Looked up one turn early, so that no copy waits for the table.
 
-    LOCKSTEP_DEVICE int find_block() const {
-      if (!a.is_causal || key >= item.end_key) return key / kBlockTokens;
-      return a.batch->block_table[item.table_offset + key / kBlockTokens];
+    LOCKSTEP_DEVICE int next_block() const {
+      return key < item.end_key ? find_block(a, item, key) : 0;
     }
 
     LOCKSTEP_DEVICE void start_next(Line<kKeyDim>* lines) {
@@ -274,51 +220,9 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
       }
       commit_copies();
       key += kBlockTokens;
-      block = find_block();
+      block = next_block();
     }
   };
-
-  static LOCKSTEP_DEVICE float* partial_of(const Attention& a, const Query& query, int span) {
-    const int64_t partial = a.work->first_partials[query.row] + span;
-    return a.partials + (partial * a.heads + query.head) * kPartialFloats;
-  }
-
-  static LOCKSTEP_DEVICE void merge_partials(const Attention& a, const Query& query, int vector) {
-    const auto* partial = reinterpret_cast<const Vector<float>*>(partial_of(a, query, 0));
-    const int64_t stride = a.heads * (kPartialFloats / 4);
-    Softmax merged;
-    Vector<float> total = {};
-    LOCKSTEP_UNROLL_8
-    for (int span = 0; span <= query.last_key / kSpanKeys; ++span) {
-      const Vector<float> softmax = load_fresh(partial + span * stride + kValueDim / 4);
-      const Vector<float> sums = load_fresh(partial + span * stride + vector);
-      const Merge merge(merged, {softmax.at[0], softmax.at[1]});
-      LOCKSTEP_UNROLL
-      for (int i = 0; i < 4; ++i) total.at[i] = merge(total.at[i], sums.at[i]);
-    }
-    LOCKSTEP_UNROLL
-    for (int i = 0; i < 4; ++i)
-      store_output(a, query, 4 * vector + i, total.at[i], 1 / merged.total);
-  }
-
-  // The block that brings a query's last missing span merges them all, which saves a launch.
-  static LOCKSTEP_DEVICE void merge_if_complete(const Attention& a, Shared& shared, int queries) {
-    fence();
-    sync_block();
-    if (thread_index() < queries && shared.bundle[thread_index()].last_key >= 0) {
-      Query& query = shared.bundle[thread_index()];
-      uint32_t* arrivals = a.arrivals + query.row * a.heads + query.head;
-      query.is_complete = static_cast<int>(atomic_add(arrivals, 1)) == query.last_key / kSpanKeys;
-      if (query.is_complete) *arrivals = 0;
-      fence();
-    }
-    sync_block();
-    constexpr int kEach = kValueDim / 4;
-    for (int i = thread_index(); i < queries * kEach; i += kThreads) {
-      const Query query = shared.bundle[i / kEach];
-      if (query.is_complete) merge_partials(a, query, i % kEach);
-    }
-  }
 
   static LOCKSTEP_DEVICE void run_item(const Attention& a, const AttentionItem& item, int kv_head) {
     Shared& shared = shared_memory<Shared>();
@@ -343,23 +247,44 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
       if (!item.is_split && (is_last || (key + kBlockTokens) % kSpanKeys == 0))
         walk.merge_span(key < kSpanKeys, is_last);
     }
-    if (item.is_split) {
-      walk.store_partials(item.first_key / kSpanKeys);
-      merge_if_complete(a, shared, item.queries.count);
-    }
+    if (item.is_split) walk.store_partials(item.first_key / kSpanKeys);
     sync_block();
   }
 
   static LOCKSTEP_DEVICE void run(const Attention& a) {
-    const int kv_heads = a.cache.shape.heads;
-    // Items come longest first, so blocks take them forwards and backwards in turn.
-    for (int round = 0;; ++round) {
-      const int place = round % 2 == 0 ? block_index() : block_count() - 1 - block_index();
-      const int task = round * block_count() + place;
-      if (task >= a.work->count * kv_heads) return;
-      const AttentionItem item = a.work->items[task / kv_heads];
-      run_item(a, item, task % kv_heads);
+    for_each_task(a, [&](const AttentionItem& item, int kv_head) { run_item(a, item, kv_head); });
+  }
+};
+
+// A thread merges the spans of four sums of a split query.
+struct SpanMergeKernel : EarlyKernel<256> {
+  static LOCKSTEP_DEVICE void merge(const Attention& a, const Query& query, int vector) {
+    const Vector<float>* partial = partial_of(a, query, 0);
+    const int64_t stride = a.heads * a.partial_vectors;
+    await_previous_kernel();
+    Softmax merged;
+    Vector<float> total = {};
+    LOCKSTEP_UNROLL_8
+    for (int span = 0; span <= query.last_key / kSpanKeys; ++span) {
+      const Vector<float> softmax = partial[span * stride];
+      const Vector<float> sums = partial[span * stride + 1 + vector];
+      const Merge merge(merged, {softmax.at[0], softmax.at[1]});
+      LOCKSTEP_UNROLL
+      for (int i = 0; i < 4; ++i) total.at[i] = merge(total.at[i], sums.at[i]);
     }
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < 4; ++i)
+      store_output(a, query, 4 * vector + i, total.at[i], 1 / merged.total);
+  }
+
+  static LOCKSTEP_DEVICE void run(const Attention& a) {
+    const int vectors = a.partial_vectors - 1;
+    for (int i = block_index() * kThreads + thread_index();
+         i < a.work->split_row_count * a.heads * vectors; i += block_count() * kThreads) {
+      const int row = a.work->split_rows[i / vectors / a.heads];
+      merge(a, {row, i / vectors % a.heads, a.batch->positions[row]}, i % vectors);
+    }
+    await_previous_kernel();
   }
 };
 
@@ -383,6 +308,10 @@ void with_kernel(const KvShape& shape, const Visit& visit) {
 
 }  // namespace
 
+void check_head_size(const KvShape& shape) {
+  with_kernel(shape, [](auto /*kernel*/) {});
+}
+
 AttentionShape shape_of(const Driver& driver, const Attention& attention) {
   if (!(attention.scale > 0))
     throw InvalidArgument("the platform cuda needs a positive attention scale");
@@ -392,15 +321,29 @@ AttentionShape shape_of(const Driver& driver, const Attention& attention) {
     shape = {.bundle_queries = K::kQueries,
              .blocks = blocks,
              .totals_bytes = sizeof(Vector<float>) * blocks * K::kGroups * K::kThreads,
-             .partial_bytes = sizeof(float) * attention.heads * K::kPartialFloats};
+             .partial_vectors = 1 + K::kValueDim / 4};
   });
+  if (suits_hopper(driver, attention)) shape = shape_on_hopper(driver, attention);
+  shape.partial_bytes = sizeof(Vector<float>) * attention.heads * shape.partial_vectors;
   return shape;
 }
 
-void attend(Driver& driver, const Attention& attention) {
-  with_kernel(attention.cache.shape, [&]<typename K>(K) {
-    launch<K>(driver, shape_of(driver, attention).blocks, attention, sizeof(typename K::Shared));
-  });
+void attend(Driver& driver, Attention attention, int rows) {
+  const AttentionShape shape = shape_of(driver, attention);
+  attention.partial_vectors = shape.partial_vectors;
+  if (suits_hopper(driver, attention)) {
+    attend_on_hopper(driver, attention);
+  } else {
+    with_kernel(attention.cache.shape, [&]<typename K>(K) {
+      launch<K>(driver, shape.blocks, attention, sizeof(typename K::Shared));
+    });
+  }
+  if (!attention.is_causal) return;
+  const int64_t threads = int64_t{rows} * attention.heads * (shape.partial_vectors - 1);
+  launch<SpanMergeKernel>(driver,
+                          lesser<int64_t>(ceil_div(threads, SpanMergeKernel::kThreads),
+                                          4 * driver.properties().multiprocessors),
+                          attention);
 }
 
 }  // namespace lockstep::gpu

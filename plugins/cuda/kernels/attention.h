@@ -4,7 +4,7 @@
 
 namespace lockstep::gpu {
 
-/// Keys are cut into spans at absolute positions. A query walks each span's blocks in order,
+/// Keys are cut into spans at absolute positions. A query walks each span's keys in order,
 /// starting from zero, and its spans are then merged in order. So its bits are the same whether one
 /// block of threads takes all its spans, or each span goes to another.
 inline constexpr int kSpanKeys = 256;
@@ -25,6 +25,8 @@ struct AttentionWork {
   const AttentionItem* items = nullptr;
   const int32_t* members = nullptr;         ///< Rows.
   const int32_t* first_partials = nullptr;  ///< For each split row, that of its first span.
+  int32_t split_row_count = 0;
+  const int32_t* split_rows = nullptr;
 };
 
 struct Attention {
@@ -42,9 +44,9 @@ struct Attention {
   /// If not, every query sees all keys of its item, and the blocks lie in order.
   bool is_causal = true;
 
-  float* totals = nullptr;       ///< AttentionShape::totals_bytes
-  float* partials = nullptr;     ///< AttentionShape::partial_bytes for each split row and span.
-  uint32_t* arrivals = nullptr;  ///< A zero for each row and head, which the kernel leaves so.
+  float* totals = nullptr;    ///< AttentionShape::totals_bytes
+  float* partials = nullptr;  ///< AttentionShape::partial_bytes for each split row and span.
+  int partial_vectors = 0;    ///< Set by attend().
 
   /// The queries that each row has in a bundle. A rank may lack some heads of a group.
   constexpr int queries_per_row() const { return lesser(group_size, heads); }
@@ -55,11 +57,14 @@ struct AttentionShape {
   int bundle_queries = 0;
   int blocks = 0;  ///< Its grid, whatever the batch.
   size_t totals_bytes = 0;
+  int partial_vectors = 0;  ///< Of a query after one span: one with its softmax, and then its sums.
   size_t partial_bytes = 0;
 };
 
-/// Throws InvalidArgument if the heads are too large.
+/// These throw InvalidArgument if the heads are too large.
+void check_head_size(const KvShape& shape);
 AttentionShape shape_of(const Driver& driver, const Attention& attention);
-void attend(Driver& driver, const Attention& attention);
+/// `rows` bounds the batch's.
+void attend(Driver& driver, Attention attention, int rows);
 
 }  // namespace lockstep::gpu

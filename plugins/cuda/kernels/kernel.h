@@ -12,9 +12,31 @@ struct Kernel {
   static constexpr int kThreads = kMaxThreads;
   static constexpr int kResidentBlocks = kBlocks;  ///< It bounds the registers.
 
+  static constexpr bool kNeedsHopper = false;
+  /// If so, run() starts early, and calls await_previous_kernel() in every block.
+  static constexpr bool kAwaitsItself = false;
+
   /// Runs before await_previous_kernel().
   template <typename Argument>
   static LOCKSTEP_DEVICE void warm_up(const Argument& /*argument*/) {}
+};
+
+/// A short kernel. It admits the next one at once, and reads the batch before it waits.
+template <int kMaxThreads, int kBlocks = 1>
+struct EarlyKernel : Kernel<kMaxThreads, kBlocks> {
+  static constexpr bool kAwaitsItself = true;
+
+  template <typename Argument>
+  static LOCKSTEP_DEVICE void warm_up(const Argument& /*argument*/) {
+    admit_next_kernel();
+  }
+};
+
+/// One that uses hopper.h. It is empty in the code for other GPUs.
+template <int kMaxThreads, int kBlocks>
+struct HopperKernel : Kernel<kMaxThreads, kBlocks> {
+  static constexpr bool kNeedsHopper = true;
+  static constexpr bool kAwaitsItself = true;
 };
 
 template <typename K, typename Argument>

@@ -49,6 +49,8 @@ struct Product {
 struct TileShape {
   int rows = 0;
   int columns = 0;
+
+  bool operator==(const TileShape&) const = default;
 };
 
 /// From the narrowest, which fill the card when rows are few, to the most efficient.

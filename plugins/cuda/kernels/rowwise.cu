@@ -50,56 +50,78 @@ struct ElementwiseKernel : Kernel<256> {
   }
 };
 
-// A block takes a row, and each thread reads again only what it has written itself.
-struct NormKernel : Kernel<256> {
+// A block takes a row, and holds it in its registers.
+template <int kHeld>
+struct NormKernel : EarlyKernel<512> {
+  static constexpr int kWidest = 4 * kHeld * kThreads;
+  using Held = Vector<float>[kHeld];
   using Shared = float[kThreads / kLanes];
 
+  static LOCKSTEP_DEVICE int column_of(int i) { return 4 * (i * thread_count() + thread_index()); }
+
+  static LOCKSTEP_DEVICE void load(Held& held, const float* row, int width) {
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kHeld; ++i)
+      held[i] = column_of(i) < width ? load_four(row, column_of(i)) : Vector<float>{};
+  }
+
   template <typename Term>
-  static LOCKSTEP_DEVICE float sum_over(const float* x, int width, Term term) {
+  static LOCKSTEP_DEVICE float sum_over(const Held& x, int width, Term term) {
     float sum = 0;
-    for (int column = 4 * thread_index(); column < width; column += 4 * thread_count()) {
-      const Vector<float> four = load_four(x, column);
-      LOCKSTEP_UNROLL
-      for (int i = 0; i < 4; ++i) sum += column + i < width ? term(four.at[i]) : 0;
-    }
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < 4 * kHeld; ++i)
+      sum += column_of(i / 4) + i % 4 < width ? term(x[i / 4].at[i % 4]) : 0;
     return block_reduce(sum, shared_memory<Shared>(), Sum());
   }
 
-  static LOCKSTEP_DEVICE const float* add(const Norm& n, int row) {
-    if (n.addend.data == nullptr) return n.x.row<float>(row);
-    for (int column = 4 * thread_index(); column < n.x.width; column += 4 * thread_count()) {
-      Vector<float> x = load_four(n.x.row<float>(row), column);
-      const Vector<float> y = load_four(n.addend.row<float>(row), column);
+  static LOCKSTEP_DEVICE void add(const Norm& n, int row, Held& x) {
+    Held y;
+    load(y, n.addend.row<float>(row), n.x.width);
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
       LOCKSTEP_UNROLL
-      for (int i = 0; i < 4; ++i) x.at[i] += y.at[i];
-      store_four(n.sum, row, column, x, false);
+      for (int j = 0; j < 4; ++j) x[i].at[j] += y[i].at[j];
+      if (column_of(i) < n.x.width) store_four(n.sum, row, column_of(i), x[i], false);
     }
-    return n.sum.row<float>(row);
   }
 
   static LOCKSTEP_DEVICE void run(const Norm& n) {
     const int row = block_index();
-    if (row >= n.rows->count) return;
+    const int rows = n.rows->count;
     const int width = n.x.width;
-    const float* x = add(n, row);
+    Held scale;
+    load(scale, n.scale, width);
+    await_previous_kernel();
+    if (row >= rows) return;
+    Held x;
+    load(x, n.x.row<float>(row), width);
+    if (n.addend.data != nullptr) add(n, row, x);
     float mean = 0;
     if (n.bias != nullptr)
       mean = sum_over(x, width, [](float one) { return one; }) / static_cast<float>(width);
     const float squares =
         sum_over(x, width, [mean](float one) { return (one - mean) * (one - mean); });
     const float inverse = inverse_root(squares, width, n.epsilon);
-    for (int column = 4 * thread_index(); column < width; column += 4 * thread_count()) {
-      Vector<float> four = load_four(x, column);
-      const Vector<float> scale = load_four(n.scale, column);
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      if (column_of(i) >= width) continue;
       LOCKSTEP_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        four.at[i] = (four.at[i] - mean) * inverse * scale.at[i];
-        if (n.bias != nullptr) four.at[i] += n.bias[column + i];
+      for (int j = 0; j < 4; ++j) {
+        x[i].at[j] = (x[i].at[j] - mean) * inverse * scale[i].at[j];
+        if (n.bias != nullptr) x[i].at[j] += n.bias[column_of(i) + j];
       }
-      store_four(n.out, row, column, four, n.is_rounded);
+      store_four(n.out, row, column_of(i), x[i], n.is_rounded);
     }
   }
 };
+static_assert(kWidestNorm == NormKernel<8>::kWidest);
+
+template <int kHeld>
+void launch_norm(Driver& driver, const Norm& norm, int rows) {
+  using K = NormKernel<kHeld>;
+  const int threads = round_up(ceil_div(norm.x.width, 4 * kHeld), kLanes);
+  launch<K>(driver, rows, norm, sizeof(typename K::Shared), threads);
+}
 
 }  // namespace
 
@@ -110,8 +132,9 @@ void map_elements(Driver& driver, const Elementwise& elementwise, int rows) {
 
 void normalise(Driver& driver, const Norm& norm, int rows) {
   if (norm.x.width == 0) return;
-  const int threads = lesser(round_up(ceil_div(norm.x.width, 4), kLanes), NormKernel::kThreads);
-  launch<NormKernel>(driver, rows, norm, sizeof(NormKernel::Shared), threads);
+  if (norm.x.width <= NormKernel<2>::kWidest) return launch_norm<2>(driver, norm, rows);
+  if (norm.x.width <= NormKernel<4>::kWidest) return launch_norm<4>(driver, norm, rows);
+  launch_norm<8>(driver, norm, rows);
 }
 
 }  // namespace lockstep::gpu

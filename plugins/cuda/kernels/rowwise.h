@@ -19,6 +19,8 @@ struct Elementwise {
 
 void map_elements(Driver& driver, const Elementwise& elementwise, int rows);
 
+inline constexpr int kWidestNorm = 16384;
+
 /// An RMS norm or, with a bias, a layer norm. Its sums have one fixed tree for a given width.
 struct Norm {
   const RowRange* rows = nullptr;

@@ -22,6 +22,11 @@ struct alignas(16) Vector {
   T at[16 / sizeof(T)];
 };
 
+struct alignas(8) FloatPair {
+  float first;
+  float second;
+};
+
 }  // namespace lockstep::gpu
 
 #ifndef __CUDACC__
@@ -31,6 +36,7 @@ struct alignas(16) Vector {
 #define LOCKSTEP_DEVICE __device__ __forceinline__
 #define LOCKSTEP_UNROLL _Pragma("unroll")
 #define LOCKSTEP_UNROLL_8 _Pragma("unroll 8")
+#define LOCKSTEP_NO_UNROLL _Pragma("unroll 1")
 
 namespace lockstep::gpu {
 
@@ -44,7 +50,7 @@ LOCKSTEP_DEVICE int block_count() { return gridDim.x; }
 /// The block's shared memory, which starts with any contents.
 template <typename T>
 LOCKSTEP_DEVICE T& shared_memory() {
-  extern __shared__ __align__(128) unsigned char shared_bytes[];
+  extern __shared__ __align__(1024) unsigned char shared_bytes[];
   return *reinterpret_cast<T*>(shared_bytes);
 }
 
@@ -116,25 +122,22 @@ LOCKSTEP_DEVICE uint64_t atomic_add(uint64_t* sum, uint64_t x) {
   return atomicAdd(reinterpret_cast<unsigned long long*>(sum), static_cast<unsigned long long>(x));
 }
 
-/// Orders this thread's reads and writes of global memory, as other blocks see them.
-LOCKSTEP_DEVICE void fence() { __threadfence(); }
-
-/// Reads past the multiprocessor's cache, for what another block of this launch has written.
-LOCKSTEP_DEVICE Vector<float> load_fresh(const Vector<float>* from) {
-  const float4 x = __ldcg(reinterpret_cast<const float4*>(from));
-  return {{x.x, x.y, x.z, x.w}};
-}
-
 /// Asks for a line in the L2 cache, which changes no result.
 LOCKSTEP_DEVICE void prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-/// From sm_90 on, a graph starts a kernel while the one before it ends. Until this returns, the
-/// kernel may only prefetch. The next one is let in only afterwards, so at most two overlap.
+/// From sm_90 on, a graph starts a kernel while earlier ones still run. Until this returns, it may
+/// read only what no kernel writes, such as weights and the batch, and write only shared memory.
 LOCKSTEP_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// The next kernel may start once a thread of each block has called this.
+LOCKSTEP_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
@@ -149,11 +152,17 @@ LOCKSTEP_DEVICE float maximum(float a, float b) {
   return result;
 }
 
-/// 2^x within 2 units of the last place, in one instruction. It is the exception: each architecture
-/// has its own last bits, and so has the emulator.
+/// 2^x and 1 / x within 2 units of the last place, in one instruction. They are the exception: each
+/// architecture has its own last bits, and so has the emulator.
 LOCKSTEP_DEVICE float rough_two_to_the(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+LOCKSTEP_DEVICE float rough_inverse(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 
@@ -167,8 +176,14 @@ LOCKSTEP_DEVICE uint32_t pack_bf16(float low, float high) {
 template <typename Kernel, typename Argument>
 __global__ __launch_bounds__(Kernel::kThreads, Kernel::kResidentBlocks) void kernel_entry(
     const __grid_constant__ Argument argument) {
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+  if (Kernel::kNeedsHopper) return;
+#endif
   Kernel::warm_up(argument);
-  await_previous_kernel();
+  if (!Kernel::kAwaitsItself) {
+    await_previous_kernel();
+    admit_next_kernel();
+  }
   Kernel::run(argument);
 }
 

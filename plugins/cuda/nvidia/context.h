@@ -23,6 +23,7 @@ struct DriverApi {
   LOCKSTEP_IMPORT(cuMemMap);
   LOCKSTEP_IMPORT(cuMemUnmap);
   LOCKSTEP_IMPORT(cuMemSetAccess);
+  LOCKSTEP_IMPORT(cuTensorMapEncodeTiled);
 };
 
 const DriverApi& driver_api();

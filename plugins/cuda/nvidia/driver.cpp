@@ -1,3 +1,4 @@
+#include <bit>
 #include <cstdlib>
 #include <set>
 #include <thread>
@@ -87,6 +88,20 @@ std::string describe(const cudaUUID_t& uuid) {
   return text;
 }
 
+bool is_switched_off(const char* variable) {
+  const char* setting = std::getenv(variable);
+  return setting != nullptr && std::string_view(setting) == "0";
+}
+
+bool uses_hopper(const cudaDeviceProp& device) {
+  return device.major == 9 && !is_switched_off("LOCKSTEP_CUDA_HOPPER");
+}
+
+std::string name_kernel_set(const cudaDeviceProp& device) {
+  return "sm_" + std::to_string(10 * device.major + device.minor) +
+         (uses_hopper(device) ? "a" : "");
+}
+
 CUdeviceptr as_address(std::byte* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 
 class CudaDriver final : public Driver {
@@ -94,12 +109,14 @@ class CudaDriver final : public Driver {
   CudaDriver(int index, int count, const cudaDeviceProp& device)
       : context_(index),
         overlaps_kernels_(device.major >= 9),
+        most_shared_bytes_(static_cast<int>(device.sharedMemPerBlockOptin)),
         properties_{.name = device.name,
-                    .kernel_set = "sm_" + std::to_string(10 * device.major + device.minor),
+                    .kernel_set = name_kernel_set(device),
                     .uuid = describe(device.uuid),
                     .index = index,
                     .devices = count,
                     .multiprocessors = device.multiProcessorCount,
+                    .is_hopper = uses_hopper(device),
                     .cache_bytes = static_cast<size_t>(device.l2CacheSize),
                     .memory_bytes = device.totalGlobalMem} {
     const Scope scope(context_);
@@ -126,6 +143,22 @@ class CudaDriver final : public Driver {
     size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "read the free memory");
     return free;
+  }
+
+  BoxMap map_boxes(const BoxedArray& array) const override {
+    const Scope scope(context_);
+    const auto count = [](int n) { return static_cast<cuuint32_t>(n); };
+    const cuuint64_t sizes[] = {count(array.columns), count(array.lines), count(array.layers)};
+    const cuuint64_t strides[] = {array.line_bytes, array.layer_bytes};
+    const cuuint32_t box[] = {kPanelWidth, count(array.box_lines), count(array.box_layers)};
+    const cuuint32_t steps[] = {1, 1, 1};
+    CUtensorMap map{};
+    check(api_.cuTensorMapEncodeTiled(
+              &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, const_cast<Bf16*>(array.start), sizes,
+              strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+          "describe an array");
+    return std::bit_cast<BoxMap>(map);
   }
 
   std::byte* reserve(size_t bytes) override {
@@ -178,11 +211,7 @@ class CudaDriver final : public Driver {
 
   void launch(const void* kernel, const Grid& grid, std::span<const std::byte> argument) override {
     const Scope scope(context_);
-    if (grid.shared_bytes > kSharedBytesUnasked && large_kernels_.insert(kernel).second) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 kMaxSharedBytes),
-            "give a kernel its shared memory");
-    }
+    if (known_kernels_.insert(kernel).second) give_shared_memory(kernel);
     cudaLaunchAttribute early_start{};
     early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early_start.val.programmaticStreamSerializationAllowed = 1;
@@ -222,11 +251,8 @@ class CudaDriver final : public Driver {
   }
 
   Library* library() override {
-    if (!std::exchange(has_sought_library_, true)) {
-      const char* setting = std::getenv("LOCKSTEP_CUDA_LIBRARY");
-      if (setting == nullptr || std::string_view(setting) != "0")
-        library_ = open_cublas(context_, stream_);
-    }
+    if (!std::exchange(has_sought_library_, true) && !is_switched_off("LOCKSTEP_CUDA_LIBRARY"))
+      library_ = open_cublas(context_, stream_);
     return library_.get();
   }
 
@@ -235,16 +261,25 @@ class CudaDriver final : public Driver {
   }
 
  private:
-  static constexpr size_t kSharedBytesUnasked = 48 * 1024;
+  // Kernels can share a multiprocessor only if they divide its memory alike.
+  void give_shared_memory(const void* kernel) const {
+    const auto set = [&](cudaFuncAttribute attribute, int value) {
+      check(cudaFuncSetAttribute(kernel, attribute, value), "give a kernel its shared memory");
+    };
+    set(cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes_);
+    if (overlaps_kernels_)
+      set(cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
+  }
 
   const DriverApi& api_ = driver_api();
   Context context_;
   bool overlaps_kernels_;
+  int most_shared_bytes_;
   Properties properties_;
   CUmemAllocationProp memory_kind_{};
   cudaStream_t stream_ = nullptr;
   bool is_capturing_ = false;
-  std::set<const void*> large_kernels_;
+  std::set<const void*> known_kernels_;
   bool has_sought_library_ = false;
   std::unique_ptr<Library> library_;
 };

@@ -34,8 +34,9 @@ void add_attention(Lowering& l, Attention attention) {
   attention.work = attention_work(l.batch(), index);
   attention.totals = l.workspace<float>(shape.totals_bytes / sizeof(float));
   attention.partials = l.workspace<float>(partials * shape.partial_bytes / sizeof(float));
-  attention.arrivals = l.zeros(max_rows * attention.heads);
-  l.add([=, &driver = l.driver()](const Extent&) { attend(driver, attention); });
+  l.add([=, &driver = l.driver()](const Extent& extent) {
+    attend(driver, attention, extent.inputs);
+  });
 }
 
 // For heads that lie side by side, with no padding.
@@ -52,6 +53,7 @@ Attention plain_attention(const KvView& cache, const Matrix& queries, const Matr
 }
 
 void add_kv_write(Lowering& l, const Op& op, KvWrite write) {
+  check_head_size(write.cache.shape);
   write.batch = l.batch();
   write.queries = l.input(op, 0);
   write.keys = l.input(op, 1);

@@ -50,8 +50,10 @@ class Planner {
   bool take_partials(const Chunk& chunk) {
     const int spans = ceil_div(end_of(chunk), kSpanKeys);
     if (partials_ + int64_t{spans} * chunk.rows > geometry_.partials) return false;
-    for (int i = 0; i < chunk.rows; ++i, partials_ += spans)
+    for (int i = 0; i < chunk.rows; ++i, partials_ += spans) {
       plan_.first_partials[chunk.first_row + i] = partials_;
+      plan_.split_rows.push_back(chunk.first_row + i);
+    }
     return true;
   }
 

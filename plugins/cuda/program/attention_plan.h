@@ -29,6 +29,7 @@ struct AttentionPlan {
   std::vector<AttentionItem> items;
   std::vector<int32_t> members;
   std::vector<int32_t> first_partials;
+  std::vector<int32_t> split_rows;
 };
 
 }  // namespace lockstep::gpu

@@ -27,8 +27,12 @@ class BatchWriter {
 
     for (size_t i = 0; i < needs_.attentions.size(); ++i) {
       const AttentionPlan plan(needs_.attentions[i], batch_);
-      const AttentionWork work{static_cast<int32_t>(plan.items.size()), put(plan.items),
-                               put(plan.members), put(plan.first_partials)};
+      const AttentionWork work{static_cast<int32_t>(plan.items.size()),
+                               put(plan.items),
+                               put(plan.members),
+                               put(plan.first_partials),
+                               static_cast<int32_t>(plan.split_rows.size()),
+                               put(plan.split_rows)};
       std::memcpy(&bytes_[sizeof out + i * sizeof work], &work, sizeof work);
     }
     return std::move(bytes_);

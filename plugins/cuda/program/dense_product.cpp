@@ -1,5 +1,6 @@
 #include "program/dense_product.h"
 
+#include "kernels/hopper_product.h"
 #include "kernels/rowwise.h"
 
 namespace lockstep::gpu {
@@ -25,11 +26,14 @@ Library::Operands DenseProduct::operands(size_t matrix) const {
 }
 
 void DenseProduct::run(Driver& driver, const Method& method, int rows) const {
-  if (method.algorithms.empty())
-    return multiply(driver, product, method.tile, ceil_div(rows, kTiles[method.tile].rows));
+  if (const int* tile = std::get_if<int>(&method))
+    return multiply(driver, product, *tile, ceil_div(rows, kTiles[*tile].rows));
+  if (const auto* tile = std::get_if<TileShape>(&method))
+    return multiply_on_hopper(driver, product, *tile, rows);
+  const auto& algorithms = std::get<Algorithms>(method);
   const Shape sizes = shape();
-  for (size_t i = 0; i < method.algorithms.size(); ++i) {
-    if (!driver.library()->multiply(sizes.problem(i, rows), method.algorithms[i], operands(i)))
+  for (size_t i = 0; i < algorithms.size(); ++i) {
+    if (!driver.library()->multiply(sizes.problem(i, rows), algorithms[i], operands(i)))
       throw EngineError("cuBLASLt refused a product that it had run at the start");
   }
   if (!sizes.is_gated) return;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <variant>
 #include <vector>
 
 #include "kernels/product.h"
@@ -22,11 +23,10 @@ struct DenseProduct {
     auto operator<=>(const Shape&) const = default;
   };
 
-  /// A tile of our own kernel or else, for each matrix, an algorithm of the library.
-  struct Method {
-    int tile = 0;
-    std::vector<Library::Algorithm> algorithms;
-  };
+  /// A tile of the kernel for all GPUs, one of Hopper's, or the library's algorithm for each
+  /// matrix.
+  using Algorithms = std::vector<Library::Algorithm>;
+  using Method = std::variant<int, TileShape, Algorithms>;
 
   Product product;
   /// These are for the library, which cannot gate: it leaves the two halves here.

@@ -94,11 +94,6 @@ std::byte* Lowering::add_table(std::span<const std::byte> bytes) {
   return target_.tables != nullptr ? target_.tables + offset : nullptr;
 }
 
-uint32_t* Lowering::zeros(size_t count) {
-  if (!zeros_.contains(count)) zeros_[count] = table(std::vector<uint32_t>(count));
-  return zeros_[count];
-}
-
 Backend* Lowering::use_group(Backend* group) {
   result_.communicates = true;
   if (target_.buffers != nullptr && group->device().type != Device::kCuda) {

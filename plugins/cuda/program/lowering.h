@@ -105,9 +105,6 @@ class Lowering {
     return reinterpret_cast<T*>(add_table(std::as_bytes(std::span(items))));
   }
 
-  /// A table of `count` zeros that all ops share, since their kernels leave it as it was.
-  uint32_t* zeros(size_t count);
-
   void add(Stage stage) { result_.stages.push_back(std::move(stage)); }
   /// A group that the stages will call. It is null if they cannot run.
   Backend* use_group(Backend* group);
@@ -131,7 +128,6 @@ class Lowering {
   std::map<Value, const Op*> last_readers_;
   std::map<Value, Matrix> values_;
   std::map<size_t, Allocation> allocations_;  // By offset.
-  std::map<size_t, uint32_t*> zeros_;
 };
 
 }  // namespace lockstep::gpu

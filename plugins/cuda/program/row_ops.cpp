@@ -26,6 +26,10 @@ void add_elementwise(Lowering& l, const Op& op, Elementwise::Kind kind, float fa
 
 // `norm` has the inputs.
 void add_norm(Lowering& l, const Op& op, Norm norm) {
+  if (norm.x.width > kWidestNorm) {
+    throw InvalidArgument("the platform cuda takes a hidden_size up to " +
+                          std::to_string(kWidestNorm) + ", not " + std::to_string(norm.x.width));
+  }
   if (const auto* rms = std::get_if<op::RmsNorm>(&op.operation)) {
     norm.scale = l.vector(rms->scale);
     norm.epsilon = rms->epsilon;

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "kernels/hopper_product.h"
 #include "kernels/tensors.h"
 #include "program/extent.h"
 
@@ -27,6 +28,13 @@ double time_on_device(
   const std::unique_ptr<Event> end = driver.record();
   stream.wait(*end);
   return end->seconds_since(*start) / runs;
+}
+
+std::string describe(const Method& method) {
+  if (std::holds_alternative<DenseProduct::Algorithms>(method)) return "cuBLASLt";
+  const int* index = std::get_if<int>(&method);
+  const auto [rows, columns] = index != nullptr ? kTiles[*index] : std::get<TileShape>(method);
+  return (index != nullptr ? "" : "Hopper ") + std::to_string(rows) + "x" + std::to_string(columns);
 }
 
 // For whoever asks why products are slow.
@@ -53,33 +61,42 @@ class Trial {
   struct Verdict {
     Method fastest;
     double seconds = HUGE_VAL;
-    bool admits_library = false;
+    std::string times;  // Of each method that has our bits.
   };
 
   Verdict judge(int rows) {
     const RowRange all{0, rows};
     stream_.upload(reinterpret_cast<std::byte*>(rows_), std::as_bytes(std::span(&all, 1)));
-    std::vector<Method> methods;
-    for (int tile = 0; tile < kTileCount; ++tile) {
-      const int tile_rows = kTiles[tile].rows;
-      const bool is_too_small = tile + 2 < kTileCount && rows > 8 * tile_rows;
-      if (!is_too_small && tile_rows <= 4 * rows + kTiles[0].rows) methods.push_back({tile});
-    }
+    std::vector<Method> methods = own_methods(rows);
     check_tiles_agree(methods, rows);
-    Method admitted = admit_library(methods.back().tile, rows);
-    Verdict verdict{.admits_library = !admitted.algorithms.empty()};
-    if (verdict.admits_library) methods.push_back(std::move(admitted));
+    if (auto algorithms = admit_library(methods.back(), rows); !algorithms.empty())
+      methods.emplace_back(std::move(algorithms));
 
+    Verdict verdict;
     for (const Method& method : methods) {
       const double seconds =
           time(rows, [&](const DenseProduct& copy) { copy.run(driver_, method, rows); });
-      if (seconds < verdict.seconds) verdict = {method, seconds, verdict.admits_library};
+      verdict.times += ", " + describe(method) + " " + std::to_string(std::lround(1e9 * seconds));
+      if (seconds < verdict.seconds) verdict = {method, seconds, verdict.times};
     }
     return verdict;
   }
 
  private:
   static constexpr int kRuns = 8;
+
+  // Where Hopper's kernel serves, the other can win only with few rows.
+  std::vector<Method> own_methods(int rows) const {
+    const std::vector<TileShape> of_hopper = hopper_tiles(driver_, copies_[0].product, rows);
+    std::vector<Method> methods;
+    for (int tile = 0; tile < kTileCount && (of_hopper.empty() || rows <= 64); ++tile) {
+      const int tile_rows = kTiles[tile].rows;
+      const bool is_too_small = tile + 2 < kTileCount && rows > 8 * tile_rows;
+      if (!is_too_small && tile_rows <= 4 * rows + kTiles[0].rows) methods.emplace_back(tile);
+    }
+    methods.insert(methods.end(), of_hopper.begin(), of_hopper.end());
+    return methods;
+  }
 
   template <typename T>
   T* take(std::byte* start, size_t count) {
@@ -139,7 +156,7 @@ class Trial {
   }
 
   // One matrix of the first copy, by our own kernel.
-  void multiply_alone(size_t matrix, int tile, int rows, void* out) {
+  void multiply_alone(size_t matrix, const Method& tile, int rows, void* out) {
     const Library::Problem problem = shape_.problem(matrix, rows);
     const Library::Operands operands = copies_[0].operands(matrix);
     DenseProduct own{{.x = copies_[0].product.x, .factor_count = 1, .rows = rows_}};
@@ -148,7 +165,7 @@ class Trial {
         .bias = operands.bias,
         .out = {static_cast<std::byte*>(out), padded(problem.columns), problem.columns},
         .depth = problem.depth};
-    own.run(driver_, {tile}, rows);
+    own.run(driver_, tile, rows);
   }
 
   // `compute` writes that matrix's output in the first copy, or returns false.
@@ -170,10 +187,10 @@ class Trial {
 
   // It costs little to see that on the model's own shapes.
   void check_tiles_agree(std::span<const Method> tiles, int rows) {
-    multiply_alone(0, tiles.back().tile, rows, expected_);
+    multiply_alone(0, tiles.back(), rows, expected_);
     for (const Method& method : tiles.first(tiles.size() - 1)) {
       const auto compute = [&] {
-        multiply_alone(0, method.tile, rows, copies_[0].operands(0).out);
+        multiply_alone(0, method, rows, copies_[0].operands(0).out);
         return true;
       };
       if (!gives_expected_bits(0, rows, compute))
@@ -181,7 +198,8 @@ class Trial {
     }
   }
 
-  std::optional<Library::Algorithm> fastest_exact_algorithm(size_t matrix, int tile, int rows) {
+  std::optional<Library::Algorithm> fastest_exact_algorithm(size_t matrix, const Method& tile,
+                                                            int rows) {
     multiply_alone(matrix, tile, rows, expected_);
     const Library::Problem problem = shape_.problem(matrix, rows);
     Library& library = *driver_.library();
@@ -201,17 +219,17 @@ class Trial {
     return best;
   }
 
-  // Without algorithms, unless every matrix has one.
-  Method admit_library(int tile, int rows) {
-    Method method;
+  // None, unless every matrix has one.
+  DenseProduct::Algorithms admit_library(const Method& tile, int rows) {
+    DenseProduct::Algorithms algorithms;
     // The padding of a row may hold NaN, which only our own kernel is known to leave out.
     if (driver_.library() == nullptr || shape_.depth != padded(shape_.depth)) return {};
     for (size_t matrix = 0; matrix < shape_.matrices.size(); ++matrix) {
       const std::optional<Library::Algorithm> best = fastest_exact_algorithm(matrix, tile, rows);
       if (!best) return {};
-      method.algorithms.push_back(*best);
+      algorithms.push_back(*best);
     }
-    return method;
+    return algorithms;
   }
 
   Stream& stream_;
@@ -236,16 +254,12 @@ void Tuner::prepare(const DenseProduct::Shape& shape, int max_rows) {
   if (counts.empty()) return;
   try {
     Trial trial(stream_, shape, counts.back());
-    std::string admitted;
-    std::string chosen;
     for (const int rows : counts) {
       const Trial::Verdict verdict = trial.judge(rows);
       methods_[{shape, rows}] = verdict.fastest;
-      if (verdict.admits_library) admitted += " " + std::to_string(rows);
-      if (!verdict.fastest.algorithms.empty()) chosen += " " + std::to_string(rows);
+      report(shape, std::to_string(rows) + " rows take " + describe(verdict.fastest) +
+                        "; in nanoseconds" + verdict.times);
     }
-    report(shape,
-           "cuBLASLt has our bits at [" + admitted + " ] rows, and is faster at [" + chosen + " ]");
   } catch (const ModelError& error) {  // Out of memory. A guess has the same bits.
     report(shape, error.what());
   }
@@ -254,7 +268,10 @@ void Tuner::prepare(const DenseProduct::Shape& shape, int max_rows) {
 Method Tuner::method(const DenseProduct& product, int rows) const {
   const auto found = methods_.find({product.shape(), rows});
   if (found != methods_.end()) return found->second;
-  return {guess_tile(stream_->driver(), product.product, rows)};
+  const Driver& driver = stream_->driver();
+  const std::vector<TileShape> of_hopper = hopper_tiles(driver, product.product, rows);
+  if (rows > 64 && !of_hopper.empty()) return of_hopper.back();
+  return guess_tile(driver, product.product, rows);
 }
 
 Roofline measure_device(const std::shared_ptr<Stream>& stream) {

@@ -15,11 +15,32 @@ namespace lockstep::gpu {
 inline constexpr int kLanes = 32;
 /// What a block can have on every GPU from sm_80 on.
 inline constexpr size_t kMaxSharedBytes = 99 * 1024;
+inline constexpr size_t kHopperSharedBytes = 227 * 1024;
 
 struct Grid {
   int64_t blocks = 1;
   int threads = kLanes;  ///< In each block: whole warps.
   size_t shared_bytes = 0;
+};
+
+inline constexpr int kPanelWidth = 64;
+
+/// An array from which Hopper's copy engine takes boxes of kPanelWidth columns. What a box has
+/// outside the array reads as zeros. Its start and its strides are multiples of 16 bytes.
+struct BoxedArray {
+  const Bf16* start = nullptr;
+  int columns = 0;
+  int lines = 0;
+  int layers = 0;
+  size_t line_bytes = 0;
+  size_t layer_bytes = 0;
+  int box_lines = 1;
+  int box_layers = 1;
+};
+
+/// The same, as the device takes it.
+struct alignas(128) BoxMap {
+  std::byte opaque[128] = {};
 };
 
 /// A place in the stream.
@@ -53,6 +74,7 @@ class Driver {
     int index = 0;
     int devices = 0;  ///< That the process sees.
     int multiprocessors = 0;
+    bool is_hopper = false;  ///< It has the primitives of kernels/hopper.h.
     size_t page_bytes = 0;
     size_t cache_bytes = 0;
     size_t memory_bytes = 0;
@@ -62,6 +84,7 @@ class Driver {
 
   virtual const Properties& properties() const = 0;
   virtual size_t free_memory() = 0;
+  virtual BoxMap map_boxes(const BoxedArray& array) const = 0;
 
   /// These take whole pages, and take effect at once: no queued work may use what is unmapped.
   virtual std::byte* reserve(size_t bytes) = 0;

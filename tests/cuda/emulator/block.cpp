@@ -43,7 +43,7 @@ Block::Block(Settings settings) : settings_(std::move(settings)) {}
 void Block::run_grid(Entry entry, const Grid& grid, const void* argument) {
   if (grid.blocks < 1 || grid.blocks > INT32_MAX || grid.threads < 1 ||
       grid.threads > kMaxThreads || grid.threads % kLanes != 0 ||
-      grid.shared_bytes > kMaxSharedBytes) {
+      grid.shared_bytes > (settings_.is_hopper ? kHopperSharedBytes : kMaxSharedBytes)) {
     throw EngineError("not every device takes this grid");
   }
   if (std::ssize(threads_) < grid.threads) threads_.resize(grid.threads);
@@ -64,11 +64,34 @@ void Block::run_block() {
     threads_[i].fiber.start(run_thread, i);
     threads_[i].copies.clear();
     threads_[i].committed_groups = 0;
+    threads_[i].products.clear();
+    threads_[i].committed_products = 0;
   }
+  has_awaited_previous_ = false;
   const int warps = grid_.threads / kLanes;
   do {
     for (int i = 0; i < warps; ++i) run_warp(&threads_[in_order(i, warps) * kLanes]);
+    while (run_ready_warps()) {
+    }
   } while (common_state(threads_.data(), warps, kLanes) == Thread::State::kAtBarrier);
+  if (threads_[0].state == Thread::State::kAtPhase)
+    fail_at("every warp waits here for ever", threads_[0].site);
+  if (!has_awaited_previous_) throw EngineError("a block has not awaited the previous kernel");
+  copy_engine_.end_block();
+}
+
+// Those whose phase has ended. Returns whether there were any.
+bool Block::run_ready_warps() {
+  bool has_run = false;
+  for (int i = 0, warps = grid_.threads / kLanes; i < warps; ++i) {
+    Thread* lanes = &threads_[in_order(i, warps) * kLanes];
+    while (lanes->state == Thread::State::kAtPhase &&
+           copy_engine_.has_ended(lanes->awaited_barrier, lanes->awaited_parity)) {
+      run_warp(lanes);
+      has_run = true;
+    }
+  }
+  return has_run;
 }
 
 void Block::run_thread() {
@@ -81,7 +104,7 @@ void Block::run_thread() {
   block.stop(Thread::State::kDone, Site::current());
 }
 
-// Until the warp is at a block barrier, or done.
+// Until the warp is at a barrier, or done.
 void Block::run_warp(Thread* lanes) {
   while (true) {
     for (int i = 0; i < kLanes; ++i) {
@@ -150,6 +173,19 @@ void Block::finish_copies(int pending_groups) {
   copies.erase(copies.begin(), copy);
 }
 
+void Block::start_box(const BoxCopy& copy, const void* barrier, const Site& site) {
+  check_shared_vector(copy.to + copy.bytes() - 16, site);
+  if ((copy.to - shared_->bytes) % 1024 != 0) fail_at("not the start of a panel", site);
+  std::memset(copy.to, kPoison, copy.bytes());
+  copy_engine_.start(copy, barrier);
+}
+
+void Block::wait_phase(const void* barrier, int parity, const Site& site) {
+  running_->awaited_barrier = barrier;
+  running_->awaited_parity = parity;
+  stop(Thread::State::kAtPhase, site);
+}
+
 void Shuffle::run(Thread* lanes) {
   for (int i = 0; i < kLanes; ++i) {
     auto& lane = lanes[i].as<Shuffle>();
@@ -185,26 +221,37 @@ void MatrixLoad::run(Thread* lanes) {
   }
 }
 
-void Mma::run(Thread* lanes) {
+void place_held(uint16_t (&a)[16][16], int lane, const uint32_t* held) {
+  for (int j = 0; j < 4; ++j)
+    std::memcpy(&a[lane / 4 + j % 2 * 8][lane % 4 * 2 + j / 2 * 8], &held[j], 4);
+}
+
+void take_step(float* const (&sums)[kLanes], const uint16_t (&a)[16][16],
+               const uint16_t (&b)[8][16]) {
   Block& block = Block::current();
   ++block.counts().mmas;
+  float tile[16][8];
+  const auto in_tile = [&](int i) -> float& {
+    return tile[i / 16 + i % 4 / 2 * 8][i / 4 % 4 * 2 + i % 2];
+  };
+  for (int i = 0; i < 4 * kLanes; ++i) in_tile(i) = sums[i / 4][i % 4];
+  multiply_tiles(tile, a, b);
+  const auto& distort = block.settings().distort;
+  for (int i = 0; i < 4 * kLanes; ++i)
+    sums[i / 4][i % 4] = distort ? distort(in_tile(i), block.grid()) : in_tile(i);
+}
+
+void Mma::run(Thread* lanes) {
   uint16_t a[16][16];
   uint16_t b[8][16];
-  float sums[16][8];
+  float* sums[kLanes];
   for (int i = 0; i < kLanes; ++i) {
     const Mma& lane = lanes[i].as<Mma>();
-    const int r = i / 4;
-    const int k = i % 4 * 2;
-    for (int j = 0; j < 4; ++j) std::memcpy(&a[r + j % 2 * 8][k + j / 2 * 8], &lane.a[j], 4);
-    for (int j = 0; j < 2; ++j) std::memcpy(&b[r][k + j * 8], &lane.b[j], 4);
-    for (int j = 0; j < 4; ++j) sums[r + j / 2 * 8][k + j % 2] = lane.sums[j];
+    place_held(a, i, lane.a);
+    for (int j = 0; j < 2; ++j) std::memcpy(&b[i / 4][i % 4 * 2 + j * 8], &lane.b[j], 4);
+    sums[i] = lane.sums;
   }
-  multiply_tiles(sums, a, b);
-  const auto& distort = block.settings().distort;
-  for (int i = 0; i < 4 * kLanes; ++i) {
-    const float sum = sums[i / 16 + i % 4 / 2 * 8][i / 4 % 4 * 2 + i % 2];
-    lanes[i / 4].as<Mma>().sums[i % 4] = distort ? distort(sum, block.grid()) : sum;
-  }
+  take_step(sums, a, b);
 }
 
 }  // namespace lockstep::gpu::emulator

@@ -7,12 +7,15 @@
 //   operation. Tests run both ways of Settings::is_reversed.
 // - An asynchronous copy poisons its target at once, and arrives only when it is waited for.
 // - Shared memory starts poisoned.
-// It throws if threads meet at different places, or if an address is not one that a device takes.
+// It throws if threads meet at different places or wait for ever, if a block does not await the
+// previous kernel, or if an address is not one that a device takes.
 
 #include <exception>
 #include <source_location>
 
+#include "cuda/emulator/copy_engine.h"
 #include "cuda/emulator/fiber.h"
+#include "cuda/emulator/group_product.h"
 #include "runtime/driver.h"
 
 namespace lockstep::gpu::emulator {
@@ -29,6 +32,7 @@ struct Counts {
 
 struct Settings {
   bool is_reversed = false;  ///< Runs blocks, warps and lanes from the last to the first.
+  bool is_hopper = true;
   /// Makes the tensor cores faulty: it changes each of their results.
   std::function<float(float, const Grid&)> distort;
 };
@@ -36,7 +40,7 @@ struct Settings {
 using Site = std::source_location;
 
 struct Thread {
-  enum class State : uint8_t { kAtWarpOperation, kAtBarrier, kDone };
+  enum class State : uint8_t { kAtWarpOperation, kAtBarrier, kAtPhase, kDone };
   using Operation = void (*)(Thread* lanes);
 
   struct Copy {
@@ -54,6 +58,15 @@ struct Thread {
   void* operands = nullptr;
   std::vector<Copy> copies;
   int committed_groups = 0;
+  std::vector<GroupProduct> products;
+  int committed_products = 0;
+  const void* awaited_barrier = nullptr;
+  int awaited_parity = 0;
+
+  void start(GroupProduct product) {
+    product.commit = committed_products;
+    products.push_back(product);
+  }
 
   template <typename T>
   T& as() const {
@@ -93,9 +106,14 @@ class Block {
   void start_copy(void* shared, const void* global, int bytes, const Site& site);
   void finish_copies(int pending_groups);
 
+  CopyEngine& copy_engine() { return copy_engine_; }
+  void start_box(const BoxCopy& copy, const void* barrier, const Site& site);
+  void wait_phase(const void* barrier, int parity, const Site& site);
+  void note_wait_for_previous() { has_awaited_previous_ = true; }
+
  private:
   struct alignas(1024) SharedMemory {
-    std::byte bytes[kMaxSharedBytes];
+    std::byte bytes[kHopperSharedBytes];
   };
 
   static void run_thread();
@@ -107,6 +125,7 @@ class Block {
   }
 
   void run_block();
+  bool run_ready_warps();
   void run_warp(Thread* lanes);
   Thread::State common_state(const Thread* threads, int count, int step) const;
   int64_t in_order(int64_t i, int64_t count) const {
@@ -118,6 +137,8 @@ class Block {
 
   Settings settings_;
   Counts counts_;
+  CopyEngine copy_engine_{counts_.copied_bytes};
+  bool has_awaited_previous_ = false;
   std::unique_ptr<SharedMemory> shared_ = std::make_unique<SharedMemory>();
   std::vector<Thread> threads_;
   Entry entry_ = nullptr;
@@ -152,6 +173,12 @@ struct MatrixLoad {
 
   static void run(Thread* lanes);
 };
+
+/// Puts a lane's part of a tile where mma() has it.
+void place_held(uint16_t (&a)[16][16], int lane, const uint32_t* held);
+/// What mma() does, to each lane's four sums.
+void take_step(float* const (&sums)[kLanes], const uint16_t (&a)[16][16],
+               const uint16_t (&b)[8][16]);
 
 struct Mma {
   float* sums;

@@ -150,6 +150,7 @@ EmulatedDriver::EmulatedDriver(Options options)
                   .index = options_.index,
                   .devices = options_.devices,
                   .multiprocessors = 2,
+                  .is_hopper = options_.settings.is_hopper,
                   .page_bytes = kPageBytes,
                   .cache_bytes = 64 << 10,
                   .memory_bytes = size_t{2} << 30},
@@ -230,7 +231,10 @@ void EmulatedDriver::launch(const void* kernel, const Grid& grid,
   } else {
     log("kernel");
   }
-  enqueue([=, this, bytes = std::vector(argument.begin(), argument.end())] {
+  // No argument needs more alignment than a map.
+  std::vector<BoxMap> bytes(ceil_div(argument.size(), sizeof(BoxMap)));
+  std::memcpy(bytes.data(), argument.data(), argument.size());
+  enqueue([=, this] {
     block_.run_grid(reinterpret_cast<Block::Entry>(const_cast<void*>(kernel)), grid, bytes.data());
   });
 }

@@ -34,6 +34,7 @@ class EmulatedDriver final : public Driver {
 
   const Properties& properties() const override { return properties_; }
   size_t free_memory() override;
+  BoxMap map_boxes(const BoxedArray& array) const override { return encode_map(array); }
   std::byte* reserve(size_t bytes) override;
   void unreserve(std::byte* start, size_t bytes) noexcept override;
   void map(std::byte* start, size_t bytes) override;

@@ -11,6 +11,7 @@
 #define LOCKSTEP_DEVICE inline
 #define LOCKSTEP_UNROLL
 #define LOCKSTEP_UNROLL_8
+#define LOCKSTEP_NO_UNROLL
 
 namespace lockstep::gpu {
 
@@ -85,8 +86,9 @@ inline uint32_t atomic_min(uint32_t* least, uint32_t x) {
   return std::exchange(*least, lesser(*least, x));
 }
 
-inline void fence() {}
-inline Vector<float> load_fresh(const Vector<float>* from) { return *from; }
+inline void await_previous_kernel() { Block::current().note_wait_for_previous(); }
+inline void admit_next_kernel() {}
+
 inline void prefetch(const void* global) {
   static_cast<void>(*static_cast<const volatile char*>(global));
 }
@@ -100,6 +102,7 @@ inline float maximum(float a, float b) {
 }
 
 inline float rough_two_to_the(float x) { return x < -126 ? 0 : std::exp2(x); }
+inline float rough_inverse(float x) { return 1 / x; }
 
 inline uint32_t pack_bf16(float low, float high) {
   const auto round = [](float x) {
@@ -113,6 +116,7 @@ void kernel_entry(const void* bytes) {
   if (thread_count() > Kernel::kThreads) throw EngineError("a kernel is launched past its bounds");
   const Argument& argument = *static_cast<const Argument*>(bytes);
   Kernel::warm_up(argument);
+  if (!Kernel::kAwaitsItself) await_previous_kernel();
   Kernel::run(argument);
 }
 
