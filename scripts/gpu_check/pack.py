@@ -120,7 +120,9 @@ def make_pack(build: Path, folder: Path, names: Sequence[str] = BINARIES) -> Non
             copy.parent.mkdir(parents=True, exist_ok=True)
             output_of("strip", "--strip-debug", "-o", copy, binary)  # Names stay, for backtraces.
         (tree / "spare").mkdir()
-        for name, path in libraries_of([*binaries, binding_of(build)]).items():
+        # The grammar library needs no other, and ldd cannot list a filter such as its host.
+        linked = [path for path in binaries if "grammar" not in path.relative_to(build).parts]
+        for name, path in libraries_of([*linked, binding_of(build)]).items():
             shutil.copy(path, tree / "spare" / name)
         add_binding_inputs(build, tree / "binding")
         (tree / SOURCES_HASH).write_text(sources_hash())
