@@ -67,7 +67,9 @@ void check_headers(std::string_view lines) {
     head.headers[std::string(line.substr(0, colon))] = line.substr(colon + 1);
   }
   const auto passes = [&](const server::AccessRules& rules) {
-    const auto check = [&] { return check_access(head, server::Access::kControl, rules), true; };
+    const auto check = [&] {
+      return check_access(head, "127.0.0.1", server::Access::kControl, rules), true;
+    };
     return unless_refused<Error>(check).has_value();
   };
   require(!passes({"", false}), "control is off unless it is enabled");
