@@ -65,7 +65,7 @@ class Sender:
             self._is_updating = False
 
     def send(
-        self, metadata: Sequence[tuple[str, str, Sequence[int]]], named_tensors: Iterable[Pair]
+        self, metadata: Iterable[tuple[str, str, Sequence[int]]], named_tensors: Iterable[Pair]
     ) -> None:
         """`metadata` has each tensor's name, the dtype to send it in, and its shape."""
         with self.update():
