@@ -79,8 +79,12 @@ def save_scripted_model(folder):
 def saying(text, spelled_out=False, end=ENDS[0], **params):
     """Makes the model say this, with its markers as special tokens or else byte by byte."""
     pieces = list(text) if spelled_out else [text]
-    tokens = [id for piece in [*pieces, end] for id in TOKENIZER.encode(piece).ids]
+    return sampling(
+        [id for piece in [*pieces, end] for id in TOKENIZER.encode(piece).ids], **params
+    )
 
+
+def sampling(tokens, **params):
     def force(output, logits):
         logits[tokens[len(output)]] = 1e9
         return logits

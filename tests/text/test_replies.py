@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from support.chats import TEMPLATES, TOOLS, turn
 from support.paths import LONG, TRAINED_MOE
-from support.scripted_model import ENDS, ID_OF, saying
+from support.scripted_model import ENDS, ID_OF, sampling, saying
 from transformers import PreTrainedTokenizerFast
 
 from lockstep import LLM, InvalidArgument, SamplingParams
@@ -173,6 +173,14 @@ def test_a_marker_may_be_a_stop_string(llm, spelled_out):
     assert (calls_of(at_closer.message), at_closer.message["content"]) == (BERN, "See.")
     assert (at_closer.finish_reason, at_closer.stop_reason) == ("tool_calls", "</tool_call>")
     assert reply(llm, saying(text, spelled_out, stop="<tool_call>")).message["content"] == "See."
+
+
+def test_half_a_character_stays_before_its_marker(llm):
+    first, second = llm.tokenize("é")
+    opener, closer, end = (ID_OF[marker] for marker in ("<think>", "</think>", ENDS[0]))
+    for rest, parts in [([ID_OF["b"]], ("\ufffd", "b")), ([second], ("é", ""))]:
+        message = reply(llm, sampling([opener, first, closer, *rest, end])).message
+        assert (message["reasoning"], message["content"]) == parts
 
 
 def test_reasoning_follows_the_prompt(llm):

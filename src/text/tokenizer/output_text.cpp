@@ -40,7 +40,6 @@ std::optional<std::string> OutputText::push(TokenId id, bool may_stop) {
   if (detokenizer_.revision() != old_revision) {
     first_new_byte = old_settled;
     while (!skipped_.empty() && skipped_.back().place > old_settled) skipped_.pop_back();
-    move_markers_back_to(old_settled);
   }
   note_if_marker(id);
   const size_t skipped_bytes = note_if_skipped(id);
@@ -65,11 +64,14 @@ size_t OutputText::note_if_skipped(TokenId id) {
 void OutputText::note_if_marker(TokenId id) {
   if (markers_.empty() || tokenizer_->spelling(id, skips_special_tokens_)) return;
   std::string text = tokenizer_->bytes_of(id);
-  if (std::ranges::count(markers_, text) > 0)
-    untaken_markers_.push_back({detokenizer_.text().size(), std::move(text)});
+  if (std::ranges::count(markers_, text) == 0) return;
+  // It follows the bytes of an unfinished character too, which are not in the text yet.
+  Detokenizer ended = detokenizer_;
+  ended.finish();
+  untaken_markers_.push_back({ended.text().size(), std::move(text)});
 }
 
-// The text after that place has been replaced.
+// Later bytes may have finished a character, which is shorter than its stand-in.
 void OutputText::move_markers_back_to(size_t place) {
   for (Skipped& marker : untaken_markers_) marker.place = std::min(marker.place, place);
 }
@@ -121,11 +123,9 @@ std::optional<std::string> OutputText::find_stop(size_t first_new_byte, size_t n
 
 void OutputText::finish() {
   if (end_) return;
-  const size_t old_settled = detokenizer_.settled();
-  const size_t old_revision = detokenizer_.revision();
   detokenizer_.finish();
-  if (detokenizer_.revision() != old_revision) move_markers_back_to(old_settled);
   end_ = detokenizer_.text().size();
+  move_markers_back_to(*end_);
 }
 
 size_t OutputText::start_of_possible_stop() const {
@@ -158,6 +158,9 @@ std::string OutputText::take_with_markers() {
   };
   std::string text;
   const auto copy_up_to = [&](size_t place) {
+    place = std::max(place, taken_with_markers_);
+    while (place < end && (detokenizer_.text()[place] & 0xC0) == 0x80)
+      ++place;  // Within a character.
     const size_t begin = std::exchange(taken_with_markers_, place);
     text += detokenizer_.text().substr(begin, place - begin);
   };
