@@ -84,11 +84,12 @@ class AffinityTest : public testing::Test {
     std::vector<TokenId> tokens = tokens_of(output);
     tokens.push_back(0);
     const int replica = replicas_.at(id);
-    router_.take_report({.replica = replica,
-                         .outputs = {{.id = id,
-                                      .status = RequestStatus::kFinished,
-                                      .outputs = {{.token_ids = tokens}}}},
-                         .ended_samples = ++ended_[replica]});
+    router_.take_report(
+        {.replica = replica,
+         .outputs = {{.id = id,
+                      .status = RequestStatus::kFinished,
+                      .outputs = {{.token_ids = tokens, .finish_reason = FinishReason::kStop}}}},
+         .ended_samples = ++ended_[replica]});
   }
 
   int run(std::string_view prompt, std::string_view output = "") {
@@ -113,12 +114,10 @@ TEST_F(AffinityTest, ATurnFollowsTheTokensThatWereSampled) {
   EXPECT_EQ(submit("SS"), 1);
   finish(1, "a");
   finish(2, "b");
-  EXPECT_EQ(submit("SSbx"), 1);
   EXPECT_EQ(submit("other"), 0);
-  EXPECT_EQ(submit("more"), 0);
   EXPECT_EQ(submit("SSax", "another salt"), 1);
-  EXPECT_EQ(submit("else"), 0);
-  EXPECT_EQ(submit("SSax"), 0) << "though it is the busier";
+  EXPECT_EQ(submit("more"), 1);
+  EXPECT_EQ(submit("SSbx"), 1) << "though it is the busier";
 }
 
 TEST_F(AffinityTest, ASystemPromptDrawsNeitherABurstNorATrickle) {
@@ -133,6 +132,14 @@ TEST_F(AffinityTest, ATurnFollowsAHistoryThatItsTemplateHasCut) {
   EXPECT_EQ(run("Sq", "think"), 0);
   EXPECT_EQ(run("Sqar", "think"), 0);
   EXPECT_EQ(run("Sqarbs", "think"), 0);
+}
+
+TEST_F(AffinityTest, ATurnFollowsItsSampleThoughItsBlocksAreShared) {
+  EXPECT_EQ(run("S"), 0);
+  EXPECT_EQ(submit("Sx"), 0);
+  const std::string turn = {'S', '\0'};  // Each sample ends with the token 0.
+  EXPECT_EQ(submit(turn), 0);
+  EXPECT_EQ(submit(turn), 1) << "a second branch";
 }
 
 TEST_F(AffinityTest, ATurnWaitsBehindOneBatchAtMost) {

@@ -16,6 +16,28 @@ constexpr int kForksOfSharedPrefix = 4;
 // A turn waits behind one whole batch for its replica. Past that, a replica that has room takes it.
 constexpr int kBatchesForOwnPrefix = 2;
 
+// The end of a finished sample is indexed too, as a path of one block under a hash of its own.
+PrefixIndex::Path end_of_sample(uint64_t last_block, std::span<const TokenId> rest) {
+  const std::string_view bytes(reinterpret_cast<const char*>(rest.data()), rest.size_bytes());
+  PrefixIndex::Path path;
+  path.blocks = {hash_bytes(bytes, {.high = last_block}).low};
+  return path;
+}
+
+// If the prompt goes on from a sample that ended within `next_block`, `user` takes that end over,
+// and the result is the request that had it before.
+std::optional<RequestId> take_over_sample(PrefixIndex& index, uint64_t last_block,
+                                          std::span<const TokenId> next_block, RequestId user) {
+  for (size_t size = next_block.size(); size > 0; --size) {
+    const PrefixIndex::Path end = end_of_sample(last_block, next_block.first(size));
+    const PrefixIndex::Match match = index.match(end);
+    if (match.blocks == 0) continue;
+    index.add(end, user);
+    return match.last_user;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 ReplicaRouter::ReplicaRouter(int replicas, Room room, Send send)
@@ -100,6 +122,13 @@ std::optional<int> ReplicaRouter::holder_of_own_prefix(const worker::Submit& req
     holder = replica;
     longest = match;
   }
+  if (!holder) return std::nullopt;
+  // Whoever goes on from a whole sample is its next turn, even if others share all its full blocks.
+  const auto rest = std::span(request.prompt).subspan(longest.blocks * kBlockTokens);
+  const std::optional<RequestId> last_turn =
+      take_over_sample(indexes_[*holder], path_of(request).blocks[longest.blocks - 1],
+                       rest.first(std::min<size_t>(rest.size(), kBlockTokens)), request.id);
+  if (last_turn && !sent_.contains(*last_turn)) return holder;
   const bool is_shared = sent_.contains(longest.last_user) || longest.forks >= kForksOfSharedPrefix;
   return is_shared ? std::nullopt : holder;
 }
@@ -119,6 +148,8 @@ void ReplicaRouter::note_tokens(const RequestOutput& output) {
     PrefixIndex::Tip& tip =
         sent.sample_tips.try_emplace(sample.index, sent.prompt_tip).first->second;
     indexes_[sent.replica].extend(tip, sample.token_ids, output.id);
+    if (sample.finish_reason != FinishReason::kUnfinished && !sample.token_ids.empty())
+      indexes_[sent.replica].add(end_of_sample(tip.last_block, tip.rest), output.id);
   }
 }
 
