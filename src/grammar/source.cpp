@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/json/json.h"
+#include "grammar/calendar.h"
 #include "grammar/gbnf.h"
 
 namespace lockstep::grammar {
@@ -63,6 +64,7 @@ std::string schema_source(Json schema, const std::optional<std::string>& whitesp
   if (schema.find(kLibraryOptions) != nullptr)
     fail<InvalidArgument>("{} is not supported; use whitespace_pattern", kLibraryOptions);
   check_schema(schema);
+  schema = with_real_dates(schema);
   const std::string whitespace = whitespace_pattern.value_or(kUsualWhitespace);
   schema.set(kLibraryOptions, whitespace.empty()
                                   ? Json::Object{{"whitespace_flexible", false}}

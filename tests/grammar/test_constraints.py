@@ -59,6 +59,25 @@ def test_samples_are_the_whole_language_and_no_more(llm, structure, language):
     assert texts(llm, structure, n=100, temperature=50) == language
 
 
+def dates(kind, pattern):
+    return {"json": {"type": "string", "format": kind, "pattern": f"^({pattern})$"}}
+
+
+def test_dates_and_times_are_real_ones(llm):
+    def found(*schema):
+        return set(map(json.loads, texts(llm, dates(*schema), n=60, temperature=50)))
+
+    leap_days = found("date", "(0000|1900|2000|2023|2024)-02-29")
+    assert leap_days == {"2000-02-29", "2024-02-29"}
+    assert found("date", "000[01]-12-31") == {"0001-12-31"}
+    assert found("time", "12:00:[56]0Z") == {"12:00:50Z"}
+    assert found("date-time", "2023-02-2[89]T12:00:[56]0Z") == {"2023-02-28T12:00:50Z"}
+    data = {"format": "date"}
+    schema = {"properties": {"enum": {"const": data}}, "required": ["enum"], "maxProperties": 1}
+    [text] = texts(llm, {"json": schema | {"type": "object"}, "whitespace_pattern": ""})
+    assert json.loads(text) == {"enum": data}
+
+
 def test_a_recursive_gbnf_grammar(llm):
     found = texts(llm, {"grammar": 'root ::= "(" root ")" | x\nx ::= [0-9] | "[" x "]"'}, n=40)
     for text in found:
