@@ -135,7 +135,7 @@ def test_resume_sees_the_flags_and_an_older_job_keeps_such_keys_as_data(worded, 
 
     side_file = tmp_path / "out.jsonl.resume"
     manifest = json.loads(side_file.read_text().splitlines()[0])
-    del manifest["structured_outputs"]
+    del manifest["structured_outputs"], manifest["bad_words"]
     side_file.write_text(json.dumps(manifest) + "\n")
     lockstep(*job, "--resume")
     [row] = from_jsonl(output.read_text())
