@@ -60,6 +60,7 @@ LOCKSTEP_DEVICE void wait_phase(Barrier& barrier, int parity) {
       "@!ended bra again; }" ::"r"(shared_address(&barrier)),
       "r"(parity)
       : "memory");
+  sync_warp();  // A lane that fell two phases behind would wait for ever.
 }
 
 /// Lets the copy engine and the tensor cores see this thread's writes to shared memory.

@@ -32,7 +32,7 @@ struct EarlyKernel : Kernel<kMaxThreads, kBlocks> {
   }
 };
 
-/// One that uses hopper.h. It is empty in the code for other GPUs.
+/// One that uses hopper.h. In the code for other GPUs it only fails.
 template <int kMaxThreads, int kBlocks>
 struct HopperKernel : Kernel<kMaxThreads, kBlocks> {
   static constexpr bool kNeedsHopper = true;

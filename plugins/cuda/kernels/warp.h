@@ -177,7 +177,7 @@ template <typename Kernel, typename Argument>
 __global__ __launch_bounds__(Kernel::kThreads, Kernel::kResidentBlocks) void kernel_entry(
     const __grid_constant__ Argument argument) {
 #ifndef __CUDA_ARCH_FEAT_SM90_ALL
-  if (Kernel::kNeedsHopper) return;
+  if (Kernel::kNeedsHopper) return __trap();
 #endif
   Kernel::warm_up(argument);
   if (!Kernel::kAwaitsItself) {

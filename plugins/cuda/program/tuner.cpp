@@ -168,14 +168,20 @@ class Trial {
     own.run(driver_, tile, rows);
   }
 
-  // `compute` writes that matrix's output in the first copy, or returns false.
-  bool gives_expected_bits(size_t matrix, int rows, const std::function<bool()>& compute) {
+  // As words, of which each holds `packed` outputs.
+  TensorView output_of(size_t matrix, int rows, int packed = 1) const {
     const int columns = shape_.matrices[matrix].first;
-    const TensorView out{
-        copies_[0].operands(matrix).out, Dtype::kF32, {rows, columns}, {padded(columns), 1}};
+    return {copies_[0].operands(matrix).out,
+            Dtype::kF32,
+            {rows, columns / packed},
+            {padded(columns) / packed, 1}};
+  }
+
+  // `compute` writes `out`, or returns false.
+  bool gives_expected_bits(const TensorView& out, const std::function<bool()>& compute) {
     // What an earlier candidate wrote must not pass for this one's.
-    fill_with_noise(driver_,
-                    {static_cast<std::byte*>(out.data), sizeof(float) * rows * padded(columns)}, 2);
+    const size_t bytes = sizeof(float) * out.shape[0] * out.strides[0];
+    fill_with_noise(driver_, {static_cast<std::byte*>(out.data), bytes}, 2);
     if (!compute()) return false;
     Findings findings;
     auto* place = reinterpret_cast<std::byte*>(findings_);
@@ -185,16 +191,21 @@ class Trial {
     return findings.faults == 0;
   }
 
-  // It costs little to see that on the model's own shapes.
+  // It costs little to see that on the model's own shapes. All GPUs' kernel is the reference.
   void check_tiles_agree(std::span<const Method> tiles, int rows) {
-    multiply_alone(0, tiles.back(), rows, expected_);
-    for (const Method& method : tiles.first(tiles.size() - 1)) {
-      const auto compute = [&] {
-        multiply_alone(0, method, rows, copies_[0].operands(0).out);
-        return true;
-      };
-      if (!gives_expected_bits(0, rows, compute))
-        throw EngineError("the platform cuda will not serve: two of its tiles give different bits");
+    const auto run = [&](const Method& tile, void* first_output) {
+      DenseProduct dense = copies_[0];
+      dense.product.factors[0].out.data = static_cast<std::byte*>(first_output);
+      dense.run(driver_, tile, rows);
+      return true;
+    };
+    run(guess_tile(driver_, copies_[0].product, rows), expected_);
+    const TensorView out = output_of(0, rows, shape_.is_gated ? 2 : 1);
+    for (const Method& tile : tiles) {
+      if (!gives_expected_bits(out, [&] { return run(tile, out.data); })) {
+        throw EngineError("the platform cuda will not serve: its tile " + describe(tile) +
+                          " gives other bits than the rest");
+      }
     }
   }
 
@@ -210,7 +221,7 @@ class Trial {
       const auto run = [&](const DenseProduct& copy) {
         return always_runs &= library.multiply(problem, algorithm, copy.operands(matrix));
       };
-      if (!gives_expected_bits(matrix, rows, [&] { return run(copies_[0]); })) continue;
+      if (!gives_expected_bits(output_of(matrix, rows), [&] { return run(copies_[0]); })) continue;
       const double seconds = time(rows, run);
       if (!always_runs || seconds >= least) continue;
       best = algorithm;
