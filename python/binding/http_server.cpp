@@ -10,11 +10,13 @@ namespace {
 /// It has no control routes, since the engine's holder makes those calls.
 class HttpServer {
  public:
-  HttpServer(std::string host, std::string model_name, std::string api_key) {
+  HttpServer(std::string host, std::string model_name, std::string api_key,
+             std::vector<std::string> trusted_clients) {
     options_.host = std::move(host);
     options_.port = 0;
     options_.model_name = std::move(model_name);
     options_.access.api_key = std::move(api_key);
+    options_.access.trusted_clients = std::move(trusted_clients);
     port_ = server::listen(options_);
     address_ = net::to_string(net::local_address(port_.socket));
   }
@@ -38,7 +40,8 @@ class HttpServer {
 
 void bind_http_server(nb::module_& module) {
   nb::class_<HttpServer>(module, "HttpServer")
-      .def(nb::init<std::string, std::string, std::string>(), "host"_a, "model_name"_a, "api_key"_a)
+      .def(nb::init<std::string, std::string, std::string, std::vector<std::string>>(), "host"_a,
+           "model_name"_a, "api_key"_a, "trusted_clients"_a)
       .def_prop_ro("address", &HttpServer::address)
       .def("serve", &HttpServer::serve, "engine"_a);
 }

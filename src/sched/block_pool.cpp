@@ -67,6 +67,7 @@ void BlockPool::clear() {
   free_.clear();
   idle_.clear();
   index_.clear();
+  has_conversations_ = false;
 }
 
 void BlockPool::check_invariants() const {

@@ -171,6 +171,17 @@ def test_without_a_pause_an_update_ends_with_its_last_tensor(pair, pool):
     assert_holds(server, NEW, "new")
 
 
+def test_what_cannot_act_in_an_open_update_is_refused(pair):
+    server, trainer = pair
+    trainer.send(FIRST)
+    assert "first bucket" in trainer.send(LATER[0], abort_all_requests=True, status=409)
+    naming = {"new_version": "new", "abort_all_requests": True}
+    assert "/abort_request" in server.post("/update_weight_version", naming, status=400)
+    for bucket in LATER:
+        trainer.send(bucket, weight_version="new")
+    assert_holds(server, NEW, "new")
+
+
 def test_the_rest_of_a_failed_update_does_not_join_the_next(pair):
     server, trainer = pair
     trainer.send(FIRST)
@@ -263,6 +274,9 @@ def test_pipeline_stages_each_have_a_group(model):
             trainer.send(bucket, group=group, weight_version="1")
         first.post("/continue_generation")
         assert_holds(server, NEW, "1")
+        early, late = buckets(OLD, 2)
+        first.send(early, group=groups[0])
+        assert "need a pause" in second.send(late, group=groups[1], status=409)
 
 
 @pytest.mark.long

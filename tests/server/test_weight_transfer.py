@@ -46,6 +46,9 @@ def test_a_sender_makes_transactions(model, can_join):
         send(sender, norm)
         assert client.weights_digest() == digest(NEW | norm)
 
+        with pytest.raises(InvalidArgument, match="twice"), sender.update():
+            for _ in range(2):
+                send(sender, norm)
         with pytest.raises(MemoryError):
             send(sender, OLD, failing())
         with pytest.raises(NotServing, match="gave it up"):

@@ -35,6 +35,7 @@ class Sender:
         if self._device.type == "cuda" and self._device.index is None:
             self._device = torch.device("cuda", torch.cuda.current_device())
         self._is_updating = False
+        self._sent: set[str] = set()
         self._channel: _Broadcasts | _Uploads | None = self._connect(port)
 
     def _connect(self, port: int) -> "_Broadcasts | _Uploads":
@@ -52,6 +53,7 @@ class Sender:
             return
         channel = self._channel = self._channel or self._connect(0)
         self._is_updating = True
+        self._sent.clear()
         try:
             channel.start()
             yield
@@ -74,6 +76,10 @@ class Sender:
             bucket: list[Pair] = []
             size = 0
             for (_, dtype, _), (name, tensor) in zip(metadata, named_tensors, strict=True):
+                # The server would take a second bucket of it for a retry, and not receive that.
+                if name in self._sent:
+                    raise _core.InvalidArgument(f"the update has {name} twice")
+                self._sent.add(name)
                 # A copy, since a gathered or merged tensor lasts only until the next one.
                 values = torch.empty(
                     tensor.shape, dtype=getattr(torch, dtype), device=channel.device

@@ -81,10 +81,13 @@ class Controls {
   void name_version(Fields& fields, const Exchange& /*exchange*/) {
     fields.require("new_version");
     const std::string name = *read_version_name(fields, "new_version");
-    const bool aborts = fields.flag("abort_all_requests", true);
+    const bool is_updating = services_.broadcasts.is_open();
+    const bool aborts = fields.flag("abort_all_requests", !is_updating);
     fields.refuse_others();
+    if (aborts && is_updating)
+      fail<InvalidArgument>("abort_all_requests cannot act during an update; POST /abort_request");
     // An update with no tensors changes nothing.
-    if (aborts && !services_.broadcasts.is_open())
+    if (aborts)
       engine_.begin_update({RunningRequests::kAbort}).abandon("it only named the version");
     services_.broadcasts.name_version(name);
   }

@@ -48,8 +48,9 @@ void WeightBroadcasts::lose(const std::string& group, const std::string& cause) 
   if (groups_.erase(group) == 0) return;
   log::warning("the server has left a trainer's group: {}", cause);
   last_loss_ = {group, cause};
-  if (progress_.groups.contains(group)) settle(cause);
-  end_pause();
+  const bool took_part = progress_.groups.contains(group);
+  if (took_part) settle(cause);
+  if (took_part || groups_.empty()) end_pause();  // Otherwise it may be a living trainer's.
 }
 
 TrainerGroup& WeightBroadcasts::find(const std::string& group) {
@@ -122,11 +123,20 @@ void WeightBroadcasts::admit(const BroadcastPart& part) {
   }
   if (part.version) progress_.version = part.version;
   check_not_failed();
+  if (!update_) return;
+  // Or one stage's next step could complete what another has left of this one.
+  if (!progress_.groups.contains(part.group) && !part.version && !engine_.is_paused())
+    refuse_broadcast("buckets from several groups need a pause or a weight_version");
+  if (part.running == RunningRequests::kAbort && !progress_.has_aborted)
+    refuse_broadcast("abort_all_requests must be in an update's first bucket");
 }
 
 void WeightBroadcasts::open(const BroadcastPart& part, TrainerGroup& group) {
   progress_.groups.insert(part.group);
-  if (!update_) update_ = engine_.begin_update({part.running, [&group] { group.check(); }});
+  if (!update_) {
+    update_ = engine_.begin_update({part.running, [&group] { group.check(); }});
+    progress_.has_aborted = part.running == RunningRequests::kAbort;
+  }
   update_->put(part.bucket.outline());
 }
 

@@ -67,6 +67,7 @@ class WeightBroadcasts {
     std::optional<std::string> version;
     std::optional<Bucket> last_bucket;
     std::string failure;  ///< The rest of a failed update must not pass for the start of another.
+    bool has_aborted = false;
     bool has_committed = false;
     Deadline idle_deadline = Deadline::never();
     Deadline grace_deadline = Deadline::never();

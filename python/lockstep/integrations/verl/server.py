@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import secrets
 import threading
 from typing import Any
 
@@ -62,7 +63,10 @@ class LockstepServer:
     async def serve_http(self) -> str:
         """Opens the routes of `lockstep serve` on this node, and returns their address."""
         host = ray.util.get_node_ip_address().strip("[]")
-        http = _core.HttpServer(host, self._model_config.path, os.getenv("LOCKSTEP_API_KEY", ""))
+        # verl sends no key, so the cluster's nodes need none.
+        nodes = [node["NodeManagerAddress"].strip("[]") for node in ray.nodes() if node["Alive"]]
+        key = os.getenv("LOCKSTEP_API_KEY") or secrets.token_hex()
+        http = _core.HttpServer(host, self._model_config.path, key, nodes)
         threading.Thread(target=http.serve, args=(self._engine._engine,), daemon=True).start()
         return http.address
 
