@@ -17,7 +17,7 @@ NARROWED: dict[str, set[str]] = {
     "protocol": {"fields"},
     "server": {"fields", "protocol"},
     "cli": {"fields", "protocol", "server"},
-    "python": {"fields", "protocol"},
+    "python": {"fields", "protocol", "server"},
 }
 # All other code reaches the built-in platform as it would a plugin.
 PLATFORM_LIST = Path("src/engine/setup/platforms.cpp")

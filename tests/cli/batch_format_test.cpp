@@ -99,10 +99,12 @@ TEST(InputRow, HasTheDigestThatOldSideFilesHold) {
 
 TEST(Row, SetsEverySamplingField) {
   Json fields = Json::parse(R"({"n":2,"temperature":0.5,"top_p":0.25,"top_k":3,"min_p":0.125,
-      "seed":-4,"max_tokens":5,"min_tokens":1,"stop":["a","b"],"stop_token_ids":[6],
-      "ignore_eos":true,"include_stop_str_in_output":true,"skip_special_tokens":false,
+      "seed":-4,"max_tokens":5,"min_tokens":1,"truncate_prompt_tokens":8,"stop":["a","b"],
+      "stop_token_ids":[6],"ignore_eos":true,
+      "include_stop_str_in_output":true,"skip_special_tokens":false,
       "repetition_penalty":1.5,"presence_penalty":0.75,"frequency_penalty":-0.5,
-      "logit_bias":{"7":-1.5},"logprobs":0,"prompt_logprobs":-1})");
+      "logit_bias":{"7":-1.5},"logprobs":0,"prompt_logprobs":-1,"structured_outputs":null,
+      "bad_words":["c"],"allowed_token_ids":[9],"return_drawn_logprobs":true})");
   Json row = fields;
   row.set("prompt", "hi");
   const ParsedRow parsed = parse(row.dump());

@@ -47,7 +47,8 @@ Settings read_flag_of(const auto& row, const auto& changed) {
   const Json value = fields::json_value(changed.*row.member);
   const std::string name =
       row.name.size() == 1 ? "--" + std::string(row.name) : fields::flag_name(row.name);
-  return read_flags(name + "=" + (row.placeholder == "JSON" ? value.dump() : typed(value)));
+  return read_flags(
+      name + "=" + (row.placeholder == "JSON" && !value.is_string() ? value.dump() : typed(value)));
 }
 
 TEST(Flags, EachSetsItsRow) {
@@ -85,17 +86,20 @@ void expect_to_stop_resume(std::string_view name, const Json& changed) {
   const auto names_it = testing::HasSubstr(fmt::format(": {} was ", name));
   EXPECT_THAT(refusal(usual, changed), names_it);
   EXPECT_THAT(refusal(changed, usual), names_it);
-  if (name == "generation_config") return;  // Jobs that are older than it ran as "neutral" does.
+  // Jobs that are older than these ran as "neutral" and "none" do, and not as the defaults.
+  if (name == "generation_config" || name.ends_with("_parser")) return;
   EXPECT_THAT(refusal(without(usual, name), changed), names_it);
   EXPECT_EQ(refusal(without(usual, name), usual), "");
 }
 
 TEST(Resume, IsStoppedByEachOptionThatChangesOutputsAndByNoOther) {
-  // Only a loaded model tells what these come to. test_resume.py, test_adapters.py and
+  // Only a loaded model tells what these come to. test_resume.py, test_adapters.py,
+  // test_vllm_options.py and
   // text/test_front_ends.py resume real jobs with them.
   const std::set<std::string_view> need_a_model = {
-      "model",         "revision",        "dtype",         "lora_modules",      "seed",
-      "max_model_len", "kv_cache_tokens", "chat_template", "chat_template_time"};
+      "model",         "revision",          "dtype",         "lora_modules",       "seed",
+      "max_model_len", "kv_cache_tokens",   "chat_template", "chat_template_time", "hf_overrides",
+      "tokenizer",     "tokenizer_revision"};
   for_each_change(fields::kEngineOptions, EngineOptions(), [&](const auto& row, const auto& other) {
     if (row.flag_of == FlagOf::kNoCommand || need_a_model.contains(row.name)) return;
     if (row.changes_outputs) return expect_to_stop_resume(row.name, manifest_of(other));

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <string>
@@ -20,7 +21,10 @@ void change(T& value) {
   if constexpr (std::is_same_v<T, bool>) {
     value = !value;
   } else if constexpr (std::is_enum_v<T>) {
-    value = kNames<T>[kNames<T>[0].second == value ? 1 : 0].second;
+    // Two names may have one value.
+    value = std::ranges::find_if(kNames<T>, [&](const auto& name) {
+              return name.second != value;
+            })->second;
   } else if constexpr (std::is_arithmetic_v<T>) {
     value += 1;
   } else {
