@@ -70,8 +70,8 @@ void* open_library() {
   if (version != nullptr && std::string_view(version()).starts_with(kWanted)) return library;
   ::dlclose(library);  // So that the next request looks again.
   fail<InvalidArgument>(
-      "structured output needs llguidance {0}, which this installation lacks. Add it with: "
-      "python3 -m pip install --no-deps --upgrade --target {1} llguidance=={0}",
+      "structured output needs llguidance {0}, which this installation lacks. Add it with "
+      "`python3 -m pip install --no-deps --upgrade --target {1} llguidance=={0}`",
       LOCKSTEP_LLGUIDANCE_VERSION, folder.string());
 }
 

@@ -51,7 +51,7 @@ std::string choice_source(const std::vector<std::string>& choices) {
 }
 
 // The library would drop such a backslash.
-const std::string& regex_source(const std::string& regex) {
+std::string regex_source(const std::string& regex) {
   const size_t backslashes = regex.size() - (regex.find_last_not_of('\\') + 1);
   if (backslashes % 2 != 0) fail<InvalidArgument>("it ends with a lone backslash");
   return regex;

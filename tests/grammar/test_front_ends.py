@@ -162,6 +162,6 @@ def test_without_the_library_the_refusal_names_the_command(worded, tmp_path):
     job = (program, "generate", "-m", worded, "--max-tokens", 2, "Hi")
     run(*job, "--bad-words", "a", env=env)
     refusal = run(*job, "--regex", "a", env=env, status=1).stderr
-    command = refusal[refusal.index("pip install") :].split()
+    command = refusal[refusal.index("pip install") :].partition("`")[0].split()
     assert command[command.index("--target") + 1] == str(folder)
     assert f'"{command[6]}"' in (ROOT / "pyproject.toml").read_text()

@@ -28,7 +28,7 @@ def script(name, *args):
         ("src/cpu/a.cpp", "cpu/kernels/x.h", True),
         ("src/cpu/kernels/a.cpp", "cpu/x.h", False),
         ("python/binding/a.cpp", "base/x.h", True),
-        ("python/binding/a.cpp", "server/x.h", False),
+        ("python/binding/a.cpp", "layers/x.h", False),
         ("src/engine/setup/platforms.cpp", "cpu/x.h", True),
         ("src/engine/a.cpp", "cpu/x.h", False),
         ("plugins/gloo/a.cpp", "base/x.h", False),

@@ -26,7 +26,7 @@ def test_each_event_has_all_of_its_sample_so_far(server):
         ({}, "give either text or input_ids"),
         ({"text": [1]}, "text cannot hold [1]"),
         ({"text": ["a", "b"], "sampling_params": [{}]}, "1 items for 2 prompts"),
-        ({"text": "a", "sampling_params": {"regex": "a+"}}, '"regex" is not supported'),
+        ({"text": "a", "sampling_params": {"regex": "a("}}, "regex"),
         ({"text": "a", "sampling_params": {"seed": 1, "sampling_seed": 2}}, "mean the same"),
         ({"text": "a", "custom_logit_processor": "gASV"}, "no request may run code"),
         ({"text": "a", "top_logprobs_num": 1}, "needs return_logprob"),

@@ -35,7 +35,8 @@ RC_GTEST_PROP(ReplyParser, TakesAnyOutput, ()) {
     std::vector<std::string> words = {"\"", "\\", "{", "}", "[", "\n", " ", "<parameter=x>", "<"};
     for (const std::string_view marker : markers_of(rules)) words.emplace_back(marker);
     std::string output = draw_below(2) == 0 ? " <think>a</think> b " : "";
-    output = mutate(output + write_calls(format, some_calls(1 + draw_below(2))), words);
+    output += write_calls(format, some_calls(1 + draw_below(2)));
+    output = mutate(output, words);
     output.resize(output.size() - (draw_below(3) == 0 ? draw_below(output.size()) : 0));
     if (const char* fault = fault_in_parsing(rules, output, small_size))
       RC_FAIL(std::string(fault).append(": ").append(output));

@@ -84,7 +84,7 @@ class Packer:
         del self._buffer
         os.close(self._file)
         if self._on_gpu:
-            torch.cuda.ipc_collect()
+            torch.cuda.ipc_collect()  # type: ignore[no-untyped-call]
             torch.cuda.empty_cache()
 
     def _allocate(self, size: int) -> _HostMemory | _CudaMemory:

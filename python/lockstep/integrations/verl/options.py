@@ -41,7 +41,7 @@ _TRAINERS_OWN = ("attn_implementation", "_attn_implementation", "experts_impleme
 
 def _plain(section: Mapping[str, Any] | None) -> dict[str, Any]:
     """Hydra leaves its own containers inside verl's dataclasses."""
-    plain: Any = OmegaConf.to_container(OmegaConf.create(section or {}), resolve=True)
+    plain: Any = OmegaConf.to_container(OmegaConf.create(dict(section or {})), resolve=True)
     return {key: value for key, value in plain.items() if value is not None}
 
 

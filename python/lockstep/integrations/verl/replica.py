@@ -35,7 +35,7 @@ def _variables(seats: list[Seat]) -> dict[str, str]:
     }
 
 
-class LockstepReplica(RolloutReplica):  # type: ignore[misc]
+class LockstepReplica(RolloutReplica):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         options.check_rollout(self.config)
@@ -47,12 +47,13 @@ class LockstepReplica(RolloutReplica):  # type: ignore[misc]
                 "verl sends a LoRA adapter only to replicas on the trainer's own devices; set "
                 "actor_rollout_ref.model.lora.merge=True"
             )
-        seats = await asyncio.gather(*(w.__ray_call__.remote(_seat_of) for w in self.workers))
+        asked: list[Any] = [worker.__ray_call__.remote(_seat_of) for worker in self.workers]
+        seats = await asyncio.gather(*asked)
         counter = seeds.shared_counter() if is_policy else None
         role = Role(self.rollout_mode, self.replica_rank, seats, self.gpus_per_node, counter)
         kind = "server" if is_policy else "reward" if self.is_reward_model else "teacher"
         name = seeds.actor_name(f"{kind}_{self.replica_rank}{self.name_suffix}")
-        server = ray.remote(LockstepServer).options(
+        server: Any = ray.remote(LockstepServer).options(
             name=name,
             num_cpus=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(seats[0].node_id, soft=False),

@@ -20,7 +20,7 @@ from lockstep.integrations.verl.seeds import actor_name
 _Tensors = AsyncIterator[tuple[str, torch.Tensor]]
 
 
-class LockstepRollout(BaseRollout):  # type: ignore[misc]
+class LockstepRollout(BaseRollout):
     """Every worker has one, and a replica's first speaks for all.
 
     verl gives each worker whole tensors, and the engine passes each rank its share of them.
@@ -49,7 +49,7 @@ class LockstepRollout(BaseRollout):  # type: ignore[misc]
         if self.is_leader_rank:
             await self._server.sleep.remote()
 
-    async def update_weights(
+    async def update_weights(  # type: ignore[override]
         self,
         weights: Any,
         wire_format: str = "named_tensors",
@@ -60,7 +60,7 @@ class LockstepRollout(BaseRollout):  # type: ignore[misc]
         if wire_format != "named_tensors":
             raise InvalidArgument(f"the checkpoint engine sends {wire_format}, not whole tensors")
         adapter = config_json(peft_config) if peft_config and base_sync_done else None
-        tensors = ensure_async_iterator(weights)
+        tensors = ensure_async_iterator(weights)  # type: ignore[no-untyped-call]
         try:
             if self.is_leader_rank:
                 await self._update(self._server, tensors, adapter, global_steps)
