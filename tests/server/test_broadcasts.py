@@ -274,7 +274,7 @@ def test_pipeline_stages_each_have_a_group(model):
             trainer.send(bucket, group=group, weight_version="1")
         first.post("/continue_generation")
         assert_holds(server, NEW, "1")
-        early, late = buckets(OLD, 2)
+        early, late, *_ = buckets(OLD, 2)
         first.send(early, group=groups[0])
         assert "need a pause" in second.send(late, group=groups[1], status=409)
 
