@@ -126,6 +126,7 @@ def test_turns_come_back_from_their_templates(llm, reference, name):
 
 CALL = '{"name": "weather", "arguments": {"city": "Bern"}}'
 BERN = [("weather", {"city": "Bern"})]
+PRINTED = {"near": [None, True, "it's", 'a "None"\n', "\\'\"\x07"]}
 
 
 @pytest.mark.parametrize(
@@ -139,6 +140,14 @@ BERN = [("weather", {"city": "Bern"})]
         ("qwen2_5", f'<tool_call>{CALL[:-1]}, "why": 1}}</tool_call>', ..., []),
         ("qwen2_5", " It ends as a marker begins: <tool", ..., []),
         ("qwen3", "Write <think> first.", ..., []),
+        (
+            "qwen3_coder",
+            "<tool_call><function=note><parameter=place>"
+            + repr(PRINTED)
+            + "</parameter></function></tool_call>",
+            None,
+            [("note", {"place": PRINTED})],
+        ),
         ("qwen3_coder", "<tool_call><function=note><parameter=text></tool_call>", ..., []),
         ("llama3_1", f"<|python_tag|>{CALL}; {CALL}", None, BERN * 2),
         ("llama3_1", '{"name": "Ada"}', ..., []),

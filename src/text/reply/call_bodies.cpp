@@ -54,11 +54,46 @@ const char* type_name(const Json& value) {
   return value.is_array() ? "array" : "object";
 }
 
-// Templates print the scalars as Python does.
-std::optional<Json> literal_in(std::string_view text) {
-  if (text == "True" || text == "False") return Json(text == "True");
-  return text == "None" ? Json() : json_in(text);
+// Takes a string off the text, which begins with its quote, and spells it as JSON does.
+std::string take_python_string(std::string_view& text) {
+  const std::string_view quote = text.substr(0, 1);
+  std::string json = "\"";
+  for (text.remove_prefix(1); !text.empty();) {
+    if (skip_prefix(text, quote)) return json + '"';
+    if (skip_prefix(text, "\\'")) {
+      json += '\'';
+    } else if (skip_prefix(text, "\\x")) {
+      json += "\\u00";
+    } else {
+      const std::string_view piece = text.substr(0, text[0] == '\\' ? 2 : 1);
+      json += piece == "\"" ? "\\\"" : piece;
+      text.remove_prefix(piece.size());
+    }
+  }
+  return json;
 }
+
+std::string python_as_json(std::string_view text) {
+  std::string json;
+  while (!text.empty()) {
+    if (text[0] == '\'' || text[0] == '"') {
+      json += take_python_string(text);
+    } else if (skip_prefix(text, "True")) {
+      json += "true";
+    } else if (skip_prefix(text, "False")) {
+      json += "false";
+    } else if (skip_prefix(text, "None")) {
+      json += "null";
+    } else {
+      json += text[0];
+      text.remove_prefix(1);
+    }
+  }
+  return json;
+}
+
+// Templates print scalars as Python does, and some print lists and objects so too.
+std::optional<Json> literal_in(std::string_view text) { return json_in(python_as_json(text)); }
 
 Json typed_value(std::string_view text, const std::vector<std::string>& types) {
   const auto allows = [&](std::string_view type) { return std::ranges::count(types, type) > 0; };

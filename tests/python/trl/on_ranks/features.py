@@ -73,7 +73,9 @@ def check_images():
             "train_dataset": Dataset.from_dict(rows),
             "processing_class": load_processor(GIVEN["model"]),
         }
-        runs.append(train(make_trainer(mode, arguments=given)))
+        # TRL bans the image token when it samples but not when it scores, which is a gap too.
+        unbanned = {"logit_bias": {}}
+        runs.append(train(make_trainer(mode, arguments=given, generation_kwargs=unbanned)))
     assert runs[0] == runs[1] and len(set(runs[0].digests)) == 3
     assert all(gap < 1e-3 for gap in runs[0].gaps), runs[0].gaps
 
