@@ -38,10 +38,12 @@ struct RankPlan {
   int query_heads = 0;
   int kv_heads = 0;
   int64_t weight_bytes = 0;
-  int64_t expert_bytes = 0;  ///< The part of the weights that is routed experts.
-  int64_t kv_bytes_per_token = 0;
-  int64_t scratch_bytes = 0;  ///< At most; pages are committed as they are used.
-  int64_t adapter_bytes = 0;  ///< At most, for the adapters of `lora_modules`.
+  int64_t expert_bytes = 0;            ///< The part of the weights that is routed experts.
+  int64_t kv_bytes_per_token = 0;      ///< In the layers that see every earlier token.
+  int64_t window_bytes_per_token = 0;  ///< In those that have a sliding window.
+  int64_t state_bytes = 0;             ///< Of one sequence, in the recurrent layers.
+  int64_t scratch_bytes = 0;           ///< At most; pages are committed as they are used.
+  int64_t adapter_bytes = 0;           ///< At most, for the adapters of `lora_modules`.
 };
 
 /// An engine's options with every default resolved, and what follows from them.
@@ -58,6 +60,10 @@ struct EnginePlan {
   int vocab_size = 0;
   int max_model_len = 0;
   int64_t kv_cache_tokens = 0;
+  /// These are 0 unless some layers have a window that is shorter than max_model_len.
+  int sliding_window = 0;
+  int64_t window_cache_tokens = 0;
+  int recurrent_states = 0;  ///< If not 0, no more samples than this run at once.
   int threads = 0;
   int ranks_per_device = 1;  ///< They divide its memory.
   bool takes_images = false;
@@ -110,7 +116,9 @@ struct EngineStats {
   int64_t running_samples = 0;
   int64_t waiting_samples = 0;
   int64_t kv_tokens_in_use = 0;
-  int64_t peak_kv_tokens = 0;  ///< The sum of the replicas' peaks.
+  int64_t peak_kv_tokens = 0;      ///< The sum of the replicas' peaks.
+  int64_t peak_window_tokens = 0;  ///< Likewise, in the layers that have a sliding window.
+  int64_t peak_recurrent_states = 0;
   int64_t accepted_drafts = 0;
   int64_t rejected_drafts = 0;
   int64_t encoded_tiles = 0;      ///< Tiles of images that went through the vision encoder.

@@ -27,6 +27,8 @@ class LOCKSTEP_API ModelOps {
     std::string platform = "cpu";
     int device = 0;
     int threads = 1;
+    /// The engine's. It matters only to a model with LongRoPE, whose angles it chooses.
+    std::optional<int> max_model_len;
   };
 
   /// Its output is a matrix with a row for each token.
@@ -39,6 +41,8 @@ class LOCKSTEP_API ModelOps {
     Dtype dtype = Dtype::kF32;
     int64_t width = 0;
     bool is_in_head = false;  ///< It is on the way from the last hidden state to the logits.
+    /// A Linear has `width` rows of its parameters from here, and takes those of an adapter's B.
+    int64_t first_row = 0;
   };
 
   struct Adapter {

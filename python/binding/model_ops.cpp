@@ -18,9 +18,10 @@ std::vector<TensorView> views_of(const std::vector<Array>& arrays) {
 }
 
 std::unique_ptr<ModelOps> make_ops(std::string folder, const Shapes& shapes, std::string dtype,
-                                   std::string platform, int device, int threads) {
-  ModelOps::Options options{std::move(folder),   {},     std::move(dtype),
-                            std::move(platform), device, threads};
+                                   std::string platform, int device, int threads,
+                                   std::optional<int> max_model_len) {
+  ModelOps::Options options{
+      std::move(folder), {}, std::move(dtype), std::move(platform), device, threads, max_model_len};
   for (const auto& [name, shape] : shapes) options.parameters[name] = Shape(shape);
   return without_gil([&] { return std::make_unique<ModelOps>(options); });
 }
@@ -53,12 +54,13 @@ void bind_model_ops(nb::module_& module) {
       .def_ro("parameters", &Op::parameters)
       .def_ro("settings", &Op::settings)
       .def_prop_ro("dtype", [](const Op& op) { return to_string(op.dtype); })
+      .def_ro("first_row", &Op::first_row)
       .def_ro("width", &Op::width)
       .def_ro("is_in_head", &Op::is_in_head);
 
   nb::class_<ModelOps>(module, "ModelOps")
       .def(nb::new_(&make_ops), "folder"_a, "shapes"_a, "dtype"_a, "platform"_a, "device"_a,
-           "threads"_a)
+           "threads"_a, "max_model_len"_a.none())
       .def_prop_ro("ops", &ModelOps::ops, nb::rv_policy::copy)
       .def_prop_ro("kernel_set", &ModelOps::kernel_set)
       .def("run", run_op, "op"_a, "inputs"_a, "parameters"_a, "lengths"_a, "adapter"_a.none(),

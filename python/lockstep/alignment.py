@@ -58,10 +58,12 @@ def align(
     *,
     dtype: str = "bfloat16",
     platform: str | None = None,
+    max_model_len: int | None = None,
 ) -> None:
     """Makes the model's forward pass run the engine's kernels, or with enabled=False its own again.
 
-    `dtype` is the engine's. By default the platform is that of the device of the model's inputs.
+    `dtype` is the engine's. So is `max_model_len`, which matters only to a model with LongRoPE. By
+    default the platform is that of the device of the model's inputs.
     """
     inner = _language_model(model)
     _undo(inner)
@@ -69,7 +71,9 @@ def align(
         return
     tensors = [*inner.named_parameters(), *inner.named_buffers()]
     shapes = {plain_name(name): list(tensor.shape) for name, tensor in tensors}
-    alignment = Alignment(Description(inner.config.to_json_string(), shapes, dtype, platform))
+    alignment = Alignment(
+        Description(inner.config.to_json_string(), shapes, dtype, platform, max_model_len)
+    )
     alignment.kernels(torch.device("cpu"))  # So that a model that cannot be aligned fails here.
     _install(inner, alignment)
 

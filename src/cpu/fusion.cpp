@@ -33,6 +33,7 @@ bool starts_activated(std::span<const Op> ops, size_t linears, std::span<const i
 OpGroup longest_group(std::span<const Op> ops, std::span<const int> uses) {
   if (starts_activated<op::Gelu>(ops, 1, uses)) return ops.first(2);
   if (starts_activated<op::GatedSilu>(ops, 2, uses)) return ops.first(3);
+  if (starts_activated<op::GatedGelu>(ops, 2, uses)) return ops.first(3);
   size_t count = 1;
   while (count < ops.size() && can_join(ops[0], ops[count])) ++count;
   return ops.first(count);

@@ -47,9 +47,18 @@ class Fingerprinter {
   std::map<int, std::unique_ptr<Platform>> gpus_;
 };
 
+// With no model to ask, the names have to tell. Only the interleaved layout comes with biases.
+weights::ExpertLayout layout_of(std::span<const NamedTensor> tensors) {
+  const bool has_bias = std::ranges::any_of(tensors, [](const NamedTensor& tensor) {
+    return tensor.name.ends_with("_bias") &&
+           weights::FusedExperts::is_fused(weights::unwrapped_name(tensor.name));
+  });
+  return has_bias ? weights::ExpertLayout::kInterleaved : weights::ExpertLayout::kStacked;
+}
+
 std::string digest_of(std::span<const NamedTensor> tensors, const weights::Precision& precision,
                       Fingerprinter& fingerprinter) {
-  const weights::NameRules& rules = models::name_rules();
+  const weights::NameRules rules = models::name_rules(layout_of(tensors));
   weights::Digest sum;
   std::set<std::string> names;
   for (const NamedTensor& given : tensors) {
@@ -74,7 +83,7 @@ void add_adapter(const std::string& name, const AdapterTensors& adapter,
   std::map<std::string, float> scales;
   for (const NamedTensor& tensor : adapter.tensors) {
     const auto matrix = weights::lora_matrix(tensor.name);
-    if (!matrix) continue;
+    if (!matrix || weights::is_unused(tensor.name)) continue;
     matrices.push_back({matrix->name(), tensor.values, tensor.shard});
     scales[matrix->module] = config.scale(matrix->module);
   }

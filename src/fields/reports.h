@@ -22,6 +22,8 @@ inline constexpr std::tuple kRankPlan{
     reported("adapter_bytes", &RankPlan::adapter_bytes),
     reported("expert_bytes", &RankPlan::expert_bytes),
     reported("kv_bytes_per_token", &RankPlan::kv_bytes_per_token),
+    reported("window_bytes_per_token", &RankPlan::window_bytes_per_token),
+    reported("state_bytes", &RankPlan::state_bytes),
     reported("scratch_bytes", &RankPlan::scratch_bytes),
 };
 
@@ -38,6 +40,9 @@ inline constexpr std::tuple kEnginePlan{
     reported("keeps_same_bits", &EnginePlan::keeps_same_bits),
     reported("max_model_len", &EnginePlan::max_model_len),
     reported("kv_cache_tokens", &EnginePlan::kv_cache_tokens),
+    reported("sliding_window", &EnginePlan::sliding_window),
+    reported("window_cache_tokens", &EnginePlan::window_cache_tokens),
+    reported("recurrent_states", &EnginePlan::recurrent_states),
     reported("threads", &EnginePlan::threads),
     reported("available_bytes", &EnginePlan::available_bytes),
     reported("ranks_per_device", &EnginePlan::ranks_per_device),

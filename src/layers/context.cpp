@@ -1,5 +1,7 @@
 #include "layers/context.h"
 
+#include "base/error.h"
+
 namespace lockstep::layers {
 
 Split Split::among(int ranks, int rank, int64_t total, int64_t granule) {
@@ -52,27 +54,39 @@ Weight Context::vector(std::string name, int64_t size, Range own) {
   return rows(std::move(name), {size}, own);
 }
 
-const LoraSite* Context::add_lora_site(const std::string& module, int64_t inputs,
-                                       const Split& outputs) {
+const LoraSite::Part* Context::add_lora_site(const std::string& module, int64_t inputs,
+                                             int64_t outputs, Range own) {
   const std::string& drafts = table_.draft_prefix();
   if (!drafts.empty() && module.starts_with(drafts)) return nullptr;
-  return &(lora_sites_[module] = {inputs, outputs.total, outputs.own});
+  LoraSite& site = lora_sites_.try_emplace(module, LoraSite{inputs, outputs}).first->second;
+  return &site.parts.emplace_back(LoraSite::Part{own});
 }
 
-KvCache Context::kv_cache(int heads, int head_dim, int latent_dim) {
-  const KvCache cache{{table_.precision().compute, heads, head_dim, latent_dim},
-                      memory_.kv_cache + kv_block_bytes_,
-                      memory_.kv_block_stride};
-  kv_block_bytes_ += platform_.kv_block_bytes(cache);
-  return cache;
+KvCache Context::kv_cache(KvShape shape, int window) {
+  // A window that no sequence outgrows changes nothing, and needs no pool of its own.
+  if (options_.max_model_len && window >= *options_.max_model_len) window = 0;
+  check_invariant(window == 0 || window_ == 0 || window == window_, "a model has one window");
+  window_ = std::max(window_, window);
+  const CacheKind kind = window > 0 ? CacheKind::kWindow : CacheKind::kFull;
+  const Location start = memory_.caches[kind] + block_bytes_[kind];
+  block_bytes_[kind] += platform_.kv_block_bytes(shape);
+  return {shape, start, memory_.block_strides[kind], window};
 }
 
-ExpertSlots& Context::add_expert_slots(std::string block, int experts) {
+RecurrentState Context::recurrent_state(int64_t floats) {
+  constexpr int64_t kAlignment = 256;
+  const Location start = memory_.caches.state + block_bytes_.state;
+  block_bytes_.state += round_up(floats * int64_t{sizeof(float)}, kAlignment);
+  return {start, memory_.block_strides.state};
+}
+
+ExpertSlots& Context::add_expert_slots(std::string block, int experts, bool has_bias) {
   const int run = options_.expert_tensor_parallel_size;
   const int runs = options_.data_parallel_size * options_.tensor_parallel_size / run;
   const int64_t slots = experts + options_.num_redundant_experts;
   expert_slots_.push_back({.block = std::move(block),
                            .experts = experts,
+                           .has_bias = has_bias,
                            .slots = Split::among(runs, rank_ / run, slots, 1),
                            .first_part = table_.parts().size(),
                            .start = memory_.weights + table_.bytes(),

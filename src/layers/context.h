@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "base/cache_kinds.h"
 #include "base/range.h"
 #include "layers/lora.h"
 #include "lockstep/plugin/recorder.h"
@@ -19,6 +20,9 @@ struct Split {
   Range own;
   std::vector<int64_t> widths;  ///< Of every rank.
 
+  /// For a layer that every rank computes whole.
+  static Split whole(int64_t total) { return {total, {0, total}}; }
+
   Split scaled(int64_t factor) const;
 };
 
@@ -26,6 +30,7 @@ struct Split {
 struct ExpertSlots {
   std::string block;  ///< The start of their tensors' names.
   int experts = 0;
+  bool has_bias = false;
   Split slots;
   /// This rank's slots follow one another, in the weight table and in memory.
   size_t first_part = 0;
@@ -43,8 +48,8 @@ class Context {
  public:
   struct Memory {
     Location weights;
-    Location kv_cache;
-    size_t kv_block_stride = 0;
+    PerCache<Location> caches;
+    PerCache<size_t> block_strides{};
     Location placements;
     Location loads;
     Location image_tokens;  ///< The embeddings that the vision encoder has made.
@@ -65,15 +70,21 @@ class Context {
   /// The same of any tensor. Its later axes together are the matrix's inputs.
   Weight rows(std::string name, const Shape& shape, Range own);
   Weight vector(std::string name, int64_t size, Range own);
-  /// Lets adapters apply to a linear layer. The site lasts as long as the context. Returns null for
-  /// the layers that make drafts, which take no adapters.
-  const LoraSite* add_lora_site(const std::string& module, int64_t inputs, const Split& outputs);
-  /// Room in each KV block for one more layer.
-  KvCache kv_cache(int heads, int head_dim, int latent_dim = 0);
+  /// Lets adapters apply to the rows `own` of a linear layer. The result lasts as long as the
+  /// context. It is null for the layers that make drafts, which take no adapters.
+  const LoraSite::Part* add_lora_site(const std::string& module, int64_t inputs, int64_t outputs,
+                                      Range own);
+
+  /// Room in each KV block for one more layer. All layers that have a window have the same.
+  KvCache kv_cache(KvShape shape, int window = 0);
+  /// Room in each sequence's state for one more op.
+  RecurrentState recurrent_state(int64_t floats);
   /// Slots for one more layer, whose weights the caller declares next.
-  ExpertSlots& add_expert_slots(std::string block, int experts);
+  ExpertSlots& add_expert_slots(std::string block, int experts, bool has_bias);
 
   int rank() const { return rank_; }
+  Dtype compute_dtype() const { return table_.precision().compute; }
+  std::optional<int> max_model_len() const { return options_.max_model_len; }
   Location image_tokens() const { return memory_.image_tokens; }
   /// Only a platform that runs ahead has them.
   std::optional<Location> token_slots() const;
@@ -82,7 +93,8 @@ class Context {
   weights::WeightTable& table() { return table_; }
   const weights::WeightTable& table() const { return table_; }
   LoraSites& lora_sites() { return lora_sites_; }
-  size_t kv_block_bytes() const { return kv_block_bytes_; }
+  const PerCache<size_t>& block_bytes() const { return block_bytes_; }
+  int window() const { return window_; }
   const std::vector<ExpertSlots>& expert_slots() const { return expert_slots_; }
   /// Of all layers and ranks.
   int64_t slot_count() const { return slot_count_; }
@@ -97,7 +109,8 @@ class Context {
   Memory memory_;
   weights::WeightTable table_;
   LoraSites lora_sites_;
-  size_t kv_block_bytes_ = 0;
+  PerCache<size_t> block_bytes_{};
+  int window_ = 0;
   std::vector<ExpertSlots> expert_slots_;
   int64_t slot_count_ = 0;
 };

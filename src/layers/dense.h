@@ -8,11 +8,17 @@ namespace lockstep::layers {
 
 class RmsNorm {
  public:
-  RmsNorm(Context& context, const std::string& name, int64_t width, float epsilon);
+  /// As in op::RmsNorm.
+  struct Config {
+    float epsilon = 0;
+    float offset = 0;
+  };
+
+  RmsNorm(Context& context, const std::string& name, int64_t width, const Config& config);
 
   Value record(Recorder& r, Value x) const { return r.record(op_, {x}); }
   Value record_in_float32(Recorder& r, Value x) const {
-    return r.record(op::RmsNorm{op_.scale, op_.epsilon, /*keeps_float32=*/true}, {x});
+    return r.record(op::RmsNorm{op_.scale, op_.epsilon, /*keeps_float32=*/true, op_.offset}, {x});
   }
   const op::RmsNorm& op() const { return op_; }
 
@@ -22,7 +28,14 @@ class RmsNorm {
 
 class Linear {
  public:
-  Linear(Context& context, const std::string& name, int64_t inputs, Split outputs, bool has_bias);
+  /// Where a layer's outputs lie in a module that stacks those of several layers.
+  struct Stacked {
+    int64_t first = 0;
+    int64_t total = 0;
+  };
+
+  Linear(Context& context, const std::string& name, int64_t inputs, Split outputs, bool has_bias,
+         std::optional<Stacked> stacked = std::nullopt);
 
   Value record(Recorder& r, Value x) const { return gather(r, record_share(r, x)); }
   /// Only this rank's columns.
@@ -35,13 +48,23 @@ class Linear {
  private:
   Split outputs_;
   op::Linear op_;
-  const LoraSite* lora_;
+  const LoraSite::Part* lora_ = nullptr;
 };
 
-/// down(silu(gate(x)) * up(x))
+/// down(activation(gate(x)) * up(x))
 class GatedMlp {
  public:
-  GatedMlp(Context& context, const std::string& name, int64_t hidden, int64_t width, bool has_bias);
+  struct Config {
+    int64_t hidden = 0;
+    int64_t width = 0;
+    bool has_bias = false;
+    bool is_gelu = false;  ///< Or else SiLU.
+    std::string name = "mlp";
+    std::string gate_up_name;  ///< If set, one module stacks the two.
+    std::string down_name = "down_proj";
+  };
+
+  GatedMlp(Context& context, const std::string& parent, const Config& config);
 
   Value record(Recorder& r, Value x) const;
 
@@ -49,6 +72,7 @@ class GatedMlp {
   Linear gate_;
   Linear up_;
   Linear down_;
+  bool is_gelu_;
 };
 
 /// The embedding and the output head, both cut by token.
@@ -73,7 +97,7 @@ class Vocabulary {
   Weight embedding_;
   Weight head_;
   std::optional<Location> token_slots_;
-  const LoraSite* lora_;
+  const LoraSite::Part* lora_;
 };
 
 }  // namespace lockstep::layers

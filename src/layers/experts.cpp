@@ -5,38 +5,42 @@
 namespace lockstep::layers {
 namespace {
 
-op::Experts::Slot declare_expert(Context& context, const std::string& block, int expert,
+op::Experts::Slot declare_expert(Context& context, const ExpertSlots& layer, int expert,
                                  const Split& inner, const Split& outer) {
-  const auto matrix = [&](std::string_view name, const Split& outputs, int64_t inputs) {
-    return context.matrix(weights::expert_name(block, expert, name), outputs.total, inputs,
-                          outputs.own);
-  };
-  const auto [gate, up, down] = weights::kExpertMatrices;
-  return {matrix(gate, inner, outer.total), matrix(up, inner, outer.total),
-          matrix(down, outer, inner.total)};
+  const std::vector<std::string> names =
+      weights::expert_tensors(layer.block, expert, layer.has_bias);
+  op::Experts::Slot slot{context.matrix(names[0], inner.total, outer.total, inner.own),
+                         context.matrix(names[1], inner.total, outer.total, inner.own),
+                         context.matrix(names[2], outer.total, inner.total, outer.own)};
+  if (!layer.has_bias) return slot;
+  slot.gate_bias = context.vector(names[3], inner.total, inner.own);
+  slot.up_bias = context.vector(names[4], inner.total, inner.own);
+  slot.down_bias = context.vector(names[5], outer.total, outer.own);
+  return slot;
 }
 
 op::Experts declare_experts(Context& context, const std::string& block,
                             const MixtureOfExperts::Config& config) {
   const Split inner = context.split_expert(config.width);
   const Split outer = context.split_expert(config.hidden);
-  ExpertSlots& layer = context.add_expert_slots(block, config.experts);
+  ExpertSlots& layer = context.add_expert_slots(block, config.experts, config.has_bias);
   op::Experts experts{.experts = config.experts,
                       .slot_counts = layer.slots.widths,
                       .inner_widths = inner.widths,
                       .outer_widths = outer.widths,
                       .rank = context.rank(),
                       .placement = layer.placement,
-                      .load = layer.load};
+                      .load = layer.load,
+                      .clamp = config.clamp};
   for (int64_t slot = layer.slots.own.begin; slot < layer.slots.own.end; ++slot) {
     const size_t before = context.table().bytes();
     experts.slots.push_back(
-        declare_expert(context, block, layer.first_expert_in(slot), inner, outer));
+        declare_expert(context, layer, layer.first_expert_in(slot), inner, outer));
     layer.slot_bytes = context.table().bytes() - before;
   }
   // Empty parts, so that the table knows the experts of other ranks too.
   for (int expert = 0; expert < config.experts; ++expert)
-    declare_expert(context, block, expert, {inner.total}, {outer.total});
+    declare_expert(context, layer, expert, {inner.total}, {outer.total});
   return experts;
 }
 
@@ -48,21 +52,27 @@ MixtureOfExperts::MixtureOfExperts(Context& context, const std::string& name, co
       route_(config.route),
       experts_(declare_experts(context, name, config)),
       matrices_(context.table().weight(context.expert_slots().back().first_part).dtype) {
-  if (config.router_bias) {
-    route_.bias = context.vector(name + "." + config.router_name + ".e_score_correction_bias",
-                                 config.experts, {0, config.experts});
-  }
-  if (config.shared_experts > 0) {
-    shared_.emplace(context, name + ".shared_experts", config.hidden,
-                    config.width * config.shared_experts, config.shared_bias);
-  }
+  const auto of_router = [&](const char* tensor) {
+    return context.vector(name + "." + config.router_name + tensor, config.experts,
+                          {0, config.experts});
+  };
+  if (config.has_bias) router_.bias = of_router(".bias");
+  if (config.corrects_choice) route_.bias = of_router(".e_score_correction_bias");
+  if (config.shared) shared_.emplace(context, name, *config.shared);
+  if (config.gates_shared)
+    shared_gate_.emplace(context, name + ".shared_expert_gate", config.hidden, Split::whole(1),
+                         false);
 }
 
 Value MixtureOfExperts::record(Recorder& r, Value x) const {
   const Value routes = r.record(route_, {r.linear(x, router_)});
   const Value routed =
       r.record(op::JoinRows{}, {r.record(experts_, {r.operand(x, matrices_), routes})});
-  return shared_ ? r.record(op::Add{}, {routed, shared_->record(r, x)}) : routed;
+  if (!shared_) return routed;
+  Value shared = shared_->record(r, x);
+  if (shared_gate_)
+    shared = r.record(op::SigmoidGate{}, {shared_gate_->record_share(r, x), shared});
+  return r.record(op::Add{}, {routed, shared});
 }
 
 }  // namespace lockstep::layers

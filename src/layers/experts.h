@@ -14,10 +14,12 @@ class MixtureOfExperts {
     int64_t hidden = 0;
     int64_t width = 0;
     int experts = 0;
-    int shared_experts = 0;
-    bool shared_bias = false;
-    bool router_bias = false;
+    std::optional<GatedMlp::Config> shared;
+    bool gates_shared = false;     ///< By the sigmoid of the module shared_expert_gate.
+    bool has_bias = false;         ///< On the router's logits, and on the routed experts' matrices.
+    bool corrects_choice = false;  ///< With op::Route's bias.
     op::Route route;
+    std::optional<op::Experts::Clamp> clamp;
   };
 
   MixtureOfExperts(Context& context, const std::string& name, const Config& config);
@@ -30,6 +32,7 @@ class MixtureOfExperts {
   op::Experts experts_;
   Dtype matrices_;
   std::optional<GatedMlp> shared_;
+  std::optional<Linear> shared_gate_;
 };
 
 }  // namespace lockstep::layers

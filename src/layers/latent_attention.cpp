@@ -4,7 +4,7 @@ namespace lockstep::layers {
 namespace {
 
 // transformers builds the norms of the latents with this, whatever the config's rms_norm_eps.
-constexpr float kLatentEpsilon = 1e-6F;
+constexpr RmsNorm::Config kLatentNorm{.epsilon = 1e-6F};
 
 // kv_b_proj has each head's keys and then its values. Both halves are weights like any other, so an
 // update has nothing derived to rebuild.
@@ -35,15 +35,15 @@ LatentAttention::LatentAttention(Context& context, const std::string& name, cons
       latent_(context, name + ".kv_a_proj_with_mqa", c.hidden,
               context.split(c.latent_dim + c.rotary_dim), c.has_bias),
       output_(context, name + ".o_proj", values_.total, context.split(c.hidden), c.has_bias),
-      attention_{
-          context.kv_cache(heads_.own.empty() ? 0 : 1, c.latent_dim + c.rotary_dim, c.latent_dim),
-          RmsNorm(context, name + ".kv_a_layernorm", c.latent_dim, kLatentEpsilon).op(),
-          declare_heads(context, name + ".kv_b_proj.weight", heads_.own, c), c.rotates_neighbours,
-          c.scale} {
+      attention_{context.kv_cache({context.compute_dtype(), heads_.own.empty() ? 0 : 1,
+                                   c.latent_dim + c.rotary_dim, c.latent_dim}),
+                 RmsNorm(context, name + ".kv_a_layernorm", c.latent_dim, kLatentNorm).op(),
+                 declare_heads(context, name + ".kv_b_proj.weight", heads_.own, c),
+                 c.rotates_neighbours, c.scale} {
   if (!c.query_rank) return;
   query_compression_ = {
       {context, name + ".q_a_proj", c.hidden, context.split(*c.query_rank), c.has_bias},
-      {context, name + ".q_a_layernorm", *c.query_rank, kLatentEpsilon}};
+      {context, name + ".q_a_layernorm", *c.query_rank, kLatentNorm}};
 }
 
 Value LatentAttention::record(Recorder& r, Value x, Value angles) const {

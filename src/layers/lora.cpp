@@ -4,14 +4,19 @@
 
 namespace lockstep::layers {
 
-op::Linear::Adapter LoraSite::declare(weights::WeightTable& table, const std::string& module,
-                                      int64_t rank, float scale) const {
+std::vector<op::Linear::Adapter> LoraSite::declare(weights::WeightTable& table,
+                                                   const std::string& module, int64_t rank,
+                                                   float scale) const {
   const Shape a{rank, inputs};
   const Shape b{outputs, rank};
-  return {.a = table.declare({weights::LoraMatrix{module, 'A'}.name(), a, Box::whole(a)}),
-          .b = table.declare({weights::LoraMatrix{module, 'B'}.name(), b,
-                              Box::whole(b).narrow(0, own.begin, own.size())}),
-          .scale = scale};
+  const Weight down = table.declare({weights::LoraMatrix{module, 'A'}.name(), a, Box::whole(a)});
+  std::vector<op::Linear::Adapter> adapters;
+  for (const Part& part : parts) {
+    const Box box = Box::whole(b).narrow(0, part.rows.begin, part.rows.size());
+    const Weight up = table.declare({weights::LoraMatrix{module, 'B'}.name(), b, box});
+    adapters.push_back({.a = down, .b = up, .scale = scale});
+  }
+  return adapters;
 }
 
 }  // namespace lockstep::layers

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <string>
 #include <vector>
@@ -11,15 +12,22 @@ namespace lockstep::layers {
 
 /// A linear layer, as LoRA sees it.
 struct LoraSite {
-  /// Every rank has all of A, and the rows of B that it has of the layer's matrix. So, as there,
-  /// no sum crosses a rank, and an adapter adds no collective.
-  op::Linear::Adapter declare(weights::WeightTable& table, const std::string& module, int64_t rank,
-                              float scale) const;
+  /// Some rows that this rank multiplies by. A module that stands for several matrices, such as
+  /// qkv_proj, has a part for each.
+  struct Part {
+    Range rows;
+    std::vector<op::Linear::Adapter>
+        adapters;  ///< Programs have those that are here when recorded.
+  };
+
+  /// One for each part. Every rank has all of A, and the rows of B that it has of the layer's
+  /// matrix. So, as there, no sum crosses a rank, and an adapter adds no collective.
+  std::vector<op::Linear::Adapter> declare(weights::WeightTable& table, const std::string& module,
+                                           int64_t rank, float scale) const;
 
   int64_t inputs = 0;
   int64_t outputs = 0;
-  Range own;
-  std::vector<op::Linear::Adapter> adapters;  ///< Programs have those that are here when recorded.
+  std::deque<Part> parts;
 };
 
 /// By the module's name, such as "model.layers.0.mlp.up_proj".

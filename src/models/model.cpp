@@ -51,9 +51,25 @@ const Family& find_family(const Config& config) {
     fail<InvalidArgument>("it names no architecture and no model_type");
   if (classes.empty()) return family_of_type(type);
   const Family& family = family_of_class(classes[0]);
-  if (!type.empty() && family_of_type(type).read != family.read)
+  if (type.empty()) return family;
+  const Family& typed = family_of_type(type);
+  if (typed.read != family.read)
     fail<InvalidArgument>("model_type is {}, but the architecture is {}", type, classes[0]);
-  return family;
+  return typed;
+}
+
+// transformers ties the head by the outer config, whatever the text model's says.
+ModelSpec read_text_model(const Family& family, const Config& config) {
+  constexpr const char* kTied = "tie_word_embeddings";
+  const Config text = config.section("text_config");
+  const std::string expected(*family.text_model_type);
+  if (const std::string type = text.unrecorded().text("model_type", expected); type != expected)
+    fail<InvalidArgument>("the text model {} is not supported; {} is", type, expected);
+  if (text.has("final_logit_softcapping"))
+    fail<InvalidArgument>(
+        "final_logit_softcapping is not supported here, where transformers ignores it");
+  return family.read(
+      text.with_flag(kTied, config.unrecorded().flag(kTied, family.ties_by_default)));
 }
 
 // Blames the file for what `read` finds wrong. Returns false if there is no such file.
@@ -91,14 +107,14 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, const std::string
           "checkpoints quantised with {} are not supported; use BF16, F16 or F32",
           config.section("quantization_config").text("quant_method", "any method"));
     }
-    spec = family.read(config);
+    spec = family.text_model_type ? read_text_model(family, config) : family.read(config);
     spec.architecture = family.architecture;
     spec.settings = config.settings();
     spec.settings["model_type"] = family.model_type;
     spec.unknown_keys = check_unread_keys(config, spec.max_positions);
     check_overrides_are_known(parse_overrides(overrides), spec.unknown_keys);
     add_eos_token_ids(config, spec.vocab_size, spec.eos_token_ids);
-    if (spec.vision)
+    if (spec.vision || family.text_model_type)
       add_eos_token_ids(config.section("text_config"), spec.vocab_size, text_model_eos);
   });
   if (!found) fail<ModelError>("{} has no config.json", folder.string());
@@ -109,13 +125,10 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, const std::string
   return spec;
 }
 
-const weights::NameRules& name_rules() {
-  static const weights::NameRules kRules = [] {
-    weights::NameRules all;
-    for (const Family& family : families()) all.add(family.names);
-    return all;
-  }();
-  return kRules;
+weights::NameRules name_rules(weights::ExpertLayout experts) {
+  weights::NameRules all{.experts = experts};
+  for (const Family& family : families()) all.add(family.names);
+  return all;
 }
 
 }  // namespace lockstep::models

@@ -13,6 +13,6 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, const std::string
 
 /// The rules of all families together. A digest has no model to choose a family by, and an engine
 /// must read a name as a digest does.
-const weights::NameRules& name_rules();
+weights::NameRules name_rules(weights::ExpertLayout experts = weights::ExpertLayout::kStacked);
 
 }  // namespace lockstep::models

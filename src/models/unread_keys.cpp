@@ -19,14 +19,21 @@ constexpr std::string_view kHarmless =
     "ep_size experts_implementation finetuning_task is_llama_config model_type name_or_path "
     "output_* pretraining_tp pruned_heads return_dict* task_specific_params tf_legacy_loss "
     "tokenizer_class torch_dtype torchscript transformers.js_config transformers_version unsloth_* "
-    "use_bfloat16 use_cache "
+    "use_bfloat16 use_cache cache_implementation mamba_ssm_dtype "
     // Training, and heads for other tasks.
     "attention_dropout aux_loss_alpha gradient_checkpointing id2label initializer_range label2id "
-    "neftune_noise_alpha num_labels problem_type router_aux_loss_coef seq_aux "
+    "embd_pdrop init_method resid_pdrop router_jitter_noise neftune_noise_alpha num_labels "
+    "problem_type router_aux_loss_coef seq_aux "
     // Parts that these families lack.
     "add_cross_attention cross_attention_hidden_size is_decoder is_encoder_decoder mlp_layer_types "
     "mtp_layer_types perceiver_config qk_layer_norms tie_encoder_decoder use_base_siglip "
-    "use_resampler vision_aspect_ratio vision_feature_* "
+    "use_resampler vision_aspect_ratio vision_feature_* mamba_* time_step_* normalization_function "
+    // The parts of a larger model that text does not go through. Its three kinds of position are
+    // equal.
+    "boi_token_* eoi_token_* image_token_index mm_tokens_per_image mrope_interleaved mrope_section "
+    "mtp_num_hidden_layers mtp_use_dedicated_embeddings "
+    "video_token_id vision_config vision_end_token_id "
+    "vision_start_token_id "
     // What the tokenizer, the image processor or the checkpoint's reader sees to.
     "bos_token_id decoder_start_token_id eos_token_id image_token_id max_image_size pad_token_id "
     "sep_token_id size transformers_weights "
@@ -36,6 +43,8 @@ constexpr std::string_view kHarmless =
     "max_length min_length no_repeat_ngram_size num_beam* num_return_sequences prefix "
     "remove_invalid_values repetition_penalty suppress_tokens temperature top_k top_p typical_p "
     // Copies of other keys, and keys that only other values of those would bring into play.
+    "experts_per_token full_attn_mod initial_context_length interpolate_factor num_experts_per_tok "
+    "sliding_window_size "
     "head_dim max_window_layers n_group num_experts num_heads num_local_experts "
     "original_max_position_embeddings pixel_shuffle_factor qk_head_dim rope_interleaved "
     "rope_parameters rope_scaling tie_word_embeddings topk_group use_sliding_window vocab_size";
@@ -64,6 +73,7 @@ std::optional<bool> is_neutral(const Config::UnreadKey& unread, int max_position
   if (key == "sliding_window" && unread.section["use_sliding_window"] == Json(false)) return true;
   if (key == "sliding_window" || key == "attention_chunk_size")
     return value.is_number() && value.as_double() >= max_positions;
+  if (key == "mlp_only_layers" && value == Json(Json::Array())) return true;
   if (key == "num_kv_shared_layers") return value == Json(0);
   if (key == "per_layer_config" || key == "kv_sharing_modes" || key == "fusion_config")
     return value == Json(Json::Object());

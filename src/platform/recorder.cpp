@@ -5,6 +5,8 @@ namespace {
 
 bool changes_nothing(const Op& op, int group_size) {
   if (const auto* scale = std::get_if<op::Scale>(&op.operation)) return scale->factor == 1;
+  if (const auto* columns = std::get_if<op::Columns>(&op.operation))
+    return columns->count == columns->period;
   return op.is_collective() && group_size == 1;
 }
 

@@ -20,7 +20,8 @@ BlockId BlockPool::take_unused() {
     return id;
   }
   const bool may_grow =
-      extent() < capacity_ && (has_conversations_ || extent() - peak_in_use_ < spare_);
+      extent() < capacity_ &&
+      (has_conversations_ || extent() - peak_in_use_ < std::max(spare_, raised_spare_));
   if (may_grow || idle_.empty()) {
     blocks_.emplace_back();
     return extent() - 1;
@@ -55,6 +56,16 @@ void BlockPool::publish(BlockId id, Hash128 hash, bool holds_output) {
   blocks_[id].holds_output = holds_output;
 }
 
+void BlockPool::withdraw(Hash128 hash) {
+  const auto entry = index_.extract(hash);
+  if (!entry) return;
+  Block& block = blocks_[entry.mapped()];
+  block.hash.reset();
+  if (block.users > 0) return;
+  idle_.erase(block.idle_entry);
+  free_.push_back(entry.mapped());
+}
+
 std::optional<BlockId> BlockPool::find(Hash128 hash) const {
   const auto entry = index_.find(hash);
   if (entry == index_.end()) return std::nullopt;
@@ -68,6 +79,7 @@ void BlockPool::clear() {
   idle_.clear();
   index_.clear();
   has_conversations_ = false;
+  raised_spare_ = 0;
 }
 
 void BlockPool::check_invariants() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <list>
 #include <optional>
@@ -22,6 +23,10 @@ class BlockPool {
   /// is seen to go on from an output. Conversations come back, so it then keeps all that fit.
   BlockPool(int capacity, int spare) : capacity_(capacity), spare_(spare) {}
 
+  /// Raises `spare` until the next clear().
+  void keep_spare(int spare) { raised_spare_ = std::max(raised_spare_, spare); }
+  bool has_conversations() const { return has_conversations_; }
+
   int capacity() const { return capacity_; }
   int in_use() const { return in_use_; }
   int peak_in_use() const { return peak_in_use_; }
@@ -38,6 +43,9 @@ class BlockPool {
 
   /// Does nothing if another block has that content already.
   void publish(BlockId id, Hash128 hash, bool holds_output = false);
+  /// Undoes that, if a block has that content.
+  void withdraw(Hash128 hash);
+  bool is_published(BlockId id) const { return blocks_[id].hash.has_value(); }
   /// A new prompt has found this block.
   void note_hit(BlockId id) { has_conversations_ |= blocks_[id].holds_output; }
   std::optional<BlockId> find(Hash128 hash) const;
@@ -64,6 +72,7 @@ class BlockPool {
 
   int capacity_;
   int spare_;
+  int raised_spare_ = 0;
   bool has_conversations_ = false;
   int in_use_ = 0;
   int peak_in_use_ = 0;

@@ -44,7 +44,7 @@ StepPlan DraftPasses::plan_next() {
   for (const Drafting& one : drafting_) {
     plan.samples.push_back(one.sampling.plan_draft(one.row, plan));
   }
-  plan.block_extent = scheduler_.pool().extent();
+  plan.extents = scheduler_.cache().extents();
   return plan;
 }
 
@@ -80,7 +80,8 @@ void DraftPasses::plan_later(StepPlan& plan) {
   for (Drafting& one : drafting_) {
     const Sequence& sequence = *one.sequence;
     const int position = sequence.computed + static_cast<int>(sequence.drafts.size()) - 1;
-    const Chunk chunk = plan.add_chunk({&sequence.drafts.back(), 1}, position, sequence.blocks);
+    const Chunk chunk =
+        plan.add_chunk({&sequence.drafts.back(), 1}, position, sequence.held.blocks);
     plan.source_rows.push_back(std::exchange(one.row, chunk.first_row));
   }
 }

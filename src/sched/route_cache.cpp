@@ -9,8 +9,8 @@ void RouteCache::add(const StepPlan& plan, const RoutedExperts& routes) {
   layers_ = routes.layers;
   top_k_ = routes.top_k;
   const size_t block_size = kBlockTokens * token_size();
-  ids_.resize(std::max(ids_.size(), plan.block_extent * block_size));
-  for (const auto [destination, source] : plan.copies)
+  ids_.resize(std::max(ids_.size(), plan.extents.full * block_size));
+  for (const auto [destination, source] : plan.copies.full)
     std::copy_n(&ids_[source * block_size], block_size, &ids_[destination * block_size]);
   for (const Chunk& chunk : plan.chunks) {
     for (int32_t i = 0; i < chunk.rows; ++i) {

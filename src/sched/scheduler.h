@@ -4,60 +4,9 @@
 #include <span>
 #include <vector>
 
-#include "sched/block_pool.h"
-#include "sched/image_tile_pool.h"
-#include "sched/sampling_state.h"
-#include "sched/step_plan.h"
+#include "sched/cache.h"
 
 namespace lockstep::sched {
-
-/// One sample of a request. Its owner keeps it in place until it has left the scheduler.
-struct Sequence {
-  RequestId request = 0;
-  int index = 0;
-  SamplingState sampling;
-  bool has_processor = false;
-  int max_length = 0;  ///< Of its tokens; no draft goes past it.
-  /// Ids are never reused, so the prefix cache tells an adapter's versions apart.
-  int32_t adapter = kNoAdapter;
-  std::span<const ImageTile> tiles;  ///< By position.
-  Hash128 cache_salt;
-  int64_t priority = 0;  ///< The lowest goes first.
-
-  std::vector<TokenId> tokens;  ///< The prompt and the output so far.
-  int prompt_length = 0;
-  int computed = 0;  ///< How many tokens have their KV in `blocks`.
-  /// The first position whose hidden state is still needed to score the prompt, if any is.
-  std::optional<int> next_scored;
-  std::optional<int> cached_tokens;  ///< Found in the prefix cache when it was first admitted.
-  std::vector<BlockId> blocks;
-  std::vector<Hash128> block_hashes;
-  int published_blocks = 0;     ///< These first ones have been offered to the prefix cache.
-  std::vector<TokenId> drafts;  ///< Guesses of its next tokens, which its next step checks.
-  /// Samples that fork from this one at the end of the prompt, and have no tokens until then.
-  std::vector<Sequence*> forks;
-  /// On a platform that runs ahead, a step is planned before the host has seen the last token.
-  /// These are how many of its tokens are still on their way, and the slot on the device that holds
-  /// the newest.
-  int awaited = 0;
-  int32_t slot = kNoSlot;
-
-  int length() const { return static_cast<int>(tokens.size()); }
-  int planned_length() const { return length() + awaited; }
-  /// The token that it awaits is its last, so it needs no further step.
-  bool is_ending() const { return awaited > 0 && planned_length() >= max_length; }
-
-  /// How many drafts it could use. That is none unless it is decoding.
-  int draft_room() const {
-    const bool is_decoding = length() > prompt_length && computed == length() - 1;
-    return is_decoding && !has_processor ? max_length - length() - 1 : 0;
-  }
-
-  void append(TokenId token) {
-    tokens.push_back(token);
-    sampling.append(token);
-  }
-};
 
 struct ImageTileOwner {
   RequestId request = 0;
@@ -78,15 +27,7 @@ struct ScheduledStep {
 /// the last sequence in that order gives up its own and is computed again later.
 class Scheduler {
  public:
-  struct Limits {
-    int max_sequences = 0;
-    int max_tokens = 0;  ///< In one step.
-    int blocks = 0;
-    int spare_blocks = 0;  ///< See BlockPool.
-    bool prefix_caching = true;
-    int tile_tokens = 0;
-    bool runs_ahead = false;  ///< Keeps new tokens in slots on the device. It excludes drafts.
-  };
+  using Limits = sched::Limits;
 
   struct Counters {
     int64_t steps = 0;
@@ -119,7 +60,7 @@ class Scheduler {
   /// case the next sample is valid too.
   bool check_draft(Sequence& sequence);
   /// Tries to give a running sequence blocks for that many tokens, but never at the price of a
-  /// preemption. Returns how many it has room for.
+  /// preemption. Returns how many of them it has room for.
   int reserve(Sequence& sequence, int tokens);
   /// A step in flight may still use the blocks and the slot that this frees. That is safe, since
   /// their next user comes later in the platform's queue.
@@ -135,18 +76,17 @@ class Scheduler {
 
   int running() const { return running_sequences_; }
   const Counters& counters() const { return counters_; }
-  const BlockPool& pool() const { return pool_; }
+  const Cache& cache() const { return cache_; }
 
  private:
-  bool needs_block(const Sequence& sequence) const;
   bool make_room(Sequence& sequence, StepPlan& plan);
+  bool has_budget(const StepPlan& plan) const {
+    return std::ssize(plan.tokens) < limits_.max_tokens;
+  }
   void requeue(Sequence& sequence);
   bool has_room_for(const Sequence& sequence) const;
-  bool fits(const Sequence& sequence, std::span<const BlockId> cached) const;
-  bool admit(Sequence& sequence);
-  std::vector<BlockId> find_cached(Sequence& sequence) const;
-  Hash128 block_hash(Sequence& sequence, size_t block) const;
-  void publish_blocks(Sequence& sequence);
+  void admit_waiting(ScheduledStep& step);
+  void admit(Sequence& sequence, const Cache::Prefix& prefix, StepPlan& plan);
   size_t advance(size_t place, ScheduledStep& step);
   Chunk plan_chunk(size_t place, StepPlan& plan);
   void plan_tiles(const Sequence& sequence, const Chunk& chunk, ScheduledStep& step);
@@ -157,7 +97,7 @@ class Scheduler {
   void release_blocks(Sequence& sequence);
 
   Limits limits_;
-  BlockPool pool_;
+  Cache cache_;
   ImageTilePool tiles_;
   std::vector<Sequence*> running_;  // By priority, and then oldest first.
   std::deque<Sequence*> waiting_;

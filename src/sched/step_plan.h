@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "base/cache_kinds.h"
 #include "lockstep/plugin/batch.h"
 #include "sched/block_pool.h"
 
@@ -20,14 +21,14 @@ struct ImageTileInput {
   std::vector<uint8_t> pixels;
 };
 
-/// All that a rank needs for one step. Ranks keep nothing between steps but the KV cache, the
+/// All that a rank needs for one step. Ranks keep nothing between steps but their caches, the
 /// encoded tiles, the token slots, and the last rows' states for the drafts that follow.
 struct StepPlan {
-  bool is_draft = false;              ///< A pass of the prediction layer, not a step of the model.
-  bool is_mostly_prefill = false;     ///< Only for the profile.
-  int32_t block_extent = 0;           ///< The blocks below it need memory.
-  std::vector<BlockCopy> copies;      ///< In order, before the model runs.
-  std::vector<ImageTileInput> tiles;  ///< Likewise.
+  bool is_draft = false;           ///< A pass of the prediction layer, not a step of the model.
+  bool is_mostly_prefill = false;  ///< Only for the profile.
+  PerCache<int32_t> extents{};     ///< The blocks below these need memory.
+  PerCache<std::vector<BlockCopy>> copies;  ///< In order, before the model runs.
+  std::vector<ImageTileInput> tiles;        ///< Likewise.
   std::vector<TokenId> tokens;
   std::vector<Chunk> chunks;
   std::vector<BlockId> block_table;

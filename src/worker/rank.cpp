@@ -13,6 +13,7 @@
 #include "text/chat/chat_template.h"
 #include "text/chat/wall_time.h"
 #include "text/tokenizer/eos_token.h"
+#include "worker/cache_plan.h"
 #include "worker/peers/agreement.h"
 
 namespace lockstep::worker {
@@ -233,24 +234,20 @@ void Rank::agree_on_plan(const AdapterConfigs& adapters) {
 }
 
 sched::Scheduler::Limits Rank::scheduler_limits() const {
-  const auto blocks = static_cast<int>(plan_.kv_cache_tokens / kBlockTokens);
   const PlatformTraits traits = platform_->traits();
-  // Unless the cache's size is settled, prefixes that nobody uses add little to the memory.
-  const bool is_sized =
-      options_.kv_cache_tokens || options_.gpu_memory_utilization || traits.commits_at_start;
-  constexpr int64_t kSpareBytes = 16 << 20;
-  const RankPlan& rank = plan_.ranks.front();
-  const int64_t spare =
-      (kSpareBytes + rank.weight_bytes / 20) / (rank.kv_bytes_per_token * kBlockTokens);
+  const int states = plan_.recurrent_states;
   return {
-      .max_sequences = options_.max_num_seqs,
+      .max_sequences = states > 0 ? std::min(options_.max_num_seqs, states) : options_.max_num_seqs,
       .max_tokens = step_tokens(options_, traits),
-      .blocks = blocks,
-      .spare_blocks = is_sized ? blocks : static_cast<int>(std::min<int64_t>(spare, blocks)),
+      .blocks = static_cast<int>(plan_.kv_cache_tokens / kBlockTokens),
+      .spare_blocks = spare_blocks(plan_, options_, traits),
       .prefix_caching = options_.enable_prefix_caching,
       .tile_tokens = spec_.tile_tokens(),
       // Drafts are made from the last step's tokens.
-      .runs_ahead = traits.runs_ahead && options_.speculative_method == SpeculativeMethod::kNone};
+      .runs_ahead = traits.runs_ahead && options_.speculative_method == SpeculativeMethod::kNone,
+      .window = plan_.sliding_window,
+      .window_blocks = static_cast<int>(plan_.window_cache_tokens / kBlockTokens),
+      .states = states};
 }
 
 void Rank::add_stats(EngineStats& stats) {

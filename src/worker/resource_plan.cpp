@@ -3,26 +3,19 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <limits>
 
 #include "base/error.h"
 #include "base/os/host.h"
 #include "weights/files/adapter_folder.h"
 #include "weights/files/model_folder.h"
 #include "weights/hub/hub.h"
+#include "worker/cache_plan.h"
 #include "worker/peers/control.h"
 #include "worker/step/logits_processing.h"
 #include "worker/update/adapter_layout.h"
 
 namespace lockstep::worker {
 namespace {
-
-// By default the cache leaves half of the free memory to others, such as a trainer.
-constexpr int64_t kDefaultKvDivisor = 2;
-// On a platform that commits at the start. The rest is for adapters, collectives and the driver.
-constexpr double kDefaultUtilization = 0.9;
-
-std::string gibibytes(double bytes) { return fmt::format("{:.2f} GiB", bytes / (1 << 30)); }
 
 void count_heads(const Program& body, RankPlan& plan) {
   for (const Op& op : body.ops) {
@@ -63,8 +56,11 @@ size_t adapter_bytes(const AdapterConfig& config, ModelShare& share, const Platf
 }
 
 RankPlan plan_rank(const ModelShare& share, const Platform& platform, bool eager) {
-  RankPlan plan{.weight_bytes = static_cast<int64_t>(share.weights().bytes()),
-                .kv_bytes_per_token = static_cast<int64_t>(share.kv_block_bytes() / kBlockTokens)};
+  RankPlan plan{
+      .weight_bytes = static_cast<int64_t>(share.weights().bytes()),
+      .kv_bytes_per_token = static_cast<int64_t>(share.block_bytes().full / kBlockTokens),
+      .window_bytes_per_token = static_cast<int64_t>(share.block_bytes().window / kBlockTokens),
+      .state_bytes = static_cast<int64_t>(share.block_bytes().state)};
   for (const layers::ExpertSlots& layer : share.expert_slots())
     plan.expert_bytes += layer.slots.own.size() * static_cast<int64_t>(layer.slot_bytes);
   plan.scratch_bytes = share.hidden_bytes() + share.token_slots_bytes() +
@@ -100,6 +96,12 @@ void check_options_apply(const models::ModelSpec& spec, const EngineOptions& opt
                           shares_experts ? "expert_tensor_parallel_size" : "enable_eplb",
                           spec.architecture);
   }
+  if (options.speculative_method != SpeculativeMethod::kNone && spec.is_recurrent) {
+    fail<InvalidArgument>(
+        "this {} has recurrent layers, which cannot take back a wrong draft; leave out "
+        "speculative_method",
+        spec.architecture);
+  }
   if (options.speculative_method == SpeculativeMethod::kMtp && !spec.build_drafter) {
     fail<InvalidArgument>("this {} has no multi-token-prediction layer; speculate with ngram",
                           spec.architecture);
@@ -115,72 +117,6 @@ int resolve_max_model_len(const models::ModelSpec& spec, const EngineOptions& op
         length, spec.max_positions);
   }
   return length;
-}
-
-// How many KV blocks fit beside the weights and the scratch memory on every rank, in a share of
-// the available memory. Throws a `Failure` if not one does.
-template <typename Failure>
-int64_t blocks_that_fit(const EnginePlan& plan, double share) {
-  const auto budget = static_cast<int64_t>(share * static_cast<double>(plan.available_bytes));
-  int64_t blocks = std::numeric_limits<int32_t>::max();
-  for (const RankPlan& rank : plan.ranks) {
-    const int64_t block_bytes = rank.kv_bytes_per_token * kBlockTokens;
-    const int64_t weights = rank.weight_bytes + rank.adapter_bytes;
-    const int64_t rest = budget - weights - rank.scratch_bytes;
-    if (rest < block_bytes && share < 1) {
-      fail<Failure>(
-          "the model does not fit in memory: gpu_memory_utilization gives a rank {} of the "
-          "available memory, which is {} MiB, and weights and scratch memory alone need {} MiB",
-          share, budget >> 20, (weights + rank.scratch_bytes) >> 20);
-    }
-    if (rest < block_bytes) {
-      fail<Failure>(
-          "the model does not fit in memory: in {} a rank needs {} for weights, {} for activations "
-          "(see max_num_batched_tokens) and a KV cache, but has {} available",
-          plan.dtype, gibibytes(weights), gibibytes(rank.scratch_bytes), gibibytes(budget));
-    }
-    if (block_bytes > 0) blocks = std::min(blocks, rest / block_bytes);
-  }
-  return blocks;
-}
-
-// Free memory comes and goes, and the advice should still hold at the next start.
-int64_t advisable_tokens(int64_t fitting_blocks) {
-  return (fitting_blocks - fitting_blocks / 20) * kBlockTokens;
-}
-
-// What the cache has if gpu_memory_utilization leaves room for it.
-int64_t wanted_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
-                         const PlatformTraits& traits) {
-  int64_t fitting = blocks_that_fit<ModelError>(plan, 1);
-  if (options.kv_cache_tokens) {
-    if (*options.kv_cache_tokens <= fitting * kBlockTokens)
-      return ceil_div(*options.kv_cache_tokens, kBlockTokens);
-    fail<ModelError>(
-        "a KV cache of {} tokens does not fit in memory; set kv_cache_tokens to {} at most",
-        *options.kv_cache_tokens, advisable_tokens(fitting));
-  }
-  if (traits.commits_at_start) {
-    const std::optional<double> share = options.gpu_memory_utilization;
-    fitting = share ? blocks_that_fit<InvalidArgument>(plan, *share)
-                    : blocks_that_fit<ModelError>(plan, kDefaultUtilization);
-  }
-  // With less, the free memory would decide which requests are refused.
-  const int64_t longest = ceil_div(plan.max_model_len, kBlockTokens);
-  if (longest > fitting) {
-    fail<ModelError>("the KV of {} tokens does not fit in memory; set max_model_len to {} at most",
-                     plan.max_model_len, advisable_tokens(fitting));
-  }
-  const bool fills_share = traits.commits_at_start || options.gpu_memory_utilization;
-  const int64_t usual = fills_share ? fitting : fitting / kDefaultKvDivisor;
-  return std::clamp(usual, longest, options.max_num_seqs * longest);
-}
-
-int64_t resolve_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
-                          const PlatformTraits& traits) {
-  const int64_t wanted = wanted_kv_blocks(plan, options, traits);
-  if (!options.gpu_memory_utilization) return wanted;
-  return std::min(wanted, blocks_that_fit<InvalidArgument>(plan, *options.gpu_memory_utilization));
 }
 
 }  // namespace
@@ -220,6 +156,7 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
     }
     ModelShare share(spec, options, rank, platform);
     plan.parameters = share.weights().parameters();
+    plan.sliding_window = std::max(plan.sliding_window, share.window());
     plan.ranks.push_back(plan_rank(share, platform, options.enforce_eager));
     for (const auto& adapter : adapters) {
       for_adapter(adapter.first, [&] {
@@ -228,14 +165,13 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
       });
     }
   }
-  plan.kv_cache_tokens = resolve_kv_blocks(plan, options, traits) * kBlockTokens;
+  size_caches(plan, options, traits);
   return plan;
 }
 
 int64_t room_for_adapters(const EnginePlan& plan, int rank) {
   const RankPlan& own = plan.ranks[rank];
-  return plan.available_bytes - own.weight_bytes - own.scratch_bytes -
-         plan.kv_cache_tokens * own.kv_bytes_per_token;
+  return plan.available_bytes - own.weight_bytes - own.scratch_bytes - cache_bytes(plan, own);
 }
 
 int threads_per_rank(const EngineOptions& options, int ranks) {

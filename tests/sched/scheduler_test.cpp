@@ -36,12 +36,30 @@ uint64_t state_after(const Sequence& sequence, size_t length) {
   return state;
 }
 
+// What a layer with a window makes of a sequence's first tokens.
+uint64_t window_after(const Sequence& sequence, int length, int window) {
+  uint64_t seen = 1;
+  for (int end = first_key(length - 1, window) + 1; end <= length; ++end)
+    seen = hash_combine(seen, state_after(sequence, end));
+  return seen;
+}
+
+// The model's hidden state, which joins those of all its kinds of layer.
+uint64_t hidden_after(const Sequence& sequence, size_t length, const Limits& limits) {
+  const uint64_t full = state_after(sequence, length);
+  const uint64_t windowed =
+      limits.window > 0 ? window_after(sequence, static_cast<int>(length), limits.window) : 0;
+  return hash_combine(hash_combine(full, windowed), limits.states > 0 ? full : 0);
+}
+
 TokenId next_token(uint64_t state, int sample) { return hash_combine(state, sample) % 3; }
 
 // A model whose KV entry and hidden state are a hash of all that a token has attended to, so any
 // wrong, stale or missing entry changes every later token.
 class HashingModel {
  public:
+  explicit HashingModel(int window = 0) : window_(window) {}
+
   void forget_tiles() { tile_rows_.clear(); }
 
   /// Draws the token of a row, keeps it in the row's slot, and returns the random number.
@@ -52,11 +70,13 @@ class HashingModel {
   }
 
   std::vector<uint64_t> run(const StepPlan& plan) {
-    cache_.resize(plan.block_extent);
-    for (const auto [destination, source] : plan.copies) cache_.at(destination) = cache_.at(source);
+    for (const CacheKind kind : kCacheKinds) {
+      caches_[kind].resize(plan.extents[kind]);
+      for (const auto [destination, source] : plan.copies[kind])
+        caches_[kind].at(destination) = caches_[kind].at(source);
+    }
     const auto slot = [&](const Chunk& chunk, int position) -> uint64_t& {
-      return cache_.at(plan.block_table.at(chunk.table_offset +
-                                           position / kBlockTokens))[position % kBlockTokens];
+      return entry(plan, chunk, position, 0);
     };
     for (const ImageTileInput& tile : plan.tiles) {
       for (int row = 0; row < kTileTokens; ++row)
@@ -75,10 +95,51 @@ class HashingModel {
         if (position >= chunk.position) hidden.push_back(state);
       }
     }
+    const std::vector<uint64_t> windowed = attend_to_window(plan, hidden);
+    const std::vector<uint64_t> recurrent = recur(plan);
+    for (size_t row = 0; row < hidden.size(); ++row)
+      hidden[row] = hash_combine(hash_combine(hidden[row], windowed[row]), recurrent[row]);
     return hidden;
   }
 
  private:
+  uint64_t& entry(const StepPlan& plan, const Chunk& chunk, int position, int window) {
+    const int32_t block = plan.block_table.at(chunk.table_for(window) + position / kBlockTokens);
+    return (window > 0 ? caches_.window : caches_.full).at(block)[position % kBlockTokens];
+  }
+
+  // A later layer, whose keys depend on all earlier tokens.
+  std::vector<uint64_t> attend_to_window(const StepPlan& plan, const std::vector<uint64_t>& keys) {
+    std::vector<uint64_t> seen(keys.size(), window_ > 0 ? 1 : 0);
+    if (window_ == 0) return seen;
+    for (const Chunk& chunk : plan.chunks) {
+      for (int i = 0; i < chunk.rows; ++i)
+        entry(plan, chunk, chunk.position + i, window_) = keys[chunk.first_row + i];
+    }
+    for (const Chunk& chunk : plan.chunks) {
+      for (int i = 0; i < chunk.rows; ++i) {
+        uint64_t& own = seen[chunk.first_row + i];
+        for (int key = first_key(chunk.position + i, window_); key <= chunk.position + i; ++key)
+          own = hash_combine(own, entry(plan, chunk, key, window_));
+      }
+    }
+    return seen;
+  }
+
+  std::vector<uint64_t> recur(const StepPlan& plan) {
+    std::vector<uint64_t> states(plan.tokens.size());
+    std::set<int32_t> slots;
+    for (const Chunk& chunk : plan.chunks) {
+      if (chunk.state == kNoState) continue;
+      EXPECT_TRUE(slots.insert(chunk.state).second);
+      uint64_t& state = caches_.state.at(chunk.state)[0];
+      if (chunk.position == 0) state = 1;
+      for (int row = chunk.first_row; row < chunk.first_row + chunk.rows; ++row)
+        states[row] = state = hash_combine(state, hash_combine(input(plan, row), chunk.adapter));
+    }
+    return states;
+  }
+
   uint64_t input(const StepPlan& plan, int row) const {
     const bool is_token =
         plan.is_draft || plan.source_rows.empty() || plan.source_rows.at(row) == kNoRow;
@@ -86,7 +147,8 @@ class HashingModel {
                     : tile_rows_.at(plan.source_rows[row]);
   }
 
-  std::vector<std::array<uint64_t, kBlockTokens>> cache_;
+  int window_;
+  PerCache<std::vector<std::array<uint64_t, kBlockTokens>>> caches_;
   std::map<int32_t, uint64_t> tile_rows_;
   std::array<TokenSlot, 8> slots_;
 };
@@ -105,7 +167,11 @@ struct TestRequest {
 class Harness {
  public:
   explicit Harness(const Scheduler::Limits& limits, int drafts = 0)
-      : scheduler(limits), limits_(limits), drafts_(drafts) {}
+      : scheduler(limits), limits_(limits), drafts_(drafts), model_(limits.window) {}
+
+  const BlockPool& pool(CacheKind kind = CacheKind::kFull) const {
+    return scheduler.cache().pool(kind);
+  }
 
   void submit(std::vector<TokenId> prompt, const SamplingParams& params,
               std::vector<ImageTile> tiles = {}, int32_t adapter = kNoAdapter,
@@ -129,7 +195,7 @@ class Harness {
       const auto [request, tile] = step.tile_owners[i];
       step.plan.tiles.at(i).pixels.push_back(requests.at(request).tiles.at(tile).hash.low);
     }
-    scheduler.pool().check_invariants();
+    for (const CacheKind kind : kCacheKinds) pool(kind).check_invariants();
     ASSERT_LE(std::ssize(step.plan.tokens), limits_.max_tokens);
     ASSERT_LE(std::ssize(step.plan.chunks), limits_.max_sequences);
     const std::vector<uint64_t> hidden = model_.run(step.plan);
@@ -164,7 +230,7 @@ class Harness {
   void run_to_end() {
     while (scheduler.has_work()) step();
     drain();
-    EXPECT_EQ(scheduler.pool().in_use(), 0);
+    for (const CacheKind kind : kCacheKinds) EXPECT_EQ(pool(kind).in_use(), 0);
     for (const auto& [id, request] : requests) {
       if (request.is_aborted) continue;
       EXPECT_EQ(std::ssize(request.ended), request.params.n);
@@ -233,10 +299,10 @@ class Harness {
     if (row.scored != kNoToken) {
       ++request.scored;
       EXPECT_EQ(row.scored, request.prompt.at(request.scored));
-      EXPECT_EQ(state, state_after(sequence, request.scored));
+      EXPECT_EQ(state, hidden_after(sequence, request.scored, limits_));
       return true;
     }
-    EXPECT_EQ(state, state_after(sequence, sequence.tokens.size()));
+    EXPECT_EQ(state, hidden_after(sequence, sequence.tokens.size(), limits_));
     expect_timely(sequence, plan, row, draw.place);
     sequence.append(next_token(state, sequence.index));
     const bool is_full = sequence.length() == sequence.max_length;
@@ -283,14 +349,19 @@ std::vector<TokenId> next_turn(const TestRequest& earlier) {
 void run_random_job(uint32_t seed, bool runs_ahead) {
   std::mt19937 random(seed);
   const auto up_to = [&](int limit) { return 1 + static_cast<int>(random() % limit); };
-  Harness harness({.max_sequences = up_to(8),
-                   .max_tokens = up_to(90),
-                   .blocks = 4 + up_to(12),
-                   .spare_blocks = up_to(4) - 1,
-                   .prefix_caching = up_to(4) > 1,
-                   .tile_tokens = kTileTokens,
-                   .runs_ahead = runs_ahead},
-                  runs_ahead ? 0 : up_to(5) - 1);
+  Limits limits{.max_sequences = up_to(8),
+                .max_tokens = up_to(90),
+                .blocks = 4 + up_to(12),
+                .spare_blocks = up_to(4) - 1,
+                .prefix_caching = up_to(4) > 1,
+                .tile_tokens = kTileTokens,
+                .runs_ahead = runs_ahead};
+  if (up_to(2) == 1) {
+    limits.window = up_to(70);
+    limits.window_blocks = std::min(limits.blocks, blocks_in_window(limits.window) + up_to(8) - 1);
+  }
+  if (up_to(3) == 1) limits.states = limits.max_sequences + up_to(6) - 1;
+  Harness harness(limits, runs_ahead || limits.states > 0 ? 0 : up_to(5) - 1);
   for (int round = 0; round < 12; ++round) {
     // Few distinct prompts, so that many share a prefix.
     SamplingParams params{.n = up_to(5), .max_tokens = up_to(60)};
@@ -373,7 +444,7 @@ TEST(Scheduler, SamplesShareTheirPromptEvenWithoutThePrefixCache) {
   harness.run_to_end();
   EXPECT_EQ(harness.scheduler.counters().computed_tokens, 100 + 8 * 4);
   EXPECT_EQ(harness.scheduler.counters().prefill_chunks, 1);
-  EXPECT_EQ(harness.scheduler.pool().peak_in_use(), 3 + 8);
+  EXPECT_EQ(harness.pool().peak_in_use(), 3 + 8);
 }
 
 TEST(Scheduler, APrefixIsSharedWithinAStepAndAfterItsRequestHasEnded) {
@@ -463,7 +534,60 @@ TEST(Scheduler, IdlePrefixesDoNotGrowTheCache) {
   Harness harness({.max_sequences = 1, .max_tokens = 512, .blocks = 1000, .spare_blocks = 4});
   for (int i = 0; i < 50; ++i) harness.submit(counting(96, i), {.max_tokens = 1});
   harness.run_to_end();
-  EXPECT_EQ(harness.scheduler.pool().extent(), 3 + 4);
+  EXPECT_EQ(harness.pool().extent(), 3 + 4);
+}
+
+TEST(Cache, AWindowsBlocksStopGrowingPastIt) {
+  Harness harness(
+      {.max_sequences = 1, .max_tokens = 32, .blocks = 99, .window = 40, .window_blocks = 99});
+  harness.submit(counting(200), {.max_tokens = 200});
+  harness.run_to_end();
+  EXPECT_EQ(harness.pool(CacheKind::kWindow).extent(), blocks_in_window(40));
+  EXPECT_EQ(harness.pool().peak_in_use(), 13);
+}
+
+Limits roomy_limits(int window, int states) {
+  return {.max_sequences = 8,
+          .max_tokens = 512,
+          .blocks = 99,
+          .spare_blocks = 99,
+          .window = window,
+          .window_blocks = window > 0 ? 99 : 0,
+          .states = states};
+}
+
+TEST(Cache, ANextTurnFindsTheLastWholeBlockInEveryKindOfLayer) {
+  for (const Limits& limits : {roomy_limits(40, 0), roomy_limits(0, 8), roomy_limits(40, 8)}) {
+    Harness harness(limits);
+    harness.submit(counting(70), {.max_tokens = 100});
+    harness.run_to_end();
+    harness.submit(harness.requests.at(0).samples[0].tokens, {.max_tokens = 1});
+    harness.submit(counting(70), {.max_tokens = 1});
+    harness.run_to_end();
+    EXPECT_EQ(harness.requests.at(1).samples[0].cached_tokens, 160);
+    EXPECT_EQ(harness.requests.at(2).samples[0].cached_tokens, 64);
+  }
+}
+
+TEST(Cache, EqualPromptsThatComeTogetherShareOneState) {
+  Harness harness(roomy_limits(0, 16));
+  for (const TokenId first : {0, 0, 0, 500, 500})
+    harness.submit(counting(70, first), {.max_tokens = 2});
+  harness.run_to_end();
+  EXPECT_EQ(harness.scheduler.counters().cached_tokens, 3 * 64);
+  EXPECT_EQ(harness.scheduler.counters().steps, 3);
+}
+
+TEST(Cache, AStateIsKeptWhereTwoPromptsHaveParted) {
+  Harness harness(roomy_limits(0, 16));
+  for (const TokenId tail : {200, 400, 600}) {
+    std::vector<TokenId> prompt = counting(70);
+    std::ranges::copy(counting(70, tail), std::back_inserter(prompt));
+    harness.submit(prompt, {.max_tokens = 1});
+  }
+  harness.run_to_end();
+  EXPECT_EQ(harness.requests.at(1).samples[0].cached_tokens, 0);
+  EXPECT_EQ(harness.requests.at(2).samples[0].cached_tokens, 64);
 }
 
 TEST(BlockPool, GrowsOnceAPromptHasGoneOnFromAnOutput) {

@@ -76,14 +76,58 @@ def qwen3_moe(experts, top_k, **fields):
 
 
 GRANITE = {
-    "num_local_experts": 7,
-    "num_experts_per_tok": 3,
     "embedding_multiplier": 5.0,
     "attention_multiplier": 0.15,
     "residual_multiplier": 0.6,
     "logits_scaling": 1.7,
     "tie_word_embeddings": True,
 }
+GRANITE4 = {
+    "layer_types": ["attention"] * 3,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 51,
+    "position_embedding_type": "rope",
+    "mamba_n_heads": 6,
+}
+
+# No window is a multiple of a block, and the tests' prompts go well past each.
+WINDOW = {"sliding_window": 45}
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+GEMMA = shape(54, 91, 6, 2, 26) | WINDOW | {"query_pre_attn_scalar": 20, "pad_token_id": 0}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 9000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+}
+OLMO_ROPES = GEMMA_ROPES | {"full_attention": yarn()["rope_parameters"]}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 800.0,
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.0, 1.1, 1.3, 1.4, 1.7],
+    "long_factor": [1.0, 2.0, 3.5, 6.0, 9.0],
+}
+HYBRID = shape(61, 83, 6, 2, 24) | {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 18,
+    "linear_value_head_dim": 38,
+}
+HYBRID_EXPERTS = {
+    "moe_intermediate_size": 43,
+    "shared_expert_intermediate_size": 37,
+    "num_experts": 9,
+    "num_experts_per_tok": 3,
+}
+GLM = {"moe_intermediate_size": 43, "n_routed_experts": 8, "num_experts_per_tok": 3}
+
+
+def phi(**fields):
+    """Its heads are always hidden_size / num_attention_heads wide."""
+    sizes = {"hidden_size": 120, "intermediate_size": 77, "pad_token_id": 0}
+    return sizes | {"num_attention_heads": 6, "num_key_value_heads": 2} | fields
+
 
 DENSE = {
     "llama": ("llama", shape(135, 173, 9, 3, 14) | {"tie_word_embeddings": True}),
@@ -103,6 +147,32 @@ DENSE = {
         "qwen3",
         shape(34, 33, 2, 1, 18) | yarn(attention_factor=0.9, beta_fast=8.0, truncate=False),
     ),
+    # Longer than a span of the CPU's attention, so that whole spans leave the window.
+    "mistral-window": ("mistral", shape(58, 91, 6, 2, 26) | {"sliding_window": 70}),
+    "qwen2-window": (
+        "qwen2",
+        shape(36, 33, 2, 1, 18) | WINDOW | {"use_sliding_window": True, "max_window_layers": 2},
+    ),
+    "qwen3.5": ("qwen3_5_text", HYBRID),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0}),
+    "gemma3": ("gemma3_text", GEMMA | ALTERNATING | {"rope_parameters": GEMMA_ROPES}),
+    "olmo2": ("olmo2", shape(66, 91, 6, 2, 22)),
+    "olmo3": (
+        "olmo3",
+        shape(66, 91, 3, 3, 22) | WINDOW | ALTERNATING | {"rope_parameters": OLMO_ROPES},
+    ),
+    "phi3": ("phi3", phi(**WINDOW)),
+    "phi4": (
+        "phi3",
+        phi(rope_parameters=LONG_ROPE, max_position_embeddings=4096)
+        | {"original_max_position_embeddings": 1024, "tie_word_embeddings": True},
+    ),
+    "smollm3": (
+        "smollm3",
+        shape(52, 67, 4, 2, 18) | {"no_rope_layer_interval": 2, "pad_token_id": 0},
+    ),
+    "granite": ("granite", shape(84, 39, 6, 2, 14) | GRANITE | {"mlp_bias": True}),
+    "granite4": ("granitemoehybrid", shape(84, 39, 6, 2, 14) | GRANITE | GRANITE4),
 }
 
 MOE = {
@@ -131,7 +201,24 @@ MOE = {
         "qwen3_moe",
         qwen3_moe(5, 2, num_hidden_layers=6, decoder_sparse_step=2, mlp_only_layers=[3]),
     ),
-    "granite-moe": ("granitemoe", shape(84, 39, 6, 2, 14) | GRANITE),
+    "granite-moe": (
+        "granitemoe",
+        shape(84, 39, 6, 2, 14) | GRANITE | {"num_local_experts": 7, "num_experts_per_tok": 3},
+    ),
+    "mixtral": ("mixtral", shape(58, 47, 6, 2, 26) | {"num_local_experts": 5}),
+    "glm4-moe": (
+        "glm4_moe",
+        shape(58, 91, 6, 2, 28) | GLM | {"attention_bias": True, "use_qk_norm": True},
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        shape(59, 47, 6, 2, 22)
+        | WINDOW
+        | yarn(truncate=False)
+        | {"num_local_experts": 7, "num_experts_per_tok": 3, "swiglu_limit": 1.5},
+    ),
+    "qwen3-next": ("qwen3_next", HYBRID | HYBRID_EXPERTS | {"mlp_only_layers": [1]}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID | HYBRID_EXPERTS | {"linear_num_key_heads": 4}),
 }
 
 CONFIGS = DENSE | MOE
@@ -140,7 +227,9 @@ CONFIGS = DENSE | MOE
 @torch.no_grad()
 def randomize(module):
     for name, parameter in module.named_parameters():
-        if parameter.ndim >= 2:
+        if name.endswith("A_log"):
+            parameter.uniform_(-5, 0)  # Some heads remember for a hundred tokens.
+        elif parameter.ndim >= 2:
             parameter.normal_(std=parameter.shape[-1] ** -0.5)
         else:
             parameter.normal_(mean=0 if name.endswith("bias") else 1, std=0.3)
@@ -152,13 +241,18 @@ def router_biases(module):
     return [bias for name, bias in module.named_buffers() if name.endswith("correction_bias")]
 
 
+def exact(model_type):
+    """torch's fused attention has no soft cap, and transformers then leaves it out in silence."""
+    return ANY_WIDTH | ({"attn_implementation": "eager"} if model_type == "gemma2" else {})
+
+
 def make_model(name, **changes):
     model_type, fields = CONFIGS[name]
     config = transformers.AutoConfig.for_model(
         model_type, **copy.deepcopy(COMMON | fields | changes)
     )
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, **ANY_WIDTH).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, **exact(model_type)).eval()
     randomize(model)
     return model
 
@@ -170,7 +264,8 @@ def save_model(name, folder, **changes):
 
 
 def load_model(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **ANY_WIDTH)
+    options = exact(transformers.AutoConfig.from_pretrained(folder).model_type)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
 
 
 def edit_config(folder, edit):

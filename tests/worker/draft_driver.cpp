@@ -16,7 +16,7 @@ namespace {
 sched::StepPlan plan_one_chunk(std::span<const TokenId> tokens) {
   std::vector<sched::BlockId> blocks(ceil_div(std::ssize(tokens) + 1, kBlockTokens));
   std::iota(blocks.begin(), blocks.end(), 0);
-  sched::StepPlan plan{.block_extent = static_cast<int32_t>(blocks.size())};
+  sched::StepPlan plan{.extents = {static_cast<int32_t>(blocks.size())}};
   plan.add_chunk(tokens, 0, blocks);
   return plan;
 }

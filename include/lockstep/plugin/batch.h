@@ -18,6 +18,7 @@ inline constexpr int kBlockTokens = 32;
 
 inline constexpr int32_t kNoAdapter = -1;
 inline constexpr int32_t kNoRow = -1;
+inline constexpr int32_t kNoState = -1;
 
 /// Consecutive tokens of one sequence, on consecutive rows.
 struct Chunk {
@@ -26,7 +27,20 @@ struct Chunk {
   int32_t position = 0;      ///< Of the first row; all earlier ones are in the cache.
   int32_t table_offset = 0;  ///< Where the sequence's blocks start in Batch::block_table.
   int32_t adapter = kNoAdapter;
+  /// The same for the caches that have a window. This table too starts at the sequence's first
+  /// token. In place of a block that has left the window it repeats a later one.
+  int32_t window_table_offset = 0;
+  int32_t state = kNoState;  ///< Its slot in each RecurrentState. No two chunks have the same.
+
+  constexpr int32_t table_for(int window) const {
+    return window > 0 ? window_table_offset : table_offset;
+  }
 };
+
+/// The position of the earliest key that a query sees. A window of 0 has no limit.
+constexpr int32_t first_key(int32_t position, int window) {
+  return window > 0 && position >= window ? position + 1 - window : 0;
+}
 
 struct LogitAdjustment {
   TokenId token = 0;

@@ -47,6 +47,19 @@ struct KvShape {
 struct KvCache : KvShape {
   Location location;
   size_t block_stride = 0;
+  /// If not 0, a query sees only this many keys, of which its own is the last. Such a cache has
+  /// blocks of its own, which Chunk::window_table_offset leads to.
+  int window = 0;
+};
+
+/// What one op remembers of each sequence. Slot s starts at `location + s * slot_stride`, holds the
+/// op's state_floats() float32, and is laid out as the platform likes. The op updates the slot
+/// Chunk::state in place, and a chunk at position 0 starts from zeros whatever its slot holds.
+///
+/// It takes a chunk's rows one by one, so their bits cannot depend on where chunks end.
+struct RecurrentState {
+  Location location;
+  size_t slot_stride = 0;
 };
 
 /// A matrix that one op computes and later ones read: an index into Program::values.
@@ -128,6 +141,24 @@ struct Scale {
   ValueType output(const OpInputs& in) const { return in[0]; }
 };
 
+/// (x) -> cap * tanh(x / cap)
+struct SoftCap {
+  float cap = 1;
+
+  static constexpr std::string_view kName = "SoftCap";
+  ValueType output(const OpInputs& in) const { return in[0]; }
+};
+
+/// (x) -> of each run of `period` columns, the `count` that start at `first`.
+struct Columns {
+  int64_t first = 0;
+  int64_t count = 0;
+  int64_t period = 1;
+
+  static constexpr std::string_view kName = "Columns";
+  ValueType output(const OpInputs& in) const { return in.as_floats(in[0].width / period * count); }
+};
+
 /// (compute a, compute b) -> compute: the two side by side.
 struct Concat {
   static constexpr std::string_view kName = "Concat";
@@ -146,11 +177,12 @@ struct Quantize {
   ValueType output(const OpInputs& in) const { return in[0].with_dtype(Dtype::kI8); }
 };
 
-/// (x) -> compute or float32: x / sqrt(mean(x^2) + epsilon) * scale
+/// (x) -> compute or float32: x / sqrt(mean(x^2) + epsilon) * (scale + offset)
 struct RmsNorm {
   Weight scale;
   float epsilon = 0;
   bool keeps_float32 = false;
+  float offset = 0;
 
   static constexpr std::string_view kName = "RmsNorm";
   ValueType output(const OpInputs& in) const { return keeps_float32 ? in[0] : in.as_compute(); }
@@ -204,6 +236,27 @@ struct GatedSilu {
   ValueType output(const OpInputs& in) const { return in.as_compute(); }
 };
 
+/// (gate, up) -> compute: Gelu's function of gate, times up.
+struct GatedGelu {
+  static constexpr std::string_view kName = "GatedGelu";
+  ValueType output(const OpInputs& in) const { return in.as_compute(); }
+};
+
+/// (gate, x or compute x) -> sigmoid(gate) * x, in the dtype of x. The gate is as wide as x, or has
+/// one column for all of the row.
+struct SigmoidGate {
+  static constexpr std::string_view kName = "SigmoidGate";
+  ValueType output(const OpInputs& in) const { return in[1]; }
+};
+
+/// (gate, x) -> compute: silu(gate) * the norm of each head of x. A head is as wide as the scale.
+struct GatedHeadNorm {
+  RmsNorm norm;
+
+  static constexpr std::string_view kName = "GatedHeadNorm";
+  ValueType output(const OpInputs& in) const { return in.as_compute(); }
+};
+
 /// () -> the cosines, then the sines, of float32(position * frequency), times `scale`
 struct RotaryAngles {
   std::vector<float> frequencies;
@@ -213,8 +266,9 @@ struct RotaryAngles {
   ValueType output(const OpInputs& /*in*/) const { return {.width = 2 * std::ssize(frequencies)}; }
 };
 
-/// (q, k, v, angles) -> compute: the rotated q. Writes the rotated k, and v, to the cache. Element
-/// i of a head turns with element i + head_dim / 2, after the head's norm if there is one.
+/// (q, k, v, angles) -> compute: the rotated q. Writes the rotated k, and v, to the cache. With n
+/// frequencies, element i < n of a head turns with element i + n, after the head's norm if there is
+/// one. The elements from 2n on stay as they are, and so do all if no angles are given.
 struct RotaryKvWrite {
   KvCache cache;
   std::optional<RmsNorm> query_norm;
@@ -231,6 +285,9 @@ struct PagedAttention {
   int first_head = 0;
   int group_size = 1;
   float scale = 1;
+  float soft_cap = 0;  ///< If not 0, the scaled scores go through a SoftCap.
+  /// For each query head one more score, which joins the softmax as it is and has no value.
+  std::optional<Weight> sinks;
 
   static constexpr std::string_view kName = "PagedAttention";
   ValueType output(const OpInputs& in) const { return in.as_compute(); }
@@ -271,6 +328,54 @@ struct LatentAttention {
   }
 };
 
+/// (x...) -> silu of each column's convolution with its own past, with the inputs side by side.
+/// Each input has a kernel [its width, taps], whose last tap is for the row itself.
+struct CausalConvolution {
+  std::vector<Weight> kernels;
+  RecurrentState state;
+
+  int64_t taps() const { return kernels.front().shape[1]; }
+  int64_t width() const {
+    int64_t columns = 0;
+    for (const Weight& kernel : kernels) columns += kernel.shape[0];
+    return columns;
+  }
+  int64_t state_floats() const { return (taps() - 1) * width(); }
+
+  static constexpr std::string_view kName = "CausalConvolution";
+  ValueType output(const OpInputs& in) const { return in.as_floats(width()); }
+};
+
+/// (qkv, b, a) -> an output for each value head, by the gated delta rule. A row of qkv has all the
+/// queries, then the keys, then the values; b and a have a column for each value head. Each query
+/// and key head serves `group_size` consecutive value heads.
+///
+/// A value head keeps a matrix S [key_dim, value_dim]. With q and k divided by sqrt(|x|^2 +
+/// kEpsilon), and with the delta_gates() of scalar_math.h, a row does this:
+///
+///     S = decay * S;  S = S + k (beta * (v - k^T S))^T;  output = q^T S / sqrt(key_dim)
+struct DeltaRule {
+  static constexpr float kEpsilon = 1e-6F;
+  static constexpr int kColumns = 32;  ///< S has room for a multiple of this many.
+
+  int key_heads = 0;
+  int group_size = 1;
+  int key_dim = 0;
+  int value_dim = 0;
+  Weight log_rate;  ///< These two have an element for each value head.
+  Weight step_bias;
+  RecurrentState state;
+
+  int64_t value_heads() const { return int64_t{key_heads} * group_size; }
+  int64_t head_floats() const {
+    return int64_t{key_dim} * ((value_dim + kColumns - 1) / kColumns * kColumns);
+  }
+  int64_t state_floats() const { return value_heads() * head_floats(); }
+
+  static constexpr std::string_view kName = "DeltaRule";
+  ValueType output(const OpInputs& in) const { return in.as_floats(value_heads() * value_dim); }
+};
+
 /// (logits) -> the `top_k` chosen experts' numbers, best first, and then their weights. Ties go to
 /// the lower number.
 struct Route {
@@ -302,6 +407,17 @@ struct Experts {
     Weight gate;
     Weight up;
     Weight down;
+    /// Either all slots have all three, or none has any.
+    std::optional<Weight> gate_bias;
+    std::optional<Weight> up_bias;
+    std::optional<Weight> down_bias;
+  };
+
+  /// In place of silu(gate) * up: g * sigmoid(alpha * g) * (u + 1), where g is at most `limit`, and
+  /// u within `limit` of 0.
+  struct Clamp {
+    float alpha = 1;
+    float limit = 0;
   };
 
   int experts = 0;
@@ -312,6 +428,7 @@ struct Experts {
   int rank = 0;                       ///< In the expert group.
   Location placement;  ///< An int32 for each slot of the group: its expert. Each expert has a slot.
   Location load;       ///< An int64 for each slot of the group, which grows by its rows.
+  std::optional<Clamp> clamp;
 
   static constexpr std::string_view kName = "Experts";
   ValueType output(const OpInputs& in) const {
@@ -416,7 +533,8 @@ using Operation =
                  op::RotaryKvWrite, op::PagedAttention, op::FullAttention, op::LatentAttention,
                  op::Route, op::Experts, op::SelectRows, op::StoreRows, op::GatherRows,
                  op::ReplaceRows, op::Sample, op::KeepTokens, op::AllReduce, op::AllGather,
-                 op::AllToAll, op::JoinRows>;
+                 op::AllToAll, op::JoinRows, op::SoftCap, op::Columns, op::GatedGelu,
+                 op::SigmoidGate, op::GatedHeadNorm, op::CausalConvolution, op::DeltaRule>;
 
 struct Op {
   Operation operation;

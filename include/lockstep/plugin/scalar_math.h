@@ -33,6 +33,31 @@ LOCKSTEP_PORTABLE inline double natural_log(double x) {
   return 2 * s * series + exponent * std::numbers::ln2;
 }
 
+/// 0 below e^-60, which keeps slow denormals out of what it multiplies, and finite above.
+LOCKSTEP_PORTABLE inline double natural_exp(double x) {
+  if (x < -60) return 0;
+  if (!(x < 80)) return x > 0 ? 1e35 : x;  // Only a NaN is neither.
+  const double twos = std::floor(x * std::numbers::log2e + 0.5);
+  const double r = x - twos * std::numbers::ln2;
+  double series = 1;
+  for (int n = 11; n >= 1; --n) series = 1 + series * r * (1.0 / n);
+  return std::ldexp(series, static_cast<int>(twos));
+}
+
+/// How much of its state a head of op::DeltaRule keeps, and how strongly it writes.
+struct DeltaGates {
+  float decay = 1;
+  float beta = 0;
+};
+
+/// decay = exp(-exp(log_rate) * softplus(a + step_bias)), and beta = sigmoid(b).
+LOCKSTEP_PORTABLE inline DeltaGates delta_gates(float b, float a, float log_rate, float step_bias) {
+  const double x = double{a} + step_bias;
+  const double step = x < 20 ? natural_log(1 + natural_exp(x)) : x;
+  return {static_cast<float>(natural_exp(-natural_exp(log_rate) * step)),
+          static_cast<float>(1 / (1 + natural_exp(-b)))};
+}
+
 struct CosineSine {
   double cosine = 1;
   double sine = 0;

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lockstep._align.formulas import FORMULAS, Context
@@ -35,14 +36,22 @@ def _linear_gradients(ctx: Any, upstream: Tensor, tensors: list[Tensor]) -> Grad
     """By hand, since autograd would first repeat the product."""
     products, wanted = ctx.kernels.products, ctx.wanted
     dy, x = upstream.to(products), tensors[0].to(products)
-    dx = dy @ tensors[1].to(products) if wanted[0] else None
-    gradients = [dy.T @ x if wanted[1] else None]
+    rows = ctx.kernels.rows_of(ctx.op)
+
+    def padded(own: Tensor) -> Tensor:
+        """The op may have only some rows of a module that stacks several matrices."""
+        if len(own) == len(tensors[1]):
+            return own
+        return F.pad(own, (0, 0) * (own.dim() - 1) + (rows.start, len(tensors[1]) - rows.stop))
+
+    dx = dy @ tensors[1][rows].to(products) if wanted[0] else None
+    gradients = [padded(dy.T @ x) if wanted[1] else None]
     if len(ctx.op.parameters) == 2:
-        gradients.append(upstream.sum(0))
+        gradients.append(padded(upstream.sum(0)))
     if len(tensors) > 1 + len(ctx.op.parameters):
-        a, b = (matrix.to(products) for matrix in tensors[-2:])
+        a, b = tensors[-2].to(products), tensors[-1][rows].to(products)
         inner = dy @ b * ctx.adapter_scale
-        gradients += [inner.T @ x, dy.T @ (x @ a.T * ctx.adapter_scale)]
+        gradients += [inner.T @ x, padded(dy.T @ (x @ a.T * ctx.adapter_scale))]
         dx = None if dx is None else dx.addmm_(inner, a)
     return [dx, *gradients]
 

@@ -4,13 +4,14 @@ A backward pass evaluates the formula at the inputs that the engine's kernels ga
 differentiate it. Rounding counts as the identity, as it does in any training in mixed precision.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from lockstep._align import mixing
 
 
 @dataclass(frozen=True)
@@ -21,56 +22,90 @@ class Context:
     output: Tensor | None  # The kernel's own, for an op that makes a choice.
 
 
-def _normalise(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
-    return F.rms_norm(x.float(), scale.shape, scale.float(), epsilon)
+def _normalise(context: Context, x: Tensor, scale: Tensor, prefix: str = "") -> Tensor:
+    epsilon, offset = (context.settings[prefix + name] for name in ("epsilon", "offset"))
+    return F.rms_norm(x.float(), scale.shape, scale.float() + offset, epsilon)
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    """Element i of each head turns with element i + half."""
+    """With n frequencies, element i < n of each head turns with element i + n."""
     cosines, sines = angles[:, None].chunk(2, -1)
-    first, second = heads.float().chunk(2, -1)
-    return torch.cat([first * cosines - second * sines, second * cosines + first * sines], -1)
+    turned = angles.shape[-1]
+    first, second = heads[..., :turned].float().chunk(2, -1)
+    rest = heads[..., turned:].float()
+    return torch.cat([first * cosines - second * sines, second * cosines + first * sines, rest], -1)
 
 
-def _attend(context: Context, *heads: Tensor) -> Tensor:
-    """Causal attention within each sequence, of queries, keys and values [tokens, heads, size]."""
-    lengths = context.lengths
-    sequences = [part.to(context.products).split(list(lengths)) for part in heads]  # type: ignore[no-untyped-call]
-    outputs: dict[int, Tensor] = {}
-    # Sequences whose lengths are within a factor of two go together, padded on the right.
-    by_length = sorted(range(len(lengths)), key=lengths.__getitem__)
-    for _, members in itertools.groupby(by_length, lambda i: (lengths[i] - 1).bit_length()):
-        group = list(members)
-        pads = {i: (0, 0, 0, 0, 0, lengths[group[-1]] - lengths[i]) for i in group}
-        q, k, v = (
-            torch.stack([F.pad(part[i], pads[i]) for i in group]).transpose(1, 2)
-            for part in sequences
-        )
-        result = F.scaled_dot_product_attention(
-            q, k, v, is_causal=True, scale=context.settings["scale"], enable_gqa=True
-        )
-        for i, padded in zip(group, result.transpose(1, 2).unbind(), strict=True):
-            outputs[i] = padded[: lengths[i]]
-    return torch.cat([outputs[i] for i in range(len(lengths))]).flatten(1)
+def _attend(context: Context, *heads: Tensor, sinks: Tensor | None = None) -> Tensor:
+    settings = context.settings
+    window, soft_cap = int(settings["window"]), settings.get("soft_cap", 0)
+    softmax = mixing.Softmax(settings["scale"], window, soft_cap, sinks)
+    return mixing.attend(softmax, context.lengths, *(x.to(context.products) for x in heads))
 
 
 def rms_norm(context: Context, x: Tensor, scale: Tensor) -> Tensor:
-    return _normalise(x, scale, context.settings["epsilon"])
+    return _normalise(context, x, scale)
 
 
 def gated_silu(context: Context, gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate.float()) * up.float()
 
 
-def attention(
-    context: Context, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, *norms: Tensor
-) -> Tensor:
-    settings = context.settings
+def gated_gelu(context: Context, gate: Tensor, up: Tensor) -> Tensor:
+    return F.gelu(gate.float(), approximate="tanh") * up.float()
+
+
+def sigmoid_gate(context: Context, gate: Tensor, x: Tensor) -> Tensor:
+    return gate.sigmoid() * x.float()
+
+
+def gated_head_norm(context: Context, gate: Tensor, x: Tensor, scale: Tensor) -> Tensor:
+    heads = _normalise(context, torch.unflatten(x, 1, (-1, len(scale))), scale)
+    return gated_silu(context, gate, heads.flatten(1))
+
+
+def soft_cap(context: Context, x: Tensor) -> Tensor:
+    return (x / context.settings["cap"]).tanh() * context.settings["cap"]
+
+
+def attention(context: Context, q: Tensor, k: Tensor, v: Tensor, *optional: Tensor) -> Tensor:
+    """The others are the angles, two norms and the sinks, of which a layer may lack any."""
+    settings, rest = context.settings, list(optional)
     q, k, v = (torch.unflatten(x, 1, (-1, int(settings["head_dim"]))) for x in (q, k, v))
-    if norms:
-        q = _normalise(q, norms[0], settings["query_epsilon"])
-        k = _normalise(k, norms[1], settings["key_epsilon"])
-    return _attend(context, _rotate(q, angles), _rotate(k, angles), v)
+    sinks = rest.pop() if settings["has_sinks"] else None
+    if "key_epsilon" in settings:
+        k = _normalise(context, k, rest.pop(), "key_")
+        q = _normalise(context, q, rest.pop(), "query_")
+    if rest:
+        q, k = _rotate(q, rest[0]), _rotate(k, rest[0])
+    return _attend(context, q, k, v, sinks=sinks)
+
+
+def causal_convolution(context: Context, *tensors: Tensor) -> Tensor:
+    *inputs, kernel = tensors
+    x, taps = torch.cat(inputs, -1), kernel[:, 0].float().T
+    positions = torch.cat([torch.arange(length, device=x.device) for length in context.lengths])
+    terms = [
+        x.roll(back, 0) * (positions >= back)[:, None] * taps[-1 - back]
+        for back in range(len(taps))
+    ]
+    return F.silu(sum(terms[1:], terms[0]))
+
+
+def delta_rule(
+    context: Context, qkv: Tensor, b: Tensor, a: Tensor, log_rate: Tensor, step_bias: Tensor
+) -> Tensor:
+    heads, key_heads, size = (
+        b.shape[1],
+        *(int(context.settings[n]) for n in ("key_heads", "key_dim")),
+    )
+    qk = torch.unflatten(qkv[:, : 2 * key_heads * size], 1, (-1, size))
+    qk = qk * (qk.square().sum(-1, keepdim=True) + context.settings["epsilon"]).rsqrt()
+    q, k = qk.repeat_interleave(heads // key_heads, 1).chunk(2, 1)
+    v = torch.unflatten(qkv[:, 2 * key_heads * size :], 1, (heads, -1))
+    log_decay = -log_rate.float().exp() * F.softplus(a + step_bias.float())
+    gates = log_decay[..., None], b.sigmoid()[..., None]
+    return mixing.delta_rule(context.lengths, q * size**-0.5, k, v, *gates)
 
 
 def latent_attention(
@@ -86,7 +121,7 @@ def latent_attention(
             part = torch.cat([part[..., 0::2], part[..., 1::2]], -1)
         return _rotate(part, angles)
 
-    latent = _normalise(kv[:, :latent_dim], norm, settings["epsilon"])
+    latent = _normalise(context, kv[:, :latent_dim], norm)
     expanded = F.linear(latent.to(products), expansion.to(products))
     expanded = torch.unflatten(expanded, 1, (heads, -1))
     shared_key = rotate(kv[:, None, latent_dim:]).expand(-1, heads, -1)
@@ -107,17 +142,33 @@ def route(context: Context, logits: Tensor, *bias: Tensor) -> Tensor:
     return torch.cat([chosen, weights * settings["scale"]], -1)
 
 
-def experts(context: Context, x: Tensor, routes: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+def _stacked_expert(context: Context, x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     products = context.products
+    inner = gated_silu(context, *F.linear(x, gate_up.to(products)).chunk(2, -1))
+    return F.linear(inner.to(products), down.to(products))
+
+
+def _clamped_expert(
+    context: Context, x: Tensor, gate_up: Tensor, down: Tensor, first_bias: Tensor, bias: Tensor
+) -> Tensor:
+    """gpt-oss's, whose matrices are [inputs, outputs] with the gate's and up's columns in turn."""
+    products, limit = context.products, context.settings["limit"]
+    both = (x @ gate_up.to(products)).float() + first_bias
+    gate, up = both[:, 0::2].clamp(max=limit), both[:, 1::2].clamp(-limit, limit)
+    inner = gate * (gate * context.settings["alpha"]).sigmoid() * (up + 1)
+    return (inner.to(products) @ down.to(products)).float() + bias
+
+
+def experts(context: Context, x: Tensor, routes: Tensor, *fused: Tensor) -> Tensor:
+    products = context.products
+    expert = _clamped_expert if "limit" in context.settings else _stacked_expert
     chosen, weights = routes.chunk(2, -1)
     order = chosen.flatten().argsort()
     rows = order // chosen.shape[1]
-    counts = chosen.flatten().long().bincount(minlength=len(down)).tolist()
+    counts = chosen.flatten().long().bincount(minlength=len(fused[0])).tolist()
     inputs = x.float()[rows].to(products).split(counts)  # type: ignore[no-untyped-call]
-    outputs = []
-    for own, first, second in zip(inputs, gate_up.unbind(), down.unbind(), strict=True):
-        inner = gated_silu(context, *F.linear(own, first.to(products)).chunk(2, -1))
-        outputs.append(F.linear(inner.to(products), second.to(products)))
+    each = zip(inputs, *(tensor.unbind() for tensor in fused), strict=True)
+    outputs = [expert(context, *own) for own in each]
     weighted = torch.cat(outputs) * weights.flatten()[order, None]
     return weighted.new_zeros(x.shape).index_add(0, rows, weighted)
 
@@ -133,6 +184,12 @@ class Formula:
 FORMULAS = {
     "RmsNorm": Formula(rms_norm),
     "GatedSilu": Formula(gated_silu, rounded_inputs=2),
+    "GatedGelu": Formula(gated_gelu, rounded_inputs=2),
+    "SigmoidGate": Formula(sigmoid_gate),
+    "GatedHeadNorm": Formula(gated_head_norm),
+    "SoftCap": Formula(soft_cap),
+    "CausalConvolution": Formula(causal_convolution),
+    "DeltaRule": Formula(delta_rule),
     "Attention": Formula(attention, rounded_inputs=3),
     "LatentAttention": Formula(latent_attention, rounded_inputs=2),
     "Route": Formula(route, keeps_output=True),

@@ -25,6 +25,8 @@ _REFUSED_ARGUMENTS = {
     "cache_position": _TO_GENERATE,
     "use_cache": _TO_GENERATE,
     "inputs_embeds": "inputs_embeds",
+    "pixel_values": "images",
+    "pixel_values_videos": "videos",
     "output_attentions": "output_attentions",
     "output_hidden_states": "output_hidden_states",
     "output_router_logits": "output_router_logits, which a load-balancing loss asks for",
@@ -52,14 +54,16 @@ class Alignment:
 
 
 def _check_arguments(model: Any, others: dict[str, Any]) -> None:
+    config = model.config.get_text_config()
     for name, what in _REFUSED_ARGUMENTS.items():
         value = others.get(name)
         if value is None and name.startswith("output_"):
-            value = getattr(model.config, name, None)
+            value = getattr(config, name, None)
         if value is not None and value is not False:
             refuse(what)
-    if model.training and getattr(model.config, "attention_dropout", 0):
-        refuse("attention_dropout; set it to 0")
+    for name in ("attention_dropout", "resid_pdrop", "router_jitter_noise"):
+        if model.training and getattr(config, name, 0):
+            refuse(f"{name}; set it to 0")
 
 
 def _check_boundaries(batch: Batch, others: dict[str, Any]) -> None:
@@ -108,7 +112,7 @@ def aligned_forward(
         logits = _kept_logits(interpreter, hidden, logits_to_keep)
     loss = None
     if labels is not None:
-        loss = model.loss_function(logits, labels, model.config.vocab_size, **others)
+        loss = model.loss_function(logits, labels, logits.shape[-1], **others)
     output = CausalLMOutputWithPast(loss=loss, logits=logits)
     return output.to_tuple() if others.get("return_dict") is False else output
 

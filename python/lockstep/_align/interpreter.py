@@ -41,10 +41,12 @@ def _module_of(op: _core.ModelOp) -> str | None:
 
 
 def find_segments(ops: Sequence[_core.ModelOp]) -> list[Segment]:
-    """An op without parameters goes with the op before it. The rotary angles go with none."""
+    """An op without parameters goes with the op before it, but a Cast with the product that it
+    feeds. The rotary angles go with none.
+    """
     segments: list[Segment] = []
     for index, op in enumerate(ops):
-        module = _module_of(op)
+        module = _module_of(ops[index + 1] if op.name == "Cast" else op)
         if segments and module in (None, segments[-1].module):
             segments[-1] = Segment(segments[-1].module, range(segments[-1].ops.start, index + 1))
         elif module is not None:
@@ -100,7 +102,7 @@ class Interpreter:
         op = self.kernels.ops[index]
         is_linear = op.name == "Linear"
         names = [f"{HEAD}.weight"] if is_linear and op.is_in_head else op.parameters
-        if op.name == "Experts" and len(names) != 2:
+        if op.name == "Experts" and len(names) not in (2, 4):
             refuse("experts that are not fused; it needs transformers 5")
         parameters = Parameters.of(self.model, names, takes_adapter=is_linear)
         # These are at most one float32 operation, which has the same bits in any kernel.
@@ -108,6 +110,11 @@ class Interpreter:
             return inputs[0] + inputs[1]
         if op.name == "Scale":
             return inputs[0] * op.settings["factor"]
+        if op.name == "Cast":
+            return inputs[0].to(self.kernels.compute)
+        if op.name == "Columns":
+            first, count, period = (int(op.settings[key]) for key in ("first", "count", "period"))
+            return torch.unflatten(inputs[0], 1, (-1, period)).narrow(2, first, count).flatten(1)
         if op.name == "Embed":
             return self._embed(names[0], inputs[0], parameters.tensors[0])
         tensors = inputs + parameters.tensors

@@ -22,6 +22,7 @@ class Description:
     shapes: dict[str, list[int]]
     dtype: str
     platform: str | None
+    max_model_len: int | None = None
 
 
 class Kernels:
@@ -39,6 +40,7 @@ class Kernels:
                 description.platform or device.type,
                 device.index or 0,
                 torch.get_num_threads(),
+                description.max_model_len,
             )
         self.ops = self._core.ops
         self.device = device
@@ -49,6 +51,10 @@ class Kernels:
         self.handle = next(self._handles)
         self.by_handle[self.handle] = self
 
+    @staticmethod
+    def rows_of(linear: _core.ModelOp) -> slice:
+        return slice(linear.first_row, linear.first_row + linear.width)
+
     def run(
         self, index: int, tensors: Sequence[Tensor], lengths: Sequence[int], scale: float = 0
     ) -> Tensor:
@@ -57,11 +63,13 @@ class Kernels:
         first = len(op.inputs)
         end = first + len(op.parameters)
         inputs = [to_tensor(tensor.contiguous()) for tensor in tensors[:first]]
-        weights = [to_tensor(tensor) for tensor in tensors[first:]]
-        adapter = (weights[-2], weights[-1], scale) if len(tensors) > end else None
+        weights = [to_tensor(tensor) for tensor in tensors[first:end]]
+        adapter = None
+        if len(tensors) > end:
+            adapter = to_tensor(tensors[-2]), to_tensor(tensors[-1][self.rows_of(op)]), scale
         dtype = getattr(torch, op.dtype)
         output = torch.empty(sum(lengths), op.width, dtype=dtype, device=self.device)
-        self._core.run(index, inputs, weights[: end - first], lengths, adapter, to_tensor(output))
+        self._core.run(index, inputs, weights, lengths, adapter, to_tensor(output))
         return output
 
     def score(

@@ -135,12 +135,14 @@ Json report_json(const Engine& engine, const EngineOptions& options, double load
   const EnginePlan& plan = engine.plan();
   const EngineStats stats = engine.stats();
   int64_t weight_bytes = 0;
-  int64_t kv_bytes_per_token = 0;
+  int64_t peak_kv_bytes = 0;
   for (const RankPlan& rank : plan.ranks) {
     weight_bytes += rank.weight_bytes;
-    kv_bytes_per_token += rank.kv_bytes_per_token;
+    peak_kv_bytes += stats.peak_kv_tokens * rank.kv_bytes_per_token +
+                     stats.peak_window_tokens * rank.window_bytes_per_token +
+                     stats.peak_recurrent_states * rank.state_bytes;
   }
-  kv_bytes_per_token /= options.data_parallel_size;
+
   return Json::Object{
       {"model", options.model},
       {"platform", options.platform},
@@ -155,7 +157,7 @@ Json report_json(const Engine& engine, const EngineOptions& options, double load
       {"cached_tokens", stats.cached_tokens},
       {"preemptions", stats.preemptions},
       {"weight_bytes", weight_bytes},
-      {"peak_kv_bytes", stats.peak_kv_tokens * kv_bytes_per_token},
+      {"peak_kv_bytes", peak_kv_bytes / options.data_parallel_size},
       {"peak_resident_bytes", peak_resident_bytes()},
   };
 }

@@ -9,11 +9,13 @@ namespace lockstep::cli {
 std::optional<ModelCost> ModelCost::of(const EnginePlan& plan, const EngineOptions& options) {
   const auto has_experts = [](const RankPlan& rank) { return rank.expert_bytes > 0; };
   if (std::ranges::any_of(plan.ranks, has_experts) || plan.takes_images ||
+      plan.sliding_window > 0 || plan.recurrent_states > 0 ||
       options.quantization != Quantization::kNone || !options.hf_overrides.empty()) {
     return std::nullopt;
   }
   const Json config = read_model_json(plan.model_path + "/config.json").value();
-  if (config.find("kv_lora_rank") != nullptr) return std::nullopt;
+  if (config.find("kv_lora_rank") != nullptr || config.find("text_config") != nullptr)
+    return std::nullopt;
   // From the config, since the plan's sizes hold a platform's padding and heads that ranks repeat.
   const auto number_or = [&](const char* key, double fallback) {
     return config[key].is_null() ? fallback : config[key].as_double();

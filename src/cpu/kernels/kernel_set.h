@@ -48,6 +48,25 @@ struct Softmaxes {
   float decay[kCapacity];  ///< What the last scores have scaled the earlier weights by.
 };
 
+/// An op::RmsNorm, with its address resolved.
+struct Norm {
+  const float* scale = nullptr;
+  float epsilon = 0;
+  float offset = 0;
+};
+
+/// One token's turn at one panel of a head's state, which has a line of 32 values for each element
+/// of the key.
+struct DeltaStep {
+  float* state = nullptr;
+  const float* query = nullptr;
+  const float* key = nullptr;
+  size_t key_dim = 0;
+  float decay = 1;
+  float beta = 0;
+  float* values = nullptr;  ///< 32 of them, which become the outputs.
+};
+
 /// How some values compare with a pivot.
 struct Tally {
   int64_t above = 0;
@@ -74,13 +93,24 @@ struct KernelSet {
   void (*add)(float* out, const float* a, const float* b, size_t n);
   /// sum += x * factor
   void (*add_scaled)(float* sum, const float* x, float factor, size_t n);
+  /// sum += a * b
+  void (*add_products)(float* sum, const float* a, const float* b, size_t n);
   void (*scale)(float* x, float factor, size_t n);
   /// Subtracts the mean.
   void (*center)(float* out, const float* x, size_t n);
-  void (*rms_norm)(float* out, const float* x, const float* scale, float epsilon, size_t n);
+  void (*rms_norm)(float* out, const float* x, const Norm& norm, size_t n);
   void (*sigmoid)(float* out, const float* x, size_t n);
   void (*gelu)(float* out, const float* x, size_t n);
   void (*gated_silu)(float* out, const float* gate, const float* up, size_t n);
+  void (*gated_gelu)(float* out, const float* gate, const float* up, size_t n);
+  /// See op::Experts::Clamp.
+  void (*gated_clamped)(float* out, const float* gate, const float* up, float alpha, float limit,
+                        size_t n);
+  /// out = sigmoid(gate) * x
+  void (*sigmoid_gate)(float* out, const float* gate, const float* x, size_t n);
+  /// out = cap * tanh(x * factor / cap)
+  void (*soft_cap)(float* out, const float* x, float factor, float cap, size_t n);
+  void (*delta_step)(const DeltaStep& step);
   /// Turns each pair (x[i], x[i + n / 2]); `angles` holds n / 2 cosines, then the sines.
   void (*rotate)(float* out, const float* x, const float* angles, size_t n);
 

@@ -45,6 +45,12 @@ inline void add_scaled(float* sum, const float* x, float factor, size_t n) {
   });
 }
 
+inline void add_products(float* sum, const float* a, const float* b, size_t n) {
+  for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    store(hn::MulAdd(load(a + i, count), load(b + i, count), load(sum + i, count)), sum + i, count);
+  });
+}
+
 inline void scale(float* x, float factor, size_t n) {
   for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
     store(load(x + i, count) * splat(factor), x + i, count);
@@ -64,16 +70,17 @@ inline void center(float* out, const float* x, size_t n) {
                          LOCKSTEP_LOOP_BODY { store(load(x + i, count) - mean, out + i, count); });
 }
 
-inline void rms_norm(float* out, const float* x, const float* scale, float epsilon, size_t n) {
+inline void rms_norm(float* out, const float* x, const Norm& norm, size_t n) {
   Vector squares = splat(0);
   for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
     const Vector v = load(x + i, count);
     squares = hn::MulAdd(v, v, squares);
   });
   const float mean = sum_lanes(squares) / static_cast<float>(n);
-  const Vector inverse = splat(1) / hn::Sqrt(splat(mean + epsilon));
+  const Vector inverse = splat(1) / hn::Sqrt(splat(mean + norm.epsilon));
   for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
-    store(load(x + i, count) * inverse * load(scale + i, count), out + i, count);
+    const Vector scale = load(norm.scale + i, count) + splat(norm.offset);
+    store(load(x + i, count) * inverse * scale, out + i, count);
   });
 }
 
@@ -90,12 +97,59 @@ inline void sigmoid(float* out, const float* x, size_t n) {
 }
 
 // (1 + tanh(y)) / 2 is sigmoid(2 y).
-inline void gelu(float* out, const float* x, size_t n) {
+HWY_INLINE Vector gelu_of(Vector x) {
   constexpr float kLinear = 1.59576912F;  // 2 sqrt(2 / pi)
   constexpr float kCubic = kLinear * 0.044715F;
+  return x * sigmoid_of(x * hn::MulAdd(x * x, splat(kCubic), splat(kLinear)));
+}
+
+inline void gelu(float* out, const float* x, size_t n) {
   for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
-    const Vector v = load(x + i, count);
-    store(v * sigmoid_of(v * hn::MulAdd(v * v, splat(kCubic), splat(kLinear))), out + i, count);
+    store(gelu_of(load(x + i, count)), out + i, count);
+  });
+}
+
+inline void gated_gelu(float* out, const float* gate, const float* up, size_t n) {
+  for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    store(gelu_of(load(gate + i, count)) * load(up + i, count), out + i, count);
+  });
+}
+
+// By comparison, since Min and Max would drop a NaN.
+HWY_INLINE Vector at_most(Vector x, Vector limit) { return hn::IfThenElse(x > limit, limit, x); }
+
+inline void gated_clamped(float* out, const float* gate, const float* up, float alpha, float limit,
+                          size_t n) {
+  for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    const Vector g = at_most(load(gate + i, count), splat(limit));
+    const Vector raw = load(up + i, count);
+    const Vector u = hn::CopySign(at_most(hn::Abs(raw), splat(limit)), raw);
+    store(g * sigmoid_of(g * splat(alpha)) * (u + splat(1)), out + i, count);
+  });
+}
+
+inline void sigmoid_gate(float* out, const float* gate, const float* x, size_t n) {
+  for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    store(sigmoid_of(load(gate + i, count)) * load(x + i, count), out + i, count);
+  });
+}
+
+// Near 0 the quotient would lose its digits to 1 - e, and the series is exact there.
+HWY_INLINE Vector tanh_of(Vector x) {
+  const Vector e = exp_nonpositive(hn::Abs(x) * splat(-2));
+  const Vector far = hn::CopySign((splat(1) - e) / (splat(1) + e), x);
+  const Vector square = x * x;
+  Vector series = splat(62.0F / 2835);
+#pragma GCC unroll 4
+  for (const float coefficient : {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F})
+    series = hn::MulAdd(series, square, splat(coefficient));
+  return hn::IfThenElse(square < splat(0.09F), x * series, far);
+}
+
+inline void soft_cap(float* out, const float* x, float factor, float cap, size_t n) {
+  const Vector inner = splat(factor / cap);
+  for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    store(tanh_of(load(x + i, count) * inner) * splat(cap), out + i, count);
   });
 }
 

@@ -28,6 +28,7 @@ HWY_BEFORE_NAMESPACE();
 #include "cpu/kernels/vector-inl.h"
 #include "cpu/kernels/rows-inl.h"
 #include "cpu/kernels/softmax-inl.h"
+#include "cpu/kernels/delta-inl.h"
 #include "cpu/kernels/tiles-inl.h"
 #include "cpu/kernels/int8-inl.h"
 // clang-format on
@@ -46,12 +47,18 @@ KernelSet make_kernel_set(std::string_view name, const TileKernels& bfloat16_til
           .quantize = quantize,
           .add = add,
           .add_scaled = add_scaled,
+          .add_products = add_products,
           .scale = scale,
           .center = center,
           .rms_norm = rms_norm,
           .sigmoid = sigmoid,
           .gelu = gelu,
           .gated_silu = gated_silu,
+          .gated_gelu = gated_gelu,
+          .gated_clamped = gated_clamped,
+          .sigmoid_gate = sigmoid_gate,
+          .soft_cap = soft_cap,
+          .delta_step = delta_step,
           .rotate = rotate,
           .max = max,
           .sum = sum,

@@ -14,6 +14,7 @@ class AttentionStage : public Stage {
       : kernels_(context.kernels),
         attention_(attention),
         kv_(context.memory, attention.cache),
+        sinks_(attention.sinks ? context.vector(*attention.sinks) : nullptr),
         in_(in),
         out_(out) {}
 
@@ -25,8 +26,10 @@ class AttentionStage : public Stage {
     double keys = 0;
     double pairs = 0;
     for (const Chunk& chunk : launch.batch.chunks) {
-      keys += chunk.position + chunk.rows;
-      pairs += chunk.rows * (chunk.position + (chunk.rows + 1) / 2.0);
+      const int32_t middle = chunk.position + chunk.rows / 2;
+      keys += chunk.position + chunk.rows - first_key(chunk.position, kv_.cache.window);
+      pairs += chunk.rows *
+               (chunk.position + (chunk.rows + 1) / 2.0 - first_key(middle, kv_.cache.window));
     }
     const auto block_bytes = static_cast<double>(kv_.cache.heads * kv_.layout.head_bytes());
     return {2 * pairs * static_cast<double>(in_.type.width + out_.type.width),
@@ -39,7 +42,8 @@ class AttentionStage : public Stage {
     const int64_t tasks = std::ssize(cohorts) * heads;
     member.for_each(tasks, [&](int64_t task) {
       const int64_t next = std::min(task + 1, tasks - 1);
-      const int32_t next_block = launch.index.blocks(cohorts[next / heads].begin)[0];
+      const int32_t next_block =
+          launch.index.blocks(cohorts[next / heads].begin, kv_.cache.window)[0];
       attend(launch.index, cohorts[task / heads], task % heads,
              cached(next % heads).block(next_block), scratch);
     });
@@ -63,13 +67,16 @@ class AttentionStage : public Stage {
     const int64_t queries = rows.size() * heads.size();
     const int64_t bundle_count = ceil_div(queries, QueryBundle::kCapacity);
     for (int64_t i = 0; i < bundle_count; ++i) {
-      QueryBundle bundle(kernels_, kv_.layout, attention_.scale, scratch);
+      QueryBundle bundle(kernels_, kv_.layout,
+                         {attention_.scale, attention_.soft_cap, kv_.cache.window}, scratch);
       const Range share = even_share(queries, bundle_count, i);
       for (int64_t query = share.begin; query < share.end; ++query) {
         const int64_t row = rows.begin + query / heads.size();
         const int64_t head = heads.begin + query % heads.size();
         bundle.add_query(in_.at(row, head * kv_.cache.head_dim), index.position(row),
-                         index.blocks(row), out_.at(row, head * kv_.layout.value_dim));
+                         index.blocks(row, kv_.cache.window),
+                         out_.at(row, head * kv_.layout.value_dim));
+        if (sinks_ != nullptr) bundle.add_sink(sinks_[head]);
       }
       bundle.attend(cached(kv_head), afterwards);
     }
@@ -78,6 +85,7 @@ class AttentionStage : public Stage {
   const KernelSet& kernels_;
   op::PagedAttention attention_;
   KvView kv_;
+  const float* sinks_;
   Matrix in_;
   Matrix out_;
 };

@@ -43,8 +43,9 @@ void BatchIndex::add_segment(const Batch& batch, const Chunk& segment) {
   if (!joins) cohorts_.push_back({segment.first_row, segment.first_row});
   cohorts_.back().end += segment.rows;
   segments_.push_back(segment);
+  const int32_t* window_table = batch.block_table.subspan(segment.window_table_offset).data();
   for (int32_t i = 0; i < segment.rows; ++i)
-    tokens_.push_back({table.data(), segment.position + i, segment.adapter});
+    tokens_.push_back({table.data(), window_table, segment.position + i, segment.adapter});
 }
 
 void BatchIndex::sort_by_adapter(const Batch& batch) {

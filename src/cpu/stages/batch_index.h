@@ -23,7 +23,9 @@ class BatchIndex {
   std::span<const Range> cohorts() const { return cohorts_; }
 
   int32_t position(int64_t row) const { return tokens_[row].position; }
-  const int32_t* blocks(int64_t row) const { return tokens_[row].blocks; }
+  const int32_t* blocks(int64_t row, int window) const {
+    return window > 0 ? tokens_[row].window_blocks : tokens_[row].blocks;
+  }
 
   const AdapterRows& adapter_rows(const ValueType& type) const {
     return type.output_rows ? output_adapters_ : adapters_;
@@ -32,6 +34,7 @@ class BatchIndex {
  private:
   struct Token {
     const int32_t* blocks;
+    const int32_t* window_blocks;
     int32_t position;
     int32_t adapter;
   };

@@ -146,7 +146,11 @@ class MixtureStage : public Stage {
 template <size_t kJoined>
 class GroupedStage : public Stage {
  public:
-  using Matrices = std::array<Weight op::Experts::Slot::*, kJoined>;
+  struct Member {
+    Weight op::Experts::Slot::* matrix;
+    std::optional<Weight> op::Experts::Slot::* bias;
+  };
+  using Matrices = std::array<Member, kJoined>;
 
   GroupedStage(const StageContext& context, const op::Experts& experts, const Matrices& matrices,
                const ExpertDispatch& dispatch, const Matrix& in, const Matrix& out)
@@ -154,10 +158,13 @@ class GroupedStage : public Stage {
         dispatch_(dispatch),
         product_(context.kernels, in),
         out_(out),
-        panels_(panel_count(out.type.width)) {
+        panels_(panel_count(out.type.width)),
+        clamp_(experts.clamp) {
     for (const op::Experts::Slot& slot : experts.slots) {
-      for (const auto matrix : matrices)
+      for (const auto [matrix, bias] : matrices) {
         weights_.push_back(context.memory.address((slot.*matrix).location));
+        if (slot.*bias) biases_.push_back(context.vector(*(slot.*bias)));
+      }
     }
   }
 
@@ -174,7 +181,7 @@ class GroupedStage : public Stage {
   void run(const Launch& /*launch*/, ThreadTeam::Member& member, float* scratch) override {
     member.for_each(task_count(), [&](int64_t task) {
       product_.run(dispatch_.groups()[task / panels_].rows, panels_of(task), panels_of(task + 1),
-                   scratch, [&](Range rows) { write_out(task % panels_, rows, scratch); });
+                   scratch, [&](Range rows) { write_out(task, rows, scratch); });
     });
   }
 
@@ -190,13 +197,21 @@ class GroupedStage : public Stage {
     return panels;
   }
 
+  void activate(float* gate, const float* up, size_t count) const {
+    if (!clamp_) return kernels_.gated_silu(gate, gate, up, count);
+    kernels_.gated_clamped(gate, gate, up, clamp_->alpha, clamp_->limit, count);
+  }
+
   // The last product writes its rows in the order in which they go back.
-  void write_out(int64_t panel, Range rows, float* sums) const {
-    const int64_t column = panel * kPanelWidth;
+  void write_out(int64_t task, Range rows, float* sums) const {
+    const int64_t column = task % panels_ * kPanelWidth;
     const size_t width = std::min<size_t>(kPanelWidth, out_.type.width - column);
-    if constexpr (kJoined == 2) {
-      kernels_.gated_silu(sums, sums, sums + kTileFloats, rows.size() * kPanelWidth);
+    const int64_t slot = dispatch_.groups()[task / panels_].slot;
+    for (size_t i = 0; i < kJoined && !biases_.empty(); ++i) {
+      kernels_.add_to_tile(sums + i * kTileFloats, biases_[slot * kJoined + i] + column,
+                           rows.size(), width);
     }
+    if constexpr (kJoined == 2) activate(sums, sums + kTileFloats, rows.size() * kPanelWidth);
     for (int64_t row = rows.begin; row < rows.end; ++row, sums += kPanelWidth) {
       const int64_t out_row = kJoined == 2 ? row : dispatch_.arrived_row(row);
       kernels_.store(out_.at(out_row, column), out_.type.dtype, sums, width);
@@ -208,7 +223,9 @@ class GroupedStage : public Stage {
   Product product_;
   Matrix out_;
   int64_t panels_;
+  std::optional<op::Experts::Clamp> clamp_;
   std::vector<const std::byte*> weights_;
+  std::vector<const float*> biases_;
 };
 
 }  // namespace
@@ -236,12 +253,15 @@ void add_stages(const StageContext& context, const Op& op, const op::Experts& ex
     add(&Mixture::group, "dispatch");
   }
   stages.push_back(std::make_unique<GroupedStage<2>>(
-      context, experts, std::array{&Slot::gate, &Slot::up}, dispatch, buffers.grouped,
+      context, experts,
+      GroupedStage<2>::Matrices{{{&Slot::gate, &Slot::gate_bias}, {&Slot::up, &Slot::up_bias}}},
+      dispatch, buffers.grouped,
       buffers.inner.columns(buffers.own_inner.begin, buffers.own_inner.size())));
   if (experts.inner_widths.size() > 1) add(&Mixture::gather_inner, OpRecord::kCollective);
   if (buffers.inner_operand.type.dtype == Dtype::kI8) add(&Mixture::quantize_inner, "rowwise");
   stages.push_back(std::make_unique<GroupedStage<1>>(
-      context, experts, std::array{&Slot::down}, dispatch, buffers.inner_operand, buffers.results));
+      context, experts, GroupedStage<1>::Matrices{{{&Slot::down, &Slot::down_bias}}}, dispatch,
+      buffers.inner_operand, buffers.results));
   if (dispatch.ranks() > 1) add(&Mixture::send_back, OpRecord::kCollective);
   add(&Mixture::combine, "dispatch");
 }

@@ -107,7 +107,7 @@ class FullAttentionStage : public Stage {
  private:
   void attend(int64_t head, Range rows, int64_t keys, float* scratch) const {
     const KvLayout& layout = blocks_.layout;
-    QueryBundle bundle(kernels_, layout, blocks_.attention.scale, scratch);
+    QueryBundle bundle(kernels_, layout, {blocks_.attention.scale}, scratch);
     auto* const rounded =
         reinterpret_cast<std::byte*>(scratch + QueryBundle::scratch_floats(layout));
     const int64_t column = head * layout.key_dim;

@@ -12,7 +12,7 @@ struct KvView {
 
   /// Of the block that is number `index` in a sequence.
   std::byte* keys(const Batch& batch, const Chunk& sequence, int64_t index, int64_t head) const {
-    const size_t block = batch.block_table[sequence.table_offset + index];
+    const size_t block = batch.block_table[sequence.table_for(cache.window) + index];
     return base + block * cache.block_stride + head * layout.head_bytes();
   }
 

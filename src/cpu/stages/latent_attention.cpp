@@ -33,8 +33,7 @@ class LatentWriteStage : public Stage {
         latent_dim_(attention.cache.latent_dim),
         rotary_dim_(attention.cache.head_dim - latent_dim_),
         rotates_neighbours_(attention.rotates_neighbours),
-        norm_scale_(context.memory.address<float>(attention.latent_norm.scale.location)),
-        norm_epsilon_(attention.latent_norm.epsilon),
+        norm_(context.resolve(attention.latent_norm)),
         queries_(context.input(op, 0)),
         keys_(context.input(op, 1)),
         angles_(context.input(op, 2)),
@@ -68,7 +67,7 @@ class LatentWriteStage : public Stage {
   }
 
   void write_key(int64_t row, std::byte* block, size_t slot, float* scratch) const {
-    kernels_.rms_norm(scratch, keys_.row(row), norm_scale_, norm_epsilon_, latent_dim_);
+    kernels_.rms_norm(scratch, keys_.row(row), norm_, latent_dim_);
     rotate(scratch + latent_dim_, keys_.row(row) + latent_dim_, row);
     auto* const rounded = reinterpret_cast<std::byte*>(scratch + kv_.cache.head_dim);
     kernels_.store(rounded, kv_.cache.dtype, scratch, kv_.cache.head_dim);
@@ -92,8 +91,7 @@ class LatentWriteStage : public Stage {
   int64_t latent_dim_;
   int64_t rotary_dim_;
   bool rotates_neighbours_;
-  const float* norm_scale_;
-  float norm_epsilon_;
+  Norm norm_;
   Matrix queries_;
   Matrix keys_;
   Matrix angles_;

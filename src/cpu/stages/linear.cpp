@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kBlockRows = 256;
 
 // What is applied to a tile of sums before it is stored.
-enum class Activation : uint8_t { kNone, kGelu, kGatedSilu };
+enum class Activation : uint8_t { kNone, kGelu, kGatedSilu, kGatedGelu };
 
 // A projection with its addresses resolved.
 struct Resolved {
@@ -78,7 +78,8 @@ class LinearStage : public Stage {
   }
 
  private:
-  static constexpr size_t kJoined = kActivation == Activation::kGatedSilu ? 2 : 1;
+  static constexpr size_t kJoined =
+      kActivation == Activation::kGatedSilu || kActivation == Activation::kGatedGelu ? 2 : 1;
 
   // What adapters add to each row of each projection, or null.
   using Terms = std::array<const float*, kJoined>;
@@ -139,6 +140,8 @@ class LinearStage : public Stage {
     if (kActivation == Activation::kGelu) kernels_.gelu(sums, sums, floats);
     if (kActivation == Activation::kGatedSilu)
       kernels_.gated_silu(sums, sums, sums + kTileFloats, floats);
+    if (kActivation == Activation::kGatedGelu)
+      kernels_.gated_gelu(sums, sums, sums + kTileFloats, floats);
     kernels_.store_tile(out.at(rows.begin, first), out.stride, out.type.dtype, sums, rows.size(),
                         width);
   }
@@ -184,6 +187,8 @@ void add_linear(const StageContext& context, OpGroup ops, Stages& stages) {
     add_linear_stages<Activation::kGelu>(context, ops.first(1), last, stages);
   } else if (ops.back().is<op::GatedSilu>()) {
     add_linear_stages<Activation::kGatedSilu>(context, ops.first(2), last, stages);
+  } else if (ops.back().is<op::GatedGelu>()) {
+    add_linear_stages<Activation::kGatedGelu>(context, ops.first(2), last, stages);
   } else {
     add_linear_stages<Activation::kNone>(context, ops, nullptr, stages);
   }

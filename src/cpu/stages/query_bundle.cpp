@@ -17,12 +17,13 @@ size_t QueryBundle::scratch_floats(const KvLayout& layout) {
   return kValuePanelFloats + kCapacity * (kScoreStride + 2 * head_stride(layout));
 }
 
-QueryBundle::QueryBundle(const KernelSet& kernels, const KvLayout& layout, float scale,
+QueryBundle::QueryBundle(const KernelSet& kernels, const KvLayout& layout, const Scoring& scoring,
                          float* scratch)
     : kernels_(kernels),
       tiles_(kernels.tiles(layout.dtype)),
       layout_(layout),
-      scale_(scale),
+      scoring_(scoring),
+      factor_(scoring.soft_cap > 0 ? 1 : scoring.scale),
       head_stride_(head_stride(layout)),
       value_panel_(reinterpret_cast<std::byte*>(scratch)),
       scores_(scratch + kValuePanelFloats),
@@ -37,10 +38,13 @@ void QueryBundle::add_query(const std::byte* query, int32_t position, const int3
   std::memcpy(lanes, query, row_bytes(layout_.dtype, layout_.key_dim));
   std::fill_n(sums_ + row * head_stride_, head_stride_, 0.0F);
 
+  const int first_block = first_key(position, scoring_.window) / kBlockTokens;
   const int block_count = position / kBlockTokens + 1;
   const Sequence* last = sequence_count_ > 0 ? &sequences_[sequence_count_ - 1] : nullptr;
-  if (last == nullptr || last->blocks != blocks || last->block_count != block_count)
-    sequences_[sequence_count_++] = {blocks, block_count, row, 0};
+  if (last == nullptr || last->blocks != blocks || last->first_block != first_block ||
+      last->block_count != block_count) {
+    sequences_[sequence_count_++] = {blocks, first_block, block_count, row, 0};
+  }
   ++sequences_[sequence_count_ - 1].rows;
   positions_[row] = position;
   outs_[row] = out;
@@ -48,10 +52,18 @@ void QueryBundle::add_query(const std::byte* query, int32_t position, const int3
   rows_.total[row] = 0;
 }
 
+// The softmax starts as if it had seen one key already, whose value is 0.
+void QueryBundle::add_sink(float score) {
+  rows_.max[rows_.count - 1] = score / factor_;
+  rows_.total[rows_.count - 1] = 1;
+}
+
 void QueryBundle::attend(const KvHead& head, const std::byte* afterwards) {
-  const Sequence& longest =
-      *std::ranges::max_element(std::span(sequences_, sequence_count_), {}, &Sequence::block_count);
-  for (int first = 0; first < longest.block_count; first += kSpanBlocks) {
+  const std::span sequences(sequences_, sequence_count_);
+  const Sequence& longest = *std::ranges::max_element(sequences, {}, &Sequence::block_count);
+  const int earliest = std::ranges::min(sequences, {}, &Sequence::first_block).first_block;
+  for (int first = earliest - earliest % kSpanBlocks; first < longest.block_count;
+       first += kSpanBlocks) {
     const std::span<const Pass> passes = plan_span(head, first);
     score(passes);
     weigh(first * kBlockTokens);
@@ -70,7 +82,8 @@ std::span<const QueryBundle::Pass> QueryBundle::plan_span(const KvHead& head, in
   for (int index = 0; index < kSpanBlocks; ++index) {
     const std::byte* previous = nullptr;
     for (const Sequence& sequence : std::span(sequences_, sequence_count_)) {
-      const bool reaches = first_block + index < sequence.block_count;
+      const bool reaches =
+          first_block + index >= sequence.first_block && first_block + index < sequence.block_count;
       const std::byte* block = reaches ? head.block(sequence.blocks[first_block + index]) : nullptr;
       if (reaches && block != previous) *end++ = {block, index, sequence.first_row, 0};
       if (reaches) end[-1].rows += sequence.rows;
@@ -108,13 +121,25 @@ void QueryBundle::score(std::span<const Pass> passes) const {
   }
 }
 
+// Caps the scores that a row sees, and hides those before its window. Returns where they end.
+int QueryBundle::hide_keys(int row, int span_start) {
+  const int begin = std::max(first_key(positions_[row], scoring_.window) - span_start, 0);
+  const int end = std::min(positions_[row] + 1 - span_start, kSpanBlocks * kBlockTokens);
+  if (end <= begin) return 0;
+  float* const scores = scores_ + row * kScoreStride;
+  std::fill_n(scores, begin, -INFINITY);
+  if (scoring_.soft_cap > 0)
+    kernels_.soft_cap(scores + begin, scores + begin, scoring_.scale, scoring_.soft_cap,
+                      end - begin);
+  return end;
+}
+
 // Turns the scores into weights, and rescales what the rows have summed so far.
-void QueryBundle::weigh(int first_key) {
-  for (int row = 0; row < rows_.count; ++row)
-    rows_.visible[row] = std::min(positions_[row] + 1 - first_key, kSpanBlocks * kBlockTokens);
-  kernels_.weigh_scores(rows_, scores_, kScoreStride, scale_, layout_.dtype);
-  for (int row = 0; first_key > 0 && row < rows_.count; ++row) {
-    if (rows_.decay[row] != 1)
+void QueryBundle::weigh(int span_start) {
+  for (int row = 0; row < rows_.count; ++row) rows_.visible[row] = hide_keys(row, span_start);
+  kernels_.weigh_scores(rows_, scores_, kScoreStride, factor_, layout_.dtype);
+  for (int row = 0; span_start > 0 && row < rows_.count; ++row) {
+    if (rows_.visible[row] > 0 && rows_.decay[row] != 1)
       kernels_.scale(sums_ + row * head_stride_, rows_.decay[row], layout_.value_dim);
   }
 }

@@ -18,17 +18,28 @@ struct KvHead {
 ///
 /// The heads of a group, the tokens of a prefill and the samples of a prompt share each load of a
 /// block that they have in common. A query sees the same arithmetic whatever shares its bundle:
-/// keys that lie in its future get the weight 0, which changes no sum.
+/// keys that lie in its future, or before its window, get the weight 0, which changes no sum.
 class QueryBundle {
  public:
   static constexpr int kCapacity = Softmaxes::kCapacity;
 
+  /// As in op::PagedAttention.
+  struct Scoring {
+    float scale = 1;
+    float soft_cap = 0;
+    int window = 0;
+  };
+
   static size_t scratch_floats(const KvLayout& layout);
 
-  QueryBundle(const KernelSet& kernels, const KvLayout& layout, float scale, float* scratch);
+  QueryBundle(const KernelSet& kernels, const KvLayout& layout, const Scoring& scoring,
+              float* scratch);
 
   /// The query sees the keys up to `position`, in the blocks that `blocks` lists.
   void add_query(const std::byte* query, int32_t position, const int32_t* blocks, std::byte* out);
+  /// Of the query that was added last.
+  void add_sink(float score);
+
   /// `afterwards` is what to prefetch last.
   void attend(const KvHead& head, const std::byte* afterwards);
 
@@ -40,6 +51,7 @@ class QueryBundle {
   // Consecutive rows that read the same blocks.
   struct Sequence {
     const int32_t* blocks;
+    int first_block;
     int block_count;
     int first_row;
     int rows;
@@ -56,13 +68,15 @@ class QueryBundle {
   std::span<const Pass> plan_span(const KvHead& head, int first_block);
   void multiply(int rows, Tile tile, const std::byte* ahead) const;
   void score(std::span<const Pass> passes) const;
-  void weigh(int first_key);
+  int hide_keys(int row, int span_start);
+  void weigh(int span_start);
   void add_values(std::span<const Pass> passes, const std::byte* afterwards) const;
 
   const KernelSet& kernels_;
   const TileKernels& tiles_;
   const KvLayout& layout_;
-  float scale_;
+  Scoring scoring_;
+  float factor_;  // By which the softmax still has to multiply the scores.
   size_t head_stride_;
   std::byte* value_panel_;
   float* scores_;  // They become the weights in place, in the cache's dtype.

@@ -14,10 +14,10 @@ class RotaryKvWriteStage : public Stage {
         queries_(context.input(op, 0)),
         keys_(context.input(op, 1)),
         values_(context.input(op, 2)),
-        angles_(context.input(op, 3)),
+        angles_(op.inputs.size() > 3 ? context.input(op, 3) : Matrix()),
         out_(context.output(op)),
-        query_norm_(context.memory, write.query_norm),
-        key_norm_(context.memory, write.key_norm) {}
+        query_norm_(write.query_norm ? context.resolve(*write.query_norm) : Norm()),
+        key_norm_(write.key_norm ? context.resolve(*write.key_norm) : Norm()) {}
 
   size_t scratch_floats() const override { return 2 * head_dim_; }
 
@@ -36,22 +36,15 @@ class RotaryKvWriteStage : public Stage {
   }
 
  private:
-  struct HeadNorm {
-    HeadNorm(const Memory& memory, const std::optional<op::RmsNorm>& norm)
-        : scale(norm ? memory.address<float>(norm->scale.location) : nullptr),
-          epsilon(norm ? norm->epsilon : 0) {}
-
-    const float* scale;
-    float epsilon;
-  };
-
-  void rotate(float* out, const Matrix& in, const HeadNorm& norm, int64_t row, int64_t head) const {
+  void rotate(float* out, const Matrix& in, const Norm& norm, int64_t row, int64_t head) const {
     const float* x = in.row(row) + head * head_dim_;
     if (norm.scale != nullptr) {
-      kernels_.rms_norm(out, x, norm.scale, norm.epsilon, head_dim_);
+      kernels_.rms_norm(out, x, norm, head_dim_);
       x = out;
     }
-    kernels_.rotate(out, x, angles_.row(row), head_dim_);
+    const int64_t turned = angles_.type.width;
+    if (x != out) std::copy(x + turned, x + head_dim_, out + turned);
+    kernels_.rotate(out, x, angles_.row(row), turned);
   }
 
   void rotate_queries(const Chunk& segment, Range heads, float* scratch) const {
@@ -85,8 +78,8 @@ class RotaryKvWriteStage : public Stage {
   Matrix values_;
   Matrix angles_;
   Matrix out_;
-  HeadNorm query_norm_;
-  HeadNorm key_norm_;
+  Norm query_norm_;
+  Norm key_norm_;
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "cpu/layout/packing.h"
 #include "cpu/stages/stage.h"
 #include "lockstep/plugin/scalar_math.h"
+#include "tensor/half.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -89,10 +90,9 @@ struct RowCompiler {
   }
 
   RowFunction operator()(const op::RmsNorm& norm) const {
-    const float* scale = context.memory.address<float>(norm.scale.location);
-    return [&kernels = context.kernels, scale, epsilon = norm.epsilon, in = context.input(op),
+    return [&kernels = context.kernels, resolved = context.resolve(norm), in = context.input(op),
             out = context.output(op)](const Launch&, int64_t row, float* scratch) {
-      kernels.rms_norm(scratch, in.row(row), scale, epsilon, out.type.width);
+      kernels.rms_norm(scratch, in.row(row), resolved, out.type.width);
       kernels.store(out.row(row), out.type.dtype, scratch, out.type.width);
     };
   }
@@ -103,7 +103,7 @@ struct RowCompiler {
     return [&kernels = context.kernels, scale, bias, epsilon = norm.epsilon, in = context.input(op),
             out = context.output(op)](const Launch&, int64_t row, float* scratch) {
       kernels.center(scratch, in.row(row), out.type.width);
-      kernels.rms_norm(scratch, scratch, scale, epsilon, out.type.width);
+      kernels.rms_norm(scratch, scratch, {scale, epsilon}, out.type.width);
       kernels.add(scratch, scratch, bias, out.type.width);
       kernels.store(out.row(row), out.type.dtype, scratch, out.type.width);
     };
@@ -117,11 +117,69 @@ struct RowCompiler {
     };
   }
 
-  RowFunction operator()(const op::GatedSilu& /*activation*/) const {
-    return [&kernels = context.kernels, gate = context.input(op, 0), up = context.input(op, 1),
+  RowFunction gated(decltype(KernelSet::gated_silu) activate) const {
+    return [&kernels = context.kernels, activate, gate = context.input(op, 0),
+            up = context.input(op, 1),
             out = context.output(op)](const Launch&, int64_t row, float* scratch) {
-      kernels.gated_silu(scratch, gate.row(row), up.row(row), out.type.width);
+      activate(scratch, gate.row(row), up.row(row), out.type.width);
       kernels.store(out.row(row), out.type.dtype, scratch, out.type.width);
+    };
+  }
+
+  RowFunction operator()(const op::GatedSilu& /*activation*/) const {
+    return gated(context.kernels.gated_silu);
+  }
+
+  RowFunction operator()(const op::GatedGelu& /*activation*/) const {
+    return gated(context.kernels.gated_gelu);
+  }
+
+  RowFunction operator()(const op::SigmoidGate& /*gate*/) const {
+    return [&kernels = context.kernels, gate = context.input(op, 0), in = context.input(op, 1),
+            out = context.output(op)](const Launch&, int64_t row, float* scratch) {
+      const int64_t width = out.type.width;
+      if (in.type.dtype == Dtype::kF32) {
+        std::copy_n(in.row(row), width, scratch);
+      } else {
+        std::transform(in.row<BFloat16>(row), in.row<BFloat16>(row) + width, scratch,
+                       [](BFloat16 x) { return static_cast<float>(x); });
+      }
+      if (gate.type.width == width) {
+        kernels.sigmoid_gate(scratch, gate.row(row), scratch, width);
+      } else {
+        float factor = 0;
+        kernels.sigmoid(&factor, gate.row(row), 1);
+        kernels.scale(scratch, factor, width);
+      }
+      kernels.store(out.row(row), out.type.dtype, scratch, width);
+    };
+  }
+
+  RowFunction operator()(const op::GatedHeadNorm& gated) const {
+    return [&kernels = context.kernels, norm = context.resolve(gated.norm),
+            head_dim = gated.norm.scale.shape[0], gate = context.input(op, 0),
+            in = context.input(op, 1),
+            out = context.output(op)](const Launch&, int64_t row, float* scratch) {
+      for (int64_t first = 0; first < out.type.width; first += head_dim)
+        kernels.rms_norm(scratch + first, in.row(row) + first, norm, head_dim);
+      kernels.gated_silu(scratch, gate.row(row), scratch, out.type.width);
+      kernels.store(out.row(row), out.type.dtype, scratch, out.type.width);
+    };
+  }
+
+  RowFunction operator()(const op::SoftCap& soft) const {
+    return [&kernels = context.kernels, soft, in = context.input(op), out = context.output(op)](
+               const Launch&, int64_t row, float*) {
+      kernels.soft_cap(out.row(row), in.row(row), 1, soft.cap, out.type.width);
+    };
+  }
+
+  RowFunction operator()(const op::Columns& columns) const {
+    return [columns, in = context.input(op), out = context.output(op)](const Launch&, int64_t row,
+                                                                       float*) {
+      float* to = out.row(row);
+      for (int64_t run = 0; run < in.type.width; run += columns.period)
+        to = std::copy_n(in.row(row) + run + columns.first, columns.count, to);
     };
   }
 

@@ -112,6 +112,10 @@ struct StageContext {
   const Matrix& input(const Op& op, size_t index = 0) const { return matrix(op.inputs[index]); }
   const Matrix& output(const Op& op) const { return matrix(*op.output); }
   const Matrix& matrix(Value value) const { return matrices[static_cast<size_t>(value)]; }
+  const float* vector(const Weight& weight) const { return memory.address<float>(weight.location); }
+  Norm resolve(const op::RmsNorm& norm) const {
+    return {vector(norm.scale), norm.epsilon, norm.offset};
+  }
 };
 
 using StagePtr = std::unique_ptr<Stage>;
@@ -131,7 +135,7 @@ using OpGroup = std::span<const Op>;
 bool is_rowwise(const Op& op);
 StagePtr make_rowwise(const StageContext& context, OpGroup ops);
 StagePtr make_collective(const StageContext& context, const Op& op);
-/// Linear ops on one input, and perhaps the Gelu or GatedSilu that alone reads them.
+/// Linear ops on one input, and perhaps the activation that alone reads them.
 void add_linear(const StageContext& context, OpGroup ops, Stages& stages);
 size_t linear_workspace(const Program& program, OpGroup ops);
 
@@ -140,6 +144,8 @@ void add_stages(const StageContext&, const Op&, const op::RotaryKvWrite&, Stages
 void add_stages(const StageContext&, const Op&, const op::PagedAttention&, Stages&);
 void add_stages(const StageContext&, const Op&, const op::FullAttention&, Stages&);
 void add_stages(const StageContext&, const Op&, const op::LatentAttention&, Stages&);
+void add_stages(const StageContext&, const Op&, const op::CausalConvolution&, Stages&);
+void add_stages(const StageContext&, const Op&, const op::DeltaRule&, Stages&);
 void add_stages(const StageContext&, const Op&, const op::Experts&, Stages&);
 void add_stages(const StageContext&, const Op&, const op::Sample&, Stages&);
 /// One that keeps something between its stages also says how much.

@@ -23,17 +23,57 @@ struct Lister {
     set("kv_heads", cache.heads);
     set("head_dim", cache.head_dim);
     set("latent_dim", cache.latent_dim);
+    set("window", cache.window);
   }
 
   void add(const std::string& prefix, op::RmsNorm& norm) const {
-    auto& [scale, epsilon, keeps_float32] = norm;
+    auto& [scale, epsilon, keeps_float32, offset] = norm;
     parts.weights.push_back(&scale);
     set(prefix + "epsilon", epsilon);
+    set(prefix + "offset", offset);
+    set(prefix + "keeps_float32", keeps_float32);
   }
 
   void operator()(op::Add& /*add*/) const {}
   void operator()(op::GatedSilu& /*activation*/) const {}
+  void operator()(op::GatedGelu& /*activation*/) const {}
+  void operator()(op::SigmoidGate& /*gate*/) const {}
+  void operator()(op::Cast& /*cast*/) const {}
   void operator()(op::RmsNorm& norm) const { add("", norm); }
+
+  void operator()(op::GatedHeadNorm& gated) const {
+    auto& [norm] = gated;
+    add("", norm);
+  }
+
+  void operator()(op::SoftCap& soft) const {
+    auto& [cap] = soft;
+    set("cap", cap);
+  }
+
+  void operator()(op::Columns& columns) const {
+    auto& [first, count, period] = columns;
+    set("first", first);
+    set("count", count);
+    set("period", period);
+  }
+
+  void operator()(op::CausalConvolution& convolution) const {
+    auto& [kernels, state] = convolution;
+    for (Weight& kernel : kernels) parts.weights.push_back(&kernel);
+    parts.state = &state;
+    parts.state_floats = convolution.state_floats();
+  }
+
+  void operator()(op::DeltaRule& rule) const {
+    auto& [key_heads, group_size, key_dim, value_dim, log_rate, step_bias, state] = rule;
+    parts.weights.insert(parts.weights.end(), {&log_rate, &step_bias});
+    parts.state = &state;
+    parts.state_floats = rule.state_floats();
+    set("key_heads", key_heads);
+    set("key_dim", key_dim);
+    set("epsilon", op::DeltaRule::kEpsilon);
+  }
 
   void operator()(op::Embed& embed) const {
     auto& [table, first_token, slots] = embed;
@@ -69,8 +109,11 @@ struct Lister {
   }
 
   void operator()(op::PagedAttention& attention) const {
-    auto& [cache, first_head, group_size, scale] = attention;
+    auto& [cache, first_head, group_size, scale, soft_cap, sinks] = attention;
     add(cache);
+    add(sinks);
+    set("soft_cap", soft_cap);
+    set("has_sinks", sinks.has_value());
     set("scale", scale);
   }
 
@@ -98,9 +141,16 @@ struct Lister {
   }
 
   void operator()(op::Experts& experts) const {
-    auto& [count, slots, slot_counts, inner_widths, outer_widths, rank, placement, load] = experts;
-    for (auto& [gate, up, down] : slots)
+    auto& [count, slots, slot_counts, inner_widths, outer_widths, rank, placement, load, clamp] =
+        experts;
+    for (auto& [gate, up, down, gate_bias, up_bias, down_bias] : slots) {
       parts.weights.insert(parts.weights.end(), {&gate, &up, &down});
+      for (std::optional<Weight>* bias : {&gate_bias, &up_bias, &down_bias}) add(*bias);
+    }
+    if (clamp) {
+      set("alpha", clamp->alpha);
+      set("limit", clamp->limit);
+    }
     parts.experts = &experts;
   }
 

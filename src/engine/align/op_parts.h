@@ -16,6 +16,8 @@ struct OpParts {
   std::map<std::string, double> settings;
   std::vector<Weight*> weights;
   std::vector<KvCache*> caches;
+  RecurrentState* state = nullptr;
+  int64_t state_floats = 0;
   op::Experts* experts = nullptr;
 };
 

@@ -22,8 +22,11 @@ std::vector<int32_t> count_to(int64_t count) {
 }
 
 // Equal for two ops that differ only in the values of their weights.
-std::string signature(const ModelOps::Op& op, const OpParts& parts) {
+std::string signature(std::span<const ModelOps::Op> ops, size_t index, const OpParts& parts) {
+  const ModelOps::Op& op = ops[index];
   std::string text = fmt::format("{} {} {} {}", op.name, op.width, op.is_in_head, parts.settings);
+  for (const size_t input : op.inputs)
+    text += fmt::format(" {}[{}]", to_string(ops[input].dtype), ops[input].width);
   for (const Weight* weight : parts.weights)
     text += fmt::format(" {}{}", to_string(weight->dtype), to_string(weight->shape));
   return text;
@@ -60,9 +63,11 @@ void OpRunner::run(size_t op, const ModelOps::Call& call, const TensorView& outp
     cache->location = kv_cache_.start();
     cache->block_stride = block_bytes = platform_.kv_block_bytes(*cache);
   }
-  Compiled& compiled = programs_[signature(model_.ops()[op], parts)];
+  const size_t state_bytes = round_up(parts.state_floats * int64_t{sizeof(float)}, kRowsAlignment);
+  if (parts.state != nullptr) *parts.state = {kv_cache_.start(), state_bytes};
+  Compiled& compiled = programs_[signature(model_.ops(), op, parts)];
   if (!compiled.executable) compiled = compile(op, std::move(ops));
-  launch(compiled, call, block_bytes, output);
+  launch(compiled, call, block_bytes, state_bytes, output);
 }
 
 void OpRunner::check_values(size_t op, const ModelOps::Call& call, const TensorView& output) const {
@@ -73,6 +78,9 @@ void OpRunner::check_values(size_t op, const ModelOps::Call& call, const TensorV
     fail<InvalidArgument>("this {} takes {} inputs", ops[op].name, ops[op].inputs.size());
   if (std::ranges::any_of(call.lengths, [](int32_t length) { return length < 0; }))
     fail<InvalidArgument>("a sequence's length is negative");
+  for (const int32_t length : call.lengths) {
+    if (ops[op].name == op::RotaryAngles::kName) model_.check_length(length);
+  }
   const int64_t rows = std::reduce(call.lengths.begin(), call.lengths.end(), int64_t{0});
   for (size_t i = 0; i < call.inputs.size(); ++i)
     check_matrix(call.inputs[i], rows, ops[ops[op].inputs[i]]);
@@ -145,9 +153,9 @@ Location OpRunner::take_rows(const Compiled& compiled, const ValueType& type, si
 }
 
 void OpRunner::launch(const Compiled& compiled, const ModelOps::Call& call, size_t block_bytes,
-                      const TensorView& output) {
+                      size_t state_bytes, const TensorView& output) {
   const Passes plan(call.lengths, compiled.max_rows, call.adapter ? 0 : kNoAdapter);
-  kv_cache_.grow_to(plan.blocks * block_bytes);
+  kv_cache_.grow_to(plan.blocks * block_bytes + plan.states * state_bytes);
   const std::vector<int32_t> numbers = count_to(std::max(plan.blocks, compiled.max_rows));
   for (const auto& [rows, chunks] : plan.passes) {
     for (size_t i = 0; i < call.inputs.size(); ++i)

@@ -33,7 +33,7 @@ class OpRunner {
   Compiled compile(size_t op, std::vector<Op> ops);
   Location take_rows(const Compiled& compiled, const ValueType& type, size_t& offset);
   void launch(const Compiled& compiled, const ModelOps::Call& call, size_t block_bytes,
-              const TensorView& output);
+              size_t state_bytes, const TensorView& output);
 
   Platform& platform_;
   const RecordedModel& model_;

@@ -23,17 +23,20 @@ struct Passes {
         if (row % max_rows == 0) passes.push_back({.rows = {row, row}});
         const auto first_row = static_cast<int32_t>(row % max_rows);
         const int32_t rows = std::min(length - position, max_rows - first_row);
-        passes.back().chunks.push_back({first_row, rows, position, blocks, adapter});
+        passes.back().chunks.push_back(
+            {first_row, rows, position, blocks, adapter, blocks, states});
         position += rows;
         passes.back().rows.end = row += rows;
       }
       blocks += static_cast<int32_t>(ceil_div(length, kBlockTokens));
+      ++states;
     }
   }
 
   std::vector<Pass> passes;
   /// The sequences take this many KV blocks in order, so the block table is 0, 1, 2 and so on.
   int32_t blocks = 0;
+  int32_t states = 0;  ///< One for each sequence.
 };
 
 }  // namespace lockstep::engine

@@ -16,6 +16,14 @@ std::string name_of(const Op& op) {
   return std::visit([](const auto& kind) { return std::string(kind.kName); }, op.operation);
 }
 
+// A convolution's kernel is [channels, 1, taps].
+TensorView as_matrix(TensorView view) {
+  if (view.ndim() < 3) return view;
+  view.shape = {view.shape[0], view.shape[2]};
+  view.strides = {view.strides[0], view.strides[2]};
+  return view;
+}
+
 TensorView transposed(TensorView matrix) {
   std::swap(matrix.shape[0], matrix.shape[1]);
   std::swap(matrix.strides[0], matrix.strides[1]);
@@ -25,8 +33,13 @@ TensorView transposed(TensorView matrix) {
 }  // namespace
 
 RecordedModel::RecordedModel(const ModelOps::Options& options, const Platform& platform)
-    : context_(platform, {.dtype = options.dtype}, 0, {}, models::name_rules()) {
-  const Value hidden = record(options);
+    : spec_(models::read_model_spec(options.folder)),
+      context_(platform,
+               {.dtype = options.dtype,
+                .max_model_len = spec_.has_long_rope ? options.max_model_len : std::nullopt},
+               0, {}, models::name_rules(spec_.expert_layout)) {
+  if (spec_.has_long_rope) longest_ = options.max_model_len.value_or(spec_.positions);
+  const Value hidden = record();
   index_parameters(options.parameters);
   std::vector<Op> recorded;
   for (const Op& op : program_.ops) {
@@ -38,10 +51,9 @@ RecordedModel::RecordedModel(const ModelOps::Options& options, const Platform& p
 }
 
 // Returns the last hidden state.
-Value RecordedModel::record(const ModelOps::Options& options) {
-  const models::ModelSpec spec = models::read_model_spec(options.folder);
-  if (spec.vision) fail<InvalidArgument>("{} has a vision encoder", spec.architecture);
-  const std::unique_ptr<models::Model> model = spec.build(context_);
+Value RecordedModel::record() {
+  if (spec_.vision) fail<InvalidArgument>("{} has a vision encoder", spec_.architecture);
+  const std::unique_ptr<models::Model> model = spec_.build(context_);
   Recorder r = context_.recorder(1);
   const Value hidden = model->record_hidden(r, models::Rows::kAll);
   model->record_logits(r, hidden);
@@ -51,11 +63,12 @@ Value RecordedModel::record(const ModelOps::Options& options) {
 
 void RecordedModel::index_parameters(const std::map<std::string, Shape>& parameters) {
   for (const auto& [given, shape] : parameters) {
-    const std::string name = models::name_rules().canonical(given);
+    const weights::NameRules& rules = context_.table().rules();
+    const std::string name = rules.canonical(given);
     holders_[name] = given;
-    if (!weights::is_fused(name)) continue;
-    for (const weights::ExpertMatrix& matrix : weights::matrices_of(name, shape))
-      holders_[matrix.name] = given;
+    if (!weights::FusedExperts::is_fused(name)) continue;
+    for (const weights::ExpertTensor& one : weights::FusedExperts(rules, name, shape).tensors())
+      holders_[one.name] = given;
   }
   const weights::WeightTable& table = context_.table();
   for (size_t part = 0; part < table.parts().size(); ++part) {
@@ -81,9 +94,19 @@ void RecordedModel::describe(std::vector<Op> recorded, bool is_in_head) {
     if (std::ranges::count(op.parameters, holder->second) == 0)
       op.parameters.push_back(holder->second);
   }
+  if (recorded[0].is<op::Linear>())
+    op.first_row = context_.table().parts()[own_parts[0]].box.offset[0];
   producers_[output] = ops_.size();
   ops_.push_back(std::move(op));
   recorded_.push_back(std::move(recorded));
+}
+
+void RecordedModel::check_length(int length) const {
+  if (!longest_ || length <= *longest_) return;
+  fail<InvalidArgument>(
+      "a sequence has {} tokens, but max_model_len is {}. It chooses this model's rope, so give "
+      "align the same as the engine",
+      length, *longest_);
 }
 
 std::vector<TensorView> RecordedModel::weight_values(size_t op,
@@ -91,7 +114,7 @@ std::vector<TensorView> RecordedModel::weight_values(size_t op,
   const std::vector<std::string>& names = ops_[op].parameters;
   if (parameters.size() != names.size())
     fail<InvalidArgument>("this {} takes {} parameters", ops_[op].name, names.size());
-  const weights::NameRules& rules = models::name_rules();
+  const weights::NameRules& rules = context_.table().rules();
   std::map<std::string, TensorView> tensors;
   for (size_t i = 0; i < names.size(); ++i) {
     for (const NamedTensor& tensor : weights::unfuse(rules, {names[i], parameters[i]}))
@@ -107,7 +130,8 @@ std::vector<TensorView> RecordedModel::weight_values(size_t op,
     }
     const bool is_turned =
         context_.table().layout(part) == weights::WeightTable::Layout::kTransposed;
-    values.push_back(is_turned ? transposed(slice(whole, box)) : slice(whole, box));
+    const TensorView own = as_matrix(slice(whole, box));
+    values.push_back(is_turned ? transposed(own) : own);
   }
   return values;
 }

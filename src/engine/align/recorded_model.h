@@ -6,6 +6,7 @@
 
 #include "layers/context.h"
 #include "lockstep/model_ops.h"
+#include "models/common/model_spec.h"
 
 namespace lockstep::engine {
 
@@ -20,14 +21,19 @@ class RecordedModel {
   const ValueType& type(Value value) const { return program_.type(value); }
   Dtype compute() const { return context_.table().precision().compute; }
 
+  /// Throws InvalidArgument for a sequence that an engine with these ops would refuse.
+  void check_length(int length) const;
+
   /// What to write to each of an op's weights, in the order of OpParts::weights.
   std::vector<TensorView> weight_values(size_t op, std::span<const TensorView> parameters) const;
 
  private:
-  Value record(const ModelOps::Options& options);
+  Value record();
   void index_parameters(const std::map<std::string, Shape>& parameters);
   void describe(std::vector<Op> recorded, bool is_in_head);
 
+  models::ModelSpec spec_;
+  std::optional<int> longest_;  // Past it, an engine would have other angles.
   layers::Context context_;
   Program program_;
   std::vector<ModelOps::Op> ops_;

@@ -74,6 +74,16 @@ Config Config::optional_section(std::string_view key, std::string_view name) con
   return {value, reading_, fmt::format("{}{}.", prefix_, name)};
 }
 
+Config Config::default_section(const Json& object, std::string_view name) const {
+  return {object, reading_, fmt::format("{}{}.", prefix_, name)};
+}
+
+Config Config::with_flag(std::string key, bool value) const {
+  Config view = *this;
+  view.fixed_flags_[std::move(key)] = value;
+  return view;
+}
+
 Config Config::unrecorded() const {
   Config view = *this;
   view.records_ = false;
@@ -112,7 +122,11 @@ double Config::positive(std::string_view key, std::optional<double> fallback) co
 }
 
 bool Config::flag(std::string_view key, bool fallback) const {
-  return read<bool>(key, fallback, &Json::as_bool);
+  const bool given = read<bool>(key, fallback, &Json::as_bool);
+  const auto fixed = fixed_flags_.find(key);
+  if (fixed == fixed_flags_.end()) return given;
+  record(key, fixed->second);
+  return fixed->second;
 }
 
 std::string Config::text(std::string_view key, const std::string& fallback) const {
@@ -121,6 +135,10 @@ std::string Config::text(std::string_view key, const std::string& fallback) cons
 
 std::vector<int64_t> Config::integers(std::string_view key) const {
   return read_list<int64_t>(key, &Json::as_int);
+}
+
+std::vector<double> Config::numbers(std::string_view key) const {
+  return read_list<double>(key, &Json::as_double);
 }
 
 std::vector<std::string> Config::texts(std::string_view key) const {

@@ -38,6 +38,10 @@ class Config {
   Config section(std::string_view key) const;
   /// Empty if it is absent. Its settings go by `name`, which is one for all spellings.
   Config optional_section(std::string_view key, std::string_view name) const;
+  /// Stands in for a section that is absent. The object must outlive the config.
+  Config default_section(const Json& object, std::string_view name) const;
+  /// A view in which that flag has this value, whatever the file says.
+  Config with_flag(std::string key, bool value) const;
   /// A view whose reads do not become settings, for keys that are only checked or respell another.
   Config unrecorded() const;
 
@@ -51,6 +55,7 @@ class Config {
   std::string text(std::string_view key, const std::string& fallback) const;
   /// These take one value or a list.
   std::vector<int64_t> integers(std::string_view key) const;
+  std::vector<double> numbers(std::string_view key) const;
   std::vector<std::string> texts(std::string_view key) const;
 
   /// For a setting that several keys decide.
@@ -74,6 +79,7 @@ class Config {
   std::shared_ptr<Reading> reading_;
   std::string prefix_;
   bool records_ = true;
+  std::map<std::string, bool, std::less<>> fixed_flags_;
 };
 
 }  // namespace lockstep::models

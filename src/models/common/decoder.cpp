@@ -3,64 +3,23 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "models/common/decoder_layer.h"
+#include "tensor/half.h"
 
 namespace lockstep::models {
 namespace {
 
 using namespace layers;
 
-std::string layer_name(const DecoderConfig& c, int index) {
-  return fmt::format("{}.layers.{}", c.prefix, index);
+op::RotaryAngles angles_of(const Rope& rope, const Context& context) {
+  const bool is_long = rope.long_angles && context.max_model_len().value_or(0) > rope.positions;
+  return is_long ? *rope.long_angles : rope.angles;
 }
 
-class DecoderLayer {
- public:
-  DecoderLayer(Context& context, int index, const DecoderConfig& c)
-      : name_(layer_name(c, index)),
-        scale_(c.residual_scale),
-        input_norm_(context, name_ + ".input_layernorm", c.hidden, c.norm_epsilon),
-        attention_(make_attention(context, c)),
-        post_attention_norm_(context, name_ + ".post_attention_layernorm", c.hidden,
-                             c.norm_epsilon),
-        mlp_(make_mlp(context, c, c.has_experts(index))) {}
-
-  /// With Rows::kOutput, only those rows go through the MLP. The others have written their KV by
-  /// then.
-  Value record(Recorder& r, Value x, Value angles, Rows rows) const {
-    x = add(r, x, attention_, input_norm_.record(r, x), angles);
-    if (rows == Rows::kOutput) x = r.record(op::SelectRows{}, {x});
-    return add(r, x, mlp_, post_attention_norm_.record(r, x));
-  }
-
- private:
-  using AnyAttention = std::variant<Attention, LatentAttention>;
-  using AnyMlp = std::variant<GatedMlp, MixtureOfExperts>;
-
-  AnyAttention make_attention(Context& context, const DecoderConfig& c) const {
-    const std::string name = name_ + ".self_attn";
-    if (const auto* latent = std::get_if<LatentAttention::Config>(&c.attention))
-      return LatentAttention(context, name, *latent);
-    return Attention(context, name, std::get<Attention::Config>(c.attention));
-  }
-
-  AnyMlp make_mlp(Context& context, const DecoderConfig& c, bool has_experts) const {
-    if (has_experts)
-      return MixtureOfExperts(context, name_ + "." + c.experts.block_name, c.experts);
-    return GatedMlp(context, name_ + ".mlp", c.hidden, c.mlp_width, c.mlp_bias);
-  }
-
-  Value add(Recorder& r, Value x, const auto& any_block, auto... inputs) const {
-    const auto record = [&](const auto& block) { return block.record(r, inputs...); };
-    return r.record(op::Add{}, {x, r.record(op::Scale{scale_}, {std::visit(record, any_block)})});
-  }
-
-  std::string name_;
-  float scale_;
-  RmsNorm input_norm_;
-  AnyAttention attention_;
-  RmsNorm post_attention_norm_;
-  AnyMlp mlp_;
-};
+float embedding_scale(const DecoderConfig& c, const Context& context) {
+  const bool rounds = c.rounds_embedding_scale && context.compute_dtype() == Dtype::kBF16;
+  return rounds ? static_cast<float>(BFloat16(c.embedding_scale)) : c.embedding_scale;
+}
 
 // What a model and its prediction layer have at their two ends.
 class DecoderEnds : public Model {
@@ -73,12 +32,17 @@ class DecoderEnds : public Model {
 
   DecoderEnds(Context& context, const Names& names, const DecoderConfig& c, bool tied)
       : config_(c),
+        angles_(angles_of(c.rope, context)),
+        embedding_scale_(embedding_scale(c, context)),
         vocabulary_(context, {names.embedding, names.head, c.vocab_size, c.hidden, tied}),
-        norm_(context, names.norm, c.hidden, c.norm_epsilon) {}
+        norm_(context, names.norm, c.hidden, c.norm) {
+    if (c.sliding_rope) sliding_angles_ = angles_of(*c.sliding_rope, context);
+  }
 
   Value record_logits(Recorder& r, Value hidden) const override {
-    return r.record(op::Scale{config_.logit_scale},
-                    {vocabulary_.record_logits(r, norm_.record(r, hidden))});
+    const Value logits = r.record(op::Scale{config_.logit_scale},
+                                  {vocabulary_.record_logits(r, norm_.record(r, hidden))});
+    return config_.logit_cap > 0 ? r.record(op::SoftCap{config_.logit_cap}, {logits}) : logits;
   }
 
   Value record_draft_state(Recorder& r, Value hidden) const override {
@@ -86,14 +50,20 @@ class DecoderEnds : public Model {
   }
 
  protected:
-  Value record_angles(Recorder& r) const { return r.record(config_.rope.angles); }
+  Angles record_angles(Recorder& r) const {
+    const Value full = r.record(angles_);
+    return {full, sliding_angles_ ? r.record(*sliding_angles_) : full};
+  }
 
   Value record_embedding(Recorder& r) const {
-    return r.record(op::Scale{config_.embedding_scale}, {vocabulary_.record_embedding(r)});
+    return r.record(op::Scale{embedding_scale_}, {vocabulary_.record_embedding(r)});
   }
 
  private:
   DecoderConfig config_;
+  op::RotaryAngles angles_;
+  std::optional<op::RotaryAngles> sliding_angles_;
+  float embedding_scale_;
   Vocabulary vocabulary_;
   RmsNorm norm_;
 };
@@ -110,7 +80,7 @@ class Decoder : public DecoderEnds {
   }
 
   Value record_hidden(Recorder& r, Rows rows) const override {
-    const Value angles = record_angles(r);
+    const Angles angles = record_angles(r);
     Value x = record_embedding(r);
     if (image_tokens_) x = r.record(op::ReplaceRows{*image_tokens_}, {x});
     for (const DecoderLayer& layer : layers_)
@@ -134,13 +104,13 @@ class PredictionLayer : public DecoderEnds {
             false),
         states_(states),
         hidden_(c.hidden),
-        embedding_norm_(context, name + ".enorm", c.hidden, c.norm_epsilon),
-        state_norm_(context, name + ".hnorm", c.hidden, c.norm_epsilon),
+        embedding_norm_(context, name + ".enorm", c.hidden, c.norm),
+        state_norm_(context, name + ".hnorm", c.hidden, c.norm),
         join_(context, name + ".eh_proj", 2 * hidden_, context.split(c.hidden), false),
         layer_(context, c.layers, c) {}
 
   Value record_hidden(Recorder& r, Rows rows) const override {
-    const Value angles = record_angles(r);
+    const Angles angles = record_angles(r);
     const Value token = embedding_norm_.record(r, record_embedding(r));
     const Value state = state_norm_.record(r, r.record(op::GatherRows{states_, hidden_}));
     return layer_.record(r, join_.record(r, r.record(op::Concat{}, {token, state})), angles, rows);
@@ -167,6 +137,10 @@ ModelSpec make_spec(const DecoderConfig& c) {
                  .max_positions = lengthened(std::max(c.rope.positions, c.rope.most_positions)),
                  .build = [c](Context& context) { return std::make_unique<Decoder>(context, c); }};
   spec.layers = c.layers;
+  spec.is_recurrent = std::ranges::count(c.layer_types, LayerType::kLinear) > 0;
+  spec.has_long_rope = c.rope.long_angles.has_value();
+  if (spec.has_long_rope)
+    spec.positions = static_cast<int>(std::min<double>(c.rope.positions, c.max_positions));
   spec.experts_per_token = c.experts.route.top_k;
   for (int layer = 0; layer < c.layers; ++layer) {
     if (c.has_experts(layer)) spec.expert_layers.push_back(layer);

@@ -65,6 +65,10 @@ struct ModelSpec {
   std::vector<int> expert_layers;
   int experts_per_token = 0;
   bool drafter_has_experts = false;
+  weights::ExpertLayout expert_layout = weights::ExpertLayout::kStacked;
+  bool is_recurrent = false;
+  /// Whether its arithmetic changes once max_model_len is past `positions`.
+  bool has_long_rope = false;
   std::vector<TokenId> eos_token_ids;  ///< Of the config and the generation config.
   /// All in config.json that decides the arithmetic, whatever its spelling there.
   std::map<std::string, std::string> settings;
@@ -76,6 +80,11 @@ struct ModelSpec {
   /// These two are set if it takes images.
   std::optional<VisionSpec> vision;
   std::function<std::unique_ptr<VisionEncoder>(layers::Context&)> build_encoder;
+
+  EngineOptions resolved(EngineOptions options) const {
+    options.max_model_len = options.max_model_len.value_or(positions);
+    return options;
+  }
 
   int tile_tokens() const { return vision ? vision->tokens() : 0; }
   bool uses_experts(const EngineOptions& options) const {

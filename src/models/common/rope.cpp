@@ -1,3 +1,5 @@
+constexpr const char* kName = "rope_parameters";
+
 // The arithmetic is float32 in transformers' order: the position multiplies a frequency's error.
 
 #include "models/common/rope.h"
@@ -22,16 +24,18 @@ std::vector<float> periods_of(double theta, int head_dim) {
 }
 
 // One beside the rope's parameters overrides theirs, as in transformers.
-double read_original_context(const Config& config, const Config& rope, int max_positions) {
+double read_original_context(const Config& config, const Config& rope, int max_positions,
+                             const RopeDefaults& defaults) {
   constexpr const char* kKey = "original_max_position_embeddings";
-  const double context = config.unrecorded().positive(kKey, rope.positive(kKey, max_positions));
+  const double inside = rope.positive(kKey, max_positions);
+  const double context = config.unrecorded().positive(
+      kKey, defaults.long_rope_context ? *defaults.long_rope_context : inside);
   rope.record(kKey, context);
   return context;
 }
 
 // The older key counts unless it is empty.
 Config find_parameters(const Config& config) {
-  constexpr const char* kName = "rope_parameters";
   Config older = config.optional_section("rope_scaling", kName);
   if (older.is_empty()) return config.optional_section(kName, kName);
   // transformers would drop that theta in silence, and take its default.
@@ -94,22 +98,53 @@ Rope scale_as_yarn(const Config& yarn, double theta, std::span<const float> peri
   return rope;
 }
 
-}  // namespace
+// transformers chooses between two lists of factors by each sequence's length, and computes it all
+// again once it outgrows the original context. A token's bits must not depend on what follows it,
+// so max_model_len chooses here. By default that is the original context.
+Rope scale_as_long_rope(const Config& rope, std::span<const float> periods, double context,
+                        int max_positions) {
+  const double factor = rope.positive("factor", max_positions / context);
+  const double usual = factor > 1 ? std::sqrt(1 + std::log(factor) / std::log(context)) : 1;
+  const auto scale = static_cast<float>(rope.positive("attention_factor", usual));
+  const auto angles = [&](const char* key) {
+    const std::vector<double> factors = rope.numbers(key);
+    if (factors.size() != periods.size() || std::ranges::min(factors) <= 0)
+      fail<InvalidArgument>("{} must have {} positive numbers, one for each pair", key,
+                            periods.size());
+    op::RotaryAngles result{.scale = scale};
+    for (size_t i = 0; i < factors.size(); ++i)
+      result.frequencies.push_back(1 / (static_cast<float>(factors[i]) * periods[i]));
+    return result;
+  };
+  return {
+      .angles = angles("short_factor"), .positions = context, .long_angles = angles("long_factor")};
+}
 
-Rope read_rope(const Config& config, int head_dim, int max_positions) {
-  if (head_dim == 0 || head_dim % 2 != 0) {
-    fail<InvalidArgument>("head_dim is {}, but rotary positions turn pairs of elements", head_dim);
+int read_rotated(const Config& config, const Config& rope, int head_dim,
+                 const RopeDefaults& defaults) {
+  constexpr const char* kKey = "partial_rotary_factor";
+  const double share =
+      rope.positive(kKey, config.unrecorded().positive(kKey, defaults.share.value_or(1)));
+  if (share > 1 || (share < 1 && !defaults.share))
+    fail<InvalidArgument>("{} is {}, which is not supported in this architecture", kKey, share);
+  const auto rotated = static_cast<int>(head_dim * share);
+  if (rotated == 0 || rotated % 2 != 0) {
+    fail<InvalidArgument>("head_dim{} is {}, but rotary positions turn pairs of elements",
+                          share < 1 ? " x partial_rotary_factor" : "", rotated);
   }
-  const Config rope = find_parameters(config);
-  const Config beside = config.unrecorded();
-  if (rope.positive("partial_rotary_factor", beside.positive("partial_rotary_factor", 1)) != 1) {
-    fail<InvalidArgument>("partial_rotary_factor is not supported");
-  }
+  return rotated;
+}
 
-  const double theta = rope.positive("rope_theta", beside.positive("rope_theta", 10000));
-  const std::vector<float> periods = periods_of(theta, head_dim);
+// `defaults.theta` is for `rope` alone; the caller has looked for a key beside it.
+Rope read_parameters(const Config& config, const Config& rope, int head_dim, int max_positions,
+                     const RopeDefaults& defaults) {
+  const int rotated = read_rotated(config, rope, head_dim, defaults);
+  const double theta = rope.positive("rope_theta", defaults.theta);
+  const std::vector<float> periods = periods_of(theta, rotated);
   const std::string type = rope.text("rope_type", rope.unrecorded().text("type", "default"));
-  const auto context = [&] { return read_original_context(config, rope, max_positions); };
+  const auto context = [&] { return read_original_context(config, rope, max_positions, defaults); };
+  if (type == "longrope" || (defaults.long_rope_context && (type == "su" || type == "yarn")))
+    return scale_as_long_rope(rope, periods, context(), max_positions);
   if (type == "yarn") return scale_as_yarn(rope, theta, periods, context(), max_positions);
 
   Rope result{{periods}};
@@ -122,10 +157,44 @@ Rope read_rope(const Config& config, int head_dim, int max_positions) {
     for (float& frequency : frequencies) frequency /= static_cast<float>(factor);
     result.most_positions = factor * max_positions;
   } else if (type != "default") {
-    fail<InvalidArgument>("the rope type {} is not supported; default, linear, llama3 and yarn are",
-                          type);
+    fail<InvalidArgument>(
+        "the rope type {} is not supported; default, linear, llama3, longrope and yarn are", type);
   }
   return result;
+}
+
+}  // namespace
+
+Rope read_rope(const Config& config, int head_dim, int max_positions,
+               const RopeDefaults& defaults) {
+  const Config given = find_parameters(config);
+  const bool is_silent = defaults.parameters != nullptr && given.is_empty() && !config.has(kName);
+  const Config rope = is_silent ? config.default_section(*defaults.parameters, kName) : given;
+  RopeDefaults own = defaults;
+  own.theta = config.unrecorded().positive("rope_theta", defaults.theta);
+  return read_parameters(config, rope, head_dim, max_positions, own);
+}
+
+RopePair read_rope_pair(const Config& config, int head_dim, int max_positions, double full_theta,
+                        double sliding_theta) {
+  const Config both = config.optional_section(kName, kName);
+  const Config older = config.optional_section("rope_scaling", "rope_parameters.full_attention");
+  if (!older.is_empty() && !both.is_empty())
+    fail<InvalidArgument>("both rope_scaling and rope_parameters are given; merge the two");
+  for (const char* key : {"rope_type", "type", "rope_theta"}) {
+    if (!both.has(key)) continue;
+    fail<InvalidArgument>(
+        "in this architecture rope_parameters has one object for full_attention and one for "
+        "sliding_attention, and no {}",
+        key);
+  }
+  const auto read = [&](const Config& rope, double theta) {
+    return read_parameters(config, rope, head_dim, max_positions, {.theta = theta});
+  };
+  const auto of_type = [&](const char* type) { return both.optional_section(type, type); };
+  return {read(older.is_empty() ? of_type("full_attention") : older,
+               config.unrecorded().positive("rope_theta", full_theta)),
+          read(of_type("sliding_attention"), sliding_theta)};
 }
 
 }  // namespace lockstep::models

@@ -34,17 +34,6 @@ layers::LatentAttention::Config read_latent_attention(const Config& config) {
   return a;
 }
 
-void read_groups(const Config& config, int experts, op::Route& route) {
-  route.groups = config.size("n_group", std::nullopt, experts);
-  route.kept_groups = config.size("topk_group", std::nullopt, route.groups);
-  const int size = experts / route.groups;
-  if (experts % route.groups != 0 || size < route.group_top ||
-      size * route.kept_groups < route.top_k) {
-    fail<InvalidArgument>("{} of {} experts cannot be chosen from the best {} of {} equal groups",
-                          route.top_k, experts, route.kept_groups, route.groups);
-  }
-}
-
 // A config's own code reads these, and transformers ignores them.
 void require_text(const Config& config, std::string_view key, const std::string& expected) {
   if (const std::string value = config.text(key, expected); value != expected)
@@ -53,7 +42,7 @@ void require_text(const Config& config, std::string_view key, const std::string&
 
 DecoderConfig read_deepseek(const Config& config, const DeepseekDefaults& defaults,
                             bool rotates_neighbours) {
-  DecoderConfig deepseek = read_decoder(config, defaults.max_positions);
+  DecoderConfig deepseek = read_decoder(config, {defaults.max_positions});
   layers::LatentAttention::Config attention = read_latent_attention(config);
   const Rope rope = read_rope(config, attention.rotary_dim, deepseek.max_positions);
   attention.rotates_neighbours = rotates_neighbours;
@@ -66,8 +55,7 @@ DecoderConfig read_deepseek(const Config& config, const DeepseekDefaults& defaul
     fail<InvalidArgument>("moe_layer_freq is not supported, unless it is 1");
   auto& experts = deepseek.experts =
       read_experts(config, config.size("n_routed_experts"), config.size("moe_intermediate_size"));
-  experts.shared_experts = config.count("n_shared_experts", defaults.shared_experts,
-                                        Config::kMaxSize / static_cast<int>(experts.width));
+  read_shared_experts(config, experts, defaults.shared_experts);
   experts.route.scale =
       static_cast<float>(config.positive("routed_scaling_factor", defaults.route_scale));
   deepseek.has_experts = [dense = config.count("first_k_dense_replace", defaults.dense_layers)](
@@ -78,14 +66,15 @@ DecoderConfig read_deepseek(const Config& config, const DeepseekDefaults& defaul
 // Latent attention, and shared experts beside those that a softmax chooses.
 ModelSpec read_deepseek_v2(const Config& config) {
   DecoderConfig v2 = read_deepseek(config, {2048, 0, 2, 1.0}, true);
-  v2.mlp_bias = v2.experts.shared_bias = config.flag("mlp_bias", false);
+  v2.mlp.has_bias = config.flag("mlp_bias", false);
+  if (v2.experts.shared) v2.experts.shared->has_bias = v2.mlp.has_bias;
   require_text(config, "scoring_func", "softmax");
   if (config.flag("norm_topk_prob", false)) {
     fail<InvalidArgument>("norm_topk_prob is not supported in V2, where transformers ignores it");
   }
   if (const std::string method = config.text("topk_method", "greedy");
       method == "group_limited_greedy") {
-    read_groups(config, v2.experts.experts, v2.experts.route);
+    read_expert_groups(config, v2.experts);
   } else if (method != "greedy") {
     fail<InvalidArgument>(
         "the topk_method {} is not supported; greedy and group_limited_greedy are", method);
@@ -95,19 +84,11 @@ ModelSpec read_deepseek_v2(const Config& config) {
 
 // V2 with biased sigmoid routing and a multi-token-prediction layer.
 ModelSpec read_deepseek_v3(const Config& config) {
-  constexpr int kMaxPredictionLayers = 64;
   DecoderConfig v3 = read_deepseek(config, {4096, 3, 1, 2.5}, config.flag("rope_interleave", true));
   require_text(config, "scoring_func", "sigmoid");
   require_text(config, "topk_method", "noaux_tc");
-  v3.experts.router_bias = true;
-  op::Route& route = v3.experts.route;
-  route.score = op::Route::Score::kSigmoid;
-  route.normalises = config.flag("norm_topk_prob", true);
-  route.group_top = 2;
-  read_groups(config, v3.experts.experts, route);
-  v3.prediction_layers = config.count(
-      "num_nextn_predict_layers",
-      config.unrecorded().count("num_mtp_layers", 1, kMaxPredictionLayers), kMaxPredictionLayers);
+  read_biased_routing(config, v3.experts);
+  v3.prediction_layers = read_prediction_layers(config);
   return make_spec(v3);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "models/common/decoder.h"
+#include "base/error.h"
+#include "models/common/decoder_config.h"
 #include "weights/table/names.h"
 
 namespace lockstep::models {
@@ -16,6 +17,16 @@ struct Family {
   weights::NameRules names;
   /// That of other models, whose configs name this architecture.
   std::optional<std::string_view> other_model_type;
+  /// Set for a model with more parts, of which only the text model runs: the model_type of its
+  /// `text_config`, which is what `read` then gets.
+  std::optional<std::string_view> text_model_type;
+  bool ties_by_default = false;  ///< Of such a model, whose own tie_word_embeddings counts.
+
+  /// The larger model that has this family as its text model.
+  Family inside(std::string_view outer_architecture, std::string_view outer_type,
+                bool tied = false) const {
+    return {outer_architecture, outer_type, read, {}, std::nullopt, model_type, tied};
+  }
 };
 
 #define FAMILY(function) Family function();

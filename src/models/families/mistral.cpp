@@ -1,33 +1,52 @@
-#include "base/error.h"
 #include "models/families/family.h"
 
 namespace lockstep::models {
 namespace {
 
-// The check of unread keys is not enough here: Mistral has a window when the key is absent, and
-// use_sliding_window does not switch it off.
-void check_mistral_window(const Config& config, int max_positions) {
-  constexpr int kDefaultWindow = 4096;
-  if (config.is_set_to_null("sliding_window")) return;
-  const int window = config.size("sliding_window", kDefaultWindow, kPositionLimit);
-  if (window >= max_positions) return;
-  fail<InvalidArgument>(
-      "sliding_window is {}{}, less than the model's {} positions, and sliding-window attention is "
-      "not supported",
-      window, config.has("sliding_window") ? "" : " by default", max_positions);
+// Llama with other defaults, never a bias, and a sliding window unless that is null.
+ModelSpec read_mistral(const Config& config) {
+  LlamaConfig mistral(config, {.max_positions = 131072, .kv_heads = 8});
+  if (config.has("layer_types")) {
+    read_windows(config, mistral, 4096, [](int) { return true; });
+  } else {
+    read_common_window(config, mistral, 4096);
+  }
+  return make_spec(mistral);
 }
 
-// Llama with other defaults, and never a bias.
-ModelSpec read_mistral(const Config& config) {
-  ModelSpec spec = make_spec(LlamaConfig(config, {.max_positions = 131072, .kv_heads = 8}));
-  check_mistral_window(config.unrecorded(), spec.max_positions);
-  return spec;
+// Mistral with experts in every layer.
+ModelSpec read_mixtral(const Config& config) {
+  LlamaConfig mixtral(
+      config, {.max_positions = 131072, .kv_heads = 8, .norm_epsilon = 1e-5, .rope = {1e6}});
+  read_common_window(config, mixtral, std::nullopt);
+  mixtral.experts = read_experts(config, config.size("num_local_experts"), mixtral.mlp.width);
+  mixtral.experts.route.normalises = true;
+  mixtral.has_experts = [](int) { return true; };
+  return make_spec(mixtral);
 }
 
 }  // namespace
 
 Family mistral_family() {
   return {.architecture = "MistralForCausalLM", .model_type = "mistral", .read = read_mistral};
+}
+
+// transformers gives this class to a Mistral that has layer_types.
+Family ministral_family() {
+  return {.architecture = "MinistralForCausalLM", .model_type = "ministral", .read = read_mistral};
+}
+
+Family mixtral_family() {
+  // Its files and transformers' modules have different names for these.
+  const std::vector<weights::Rename> renames = {
+      {"block_sparse_moe.gate.weight", "mlp.gate.weight"},
+      {"block_sparse_moe.experts.*.w1.weight", "mlp.experts.*.gate_proj.weight"},
+      {"block_sparse_moe.experts.*.w3.weight", "mlp.experts.*.up_proj.weight"},
+      {"block_sparse_moe.experts.*.w2.weight", "mlp.experts.*.down_proj.weight"}};
+  return {.architecture = "MixtralForCausalLM",
+          .model_type = "mixtral",
+          .read = read_mixtral,
+          .names = {.renames = renames}};
 }
 
 }  // namespace lockstep::models

@@ -1,6 +1,5 @@
-#include <algorithm>
 
-#include "base/error.h"
+
 #include "models/families/family.h"
 
 namespace lockstep::models {
@@ -8,55 +7,56 @@ namespace {
 
 constexpr int kQwenPositions = 32768;
 
-[[noreturn]] void refuse_sliding_window() {
-  fail<InvalidArgument>("sliding-window attention is not supported");
-}
+constexpr int kQwenWindow = 4096;
 
 // Published configs give a sliding_window, and then switch it off.
-void check_layer_types(const Config& config, int layers) {
-  config.integers("sliding_window");
-  const std::vector<std::string> types = config.texts("layer_types");
-  const std::vector<int64_t> first_sliding = config.integers("max_window_layers");
-  bool slides =
-      std::ranges::any_of(types, [](const auto& type) { return type != "full_attention"; });
-  if (types.empty() && config.flag("use_sliding_window", false)) {
-    slides = first_sliding.empty() || first_sliding[0] < layers;
-  }
-  if (slides) refuse_sliding_window();
+bool uses_window(const Config& config) {
+  config.unrecorded().integers("sliding_window");
+  return config.unrecorded().flag("use_sliding_window", false) &&
+         !config.is_set_to_null("sliding_window");
+}
+
+void read_qwen_windows(const Config& config, DecoderConfig& qwen) {
+  const int first = config.unrecorded().count("max_window_layers", 28);
+  const bool slides = uses_window(config);
+  read_windows(config, qwen, kQwenWindow, [&](int layer) { return slides && layer >= first; });
+  if (qwen.window > 0 && !slides)
+    fail<InvalidArgument>("layer_types has sliding_attention, but use_sliding_window is not set");
 }
 
 LlamaConfig read_qwen3_config(const Config& config, std::optional<int> default_head_dim) {
   LlamaConfig qwen(config, {kQwenPositions, default_head_dim});
-  check_layer_types(config.unrecorded(), qwen.layers);
   qwen.read_attention_bias(config);
-  qwen.heads().qk_norm_epsilon = qwen.norm_epsilon;
+  qwen.heads().qk_norm = qwen.norm;
   return qwen;
 }
 
 // Llama with biases on the queries, keys and values.
 ModelSpec read_qwen2(const Config& config) {
   LlamaConfig qwen(config, {kQwenPositions});
-  check_layer_types(config.unrecorded(), qwen.layers);
+  read_qwen_windows(config, qwen);
   qwen.heads().qkv_bias = true;
   return make_spec(qwen);
 }
 
 // Llama with a norm on each query and key head.
-ModelSpec read_qwen3(const Config& config) { return make_spec(read_qwen3_config(config, 128)); }
+ModelSpec read_qwen3(const Config& config) {
+  LlamaConfig qwen = read_qwen3_config(config, 128);
+  read_qwen_windows(config, qwen);
+  return make_spec(qwen);
+}
 
 // Qwen3 with experts.
 ModelSpec read_qwen3_moe(const Config& config) {
   LlamaConfig qwen = read_qwen3_config(config, std::nullopt);
-  if (config.flag("use_sliding_window", false)) refuse_sliding_window();
+  config.flag("use_sliding_window", false);
+  if (uses_window(config)) read_common_window(config, qwen, kQwenWindow);
   const char* key = config.has("num_experts") ? "num_experts" : "num_local_experts";
   const int count = config.unrecorded().size(key);
   config.record("num_experts", count);
   qwen.experts = read_experts(config, count, config.size("moe_intermediate_size"));
   qwen.experts.route.normalises = config.flag("norm_topk_prob", false);
-  qwen.has_experts = [step = config.size("decoder_sparse_step", 1),
-                      dense = config.integers("mlp_only_layers")](int layer) {
-    return (layer + 1) % step == 0 && std::ranges::count(dense, layer) == 0;
-  };
+  qwen.has_experts = read_sparse_layers(config);
   return make_spec(qwen);
 }
 

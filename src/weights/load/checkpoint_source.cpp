@@ -23,10 +23,11 @@ class CheckpointSource : public WeightSource {
             "tie_word_embeddings to false",
             stored_name, name);
       }
-      if (is_fused(name)) {
-        offer_experts(name, tensor);
+      if (FusedExperts::is_fused(name)) {
+        offer_experts({table.rules(), name, tensor.shape}, tensor);
       } else {
-        offer(name, tensor);
+        offer(name, tensor.shape,
+              {tensor, 0, tensor.shape[0] > 0 ? tensor.shape.numel() / tensor.shape[0] : 0});
       }
     }
   }
@@ -35,31 +36,51 @@ class CheckpointSource : public WeightSource {
 
   TensorView read_rows(size_t index, int64_t first, int64_t count,
                        Staging& staging) const override {
-    const StoredTensor& tensor = stored_[index];
-    Shape shape = tensor.shape;
+    const auto& [tensor, start, row_stride, column_stride] = places_[index];
+    Shape shape = offers_[index].shape;
     shape[0] = count;
-    const std::span<std::byte> bytes = staging.take(shape.numel() * size_of(tensor.dtype));
-    checkpoint_.read(tensor, first * (shape.numel() / count), bytes);
-    return TensorView::contiguous(bytes.data(), tensor.dtype, shape);
+    const size_t element = size_of(tensor.dtype);
+    // From the first row's start to the last one's end, once or for each column.
+    const int64_t runs = column_stride == 1 ? 1 : shape[1];
+    const int64_t run = (count - 1) * row_stride + shape.numel() / count / runs;
+    const std::span<std::byte> bytes = staging.take(runs * run * element);
+    for (int64_t i = 0; i < runs; ++i) {
+      checkpoint_.read(tensor, start + first * row_stride + i * column_stride,
+                       bytes.subspan(i * run * element, run * element));
+    }
+    TensorView rows = TensorView::contiguous(bytes.data(), tensor.dtype, shape);
+    rows.strides[0] = row_stride;
+    if (column_stride != 1) rows.strides[1] = run;
+    return rows;
   }
 
  private:
-  void offer(const std::string& name, const StoredTensor& tensor) {
-    offers_.push_back({name, tensor.shape, Box::whole(tensor.shape)});
-    stored_.push_back(tensor);
+  // Where an offer lies in a stored tensor, counted in elements.
+  struct Place {
+    StoredTensor tensor;
+    int64_t start = 0;
+    int64_t row_stride = 0;
+    int64_t column_stride = 1;
+  };
+
+  void offer(const std::string& name, const Shape& shape, const Place& place) {
+    offers_.push_back({name, shape, Box::whole(shape)});
+    places_.push_back(place);
   }
 
-  void offer_experts(const std::string& name, const StoredTensor& fused) {
-    const auto element = static_cast<int64_t>(size_of(fused.dtype));
-    for (const ExpertMatrix& matrix : matrices_of(name, fused.shape)) {
-      const int64_t first = (matrix.expert * fused.shape[1] + matrix.first_row) * fused.shape[2];
-      offer(matrix.name, {fused.dtype, matrix.shape, fused.shard, fused.offset + first * element});
+  void offer_experts(const FusedExperts& fused, const StoredTensor& stored) {
+    const Shape strides = TensorView::contiguous(nullptr, stored.dtype, stored.shape).strides;
+    const int64_t output = strides[fused.is_transposed() ? 2 : 1];
+    for (const ExpertTensor& one : fused.tensors()) {
+      offer(one.name, one.shape,
+            {stored, one.expert * strides[0] + one.first_output * output, one.output_step * output,
+             fused.is_transposed() ? strides[1] : 1});
     }
   }
 
   const Checkpoint& checkpoint_;
   std::vector<TensorPart> offers_;
-  std::vector<StoredTensor> stored_;
+  std::vector<Place> places_;
 };
 
 }  // namespace

@@ -62,9 +62,9 @@ const std::string& Ledger::stored_name(const std::string& name) const {
   return alias != aliases_.end() ? alias->second : name;
 }
 
-void Ledger::check_part(const TensorPart& part) const {
+void Ledger::check_part(const TensorPart& part, const NameRules& rules) const {
   const auto found = shapes_.find(stored_name(part.name));
-  const Shape shape = found != shapes_.end() ? found->second : fused_shape(part);
+  const Shape shape = found != shapes_.end() ? found->second : fused_shape(part, rules);
   if (shape.ndim() == 0) fail<InvalidArgument>("the model has no tensor {}", part.name);
   if (shape != part.shape) {
     fail<InvalidArgument>("{} has the shape {}, but the model's is {}", part.name,
@@ -73,13 +73,14 @@ void Ledger::check_part(const TensorPart& part) const {
 }
 
 // What the model's experts would have under that name, or no shape.
-Shape Ledger::fused_shape(const TensorPart& part) const {
+Shape Ledger::fused_shape(const TensorPart& part, const NameRules& rules) const {
+  if (!FusedExperts::is_fused(part.name)) return {};
+  const FusedExperts fused(rules, part.name, part.shape);
   Shape shape;
-  for (int64_t expert = 0; is_fused(part.name); ++expert) {
-    const std::vector<ExpertMatrix> matrices = matrices_of(part.name, part.shape, expert);
-    const auto found = shapes_.find(matrices.front().name);
+  for (int64_t expert = 0;; ++expert) {
+    const auto found = shapes_.find(fused.tensors_of(expert).front().name);
     if (found == shapes_.end()) break;
-    shape = {expert + 1, std::ssize(matrices) * found->second[0], found->second[1]};
+    shape = fused.shape_for(expert + 1, found->second);
   }
   return shape;
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "weights/table/copy_plan.h"
+#include "weights/table/names.h"
 
 namespace lockstep::weights {
 
@@ -44,7 +45,7 @@ class Ledger {
   const std::string& stored_name(const std::string& name) const;
   /// Checks the name and the shape. It takes fused experts, which the other methods take one by
   /// one.
-  void check_part(const TensorPart& part) const;
+  void check_part(const TensorPart& part, const NameRules& rules = {}) const;
   /// For each offer, whether it must be compared with another: a replica, or a tied tensor's twin.
   std::vector<bool> needs_fingerprints(std::span<const Offer> offers) const;
   /// Adds a batch to the open update. Returns the indices of the offers that bring something new.
@@ -70,7 +71,7 @@ class Ledger {
   };
 
   std::string describe_needed(const std::function<bool(const std::string&)>& is_listed) const;
-  Shape fused_shape(const TensorPart& part) const;
+  Shape fused_shape(const TensorPart& part, const NameRules& rules) const;
   bool is_complete(const std::string& name) const;
   const std::string* twin_of(const std::string& name) const;
   void add(const Offer& offer);

@@ -7,10 +7,36 @@
 namespace lockstep::weights {
 namespace {
 
-constexpr std::string_view kInnerWrappers[] = {
-    "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod.", "base_layer."};
+constexpr std::string_view kInnerWrappers[] = {"_fsdp_wrapped_module.",
+                                               "_checkpoint_wrapped_module.", "_orig_mod.",
+                                               "base_layer.", "language_model."};
 constexpr std::string_view kOuterWrappers[] = {"module.", "base_model.model.", "pretrained_model."};
-constexpr std::string_view kValueHeads[] = {"v_head.", "value_head."};
+constexpr std::string_view kUnusedModules[] = {"v_head.",
+                                               "value_head.",
+                                               "mtp.",
+                                               "vision_tower.",
+                                               "model.vision_tower.",
+                                               "multi_modal_projector.",
+                                               "model.multi_modal_projector.",
+                                               "visual.",
+                                               "model.visual."};
+
+void apply(const Rename& rename, std::string& name) {
+  const size_t star = rename.from.find('*');
+  if (star == std::string_view::npos) {
+    if (name.ends_with(rename.from))
+      name.replace(name.size() - rename.from.size(), rename.from.size(), rename.to);
+    return;
+  }
+  const std::string_view after = rename.from.substr(star + 1);
+  if (name.size() <= after.size() || !name.ends_with(after)) return;
+  const size_t end = name.size() - after.size();
+  const size_t begin = name.rfind('.', end - 1) + 1;
+  if (!std::string_view(name).substr(0, begin).ends_with(rename.from.substr(0, star))) return;
+  std::string ending(rename.to);
+  ending.replace(ending.find('*'), 1, name, begin, end - begin);
+  name.replace(begin - star, std::string::npos, ending);
+}
 
 }  // namespace
 
@@ -23,9 +49,7 @@ void NameRules::add(const NameRules& other) {
 
 std::string NameRules::canonical(std::string_view name) const {
   std::string result = unwrapped_name(name);
-  for (const auto& [from, to] : renames) {
-    if (result.ends_with(from)) result.replace(result.size() - from.size(), from.size(), to);
-  }
+  for (const Rename& rename : renames) apply(rename, result);
   return result;
 }
 
@@ -40,10 +64,18 @@ std::string unwrapped_name(std::string_view name) {
   return result;
 }
 
+std::vector<std::string> spellings_of(const std::string& name) {
+  constexpr std::string_view kBody = "model.";
+  std::vector<std::string> names = {name, "language_model." + name};
+  if (name.starts_with(kBody)) names.push_back("model.language_model." + name.substr(kBody.size()));
+  return names;
+}
+
 bool is_unused(std::string_view name) {
   const std::string unwrapped = unwrapped_name(name);
   return unwrapped.ends_with("rotary_emb.inv_freq") ||
-         std::ranges::any_of(kValueHeads, [&](auto head) { return unwrapped.starts_with(head); });
+         std::ranges::any_of(kUnusedModules,
+                             [&](auto start) { return unwrapped.starts_with(start); });
 }
 
 std::optional<LoraMatrix> lora_matrix(std::string_view name) {

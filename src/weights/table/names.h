@@ -9,10 +9,17 @@ namespace lockstep::weights {
 
 inline constexpr std::string_view kHeadName = "lm_head.weight";
 
-/// Another ending of a tensor's name, and the one that the engine uses for it.
+/// Another ending of a tensor's name, and the one that the engine uses for it. A star in both
+/// stands for one part of the name, such as an expert's number.
 struct Rename {
   std::string_view from;
   std::string_view to;
+};
+
+/// How a tensor that fuses a layer's experts holds each one's matrices.
+enum class ExpertLayout : uint8_t {
+  kStacked,      ///< As [outputs, inputs], with all rows of the gate before those of up.
+  kInterleaved,  ///< As [inputs, outputs], with the columns of the gate and of up in turn.
 };
 
 /// What a model family needs done with some of its tensors. Names alone decide, so that a digest of
@@ -25,17 +32,24 @@ struct NameRules {
   std::vector<std::string_view> always_float32;
   /// Whole names of the embedding, where that is not "model.embed_tokens.weight".
   std::vector<std::string_view> embeddings;
+  /// Both layouts have the same names, so this alone is not shared among the families.
+  ExpertLayout experts = ExpertLayout::kStacked;
 
   void add(const NameRules& other);
   /// The engine's name for a tensor: unwrapped, and then renamed.
   std::string canonical(std::string_view name) const;
 };
 
-/// The name without what FSDP, activation checkpointing, DDP, torch.compile, PEFT and TRL add.
+/// The name without what FSDP, activation checkpointing, DDP, torch.compile, PEFT and TRL add, or
+/// a model of which the text model is a part.
 std::string unwrapped_name(std::string_view name);
 
+/// An unwrapped name, and those that it has inside a larger model.
+std::vector<std::string> spellings_of(const std::string& name);
+
 /// Whether it has no bearing on the logits: a buffer that follows from the config, which older
-/// checkpoints hold, or the value head that a PPO trainer saves with its policy.
+/// checkpoints hold, the value head that a PPO trainer saves with its policy, or a part of a larger
+/// model that text does not go through.
 bool is_unused(std::string_view name);
 
 struct LoraMatrix {

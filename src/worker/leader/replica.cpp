@@ -314,19 +314,23 @@ void Replica::report(int most_unreported_steps) {
   const bool is_due = unreported_steps_ > most_unreported_steps;
   if (report.outputs.empty() && !has_more_room && !is_due) return;
   unreported_steps_ = 0;
-  report.stats = {.steps = counters.steps,
-                  .prompt_tokens = prompt_tokens_,
-                  .generated_tokens = generated_tokens_,
-                  .computed_tokens = counters.computed_tokens,
-                  .cached_tokens = counters.cached_tokens,
-                  .prefill_chunks = counters.prefill_chunks,
-                  .preemptions = counters.preemptions,
-                  .running_samples = scheduler_.running(),
-                  .kv_tokens_in_use = int64_t{scheduler_.pool().in_use()} * kBlockTokens,
-                  .peak_kv_tokens = int64_t{scheduler_.pool().peak_in_use()} * kBlockTokens,
-                  .accepted_drafts = counters.accepted_drafts,
-                  .rejected_drafts = counters.rejected_drafts,
-                  .encoded_tiles = counters.encoded_tiles};
+  const auto pool = [&](CacheKind kind) -> auto& { return scheduler_.cache().pool(kind); };
+  report.stats = {
+      .steps = counters.steps,
+      .prompt_tokens = prompt_tokens_,
+      .generated_tokens = generated_tokens_,
+      .computed_tokens = counters.computed_tokens,
+      .cached_tokens = counters.cached_tokens,
+      .prefill_chunks = counters.prefill_chunks,
+      .preemptions = counters.preemptions,
+      .running_samples = scheduler_.running(),
+      .kv_tokens_in_use = int64_t{pool(CacheKind::kFull).in_use()} * kBlockTokens,
+      .peak_kv_tokens = int64_t{pool(CacheKind::kFull).peak_in_use()} * kBlockTokens,
+      .peak_window_tokens = int64_t{pool(CacheKind::kWindow).peak_in_use()} * kBlockTokens,
+      .peak_recurrent_states = pool(CacheKind::kState).peak_in_use(),
+      .accepted_drafts = counters.accepted_drafts,
+      .rejected_drafts = counters.rejected_drafts,
+      .encoded_tiles = counters.encoded_tiles};
   config_.add_rank_stats(report.stats);
   config_.report(std::move(report));
 }

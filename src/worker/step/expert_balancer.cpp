@@ -151,8 +151,9 @@ void ExpertBalancer::make_next_move() {
 
   size_t part = layer.first_part;
   for (int64_t slot = layer.slots.own.begin; slot < layer.slots.own.end; ++slot) {
-    for (const std::string_view matrix : weights::kExpertMatrices)
-      table_.reassign(part++, weights::expert_name(layer.block, move.target[slot], matrix));
+    for (std::string& name :
+         weights::expert_tensors(layer.block, move.target[slot], layer.has_bias))
+      table_.reassign(part++, std::move(name));
   }
   if (moves_.empty()) ++stats_.rebalances;
 }

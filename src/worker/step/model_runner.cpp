@@ -45,10 +45,9 @@ ModelRunner::ModelRunner(const models::ModelSpec& spec, const EngineOptions& opt
       groups_(groups),
       images_(images),
       compile_options_(groups.compile_options()),
-      kv_block_bytes_(sizes.kv_block_bytes()),
+
       weights_(platform, MemoryTag::kWeights, sizes.weights().bytes()),
-      kv_cache_(platform, MemoryTag::kKvCache,
-                plan.kv_cache_tokens / kBlockTokens * kv_block_bytes_),
+      caches_(platform, plan, sizes.block_bytes()),
       hidden_(platform, MemoryTag::kScratch, sizes.hidden_bytes()),
       tiles_(platform, MemoryTag::kScratch, sizes.tile_slots_bytes()),
       placements_(platform, MemoryTag::kScratch, sizes.slot_count() * sizeof(int32_t)),
@@ -56,8 +55,8 @@ ModelRunner::ModelRunner(const models::ModelSpec& spec, const EngineOptions& opt
       token_slots_(platform, MemoryTag::kScratch, sizes.token_slots_bytes()),
       reader_(platform, {traits_, sizes.head_rows(), spec.vocab_size}),
       share_(spec, options, groups.tp().rank(), platform,
-             {.layers = {weights_.start(), kv_cache_.start(), kv_block_bytes_, placements_.start(),
-                         loads_.start(), tiles_.start(), token_slots_.start()},
+             {.layers = {weights_.start(), caches_.starts(), sizes.block_bytes(),
+                         placements_.start(), loads_.start(), tiles_.start(), token_slots_.start()},
               .hidden = hidden_.start()}),
       balancer_(share_, options, platform, groups, placements_, loads_) {
   compile_options_.eager = options.enforce_eager;
@@ -73,8 +72,8 @@ void ModelRunner::sleep() {
   if (processing_) processing_->sleep();
   if (encoder_) encoder_->sleep();
   balancer_.sleep();
-  for (Region* region : {&kv_cache_, &hidden_, &tiles_, &token_slots_, &reader_.memory()})
-    region->decommit();
+  caches_.decommit();
+  for (Region* region : {&hidden_, &tiles_, &token_slots_, &reader_.memory()}) region->decommit();
   platform_.synchronize();
   groups_.suspend();
   is_awake_ = false;
@@ -88,7 +87,8 @@ void ModelRunner::wake() {
   wake_programs();
   // The cache comes last, since compiling may borrow memory for a moment.
   if (traits_.commits_at_start) {
-    for (Region* region : {&reader_.memory(), &tiles_, &kv_cache_}) region->grow_to_capacity();
+    for (Region* region : {&reader_.memory(), &tiles_}) region->grow_to_capacity();
+    caches_.grow_to_capacity();
   }
   is_awake_ = true;
 }
@@ -150,7 +150,7 @@ ModelRunner::Ticket ModelRunner::submit(sched::StepPlan plan, const ProcessLogit
 ModelRunner::Ticket ModelRunner::launch(sched::StepPlan& plan, const AwaitMasks& await_masks) {
   Programs& programs = programs_.at(plan.is_draft ? Role::kDrafter : Role::kTarget);
   profile_.set_in_prefill(plan.is_mostly_prefill);
-  prepare_cache(plan);
+  caches_.prepare(plan);
   encode_tiles(plan);
   std::vector<int32_t> output_rows;
   if (share_.hidden_rows() == models::Rows::kOutput) output_rows = select_output_rows(plan);
@@ -196,15 +196,6 @@ Samples ModelRunner::collect(Ticket ticket) {
   }
   all.append(ticket.processed);
   return all;
-}
-
-void ModelRunner::prepare_cache(const sched::StepPlan& plan) {
-  if (kv_block_bytes_ == 0) return;
-  kv_cache_.grow_to(plan.block_extent * kv_block_bytes_);
-  for (const auto [destination, source] : plan.copies) {
-    platform_.copy(kv_cache_.start() + destination * kv_block_bytes_,
-                   kv_cache_.start() + source * kv_block_bytes_, kv_block_bytes_);
-  }
 }
 
 void ModelRunner::encode_tiles(const sched::StepPlan& plan) {

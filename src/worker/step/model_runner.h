@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "worker/step/cache_memory.h"
 #include "worker/step/expert_balancer.h"
 #include "worker/step/image_encoder.h"
 #include "worker/step/logits_processing.h"
@@ -71,7 +72,7 @@ class ModelRunner {
   LogitsProcessing& logits_processing();
   ImageEncoder& encoder();
   Ticket launch(sched::StepPlan& plan, const AwaitMasks& await_masks);
-  void prepare_cache(const sched::StepPlan& plan);
+
   void encode_tiles(const sched::StepPlan& plan);
   std::vector<SampleReader::Pending> launch_head(CompiledProgram& head,
                                                  const sched::StepPlan& plan);
@@ -83,9 +84,9 @@ class ModelRunner {
   const image::Processor* images_;
   OpProfile profile_;
   CompileOptions compile_options_;
-  size_t kv_block_bytes_;
+
   Region weights_;
-  Region kv_cache_;
+  CacheMemory caches_;
   Region hidden_;
   Region tiles_;
   Region placements_;

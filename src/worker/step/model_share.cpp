@@ -17,7 +17,8 @@ ModelShare::ModelShare(const models::ModelSpec& spec, const EngineOptions& optio
           sched::ImageTilePool::slots_for(spec.tile_tokens(), max_tokens_, options.max_num_seqs)),
       routes_(spec, options.enable_return_routed_experts, max_tokens_, memory.hidden),
       hidden_(memory.hidden + routes_.bytes()),
-      context_(platform, options, rank, memory.layers, models::name_rules()),
+      context_(platform, spec.resolved(options), rank, memory.layers,
+               models::name_rules(spec.expert_layout)),
       target_(spec.build(context_)),
       drafter_(context_.wants_drafts() ? spec.build_drafter(context_, draft_states()) : nullptr),
       encoder_(spec.vision ? spec.build_encoder(context_) : nullptr) {}

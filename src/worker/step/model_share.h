@@ -43,7 +43,8 @@ class ModelShare {
   const std::vector<layers::ExpertSlots>& expert_slots() const { return context_.expert_slots(); }
   layers::LoraSites& lora_sites() { return context_.lora_sites(); }
   int64_t slot_count() const { return context_.slot_count(); }
-  size_t kv_block_bytes() const { return context_.kv_block_bytes(); }
+  const PerCache<size_t>& block_bytes() const { return context_.block_bytes(); }
+  int window() const { return context_.window(); }
   size_t hidden_bytes() const { return routes_.bytes() + rows_bytes() * roles().size(); }
   const RouteReader& routes() const { return routes_; }
   size_t token_slots_bytes() const { return sizeof(TokenSlot) * token_slots_; }

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "models/common/config.h"
+#include "weights/table/names.h"
 
 namespace lockstep::worker {
 namespace {
@@ -27,6 +28,11 @@ constexpr std::string_view kHarmless[] = {"use_rslora", "runtime_config", "eva_c
 
 // The other ways, such as PiSSA, change the base model as well.
 constexpr std::string_view kPlainInitialisations[] = {"gaussian", "eva", "orthogonal"};
+
+// A config has the trainer's names, in which a text model may lie inside a larger one.
+bool is_spelled(const std::string& module, const auto& matches) {
+  return std::ranges::any_of(weights::spellings_of(module), matches);
+}
 
 bool is_set(const Json& value) {
   if (value.is_bool()) return value.as_bool();
@@ -107,17 +113,21 @@ AdapterConfig::Selection::Selection(const Json& value) {
 
 bool AdapterConfig::Selection::has(const std::string& module) const {
   return is_exact_for(module) || std::ranges::any_of(names_, [&](const std::string& name) {
-           return module.ends_with("." + name);
+           return is_spelled(module,
+                             [&](const std::string& full) { return full.ends_with("." + name); });
          });
 }
 
 bool AdapterConfig::Selection::is_exact_for(const std::string& module) const {
-  return pattern_ ? pattern_->find(module).has_value() : std::ranges::count(names_, module) > 0;
+  return is_spelled(module, [&](const std::string& full) {
+    return pattern_ ? pattern_->find(full).has_value() : std::ranges::count(names_, full) > 0;
+  });
 }
 
 double AdapterConfig::Overrides::of(const std::string& module) const {
   for (const auto& [pattern, value] : patterns) {
-    if (pattern.find(module)) return value;
+    if (is_spelled(module, [&](const std::string& full) { return pattern.find(full).has_value(); }))
+      return value;
   }
   return fallback;
 }

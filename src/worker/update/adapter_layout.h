@@ -23,7 +23,7 @@ struct AdapterLayout {
   }
 
   weights::WeightTable table;
-  std::map<std::string, op::Linear::Adapter> modules;
+  std::map<std::string, std::vector<op::Linear::Adapter>> modules;  ///< For each part of a site.
 };
 
 }  // namespace lockstep::worker

@@ -12,7 +12,7 @@
 namespace lockstep::worker {
 namespace {
 
-using Matrices = std::map<std::string, op::Linear::Adapter>;
+using Matrices = decltype(AdapterLayout::modules);
 
 std::set<std::string> gather_modules(comm::Group& holders, std::span<const NamedTensor> matrices) {
   std::vector<std::string> own;
@@ -29,7 +29,7 @@ std::set<std::string> gather_modules(comm::Group& holders, std::span<const Named
 std::string summarize(const Matrices& modules) {
   Hash128 hash;
   for (const auto& [module, lora] : modules)
-    hash = hash_bytes(fmt::format("{} {} {}", module, lora.a.shape[0], lora.scale), hash);
+    hash = hash_bytes(fmt::format("{} {} {}", module, lora[0].a.shape[0], lora[0].scale), hash);
   return fmt::format("{} modules (ranks and scales {:x})", modules.size(), hash.low);
 }
 
@@ -91,10 +91,12 @@ std::unique_ptr<AdapterStore::Adapter> AdapterStore::prepare(const control::PutA
 AdapterStore::Given AdapterStore::sort_out(std::span<const NamedTensor> tensors) const {
   Given given;
   for (const NamedTensor& tensor : tensors) {
+    if (weights::is_unused(tensor.name)) continue;
     if (const auto matrix = weights::lora_matrix(tensor.name)) {
       given.matrices.push_back({matrix->name(), tensor.values, tensor.shard});
     } else if (!runner_.weight_table().ignores(tensor.name)) {
-      base_.ledger().check_part(weights::describe(runner_.weight_table().rules(), tensor));
+      const weights::NameRules& rules = runner_.weight_table().rules();
+      base_.ledger().check_part(weights::describe(rules, tensor), rules);
       given.base.push_back(tensor);
     }
   }
@@ -174,10 +176,14 @@ void AdapterStore::remove(const std::string& name) {
 
 void AdapterStore::install() {
   layers::LoraSites& sites = runner_.lora_sites();
-  for (auto& [module, site] : sites) site.adapters.clear();
+  for (auto& [module, site] : sites) {
+    for (layers::LoraSite::Part& part : site.parts) part.adapters.clear();
+  }
   for (const auto& [name, adapter] : adapters_) {
-    for (const auto& [module, lora] : adapter->layout.modules)
-      sites.at(module).adapters.emplace_back(lora).id = adapter->id;
+    for (const auto& [module, lora] : adapter->layout.modules) {
+      for (size_t part = 0; part < lora.size(); ++part)
+        sites.at(module).parts[part].adapters.emplace_back(lora[part]).id = adapter->id;
+    }
   }
   do_or_fail_job("compile the adapters", [&] { runner_.recompile(); });
 }
@@ -194,7 +200,7 @@ std::string AdapterStore::digest() {
   AdapterDigest sum;
   for (const auto& [name, adapter] : adapters_) {
     std::map<std::string, float> scales;
-    for (const auto& [module, lora] : adapter->layout.modules) scales[module] = lora.scale;
+    for (const auto& [module, lora] : adapter->layout.modules) scales[module] = lora[0].scale;
     sum.add(name, adapter->store->digest(), scales);
   }
   return sum.after(weights);

@@ -119,7 +119,7 @@ std::vector<HeldOffer> WeightStore::collect_offers(comm::Group& group, const Loc
     if (call.abandoned) fail<InvalidArgument>("the update was abandoned: {}", *call.abandoned);
     for (const NamedTensor& tensor : call.tensors) {
       if (table_.ignores(tensor.name)) continue;
-      ledger_.check_part(weights::describe(table_.rules(), tensor));
+      ledger_.check_part(weights::describe(table_.rules(), tensor), table_.rules());
       for (const NamedTensor& one : weights::unfuse(table_.rules(), tensor)) {
         const bool is_on_device = !one.values.device.is_host();
         if (is_on_device) check_device(one);
