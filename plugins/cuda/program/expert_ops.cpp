@@ -103,7 +103,7 @@ class ExpertsStage {
     results_ = l.workspace<float>(max_choices_, experts.outer_widths[rank_ % run_size_]);
     std::vector<Factor> ups;
     std::vector<Factor> downs;
-    for (const auto& [gate, up, down] : experts.slots) {
+    for (const auto& [gate, up, down, gate_bias, up_bias, down_bias] : experts.slots) {
       ups.push_back(
           {.matrix = l.matrix(gate), .up = l.matrix(up), .out = own_inner_, .depth = hidden});
       downs.push_back({.matrix = l.matrix(down), .out = results_, .depth = inner.width});
