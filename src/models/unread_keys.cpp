@@ -74,6 +74,7 @@ std::optional<bool> is_neutral(const Config::UnreadKey& unread, int max_position
   if (key == "sliding_window" || key == "attention_chunk_size")
     return value.is_number() && value.as_double() >= max_positions;
   if (key == "mlp_only_layers" && value == Json(Json::Array())) return true;
+  if (key == "number_of_conv_states") return value == Json(1);
   if (key == "num_kv_shared_layers") return value == Json(0);
   if (key == "per_layer_config" || key == "kv_sharing_modes" || key == "fusion_config")
     return value == Json(Json::Object());

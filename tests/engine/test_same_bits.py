@@ -6,9 +6,8 @@ import random
 import pytest
 from support.cli import generate
 from support.kernel_sets import BEST_KERNEL_SET, KERNEL_SETS, SLOWER_KERNEL_SETS, using
-from support.layouts import Layout, check_layouts, varied_rows
+from support.layouts import Layout, check_layouts, check_scoring, varied_rows
 from support.paths import BUILD
-from support.tiny_models import random_tokens
 from support.worded_model import save_worded_model
 
 # It changes all that a kernel sees: the rows of a step, and each rank's and thread's share.
@@ -78,22 +77,6 @@ def test_tiny_models_on_every_layout(name, dtype, half, kernel_set, tiny, tmp_pa
 def test_the_default_model_on_many_layouts(default_model, kernel_set, tmp_path):
     layouts = LAYOUTS if kernel_set == BEST_KERNEL_SET else [ALL_AT_ONCE]
     check_layouts(default_model, "bfloat16", kernel_set, layouts, tmp_path, varied_rows(12))
-
-
-def check_scoring(model, *flags, **options):
-    rows = [{"prompt_token_ids": random_tokens(length, seed=3)} for length in (1, 40, 240)]
-    sampling = (
-        "-n 2 --temperature 0.7 --top-p 0.9 --max-tokens 30 --ignore-eos --logprobs 0".split()
-    )
-    sampled = generate(rows, "-m", model, *sampling, *flags, **options)
-    samples = [(row["prompt_token_ids"], output) for row in sampled for output in row["outputs"]]
-
-    whole = [{"prompt_token_ids": prompt + output["token_ids"]} for prompt, output in samples]
-    scoring = "--tp 3 --max-num-batched-tokens 77 --max-tokens 0 --prompt-logprobs 0".split()
-    scored = generate(whole, "-m", model, *scoring, *flags, **options)
-    for (prompt, output), row in zip(samples, scored, strict=True):
-        assert len(output["token_logprobs"]) == 30
-        assert row["prompt_logprobs"][len(prompt) :] == output["token_logprobs"]
 
 
 @pytest.mark.parametrize("kernel_set", KERNEL_SETS)

@@ -30,7 +30,18 @@ def test_a_tiny_model_matches_over_the_whole_vocabulary(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "qwen2", "qwen3", "deepseek-v2", "qwen3-moe", "granite-moe"]
+    "name",
+    [
+        "llama",
+        "qwen2",
+        "qwen3",
+        "deepseek-v2",
+        "qwen3-moe",
+        "granite-moe",
+        "gemma3",
+        "gpt-oss",
+        "qwen3.5",
+    ],
 )
 def test_a_tiny_model_in_bfloat16_is_no_further_off_than_transformers(name, tmp_path):
     model = save_model(name, tmp_path)
@@ -94,8 +105,11 @@ def test_a_tied_head_may_be_stored_under_either_name_or_both(tiny_copy, tmp_path
         ({"hidden_size": "wide"}, "hidden_size: expected an integer"),
         ({"max_position_embeddings": 2**24, "num_hidden_layers": 4096}, "set max_model_len to"),
         ({"hidden_act": "gelu"}, "the activation gelu"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "the rope type longrope"),
-        ({"layer_types": ["sliding_attention"] * 3}, "sliding-window"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "the rope type dynamic"),
+        ({"layer_types": ["sliding_attention"] * 3}, "sliding_window is not set"),
+        ({"layer_types": ["linear_attention"] * 3}, "layer_types has linear_attention"),
+        ({"layer_types": ["sliding_attention"] * 2}, "layer_types has 2 entries"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantised with fp8"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
     ],

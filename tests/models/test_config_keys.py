@@ -117,10 +117,12 @@ def test_the_default_models_keys_are_all_known(default_model, capfd):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_an_update_takes_the_same_config_in_the_older_spelling(name, tmp_path):
     def to_older_spelling(config):
-        rope = config["rope_scaling"] = config.pop("rope_parameters")
-        config["rope_theta"], rope["type"] = rope.pop("rope_theta"), rope.pop("rope_type")
-        config.pop("layer_types", None)
-        config["sliding_window"] = 4096
+        if "full_attention" not in config["rope_parameters"]:
+            rope = config["rope_scaling"] = config.pop("rope_parameters")
+            config["rope_theta"], rope["type"] = rope.pop("rope_theta"), rope.pop("rope_type")
+        if "layer_types" not in tiny_models.CONFIGS[name][1]:
+            config.pop("layer_types", None)
+        config["sliding_window"] = config.get("sliding_window") or 4096
         if name == "qwen3-moe":
             config["num_experts"] = config.pop("num_local_experts")
 

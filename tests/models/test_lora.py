@@ -62,6 +62,22 @@ def test_a_mixture_of_experts_matches(family, targets, tmp_path):
     check_against_peft(family, model, tmp_path, outputs, 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        *((name, "all-linear") for name in ("phi3", "granite4", "olmo3", "gemma3", "qwen3.5")),
+        ("qwen3-next", ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj", "shared_expert_gate"]),
+        ("gpt-oss", tiny_adapters.ATTENTION),
+    ],
+    ids=str,
+)
+def test_modules_that_stack_or_gather_their_matrices_match(family, targets, tmp_path):
+    model = save_model(family, tmp_path)
+    flags = save_adapters(model, tmp_path, {"a": {"r": 5, "target_modules": targets}})
+    outputs = run_tiny(tmp_path, ["a"], "--dtype", "float32", "--tp", 3, *flags)
+    check_against_peft(family, model, tmp_path, outputs, 1e-4)
+
+
 @torch.no_grad()
 def test_the_dense_mlps_among_experts_match_the_merged_model(tmp_path):
     """peft takes these modules' names for the routed experts', so it cannot make this adapter."""

@@ -23,33 +23,28 @@ uint64_t encode(uint8_t pixel, int row, int32_t adapter) {
   return hash_combine(hash_combine(pixel, row), adapter);
 }
 
-// The state after a sequence's first tokens, worked out with no cache.
-uint64_t state_after(const Sequence& sequence, size_t length) {
+// The state after each of a sequence's first tokens, worked out with no cache.
+std::vector<uint64_t> states_of(const Sequence& sequence, size_t length) {
   std::vector<uint64_t> inputs(sequence.tokens.begin(), sequence.tokens.end());
   for (const ImageTile& tile : sequence.tiles) {
     for (int row = 0; row < kTileTokens; ++row)
       inputs.at(tile.position + row) = encode(tile.hash.low, row, sequence.adapter);
   }
+  inputs.resize(length);
   uint64_t state = 1;
-  for (const uint64_t input : std::span(inputs).first(length))
-    state = hash_combine(state, hash_combine(input, sequence.adapter));
-  return state;
-}
-
-// What a layer with a window makes of a sequence's first tokens.
-uint64_t window_after(const Sequence& sequence, int length, int window) {
-  uint64_t seen = 1;
-  for (int end = first_key(length - 1, window) + 1; end <= length; ++end)
-    seen = hash_combine(seen, state_after(sequence, end));
-  return seen;
+  for (uint64_t& input : inputs)
+    input = state = hash_combine(state, hash_combine(input, sequence.adapter));
+  return inputs;
 }
 
 // The model's hidden state, which joins those of all its kinds of layer.
 uint64_t hidden_after(const Sequence& sequence, size_t length, const Limits& limits) {
-  const uint64_t full = state_after(sequence, length);
+  const std::vector<uint64_t> states = states_of(sequence, length);
+  const auto seen =
+      std::span(states).subspan(first_key(static_cast<int>(length) - 1, limits.window));
   const uint64_t windowed =
-      limits.window > 0 ? window_after(sequence, static_cast<int>(length), limits.window) : 0;
-  return hash_combine(hash_combine(full, windowed), limits.states > 0 ? full : 0);
+      limits.window > 0 ? std::accumulate(seen.begin(), seen.end(), uint64_t{1}, hash_combine) : 0;
+  return hash_combine(hash_combine(states.back(), windowed), limits.states > 0 ? states.back() : 0);
 }
 
 TokenId next_token(uint64_t state, int sample) { return hash_combine(state, sample) % 3; }

@@ -5,7 +5,7 @@ import json
 import random
 from dataclasses import dataclass
 
-from support.cli import from_jsonl, lockstep, to_jsonl
+from support.cli import from_jsonl, generate, lockstep, to_jsonl
 from support.kernel_sets import using
 from support.paths import BUILD
 from support.tiny_models import random_tokens
@@ -51,7 +51,11 @@ class Layout:
         """What the layout is meant to provoke really happened, and nothing else did."""
         assert (stats["preemptions"] > 0) == (self.cramped and self.batch > 1)
         assert (stats["cached_tokens"] > 0) == self.prefix_cache
-        assert (stats["prefill_chunks"] > 0) == (self.chunk < 4096)
+        # A prompt is also cut where a state is kept, or where a window's blocks run short.
+        if not stats["peak_recurrent_states"] and not (
+            stats["peak_window_tokens"] and self.cramped
+        ):
+            assert (stats["prefill_chunks"] > 0) == (self.chunk < 4096)
         assert len(stats["requests_per_replica"]) == self.dp
         assert min(stats["requests_per_replica"]) > 0
         assert (stats["accepted_drafts"] > 0) == bool(self.speculation)
@@ -103,3 +107,19 @@ def check_layouts(model, dtype, kernel_set, layouts, folder, rows=None, flags=()
     assert len(from_jsonl(first.read_text())) == len(rows)
     for layout in layouts:
         assert filecmp.cmp(first, run(layout, "other.jsonl"), shallow=False), layout
+
+
+def check_scoring(model, *flags, **options):
+    rows = [{"prompt_token_ids": random_tokens(length, seed=3)} for length in (1, 40, 240)]
+    sampling = (
+        "-n 2 --temperature 0.7 --top-p 0.9 --max-tokens 30 --ignore-eos --logprobs 0".split()
+    )
+    sampled = generate(rows, "-m", model, *sampling, *flags, **options)
+    samples = [(row["prompt_token_ids"], output) for row in sampled for output in row["outputs"]]
+
+    whole = [{"prompt_token_ids": prompt + output["token_ids"]} for prompt, output in samples]
+    scoring = "--tp 3 --max-num-batched-tokens 77 --max-tokens 0 --prompt-logprobs 0".split()
+    scored = generate(whole, "-m", model, *scoring, *flags, **options)
+    for (prompt, output), row in zip(samples, scored, strict=True):
+        assert len(output["token_logprobs"]) == 30
+        assert row["prompt_logprobs"][len(prompt) :] == output["token_logprobs"]

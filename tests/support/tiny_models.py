@@ -232,7 +232,9 @@ def randomize(module):
         elif parameter.ndim >= 2:
             parameter.normal_(std=parameter.shape[-1] ** -0.5)
         else:
-            parameter.normal_(mean=0 if name.endswith("bias") else 1, std=0.3)
+            # Some families centre a norm's weight on 0, and add 1 to it.
+            centre = 0 if name.endswith("bias") else round(parameter.mean().item())
+            parameter.normal_(mean=centre, std=0.3)
     for bias in router_biases(module):
         bias.normal_(mean=-1, std=0.15)  # Negative, so that masking a group with 0 would show.
 

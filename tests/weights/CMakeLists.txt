@@ -1,4 +1,4 @@
-lockstep_test(weights SOURCES checkpoint_test.cpp loader_test.cpp update_test.cpp
+lockstep_test(weights SOURCES checkpoint_test.cpp fused_experts_test.cpp loader_test.cpp update_test.cpp
   DEPENDS lockstep_cpu lockstep_weights)
 
 # For tests/weights/test_hub.py.

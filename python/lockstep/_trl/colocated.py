@@ -69,6 +69,7 @@ class ColocatedEngine:
 
         plan = self.llm.plan()
         self.dtype: str = plan["dtype"]
+        self.max_model_len: int = plan["max_model_len"]
         self._is_on_host = plan["platform"] == "cpu"
         # TRL's tool loop reads this of vLLM's class.
         limits = SimpleNamespace(max_model_len=plan["max_model_len"])

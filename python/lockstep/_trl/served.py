@@ -28,9 +28,11 @@ class ServedEngine:
         def connect() -> Any:
             self.client = ServerClient(url, group_port=group_port, connection_timeout=timeout)
             self.client.init_communicator(accelerator.device)
-            return self.client.get_server_info()["model_config"]["dtype"].removeprefix("torch.")
+            return self.client.get_server_info()["model_config"]
 
-        self.dtype: str = self._on_first(connect)
+        served = self._on_first(connect)
+        self.dtype: str = served["dtype"].removeprefix("torch.")
+        self.max_model_len: int = served["max_model_len"]
 
     def update_weights(self, named_tensors: Iterator[Pair]) -> None:
         """Gathering a sharded tensor needs every process, so each goes through all of them."""

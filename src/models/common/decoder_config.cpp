@@ -51,14 +51,18 @@ void set_layer_types(const Config& config, DecoderConfig& decoder, std::vector<L
 
 std::vector<LayerType> find_layer_types(const Config& config, int layers, LayerType other,
                                         const std::function<bool(int)>& is_other) {
-  const std::vector<std::string> names = config.unrecorded().texts("layer_types");
-  if (!names.empty() && std::ssize(names) != layers)
+  std::vector<std::string> names = config.unrecorded().texts("layer_types");
+  // An override of num_hidden_layers alone cuts a model, or lengthens one whose layers are all
+  // full.
+  const std::string full = name_of(LayerType::kFull);
+  if (!names.empty() && std::ranges::count(names, full) == std::ssize(names))
+    names.resize(layers, full);
+  if (!names.empty() && std::ssize(names) < layers)
     fail<InvalidArgument>("layer_types has {} entries, but num_hidden_layers is {}", names.size(),
                           layers);
   std::vector<LayerType> types;
   for (int layer = 0; layer < layers; ++layer) {
-    const bool is_full =
-        names.empty() ? !is_other(layer) : names[layer] == name_of(LayerType::kFull);
+    const bool is_full = names.empty() ? !is_other(layer) : names[layer] == full;
     if (!is_full && !names.empty() && names[layer] != name_of(other))
       fail<InvalidArgument>("layer_types has {}, which is not supported in this architecture",
                             names[layer]);

@@ -27,13 +27,15 @@ ModelSpec read_granite(const Config& config) {
 // Granite 4's dense models have this class, but use neither its Mamba layers nor its experts.
 ModelSpec read_granite4(const Config& config) {
   LlamaConfig granite = read_granite_config(config);
-  const std::vector<std::string> types = config.unrecorded().texts("layer_types");
+  const char* key = config.has("layers_block_type") ? "layers_block_type" : "layer_types";
+  config.unrecorded().texts("layer_types");
+  const std::vector<std::string> types = config.unrecorded().texts(key);
   const auto attends = [](const std::string& type) {
     return type == "attention" || type == "full_attention";
   };
   if (std::ssize(types) != granite.layers || !std::ranges::all_of(types, attends))
     fail<InvalidArgument>(
-        "Mamba layers are not supported, so layer_types must have attention for every layer");
+        "Mamba layers are not supported, so {} must have attention for every layer", key);
   if (config.count("num_local_experts", 8) > 0)
     fail<InvalidArgument>(
         "num_local_experts is not 0; only the dense models of this architecture are supported");

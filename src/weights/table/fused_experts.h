@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/plugin/box.h"
 #include "lockstep/weights.h"
 #include "weights/table/names.h"
 

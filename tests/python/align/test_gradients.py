@@ -11,6 +11,7 @@ from support.paths import ROOT
 from support.tiny_models import load_model, random_tokens
 
 import lockstep
+from lockstep._align import mixing
 
 # Lengths on both sides of a power of two, since attention's backward pass groups them so.
 LENGTHS = [70, 64, 40, 33, 9, 2] * 2
@@ -65,6 +66,9 @@ def assert_as_near_as_transformers(folder, draws=(IDS,), rows=slice(None)):
     """Compares each parameter's root-mean-square error over the draws of tokens."""
     # All three start from the same values, so only their arithmetic differs.
     model, ours, theirs = load_model(folder, torch.bfloat16), Counter(), Counter()
+    if len(draws) == 1 and any(name.endswith("A_log") for name in model.state_dict()):
+        # That has only an element for each head, so one batch would compare only their luck.
+        draws = [draws[0].roll(shift) for shift in range(6)]
     for ids in draws:
         wanted = stock_gradients(copy.deepcopy(model).float(), ids, rows)
         stock = stock_gradients(copy.deepcopy(model), ids, rows)
@@ -132,9 +136,17 @@ def test_checkpointing_keeps_only_each_layers_input(tiny):
     assert saved_bytes(model) < everything / 4
 
 
-def test_of_a_lora_adapter(tiny):
-    config = tiny_adapters.CONFIGS["patterns"]
-    assert_equal_in_float32(tiny_adapters.adapt(load_model(tiny("llama-biases")), **config))
+@pytest.mark.parametrize(("name", "config"), [("llama-biases", "patterns"), ("phi3", "all-linear")])
+def test_of_a_lora_adapter(name, config, tiny):
+    adapted = tiny_adapters.adapt(load_model(tiny(name)), **tiny_adapters.CONFIGS[config])
+    assert_equal_in_float32(adapted)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma2", "qwen3.5"])
+def test_of_sequences_that_the_backward_pass_takes_in_many_pieces(name, tiny, monkeypatch):
+    monkeypatch.setattr(mixing, "QUERIES_AT_ONCE", 16)
+    monkeypatch.setattr(mixing, "DELTA_CHUNK", 16)
+    assert_equal_in_float32(load_model(tiny(name)))
 
 
 def test_of_the_distribution_that_was_drawn_from(tiny):

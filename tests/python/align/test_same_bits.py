@@ -115,14 +115,14 @@ def test_the_logits_are_those_that_were_scored(tiny):
 
 
 @pytest.mark.parametrize("is_aligned_first", [True, False])
-@pytest.mark.parametrize("config", ["all-linear", "patterns"])
-def test_a_lora_adapter(config, is_aligned_first, tiny, tmp_path):
-    base = aligned(tiny("qwen3")) if is_aligned_first else load_model(tiny("qwen3"))
+@pytest.mark.parametrize(("name", "config"), [("qwen3.5", "all-linear"), ("qwen3", "patterns")])
+def test_a_lora_adapter(name, config, is_aligned_first, tiny, tmp_path):
+    base = aligned(tiny(name)) if is_aligned_first else load_model(tiny(name))
     model = tiny_adapters.adapt(base, **tiny_adapters.CONFIGS[config]).train()
     if not is_aligned_first:
         lockstep.align(model)
     model.save_pretrained(tmp_path)
-    with LLM(tiny("qwen3"), **SMALL) as llm:
+    with LLM(tiny(name), **SMALL) as llm:
         adapted = sample(llm, PROMPTS, LoRARequest("a", 1, str(tmp_path)))
         plain = sample(llm, PROMPTS)
     assert_same_bits(model, adapted)

@@ -44,7 +44,9 @@ def test_updating_equals_starting_from_there(moe_a, moe_b, fused_b, mesh):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("name", ["deepseek-v2", "deepseek-v3", "qwen3-moe", "granite-moe"])
+@pytest.mark.parametrize(
+    "name", ["deepseek-v2", "deepseek-v3", "qwen3-moe", "granite-moe", "mixtral", "gpt-oss"]
+)
 def test_a_live_state_dict_has_the_digest_and_the_bits_of_its_file(name, dtype, tmp_path):
     state = save_model(name, tmp_path).state_dict()
     expected = digest(load_file(tmp_path / "model.safetensors"), dtype)
