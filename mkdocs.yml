@@ -61,6 +61,7 @@ nav:
       - reference/weight-updates.md
       - reference/broadcasts.md
       - reference/models.md
+      - reference/caches.md
       - reference/hub.md
       - reference/tokenizers.md
       - reference/agents.md

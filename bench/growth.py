@@ -3,6 +3,7 @@
 Each figure is the median of the rounds. It prints a Markdown table.
 """
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,24 @@ def long_prompt(program: Path) -> Figures:
     return {"MB besides KV that a prompt of 8,192 tokens needs more than one of 1,024": growth}
 
 
+def sliding_window(program: Path) -> Figures:
+    """SmolLM2's shape as a Mistral, whose every layer has the window."""
+
+    def megabytes(tokens: int, window: int | None) -> Any:
+        overrides = {"architectures": None, "model_type": "mistral", "sliding_window": window}
+        flags = [*SMOLLM2, "--hf-overrides", json.dumps(overrides)]
+        return (
+            run_job(program, rows_of(Job(1, tokens, 1, 16)), flags).stats["peak_resident_bytes"]
+            / 1e6
+        )
+
+    return {
+        f"MB that 8,000 tokens need more than 2,000, {name}": megabytes(8000, window)
+        - megabytes(2000, window)
+        for name, window in (("with a window of 512", 512), ("with no window", None))
+    }
+
+
 def scheduling(program: Path) -> Figures:
     """The default model has a tokenizer, so text is made too. One step takes all the prompts."""
     flags = ["--max-num-seqs", 1024, "--max-num-batched-tokens", 4096]
@@ -68,7 +87,8 @@ def sampling(program: Path) -> Figures:
 
 
 CHECKS: dict[str, Callable[[Path], Figures]] = {
-    check.__name__: check for check in (many_requests, many_rows, long_prompt, scheduling, sampling)
+    check.__name__: check
+    for check in (many_requests, many_rows, long_prompt, sliding_window, scheduling, sampling)
 }
 
 
