@@ -16,12 +16,16 @@ namespace {
 constexpr int kTokens = 270;  // More than one span of keys.
 constexpr int kWidth = 64;    // Of the hidden state, of a head, and of the vocabulary.
 constexpr int kSamples = 9;
+constexpr int kHybridTokens = 36;  // More than a window, a block of keys and a segment.
 
 // The layer on one platform, with the same weights on all.
 class SmallLayer {
  public:
-  explicit SmallLayer(Platform& platform)
-      : platform_(platform), next_{platform.reserve(MemoryTag::kScratch, kBytes)} {}
+  // A hybrid one has a delta net, and wide heads with all that attention may have.
+  SmallLayer(Platform& platform, bool is_hybrid)
+      : platform_(platform),
+        is_hybrid_(is_hybrid),
+        next_{platform.reserve(MemoryTag::kScratch, kBytes)} {}
   SmallLayer(const SmallLayer&) = delete;
   SmallLayer& operator=(const SmallLayer&) = delete;
   ~SmallLayer() {
@@ -30,14 +34,14 @@ class SmallLayer {
     platform_.release(next_.buffer);
   }
 
-  // Of the last `count` tokens. The first call must take them all.
-  std::vector<float> compute_logits(int count) {
+  // Of the tokens from that position on. An earlier call must have taken those before it.
+  std::vector<float> compute_logits(int position, int count) {
     if (!body_) compile();
     std::vector<TokenId> tokens(count);
-    std::iota(tokens.begin(), tokens.end(), kTokens - count);
+    std::iota(tokens.begin(), tokens.end(), position);
     std::vector<int32_t> blocks(ceil_div(kTokens, kBlockTokens));
     std::iota(blocks.rbegin(), blocks.rend(), 0);
-    const Chunk chunk{.rows = count, .position = kTokens - count};
+    const Chunk chunk{.rows = count, .position = position, .state = 0};
     body_->launch({.tokens = tokens, .chunks = {&chunk, 1}, .block_table = blocks});
     return download<float>(logits_, size_t{kWidth} * count);
   }
@@ -78,16 +82,35 @@ class SmallLayer {
   }
 
   Value attend(Recorder& r, Value x) {
-    const KvShape shape{Dtype::kBF16, 1, kWidth};
+    const int dim = is_hybrid_ ? 4 * kWidth : kWidth;
+    const KvShape shape{Dtype::kBF16, 1, dim};
     const size_t block_bytes = platform_.kv_block_bytes(shape);
-    const KvCache cache{shape, take(block_bytes * ceil_div(kTokens, kBlockTokens)), block_bytes};
+    const KvCache cache{shape, take(block_bytes * ceil_div(kTokens, kBlockTokens)), block_bytes,
+                        is_hybrid_ ? 20 : 0};
     op::RotaryAngles angles{{1}};
     while (angles.frequencies.size() < kWidth / 2)
       angles.frequencies.push_back(0.75F * angles.frequencies.back());
-    const Value queries =
-        r.record(op::RotaryKvWrite{cache},
-                 {linear(r, x, 2 * kWidth), linear(r, x), linear(r, x), r.record(angles)});
-    return linear(r, r.record(op::PagedAttention{cache, 0, 2, 0.25F}, {queries}));
+    const Value queries = r.record(op::RotaryKvWrite{cache},
+                                   {linear(r, x, is_hybrid_ ? dim : 2 * dim), linear(r, x, dim),
+                                    linear(r, x, dim), r.record(angles)});
+    op::PagedAttention attention{cache, 0, 2, 0.25F};
+    if (is_hybrid_) {
+      attention.soft_cap = 3;
+      attention.sinks = weight({1}, 2);
+    }
+    return linear(r, r.record(attention, {queries}));
+  }
+
+  Value apply_delta_net(Recorder& r, Value x) {
+    constexpr int kDim = 16;
+    op::CausalConvolution convolution{{weight({3 * kDim, 4}, 1)}};
+    convolution.state = {take(sizeof(float) * convolution.state_floats())};
+    op::DeltaRule rule{1, 1, kDim, kDim, weight({1}, 1), weight({1}, 1)};
+    rule.state = {take(sizeof(float) * rule.state_floats())};
+    const Value qkv = r.record(convolution, {linear(r, x, 3 * kDim)});
+    const Value head = r.record(rule, {qkv, linear(r, x, 1), linear(r, x, 1)});
+    const op::GatedHeadNorm gated{{weight({kDim}, 1), 1e-6F}};
+    return linear(r, r.record(gated, {linear(r, x, kDim), head}));
   }
 
   void compile() {
@@ -98,6 +121,7 @@ class SmallLayer {
     Recorder r(Dtype::kBF16, kTokens, 0, 1);
     Value x = r.record(op::Embed{weight({kTokens, kWidth}, 1)});
     x = r.record(op::Add{}, {x, attend(r, norm(r, x))});
+    if (is_hybrid_) x = r.record(op::Add{}, {x, apply_delta_net(r, norm(r, x))});
     x = norm(r, x);
     x = r.record(op::GatedSilu{}, {linear(r, x), linear(r, x)});
     r.record(op::StoreRows{logits_}, {linear(r, x)});
@@ -109,6 +133,7 @@ class SmallLayer {
   }
 
   Platform& platform_;
+  bool is_hybrid_;
   Location next_;
   uint64_t drawn_ = 0;
   Location logits_;
@@ -147,15 +172,11 @@ std::vector<SampleRow> varied_samples() {
   return rows;
 }
 
-}  // namespace
-
-std::optional<std::string> find_fault(Platform& platform) {
-  const std::unique_ptr<Platform> built_in = make_cpu_platform({});
-  built_in->use_kernel_set(built_in->kernel_sets().back());
-  SmallLayer reference(*built_in);
-  SmallLayer layer(platform);
-  const std::vector<float> logits = layer.compute_logits(kTokens);
-  if (!are_close(logits, reference.compute_logits(kTokens)))
+std::optional<std::string> check_plain_layer(Platform& platform, Platform& built_in) {
+  SmallLayer reference(built_in, /*is_hybrid=*/false);
+  SmallLayer layer(platform, /*is_hybrid=*/false);
+  const std::vector<float> logits = layer.compute_logits(0, kTokens);
+  if (!are_close(logits, reference.compute_logits(0, kTokens)))
     return "its results are far from the CPU's";
 
   // From the same logits, so that no rounding before them moves a border.
@@ -164,11 +185,31 @@ std::optional<std::string> find_fault(Platform& platform) {
   if (!std::ranges::equal(samples, reference.sample(logits, rows), draw_alike))
     return "it draws other tokens than the CPU";
 
-  if (!ends_with_bits(logits, layer.compute_logits(1)) ||
+  if (!ends_with_bits(logits, layer.compute_logits(kTokens - 1, 1)) ||
       !ends_with_bits(samples, layer.sample(logits, std::span(rows).last(1)))) {
     return "a token has other bits alone than in a batch";
   }
   return std::nullopt;
+}
+
+std::optional<std::string> check_hybrid_layer(Platform& platform, Platform& built_in) {
+  SmallLayer layer(platform, /*is_hybrid=*/true);
+  const std::vector<float> logits = layer.compute_logits(0, kHybridTokens);
+  if (!are_close(logits, SmallLayer(built_in, /*is_hybrid=*/true).compute_logits(0, kHybridTokens)))
+    return "its results with a window and a delta net are far from the CPU's";
+  layer.compute_logits(0, kHybridTokens - 1);
+  if (!ends_with_bits(logits, layer.compute_logits(kHybridTokens - 1, 1)))
+    return "with a window and a delta net, a token has other bits alone than in a batch";
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<std::string> find_fault(Platform& platform) {
+  const std::unique_ptr<Platform> built_in = make_cpu_platform({});
+  built_in->use_kernel_set(built_in->kernel_sets().back());
+  const std::optional<std::string> fault = check_plain_layer(platform, *built_in);
+  return fault ? fault : check_hybrid_layer(platform, *built_in);
 }
 
 }  // namespace lockstep::gpu

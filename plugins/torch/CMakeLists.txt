@@ -63,6 +63,7 @@ set(sources
   ops/experts.cpp
   ops/linear.cpp
   ops/paged_cache.cpp
+  ops/recurrent.cpp
   ops/routing.cpp
   ops/rowwise.cpp
   ops/sampling.cpp

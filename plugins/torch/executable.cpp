@@ -102,6 +102,10 @@ int64_t workspace_bytes(const Program& program, const Op& op) {
     return copies + 2 * PagedCache::kWorkspaceBytes;
   if (const auto* linear = std::get_if<op::Linear>(&op.operation))
     return widened_bytes(linear->matrix);
+  if (const auto* rule = std::get_if<op::DeltaRule>(&op.operation))
+    return copies + kCopiesOfRow * kStatesAtOnce * rule->state_floats() * int64_t{sizeof(float)};
+  if (const auto* convolution = std::get_if<op::CausalConvolution>(&op.operation))
+    return kCopiesOfRow * rows * convolution->width() * int64_t{sizeof(float)};
   if (const auto* full = std::get_if<op::FullAttention>(&op.operation))
     return copies + copies * rows / full->head_dim / 2;
   if (const auto* experts = std::get_if<op::Experts>(&op.operation)) {

@@ -16,6 +16,7 @@ ON_DEVICE = ROOT / "tests/cuda/on_device"
 REPORT = {"LOCKSTEP_CUDA_REPORT": "1"}
 NO_HOPPER = {"LOCKSTEP_CUDA_HOPPER": "0"}
 MODELS = ["heads-of-64", "heads-of-128", "experts", "latent-attention"]
+MODELS += ["delta-net", "wide-window", "sinks", "heads-of-96"]
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,11 @@ def sanitizer(s: Setting) -> list[Check]:
         return [Check(f"{name}, with no sanitizer", [job]) for name, job in jobs.items()]
     # The library's kernels are not ours to check, and trying them out takes long here.
     env = {"LOCKSTEP_CUDA_LIBRARY": "0"}
+    states = "--gtest_filter=*Convolution*:*DeltaRule*:*Gate*"
+    tests: dict[str, Command] = {
+        "the kernels' tests": [s.kernel_tests],
+        "the ops of delta nets": [s.build / "bin/platform_test", states],
+    }
     return [
         Check(
             f"{tool}: {name}",
@@ -165,7 +171,7 @@ def sanitizer(s: Setting) -> list[Check]:
             needs=["compute-sanitizer", s.program],
         )
         for tool in ("memcheck", "racecheck")
-        for name, job in {"the kernels' tests": [s.kernel_tests], **jobs}.items()
+        for name, job in (tests | jobs).items()
     ]
 
 

@@ -31,6 +31,7 @@ TEST_F(Cost, TheEmulatorCountsBankConflicts) {
 }
 
 TEST_F(Cost, NoMatrixLoadHasABankConflict) {
+  bench_ = Bench(open_tested_device("ampere"));  // Hopper's own kernels load none.
   for (int tile = 0; tile < kTileCount; ++tile) RandomProduct(128, 128, 256, 2).run(bench_, tile);
   const uint64_t of_products = counts().matrix_loads;
   for (const int dim : {32, 48, 96, 256})
@@ -61,6 +62,27 @@ TEST_F(Cost, SamplesOfOnePromptReadItsKeysOnce) {
   const size_t keys_and_values = 2 * (kPrompt + kSamples * kBlockTokens);  // In whole blocks.
   const size_t queries = 3 * 7 * kSamples;
   EXPECT_EQ(counts().copied_bytes, sizeof(Bf16) * kDim * (keys_and_values + queries));
+}
+
+TEST_F(Cost, AWindowReadsOnlyItsOwnBlocks) {
+  constexpr int kDim = 64;
+  constexpr int kWindow = 128;
+  RandomAttention attention(bench_, {Dtype::kBF16, 1, kDim}, 8, 1, 0);
+  attention.add_window(kWindow);
+  attention.run({{0, 600}}, 100);
+  EXPECT_EQ(counts().copied_bytes, sizeof(Bf16) * kDim * (2 * (kWindow + kBlockTokens) + 8));
+}
+
+TEST(AttentionPlan, AWindowBoundsTheWorkAtAnyPosition) {
+  constexpr int kWindow = 1024;
+  const AttentionGeometry geometry{2, 64, 4, 132, 1000, true, kWindow};
+  const std::vector<TokenId> tokens(4097);
+  const std::vector<int32_t> blocks(4096);
+  const Chunk chunks[] = {{0, 1, 130'000}, {1, 4096, 100'000}};
+  const AttentionPlan plan(geometry, {.tokens = tokens, .chunks = chunks, .block_table = blocks});
+  EXPECT_EQ(plan.items.size(), 4096 / 32 + kWindow / kSpanKeys + 1);
+  for (const AttentionItem& item : plan.items)
+    EXPECT_LE(item.end_key - item.first_key, kWindow + 2 * kBlockTokens);
 }
 
 TEST(AttentionPlan, OneLongSequenceFillsTheCard) {

@@ -74,10 +74,17 @@ TEST_P(Kernels, AProductIsOneChainOfHoppersSteps) {
   }
 }
 
-// Each takes another kernel.
-const KvShape kShapes[] = {{Dtype::kBF16, 2, 20},     {Dtype::kBF16, 1, 64},
-                           {Dtype::kBF16, 1, 128},    {Dtype::kBF16, 1, 256},
-                           {Dtype::kBF16, 1, 48, 38}, {Dtype::kBF16, 1, 576, 512}};
+// Each takes another kernel, or fills one only in part.
+const KvShape kShapes[] = {{Dtype::kBF16, 2, 20},      {Dtype::kBF16, 1, 64},
+                           {Dtype::kBF16, 1, 128},     {Dtype::kBF16, 1, 256},
+                           {Dtype::kBF16, 1, 96},      {Dtype::kBF16, 1, 48, 38},
+                           {Dtype::kBF16, 1, 576, 512}};
+
+void expect_near_to_exact(const std::vector<Bf16>& found, const std::vector<double>& exact) {
+  const double size = std::ranges::max(exact);
+  for (size_t i = 0; i < exact.size(); ++i)
+    ASSERT_NEAR(tensor_core::widen(found[i]), exact[i], 0.01 * size) << i;
+}
 
 // Sequence 1 is looked at where it has begun its third span. It shares the first with the others.
 TEST_P(Kernels, AttentionHasTheSameBitsHoweverItsWorkIsCut) {
@@ -86,16 +93,33 @@ TEST_P(Kernels, AttentionHasTheSameBitsHoweverItsWorkIsCut) {
     SCOPED_TRACE(shape.head_dim);
     RandomAttention attention(bench_, shape, 3 * shape.heads, 3, 9);
     const std::vector<Bf16> whole = attention.run({{1, kPosition}}, 0)[0];
-    const std::vector<double> exact = attention.exact(1, kPosition);
-    const double size = std::ranges::max(exact);
-    for (size_t i = 0; i < exact.size(); ++i)
-      ASSERT_NEAR(tensor_core::widen(whole[i]), exact[i], 0.01 * size) << i;
+    expect_near_to_exact(whole, attention.exact(1, kPosition));
 
     EXPECT_EQ(attention.run({{1, kPosition}}, 100)[0], whole) << "split";
     EXPECT_EQ(attention.run({{0, 300}, {1, kPosition}, {2, 40, 2}}, 100)[1], whole) << "shared";
     // The chunk's first rows end a span sooner than its last, which reach another block.
     for (const int partials : {0, 200})
       EXPECT_EQ(attention.run({{1, kPosition - 6, 40}}, partials)[6], whole) << "in a chunk";
+  }
+}
+
+// The row's window starts just after an edge of a block, a step of Hopper's or a span, so the rows
+// before it in a chunk start one of those sooner.
+TEST_P(Kernels, SoHasAttentionWithAWindowSinksAndACap) {
+  constexpr int kPosition = 2 * kSpanKeys + 40;
+  for (const KvShape& shape : std::span(kShapes).first(4)) {
+    for (const int start : {kSpanKeys + 2, kSpanKeys + 130, kPosition - 7}) {
+      SCOPED_TRACE(testing::Message() << shape.head_dim << " from " << start);
+      RandomAttention attention(bench_, shape, 2 * shape.heads, 2, 17);
+      attention.add_window(kPosition + 1 - start);
+      const std::vector<Bf16> whole = attention.run({{1, kPosition}}, 0)[0];
+      expect_near_to_exact(whole, attention.exact(1, kPosition));
+      EXPECT_EQ(attention.run({{0, kPosition - 3}, {1, kPosition}}, 100)[1], whole) << "shared";
+      for (const int partials : {0, 200})
+        EXPECT_EQ(attention.run({{1, kPosition - 5, 7}}, partials)[5], whole) << "in a chunk";
+      attention.poison_before(1, start);
+      EXPECT_EQ(attention.run({{1, kPosition}}, 100)[0], whole) << "after blocks were freed";
+    }
   }
 }
 
@@ -111,8 +135,9 @@ TEST_P(Kernels, AttentionIgnoresWhatUnwrittenSlotsHold) {
 TEST_P(Kernels, RandomBatchesOfAttentionGiveEachRowItsOwnBits) {
   std::mt19937 random(5);
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
-  for (int round = 0; round < 6; ++round) {
+  for (int round = 0; round < 9; ++round) {
     RandomAttention attention(bench_, kShapes[round % 3 / 2], 14, 4, 16);
+    if (round >= 6) attention.add_window(kSpanKeys + below(20));
     std::vector<RandomAttention::Rows> batch;
     std::vector<RandomAttention::Rows> singly;
     for (int sequence = 0; sequence < 4; ++sequence) {

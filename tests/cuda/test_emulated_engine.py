@@ -54,6 +54,12 @@ def test_a_decode_step_is_two_graphs_and_waits_only_for_the_step_before(
     assert set(calls) - set(graphs) - {"wait 3"} == {"wait 2"}
 
 
+def test_a_hybrid_model_copies_no_columns(tiny, emulator, tmp_path):
+    calls = calls_of_a_decode_step(tiny("qwen3-next"), tmp_path, *emulator)
+    # Two delta nets of 7 kernels, each with 13 for its experts, and a dense layer with a gate.
+    assert kernels_in(calls) <= 2 * (7 + 13) + 10 + 11
+
+
 def test_collectives_are_inside_the_graphs(tiny, emulator, tmp_path):
     calls = calls_of_a_decode_step(tiny(MODEL), tmp_path, *emulator, "--tp", 2)
     assert {call for call in calls if not call.startswith("graph")} == {"wait 2"}
@@ -113,10 +119,18 @@ def test_what_it_lacks_is_refused_by_name(flags, cause, tiny, emulator):
     assert cause in lockstep("generate", "-m", tiny(MODEL), *emulator, *flags, "x", status=2).stderr
 
 
-def test_heads_that_are_too_large_are_refused(emulator, tmp_path):
-    tiny_models.save_model(MODEL, tmp_path, head_dim=260, num_hidden_layers=1)
+@pytest.mark.parametrize(
+    ("name", "key", "limit"),
+    [
+        (MODEL, "head_dim", 256),
+        ("qwen3.5", "linear_key_head_dim", 128),
+        ("qwen3.5", "linear_conv_kernel_dim", 8),
+    ],
+)
+def test_sizes_that_are_too_large_are_refused(name, key, limit, emulator, tmp_path):
+    tiny_models.save_model(name, tmp_path, **{key: limit + 4})
     refusal = lockstep("generate", "-m", tmp_path, *emulator, "x", status=2).stderr
-    assert "head_dim up to 256" in refusal
+    assert f"{key} up to {limit}" in refusal
 
 
 @pytest.fixture

@@ -14,7 +14,9 @@ from support.paths import LONG
 from support.reference import errors
 from support.tiny_models import random_tokens
 
-MODELS = list(tiny_models.CONFIGS) if LONG else ["llama", "qwen3", "deepseek-v3"]
+# Between them, these have every op.
+FEW = ["llama", "qwen3", "deepseek-v3", "gemma2", "gpt-oss", "qwen3-next"]
+MODELS = list(tiny_models.CONFIGS) if LONG else FEW
 SCORING = "--logprobs 0 --prompt-logprobs 0 --ignore-eos --seed 1".split()
 EMULATED = Layout(platform="cuda-emulator")
 
@@ -69,7 +71,9 @@ def assert_same_bytes(model, changes, rows, folder, *flags):
         assert run_layout(model, layout, rows, folder, *flags, env=env) == first, change
 
 
-@pytest.mark.parametrize("name", MODELS if LONG else ["llama", "deepseek-v3"])
+@pytest.mark.parametrize(
+    "name", MODELS if LONG else ["llama", "deepseek-v3", "gpt-oss", "qwen3-next"]
+)
 def test_equal_bytes_alone_in_a_batch_chunked_cached_and_on_three_ranks(
     name, tiny, emulator, tmp_path
 ):

@@ -70,6 +70,14 @@ RandomAttention::RandomAttention(Bench& bench, const KvShape& shape, int heads, 
   geometry_ = {attention_.queries_per_row(), shape_.bundle_queries, shape.heads, shape_.blocks};
 }
 
+void RandomAttention::add_window(int window) {
+  geometry_.window = attention_.cache.window = window;
+  attention_.soft_cap = 4;
+  for (int head = 0; head < attention_.heads; ++head)
+    sinks_.push_back(5.5F - 3.0F * static_cast<float>(head));
+  attention_.sinks = bench_.upload(sinks_);
+}
+
 int RandomAttention::block_of(int sequence, int position) const {
   const int block = position / kBlockTokens;
   return (block < shared_blocks_ ? 0 : sequence * kBlocksEach) + kBlocksEach - 1 - block;
@@ -85,7 +93,9 @@ std::vector<std::vector<Bf16>> RandomAttention::run(const std::vector<Rows>& wor
   std::vector<Bf16> queries;
   int rows = 0;
   for (const auto [sequence, position, count] : work) {
-    chunks.push_back({std::exchange(rows, rows + count), count, position, sequence * kBlocksEach});
+    const int table = sequence * kBlocksEach;
+    chunks.push_back(
+        {std::exchange(rows, rows + count), count, position, table, kNoAdapter, table});
     for (int i = 0; i < count; ++i)
       std::ranges::copy(queries_of(sequence, position + i), std::back_inserter(queries));
   }
@@ -122,6 +132,14 @@ void RandomAttention::poison_after(int sequence, int position) {
   }
 }
 
+void RandomAttention::poison_before(int sequence, int position) {
+  const KvView& cache = attention_.cache;
+  for (int at = 0; at + kBlockTokens <= position; at += kBlockTokens) {
+    bench_.stream()->upload(cache.start + block_of(sequence, at) * cache.block_stride,
+                            std::vector(cache.block_stride, std::byte{0xff}));
+  }
+}
+
 std::vector<double> RandomAttention::exact(int sequence, int position) const {
   KvView cache = attention_.cache;
   cache.start = reinterpret_cast<std::byte*>(const_cast<Bf16*>(cache_.data()));
@@ -129,15 +147,17 @@ std::vector<double> RandomAttention::exact(int sequence, int position) const {
   std::vector<double> out;
   for (int head = 0; head < attention_.heads; ++head) {
     std::vector<double> sums(cache.value_dim());
-    double total = 0;
-    for (int at = 0; at <= position; ++at) {
+    double total = sinks_.empty() ? 0 : std::exp(sinks_[head]);
+    for (int at = first_key(position, cache.window); at <= position; ++at) {
       const Bf16* key =
           cache.key(block_of(sequence, at), head / attention_.group_size, at % kBlockTokens);
       double score = 0;
       for (int i = 0; i < cache.shape.head_dim; ++i)
         score += tensor_core::widen(key[i]) *
                  tensor_core::widen(queries[head * cache.shape.head_dim + i]);
-      const double weight = std::exp(score * attention_.scale);
+      score *= attention_.scale;
+      const double cap = attention_.soft_cap;
+      const double weight = std::exp(cap > 0 ? cap * std::tanh(score / cap) : score);
       total += weight;
       for (size_t i = 0; i < sums.size(); ++i)
         sums[i] += weight * tensor_core::widen(key[cache.value_offset() + i]);

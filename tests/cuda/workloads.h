@@ -29,6 +29,9 @@ class RandomAttention {
 
   RandomAttention(Bench& bench, const KvShape& shape, int heads, int sequences, int shared_blocks);
 
+  /// From now on it has that window, a soft cap and sinks.
+  void add_window(int window);
+
   /// Rows of a sequence, from a position on.
   struct Rows {
     int sequence = 0;
@@ -42,6 +45,8 @@ class RandomAttention {
   std::vector<double> exact(int sequence, int position) const;
   /// Fills the rest of that position's KV block with NaN.
   void poison_after(int sequence, int position);
+  /// Likewise all blocks before that position's.
+  void poison_before(int sequence, int position);
   const AttentionGeometry& geometry() const { return geometry_; }
 
  private:
@@ -52,6 +57,7 @@ class RandomAttention {
   int shared_blocks_;
   std::vector<Bf16> cache_;
   std::vector<int32_t> block_table_;
+  std::vector<float> sinks_;
   Attention attention_;
   AttentionShape shape_;
   AttentionGeometry geometry_;

@@ -1,29 +1,17 @@
 // Attention over a paged cache, through the steps that a scheduler would make.
 
-#include <algorithm>
 #include <cmath>
 
-#include "base/range.h"
-#include "platform/rig.h"
+#include "platform/sequences.h"
 
 namespace lockstep::conformance {
 namespace {
 
-constexpr int kBlocks = 64;
 constexpr int kHeadDim = 12;
 
 // Scores and weights are rounded on the way, and a platform may do that at other places.
 double attention_tolerance(const Rig& rig) {
   return rig.compute() == Dtype::kF32 ? 4 * kFloat32Sums : 3 * kBfloat16Step;
-}
-
-// The middle one of three layers, in memory that is full of NaN.
-KvCache make_cache(Rig& rig, int heads, int head_dim, int latent_dim = 0) {
-  const KvShape shape{rig.compute(), heads, head_dim, latent_dim};
-  const size_t bytes = rig.platform().kv_block_bytes(shape);
-  const Location start = rig.memory(3 * bytes * kBlocks, MemoryTag::kKvCache);
-  rig.platform().upload(start, std::vector(3 * bytes * kBlocks, std::byte{0xFF}));
-  return {shape, start + bytes, 3 * bytes};
 }
 
 Value make_angles(Rig& rig, int rotary_dim) {
@@ -32,64 +20,21 @@ Value make_angles(Rig& rig, int rotary_dim) {
   return rig.recorder().record(angles);
 }
 
-// Sequences, whose blocks lie in no order.
-class Sequences {
- public:
-  Sequences(Rig& rig, const KvCache& cache) : rig_(rig), cache_(cache) {}
+void run_a_job(Sequences& sequences) {
+  sequences.step({{0, 150}, {1, 1}, {2, 9}});
+  sequences.step({{3, 32}, {0, 120}, {1, 1}});
+  sequences.fork(0, 4);
+  sequences.step({{4, 1}, {3, 1}, {2, 1}, {1, 1}, {0, 4}});
+  sequences.take_back(0, 3);
+  sequences.step({{0, 1}, {1, 33}, {4, 1}});
+  sequences.step({});
+  sequences.step({{0, 1}, {4, 1}});
+}
 
-  // Each pair is a sequence and its new tokens.
-  void step(const std::vector<std::pair<int, int>>& work) {
-    std::vector<TokenId> tokens;
-    std::vector<Chunk> chunks;
-    std::vector<int32_t> table;
-    for (const auto& [number, rows] : work) {
-      Sequence& sequence = sequences_[number];
-      chunks.push_back({static_cast<int32_t>(tokens.size()), rows, sequence.length,
-                        static_cast<int32_t>(table.size())});
-      for (int i = 0; i < rows; ++i) tokens.push_back((sequence.length++ * 7 + number) % kMaxRows);
-      while (std::ssize(sequence.blocks) < ceil_div(sequence.length, kBlockTokens))
-        sequence.blocks.push_back(new_block());
-      table.insert(table.end(), sequence.blocks.begin(), sequence.blocks.end());
-    }
-    rig_.launch({.tokens = tokens, .chunks = chunks, .block_table = table});
-  }
-
-  // The two share all blocks but the last.
-  void fork(int parent, int child) {
-    int32_t& last = (sequences_[child] = sequences_[parent]).blocks.back();
-    const int32_t source = std::exchange(last, new_block());
-    rig_.platform().copy(cache_.location + last * cache_.block_stride,
-                         cache_.location + source * cache_.block_stride,
-                         rig_.platform().kv_block_bytes(cache_));
-  }
-
-  // As after rejected drafts.
-  void take_back(int number, int tokens) { sequences_[number].length -= tokens; }
-
-  void run_a_job() {
-    step({{0, 150}, {1, 1}, {2, 9}});
-    step({{3, 32}, {0, 120}, {1, 1}});
-    fork(0, 4);
-    step({{4, 1}, {3, 1}, {2, 1}, {1, 1}, {0, 4}});
-    take_back(0, 3);
-    step({{0, 1}, {1, 33}, {4, 1}});
-    step({});
-    step({{0, 1}, {4, 1}});
-  }
-
- private:
-  struct Sequence {
-    int32_t length = 0;
-    std::vector<int32_t> blocks;
-  };
-
-  int32_t new_block() { return ++blocks_taken_ * 27 % kBlocks; }
-
-  Rig& rig_;
-  KvCache cache_;
-  std::map<int, Sequence> sequences_;
-  int32_t blocks_taken_ = 0;
-};
+void run_briefly(Sequences& sequences) {
+  sequences.step({{0, 40}, {1, 1}});
+  sequences.step({{0, 1}, {1, 2}});
+}
 
 struct Heads {
   int queries = 0;
@@ -98,26 +43,44 @@ struct Heads {
   int group_size = 1;
   bool has_norms = false;
   int dim = kHeadDim;
+  int unturned = 0;  // The elements of a head that no angle turns.
+  float norm_offset = 0;
+  int window = 0;
+  float soft_cap = 0;
+  bool has_sinks = false;
 };
 
-KvCache record_attention(Rig& rig, const Heads& heads) {
+void record_attention(Rig& rig, Sequences& sequences, const Heads& heads) {
   const int64_t width = int64_t{heads.queries} * heads.dim;
-  op::RotaryKvWrite write{make_cache(rig, heads.keys, heads.dim)};
+  op::RotaryKvWrite write{
+      sequences.add_cache({rig.compute(), heads.keys, heads.dim}, heads.window)};
   if (heads.has_norms) {
-    write.query_norm = {rig.vector(heads.dim), 1e-6F};
-    write.key_norm = {rig.vector(heads.dim), 1e-6F};
+    write.query_norm = {
+        .scale = rig.vector(heads.dim), .epsilon = 1e-6F, .offset = heads.norm_offset};
+    write.key_norm = {
+        .scale = rig.vector(heads.dim), .epsilon = 1e-6F, .offset = heads.norm_offset};
   }
-  const Value q = rig.input(width);
-  const Value k = rig.input(int64_t{heads.keys} * heads.dim);
-  const Value v = rig.input(int64_t{heads.keys} * heads.dim);
+  std::vector<Value> inputs = {rig.input(width), rig.input(int64_t{heads.keys} * heads.dim),
+                               rig.input(int64_t{heads.keys} * heads.dim)};
+  if (heads.unturned < heads.dim) inputs.push_back(make_angles(rig, heads.dim - heads.unturned));
   Recorder& r = rig.recorder();
-  const Value rotated = r.record(write, {q, k, v, make_angles(rig, heads.dim)});
+  const Value rotated = r.record(write, inputs);
   rig.watch(rotated, width);
-  const float scale = 1 / std::sqrt(static_cast<float>(heads.dim));
-  rig.watch(
-      r.record(op::PagedAttention{write.cache, heads.first, heads.group_size, scale}, {rotated}),
-      width, attention_tolerance(rig));
-  return write.cache;
+  op::PagedAttention attention{write.cache, heads.first, heads.group_size,
+                               1 / std::sqrt(static_cast<float>(heads.dim)), heads.soft_cap};
+  if (heads.has_sinks)
+    attention.sinks = rig.weight(rig.compute(), {heads.queries}, rig.random(heads.queries, 3));
+  rig.watch(r.record(attention, {rotated}), width, attention_tolerance(rig));
+}
+
+// Layers that are all in one program.
+std::function<void(Rig&)> attention_case(const std::vector<Heads>& layers,
+                                         void (*run)(Sequences&)) {
+  return [=](Rig& rig) {
+    Sequences sequences(rig);
+    for (const Heads& heads : layers) record_attention(rig, sequences, heads);
+    run(sequences);
+  };
 }
 
 TEST_P(Conformance, RotaryAnglesAtFarPositions) {
@@ -132,8 +95,54 @@ TEST_P(Conformance, PagedAttention) {
   // The last is a rank that has only some heads of its two groups.
   for (const Heads& heads : {Heads{2, 2}, Heads{6, 2, 0, 3, true}, Heads{3, 2, 2, 3}}) {
     SCOPED_TRACE(heads.queries);
-    compare([&](Rig& rig) { Sequences(rig, record_attention(rig, heads)).run_a_job(); });
+    compare(attention_case({heads}, run_a_job));
   }
+}
+
+TEST_P(Conformance, HeadsThatTurnInPartOrNotAtAll) {
+  compare(
+      attention_case({{.queries = 2, .keys = 2, .has_norms = true, .unturned = 8, .norm_offset = 1},
+                      {.queries = 1, .keys = 1, .dim = 71, .unturned = 5},
+                      {.queries = 2, .keys = 2, .unturned = kHeadDim}},
+                     run_briefly));
+}
+
+// The windows are one key, less than a block, and less and more than a span. Each has a full layer
+// beside it.
+TEST_P(Conformance, AttentionWithAWindow) {
+  for (const int window : {1, 21, 200, 260}) {
+    SCOPED_TRACE(window);
+    compare(attention_case({{.queries = 2, .keys = 1, .group_size = 2, .window = window}, {1, 1}},
+                           run_a_job));
+  }
+}
+
+TEST_P(Conformance, AttentionWithSinksAndASoftCap) {
+  compare(
+      attention_case({{.queries = 3, .keys = 2, .first = 2, .group_size = 3, .has_sinks = true},
+                      {.queries = 1, .keys = 1, .soft_cap = 0.7F},
+                      {.queries = 2, .keys = 2, .window = 45, .soft_cap = 2, .has_sinks = true}},
+                     run_a_job));
+}
+
+// Each head of the projection is a query and then its gate, which a platform may read in place.
+TEST_P(Conformance, GatedAttention) {
+  compare([](Rig& rig) {
+    constexpr int64_t kDim = kHeadDim;
+    Sequences sequences(rig);
+    Recorder& r = rig.recorder();
+    const KvCache cache = sequences.add_cache({rig.compute(), 1, kHeadDim});
+    const Value both = rig.input(6 * kDim);
+    const Value q = r.record(op::Columns{0, kDim, 2 * kDim}, {both});
+    const Value k = r.record(op::Columns{3, kDim, 6 * kDim}, {both});
+    const Value v = r.record(op::Columns{1, 2, kDim}, {both});
+    const Value heads = r.record(op::PagedAttention{cache, 0, 3, 0.3F},
+                                 {r.record(op::RotaryKvWrite{cache}, {q, k, v})});
+    const Value gate = r.record(op::Columns{kDim, kDim, 2 * kDim}, {both});
+    rig.input(6 * kDim);  // It would take the memory of `both`, if that were free by now.
+    rig.watch(r.record(op::SigmoidGate{}, {gate, heads}), 3 * kDim, attention_tolerance(rig));
+    run_briefly(sequences);
+  });
 }
 
 struct LatentHeads {
@@ -144,10 +153,11 @@ struct LatentHeads {
   bool rotates_neighbours = true;
 };
 
-KvCache record_latent_attention(Rig& rig, const LatentHeads& heads) {
+void run_latent_attention(Rig& rig, const LatentHeads& heads, void (*run)(Sequences&)) {
   constexpr int64_t kHeads = 3;
   const auto [latent, rotary, plain, value, rotates_neighbours] = heads;
-  op::LatentAttention attention{make_cache(rig, 1, latent + rotary, latent),
+  Sequences sequences(rig);
+  op::LatentAttention attention{sequences.add_cache({rig.compute(), 1, latent + rotary, latent}),
                                 {rig.vector(latent), 1e-6F},
                                 {},
                                 rotates_neighbours,
@@ -160,29 +170,29 @@ KvCache record_latent_attention(Rig& rig, const LatentHeads& heads) {
   const Value kv = rig.input(latent + rotary);
   rig.watch(rig.recorder().record(attention, {q, kv, make_angles(rig, rotary)}), kHeads * value,
             attention_tolerance(rig));
-  return attention.cache;
+  run(sequences);
 }
 
 TEST_P(Conformance, LatentAttention) {
   for (const bool rotates_neighbours : {true, false}) {
     compare([&](Rig& rig) {
-      Sequences(rig, record_latent_attention(rig, {22, 6, 10, 14, rotates_neighbours})).run_a_job();
+      run_latent_attention(rig, {22, 6, 10, 14, rotates_neighbours}, run_a_job);
     });
   }
 }
 
 // The sizes of real models, for which a platform may have kernels of their own.
 TEST_P(Conformance, AttentionWithLargeHeads) {
-  const auto run_briefly = [](Rig& rig, const KvCache& cache) {
-    Sequences sequences(rig, cache);
-    sequences.step({{0, 40}, {1, 1}});
-    sequences.step({{0, 1}, {1, 2}});
-  };
-  for (const int dim : {64, 128, 256}) {
-    SCOPED_TRACE(dim);
-    compare([&](Rig& rig) { run_briefly(rig, record_attention(rig, {2, 1, 0, 2, true, dim})); });
+  const Heads all[] = {
+      {.queries = 2, .keys = 1, .group_size = 2, .dim = 64, .window = 7, .has_sinks = true},
+      {.queries = 2, .keys = 2, .dim = 96},
+      {.queries = 2, .keys = 1, .group_size = 2, .has_norms = true, .dim = 128, .soft_cap = 2},
+      {.queries = 2, .keys = 1, .group_size = 2, .has_norms = true, .dim = 256, .unturned = 192}};
+  for (const Heads& heads : all) {
+    SCOPED_TRACE(heads.dim);
+    compare(attention_case({heads}, run_briefly));
   }
-  compare([&](Rig& rig) { run_briefly(rig, record_latent_attention(rig, {512, 64, 128, 128})); });
+  compare([](Rig& rig) { run_latent_attention(rig, {512, 64, 128, 128}, run_briefly); });
 }
 
 TEST_P(Conformance, FullAttention) {
@@ -197,20 +207,28 @@ TEST_P(Conformance, FullAttention) {
   });
 }
 
-// A platform that doesn't keep the same bits must still come close.
 TEST_P(Conformance, ARowDoesNotDependOnItsBatch) {
-  const auto last_row = [](const std::vector<std::vector<std::pair<int, int>>>& steps) {
-    Rig rig(make_tested_platform(), {}, GetParam());
-    Sequences sequences(rig, record_attention(rig, {6, 2, 0, 3}));
-    for (const auto& step : steps) sequences.step(step);
-    const auto& [values, tolerance] = rig.results().back();
-    const bool is_exact = rig.platform().traits().keeps_same_bits;
-    return Rig::Result{{values.end() - 6 * kHeadDim, values.end()}, is_exact ? 0 : tolerance};
-  };
-  const Rig::Result alone = last_row({{{0, 100}}});
-  const Rig::Result mixed = last_row({{{1, 40}, {0, 60}}, {{0, 39}}, {{1, 1}, {2, 9}, {0, 1}}});
-  for (size_t i = 0; i < alone.values.size(); ++i)
-    EXPECT_NEAR(mixed.values[i], alone.values[i], alone.tolerance);
+  expect_same_last_row(
+      GetParam(),
+      [](Rig& rig, Sequences& sequences) { record_attention(rig, sequences, {6, 2, 0, 3}); },
+      6 * kHeadDim, {{{{0, 100}}}, {{{1, 40}, {0, 60}}, {{0, 39}}, {{1, 1}, {2, 9}, {0, 1}}}});
+}
+
+// The row is at position 299, so one window starts in the first span and the other in the second.
+TEST_P(Conformance, NorDoesARowWithAWindow) {
+  for (const int window : {280, 30}) {
+    const Heads heads{.queries = 2,
+                      .keys = 1,
+                      .group_size = 2,
+                      .window = window,
+                      .soft_cap = 2,
+                      .has_sinks = true};
+    expect_same_last_row(
+        GetParam(),
+        [&](Rig& rig, Sequences& sequences) { record_attention(rig, sequences, heads); },
+        2 * kHeadDim,
+        {{{{0, 140}}, {{0, 160}}}, {{{0, 159}}, {{1, 9}, {0, 140}}, {{1, 1}, {0, 1}}}});
+  }
 }
 
 }  // namespace

@@ -78,11 +78,31 @@ op::Experts make_experts(Rig& rig, int run_size, Dtype dtype) {
   return experts;
 }
 
-void run_experts(Rig& rig, int run_size, Dtype dtype) {
+// As gpt-oss has them. A bias follows from its expert, so that both copies have the same.
+void add_biases_and_clamp(Rig& rig, int run_size, op::Experts& experts) {
+  const std::vector<float> values = rig.random(3 * kAllExperts * kInner);
+  const auto own_part = [&](int expert, int matrix, int64_t outputs) {
+    const Range rows = even_share(outputs, run_size, rig.rank() % run_size);
+    const auto first = values.begin() + (3 * expert + matrix) * kInner + rows.begin;
+    return rig.weight(rig.compute(), {rows.size()}, {first, first + rows.size()});
+  };
+  const std::vector<int32_t> placement = rig.download<int32_t>(experts.placement, 9);
+  int64_t place = even_share(9, rig.size() / run_size, rig.rank() / run_size).begin;
+  for (op::Experts::Slot& slot : experts.slots) {
+    const int expert = placement[place++];
+    slot.gate_bias = own_part(expert, 0, kInner);
+    slot.up_bias = own_part(expert, 1, kInner);
+    slot.down_bias = own_part(expert, 2, kHidden);
+  }
+  experts.clamp = {.alpha = 1.702F, .limit = 1.2F};
+}
+
+void run_experts(Rig& rig, int run_size, Dtype dtype, bool is_clamped = false) {
   Recorder& r = rig.recorder();
   rig.options().expert_group = rig.options().group;
   rig.options().expert_run = &rig.run_of(run_size);
-  const op::Experts experts = make_experts(rig, run_size, dtype);
+  op::Experts experts = make_experts(rig, run_size, dtype);
+  if (is_clamped) add_biases_and_clamp(rig, run_size, experts);
   const Value x = r.record(op::Cast{}, {rig.input(kHidden)});
   const Value routes = r.record(op::Route{.top_k = 2}, {rig.input(kAllExperts)});
   const double rounding = dtype == Dtype::kF32 ? kFloat32Sums : kBfloat16Step;
@@ -104,6 +124,12 @@ TEST_P(Conformance, Experts) {
     compare_on(ranks,
                [run_size = run_size](Rig& rig) { run_experts(rig, run_size, rig.compute()); });
   }
+}
+
+TEST_P(Conformance, ExpertsWithBiasesAndAClamp) {
+  for (const int ranks : {1, 2})
+    compare_on(ranks,
+               [=](Rig& rig) { run_experts(rig, ranks, rig.compute(), /*is_clamped=*/true); });
 }
 
 TEST_P(Conformance, ExpertsInInt8) {

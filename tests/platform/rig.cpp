@@ -121,6 +121,12 @@ Location Rig::memory(size_t bytes, MemoryTag tag) {
   return region.start();
 }
 
+Location Rig::poisoned(size_t bytes) {
+  const Location start = memory(bytes, MemoryTag::kKvCache);
+  platform_->upload(start, std::vector(bytes, std::byte{0xFF}));
+  return start;
+}
+
 Weight Rig::weight(Dtype dtype, const Shape& shape, const std::vector<float>& values) {
   const Weight weight{regions_.front().start() + weight_bytes_, dtype, shape};
   weight_bytes_ += platform_->weight_bytes(dtype, shape);

@@ -58,6 +58,8 @@ class Rig {
   /// The same on both platforms and on all ranks.
   std::vector<float> random(int64_t count, float spread = 1);
   Location memory(size_t bytes, MemoryTag tag = MemoryTag::kScratch);
+  /// Of the kind that a cache has, and full of NaN.
+  Location poisoned(size_t bytes);
   Weight weight(Dtype dtype, const Shape& shape, const std::vector<float>& values);
   /// Its products have about the size of its inputs.
   Weight matrix(Dtype dtype, int64_t outputs, int64_t inputs);

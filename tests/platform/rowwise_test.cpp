@@ -46,6 +46,8 @@ TEST_P(Conformance, Norms) {
     rig.watch(r.record(rms, {x}), kWidth);
     rms.keeps_float32 = true;
     rig.watch_float32(r.record(rms, {x}), kWidth);
+    rms.offset = 1;
+    rig.watch_float32(r.record(rms, {x}), kWidth);
     op::LayerNorm layer{rig.vector(kWidth), rig.vector(kWidth), 1e-4F};
     rig.watch(r.record(layer, {x}), kWidth);
     layer.keeps_float32 = true;
@@ -59,6 +61,42 @@ TEST_P(Conformance, Activations) {
     const Value gate = rig.input(kWidth, /*spread=*/3);
     rig.watch(rig.recorder().record(op::Gelu{}, {gate}), kWidth);
     rig.watch(rig.recorder().record(op::GatedSilu{}, {gate, rig.input(kWidth)}), kWidth);
+    rig.watch(rig.recorder().record(op::GatedGelu{}, {gate, rig.input(kWidth)}), kWidth);
+    launch_several(rig);
+  });
+}
+
+TEST_P(Conformance, SoftCapNearZeroAndFarFromIt) {
+  compare([](Rig& rig) {
+    for (const float spread : {1e-3F, 10.0F, 1e4F})
+      rig.watch_float32(rig.recorder().record(op::SoftCap{30}, {rig.input(kWidth, spread)}),
+                        kWidth);
+    launch_several(rig);
+  });
+}
+
+TEST_P(Conformance, Columns) {
+  compare([](Rig& rig) {
+    Recorder& r = rig.recorder();
+    const Value picked = r.record(op::Columns{2, 5, 14}, {rig.input(kWidth)});
+    rig.watch_float32(picked, 25, kExact);
+    rig.watch_float32(r.record(op::Columns{7, 3, 25}, {picked}), 3, kExact);
+    rig.watch_float32(r.record(op::Columns{0, 0, 25}, {picked}), 0, kExact);
+    launch_several(rig);
+  });
+}
+
+TEST_P(Conformance, SigmoidGateAndGatedHeadNorm) {
+  compare([](Rig& rig) {
+    Recorder& r = rig.recorder();
+    const Value x = rig.input(kWidth, /*spread=*/0.01F);
+    const Value picked = r.record(op::Columns{1, 10, 11}, {rig.input(77, /*spread=*/3)});
+    for (const Value gate : {rig.input(1), picked}) {
+      rig.watch_float32(r.record(op::SigmoidGate{}, {gate, x}), kWidth);
+      rig.watch(r.record(op::SigmoidGate{}, {gate, r.record(op::Cast{}, {x})}), kWidth);
+    }
+    const op::RmsNorm norm{.scale = rig.vector(kWidth / 2), .epsilon = 1e-4F, .offset = 0.5F};
+    rig.watch(r.record(op::GatedHeadNorm{norm}, {picked, x}), kWidth);
     launch_several(rig);
   });
 }
@@ -69,6 +107,7 @@ TEST_P(Conformance, LinearSumsInFloat32) {
     const Value x = r.record(op::Cast{}, {rig.input(kWidth)});
     rig.watch_float32(r.linear(x, {rig.matrix(rig.compute(), 45, kWidth)}), 45);
     rig.watch_float32(r.linear(x, {rig.matrix(rig.compute(), 3, kWidth), rig.vector(3)}), 3);
+    rig.watch_float32(r.linear(x, {rig.matrix(rig.compute(), 1, kWidth)}), 1);
     rig.watch_float32(r.linear(x, {rig.matrix(rig.compute(), 0, kWidth), rig.vector(0)}), 0);
     launch_several(rig);
   });
@@ -88,6 +127,18 @@ TEST_P(Conformance, AResidualItsNormAndAGatedMlp) {
     const Value gated = r.linear(x, gate);
     rig.watch(r.record(op::GatedSilu{}, {gated, r.linear(x, up)}), 21);
     rig.watch_float32(sum, kWide, kExact);
+    launch_several(rig);
+  });
+}
+
+// Its depth is a multiple of 64, for which a platform may have kernels of its own.
+TEST_P(Conformance, AGatedMlpWithGelu) {
+  compare([](Rig& rig) {
+    Recorder& r = rig.recorder();
+    const Value x = r.record(op::Cast{}, {rig.input(128, /*spread=*/2)});
+    const Value gate = r.linear(x, {rig.matrix(rig.compute(), 72, 128)});
+    rig.watch(r.record(op::GatedGelu{}, {gate, r.linear(x, {rig.matrix(rig.compute(), 72, 128)})}),
+              72);
     launch_several(rig);
   });
 }
@@ -191,6 +242,14 @@ TEST_P(Conformance, RouteInEveryStyle) {
         rig.watch_float32(rig.recorder().record(route, {logits}), 6);
     }
     launch_several(rig);
+  });
+}
+
+TEST_P(Conformance, RouteAmongHundredsOfExperts) {
+  compare([](Rig& rig) {
+    const op::Route route{.top_k = 10, .normalises = true};
+    rig.watch_float32(rig.recorder().record(route, {rig.input(512)}), 20, kFloat32Sums / 512);
+    rig.launch(9);
   });
 }
 

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "base/env.h"
@@ -80,16 +81,18 @@ class LateExecutable : public Executable {
   struct Manners {
     bool can_suspend = false;
     bool needs_most_rows = false;
+    std::function<void(const Batch&)> check_memory;
   };
 
   LateExecutable(Queue& queue, std::shared_ptr<Executable> inner, Manners manners)
-      : queue_(queue), inner_(std::move(inner)), manners_(manners) {}
+      : queue_(queue), inner_(std::move(inner)), manners_(std::move(manners)) {}
   ~LateExecutable() override { queue_.stream().settle(); }  // Its groups may go next.
 
   void launch(const Batch& batch) override {
     check_invariant(!is_suspended_, "a suspended program is not launched");
     check_invariant(!manners_.needs_most_rows || batch.most_rows >= batch.rows(),
                     "replicas that share experts know the most rows");
+    manners_.check_memory(batch);
     queue_.stream().enqueue([inner = inner_, tokens = copy_of(batch.tokens),
                              chunks = copy_of(batch.chunks), table = copy_of(batch.block_table),
                              sources = copy_of(batch.source_rows),
@@ -237,8 +240,14 @@ class StrictPlatform : public Platform {
     const bool is_shared = shares_experts_among_replicas(program, options);
     if (is_shared) stream_.start_running_unasked();
     const auto held = stream_.hold();
-    return std::make_unique<LateExecutable>(queue_, inner_->compile(program, late),
-                                            LateExecutable::Manners{is_small_, is_shared});
+    const auto check_memory = [this, ops = program.ops](const Batch& batch) {
+      for (const Op& op : ops) {
+        std::visit([&](const auto& operation) { check_memory_of(operation, batch); }, op.operation);
+      }
+    };
+    return std::make_unique<LateExecutable>(
+        queue_, inner_->compile(program, late),
+        LateExecutable::Manners{is_small_, is_shared, check_memory});
   }
 
   void synchronize() override { queue_.wait_for(stream_.end()); }
@@ -252,6 +261,33 @@ class StrictPlatform : public Platform {
   void check_committed(Location start, size_t bytes) const {
     check_invariant(start.offset + bytes <= extents_.at(start.buffer).committed,
                     "only committed memory is used");
+  }
+
+  // A device may read any block that a table names, also where a window has left it.
+  template <typename Kind>
+  void check_memory_of(const Kind& op, const Batch& batch) const {
+    if constexpr (requires { op.cache; }) {
+      const size_t bytes = kv_block_bytes(op.cache);
+      for (const Chunk& chunk : batch.chunks) {
+        const size_t first = chunk.table_for(op.cache.window);
+        const size_t count = (chunk.position + chunk.rows - 1) / kBlockTokens + 1;
+        check_invariant(first + count <= batch.block_table.size(), "a table covers its sequence");
+        for (const int32_t block : batch.block_table.subspan(first, count))
+          check_item(op.cache.location, block, op.cache.block_stride, bytes);
+      }
+    } else if constexpr (requires { op.state; }) {
+      std::set<int32_t> slots;
+      for (const Chunk& chunk : batch.chunks) {
+        check_invariant(slots.insert(chunk.state).second, "no two chunks have one state");
+        check_item(op.state.location, chunk.state, op.state.slot_stride,
+                   op.state_floats() * sizeof(float));
+      }
+    }
+  }
+
+  void check_item(Location start, int32_t index, size_t stride, size_t bytes) const {
+    check_invariant(index >= 0, "a batch names only blocks and states that exist");
+    if (bytes > 0) check_committed(start + index * stride, bytes);
   }
 
   bool has_fault(std::string_view kind) const {

@@ -18,6 +18,7 @@ from lockstep import SamplingParams
 
 PLATFORM = os.getenv("LOCKSTEP_TEST_PLATFORM", "torch:cpu")
 FAMILIES = ["llama-biases", "qwen2", "qwen3", "deepseek-v2-groups", "qwen3-moe", "granite-moe"]
+FAMILIES += ["gemma2", "gpt-oss", "qwen3-next"]
 
 
 def test_the_default_model_on_one_rank_and_on_two(default_model):

@@ -2,6 +2,7 @@
 
 // Functions of single numbers. None is a toolkit's, so that its version changes no bit.
 
+#include "kernels/activation.h"
 #include "kernels/kernel.h"
 
 namespace lockstep::gpu {
@@ -31,14 +32,34 @@ LOCKSTEP_DEVICE float sigmoid(float x) {
   return (x >= 0 ? 1 : small) / (1 + small);
 }
 
-/// The tensor cores stand still while a product's epilogue does this, so it must be short.
-LOCKSTEP_DEVICE float gated_silu(float gate, float up) {
-  return gate * rough_inverse(1 + rough_two_to_the(gate * -kLog2E)) * up;
+LOCKSTEP_DEVICE float rough_sigmoid(float x) {
+  return rough_inverse(1 + rough_two_to_the(x * -kLog2E));
 }
 
-/// (1 + tanh(u)) / 2 is sigmoid(2 u).
-LOCKSTEP_DEVICE float gelu(float x) {
-  return x * sigmoid(1.59576912F * fmaf(0.044715F * x * x, x, x));
+/// Near 0 the quotient would lose its digits to 1 - e, and the series is exact there.
+LOCKSTEP_DEVICE float hyperbolic_tangent(float x) {
+  const float square = x * x;
+  if (square < 0.09F) {
+    const float tail = fmaf(fmaf(62.0F / 2835, square, -17.0F / 315), square, 2.0F / 15);
+    return x * fmaf(fmaf(tail, square, -1.0F / 3), square, 1.0F);
+  }
+  const float e = two_to_the(fabsf(x) * (-2 * kLog2E));
+  return (x < 0 ? e - 1 : 1 - e) / (1 + e);
+}
+
+/// (1 + tanh(u)) / 2 is sigmoid(2 u), and this is that 2 u.
+LOCKSTEP_DEVICE float gelu_logit(float x) { return 1.59576912F * fmaf(0.044715F * x * x, x, x); }
+LOCKSTEP_DEVICE float gelu(float x) { return x * sigmoid(gelu_logit(x)); }
+
+/// The tensor cores stand still while a product's epilogue does this, so it must be short.
+LOCKSTEP_DEVICE float activate(const Activation& activation, float gate, float up) {
+  float logit = activation.kind == Activation::Kind::kGelu ? gelu_logit(gate) : gate;
+  if (activation.kind == Activation::Kind::kClamped) {
+    gate = lesser(gate, activation.limit);  // Both keep a NaN in their first argument.
+    up = greater(lesser(up, activation.limit), -activation.limit) + 1;
+    logit = activation.alpha * gate;
+  }
+  return gate * rough_sigmoid(logit) * up;
 }
 
 /// What a norm multiplies by.

@@ -85,10 +85,11 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
     }
 
     LOCKSTEP_DEVICE void mask(float (&scores)[4][4], int first_key) const {
+      const uint32_t reach = reach_of(a);
       LOCKSTEP_UNROLL
       for (int i = 0; i < 16; ++i) {
         const int key = first_key + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-        if (key > last_keys[i / 2 % 2]) scores[i / 4][i % 4] = -INFINITY;
+        if (is_hidden(last_keys[i / 2 % 2] - key, reach)) scores[i / 4][i % 4] = -INFINITY;
       }
     }
 
@@ -111,9 +112,12 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
     // Masked keys get the weight 0, and a block of them leaves every bit of the state as it is. So
     // does a factor of 1, and what a warp skips for all its queries changes none of them.
     LOCKSTEP_DEVICE void weigh(uint32_t (&weights)[2][4], float (&scores)[4][4], int first_key) {
-      const float scale = a.scale * kLog2E;
-      if (ballot(first_key + kBlockTokens - 1 > lesser(last_keys[0], last_keys[1])) != 0)
-        mask(scores, first_key);
+      const float scale = exponent_scale(a);
+      if (a.soft_cap > 0) {
+        LOCKSTEP_UNROLL
+        for (int i = 0; i < 16; ++i) scores[i / 4][i % 4] = capped(a, scores[i / 4][i % 4]);
+      }
+      if (hides_some(a, last_keys, first_key, kBlockTokens)) mask(scores, first_key);
       const float raised[2] = {raised_shift(scores, 0, scale), raised_shift(scores, 1, scale)};
       if (ballot(raised[0] != shifts[0] || raised[1] != shifts[1]) != 0) {
         rescale(0, raised[0]);
@@ -175,7 +179,8 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
     // Between spans the merged sums wait in the L2 cache, which costs no registers.
     LOCKSTEP_DEVICE void merge_span(bool is_first, bool is_last) {
       const Merge merges[2] = {{merged[0], end_span(0)}, {merged[1], end_span(1)}};
-      const float inverses[2] = {1 / merged[0].total, 1 / merged[1].total};
+      const float factors[2] = {output_factor(a, query(0), merged[0]),
+                                output_factor(a, query(1), merged[1])};
       Vector<float>* totals = reinterpret_cast<Vector<float>*>(a.totals) +
                               block_index() * kGroups * kThreads + thread_index();
       if (greater(last_keys[0], last_keys[1]) < 0) return;
@@ -187,7 +192,7 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
           total.at[i] = merges[i / 2](total.at[i], sums[group][i]);
           sums[group][i] = 0;
           if (is_last && last_keys[i / 2] >= 0)
-            store_output(a, query(i / 2), column(group) + i % 2, total.at[i], inverses[i / 2]);
+            store_output(a, query(i / 2), column(group) + i % 2, total.at[i], factors[i / 2]);
         }
         if (!is_last) totals[group * kThreads] = total;
       }
@@ -245,7 +250,7 @@ struct AttentionKernel : Kernel<4 * kLanes, kBlocks> {
       walk.take_block(shared.blocks[turn % kStages], key);
       const bool is_last = key + kBlockTokens >= item.end_key;
       if (!item.is_split && (is_last || (key + kBlockTokens) % kSpanKeys == 0))
-        walk.merge_span(key < kSpanKeys, is_last);
+        walk.merge_span(key / kSpanKeys == item.first_key / kSpanKeys, is_last);
     }
     if (item.is_split) walk.store_partials(item.first_key / kSpanKeys);
     sync_block();
@@ -264,17 +269,18 @@ struct SpanMergeKernel : EarlyKernel<256> {
     await_previous_kernel();
     Softmax merged;
     Vector<float> total = {};
+    const int first_span = first_key(query.last_key, a.cache.window) / kSpanKeys;
     LOCKSTEP_UNROLL_8
-    for (int span = 0; span <= query.last_key / kSpanKeys; ++span) {
+    for (int span = first_span; span <= query.last_key / kSpanKeys; ++span) {
       const Vector<float> softmax = partial[span * stride];
       const Vector<float> sums = partial[span * stride + 1 + vector];
       const Merge merge(merged, {softmax.at[0], softmax.at[1]});
       LOCKSTEP_UNROLL
       for (int i = 0; i < 4; ++i) total.at[i] = merge(total.at[i], sums.at[i]);
     }
+    const float factor = output_factor(a, query, merged);
     LOCKSTEP_UNROLL
-    for (int i = 0; i < 4; ++i)
-      store_output(a, query, 4 * vector + i, total.at[i], 1 / merged.total);
+    for (int i = 0; i < 4; ++i) store_output(a, query, 4 * vector + i, total.at[i], factor);
   }
 
   static LOCKSTEP_DEVICE void run(const Attention& a) {

@@ -15,7 +15,7 @@ struct AttentionItem {
   int32_t first_member = 0;  ///< In AttentionWork::members.
   RowRange queries;          ///< Counted from that member's first.
   int32_t table_offset = 0;
-  int32_t first_key = 0;
+  int32_t first_key = 0;  ///< The start of a KV block. No kernel reads an earlier one.
   int32_t end_key = 0;
   bool is_split = false;  ///< It has one of its queries' spans, and other items have the rest.
 };
@@ -24,7 +24,7 @@ struct AttentionWork {
   int32_t count = 0;
   const AttentionItem* items = nullptr;
   const int32_t* members = nullptr;         ///< Rows.
-  const int32_t* first_partials = nullptr;  ///< For each split row, that of its first span.
+  const int32_t* first_partials = nullptr;  ///< For each split row, where span 0 would be.
   int32_t split_row_count = 0;
   const int32_t* split_rows = nullptr;
 };
@@ -41,6 +41,8 @@ struct Attention {
   int first_head = 0;  ///< As in op::PagedAttention.
   int group_size = 1;
   float scale = 1;
+  float soft_cap = 0;
+  const float* sinks = nullptr;
   /// If not, every query sees all keys of its item, and the blocks lie in order.
   bool is_causal = true;
 

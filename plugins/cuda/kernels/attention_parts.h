@@ -40,6 +40,40 @@ struct Query {
   int last_key = -1;  ///< Below 0 where the bundle has no query.
 };
 
+/// A query sees a key if its own last key lies less than this far after it. As an unsigned number,
+/// the distance to a key in its future is too large as well.
+LOCKSTEP_DEVICE uint32_t reach_of(const Attention& a) {
+  return a.cache.window > 0 ? a.cache.window : INT32_MAX;
+}
+
+LOCKSTEP_DEVICE bool is_hidden(int distance, uint32_t reach) {
+  return static_cast<uint32_t>(distance) >= reach;
+}
+
+/// Whether any of the warp's queries, of which a lane has two, lacks any of `count` keys.
+LOCKSTEP_DEVICE bool hides_some(const Attention& a, const int (&last_keys)[2], int key, int count) {
+  return ballot(key + count - 1 > lesser(last_keys[0], last_keys[1]) ||
+                is_hidden(greater(last_keys[0], last_keys[1]) - key, reach_of(a))) != 0;
+}
+
+/// What capped scores become, in units of the cap. It is within 3e-7 of the tanh.
+LOCKSTEP_DEVICE float capped(const Attention& a, float score) {
+  return fmaf(2.0F, rough_sigmoid(score * (2 * a.scale / a.soft_cap)), -1.0F);
+}
+
+/// Takes a score, capped if there is a cap, to the power of two that is its weight.
+LOCKSTEP_DEVICE float exponent_scale(const Attention& a) {
+  return (a.soft_cap > 0 ? a.soft_cap : a.scale) * kLog2E;
+}
+
+/// Takes a query's merged sums to its output. A sink is a last span, whose values are 0.
+LOCKSTEP_DEVICE float output_factor(const Attention& a, const Query& query, Softmax merged) {
+  if (a.sinks == nullptr) return 1 / merged.total;
+  const float exponent = maximum(a.sinks[query.head] * kLog2E, kNoShift);
+  const Merge merge(merged, {ceilf(exponent), two_to_the(exponent - ceilf(exponent))});
+  return merge.earlier_factor / merged.total;
+}
+
 LOCKSTEP_DEVICE Query find_query(const Attention& a, const AttentionItem& item, int kv_head,
                                  int i) {
   if (i >= item.queries.count) return {};
@@ -66,8 +100,8 @@ LOCKSTEP_DEVICE Bf16* output_of(const Attention& a, const Query& query) {
 }
 
 LOCKSTEP_DEVICE void store_output(const Attention& a, const Query& query, int column, float sum,
-                                  float inverse_total) {
-  if (column < a.cache.value_dim()) output_of(a, query)[column] = to_bf16(sum * inverse_total);
+                                  float factor) {
+  if (column < a.cache.value_dim()) output_of(a, query)[column] = to_bf16(sum * factor);
 }
 
 LOCKSTEP_DEVICE Vector<float>* partial_of(const Attention& a, const Query& query, int span) {

@@ -18,6 +18,23 @@ struct Matrix {
   }
 };
 
+/// What op::Columns picks from a float32 matrix, for the kernels that read it where it lies.
+struct ColumnView {
+  const float* start = nullptr;
+  int stride = 0;
+  int width = 0;
+  int count = 1;
+  int period = 1;
+
+  static ColumnView whole(const Matrix& matrix) {
+    return {matrix.row<float>(0), matrix.stride, matrix.width};
+  }
+
+  LOCKSTEP_PORTABLE const float* at(int64_t row, int column) const {
+    return start + row * stride + (column / count * period + column % count);
+  }
+};
+
 struct RowRange {
   int32_t first = 0;
   int32_t count = 0;
@@ -48,6 +65,22 @@ struct RowSet {
   RowJobs adapted;
 };
 
+/// Up to kRows rows of a chunk. Only a chunk's first segment meets its recurrent state.
+struct Segment {
+  static constexpr int kRows = 32;
+
+  RowRange rows;
+  int32_t chunk = 0;
+};
+
+/// What the ops that have a RecurrentState need.
+struct Recurrences {
+  int32_t chunk_count = 0;
+  int32_t segment_count = 0;
+  const Chunk* chunks = nullptr;  ///< The longest first, so that none of them starts last.
+  const Segment* segments = nullptr;
+};
+
 /// A Batch as kernels see it. It lies at a fixed address, so that a graph serves any batch that
 /// fits its grids: those are for a padded number of rows, and blocks past the real number leave.
 struct DeviceBatch {
@@ -57,10 +90,12 @@ struct DeviceBatch {
 
   const TokenId* tokens = nullptr;
   const int32_t* positions = nullptr;
-  const int32_t* kv_blocks = nullptr;  ///< For each token, the block that it is written to.
+  const int32_t* kv_blocks = nullptr;      ///< For each token, the block that it is written to.
+  const int32_t* window_blocks = nullptr;  ///< The same, in the caches that have a window.
   const int32_t* block_table = nullptr;
   const int32_t* source_rows = nullptr;  ///< Null if the batch has none.
   const int32_t* output_rows = nullptr;
+  Recurrences recurrences;
 
   const SampleRow* samples = nullptr;
   const int64_t* rooms = nullptr;  ///< For each own sample, where its log-probabilities start.

@@ -4,10 +4,14 @@
 namespace lockstep::gpu {
 namespace {
 
-constexpr int kBundleQueries = 2 * kGroupRows;
 constexpr int kStepKeys = 128;
 constexpr int kStepBlocks = kStepKeys / kBlockTokens;
 static_assert(kSpanKeys % kStepKeys == 0);
+
+// Steps too lie at absolute positions.
+LOCKSTEP_DEVICE int first_step_of(const AttentionItem& item) {
+  return item.first_key / kStepKeys * kStepKeys;
+}
 
 struct MappedAttention {
   BoxMap cache;  // Its layers are the KV blocks.
@@ -16,33 +20,42 @@ struct MappedAttention {
 
 // Two groups take 64 queries each, so that one's softmax runs beside the other's products. A third
 // group loads, and is already at the next items while they compute.
+//
+// A group's registers hold 128 columns of sums, so at 256 the two take the same queries and half of
+// the values each. Heads that are narrower than kDim are filled up with zeros as they are loaded.
 template <int kDim>
 struct HopperAttentionKernel : HopperKernel<3 * kGroupThreads, 1> {
+  static constexpr int kWidth = kDim;
+  static constexpr int kGroupValues = lesser(kDim, 128);
+  static constexpr int kGroupsAcross = kDim / kGroupValues;
+  static constexpr int kBundleQueries = 2 * kGroupRows / kGroupsAcross;
   static constexpr int kPanels = kDim / kPanelWidth;
-  static constexpr int kTileSlots = kDim == 64 ? 6 : 4;
+  static constexpr int kTileSlots = kDim == 64 ? 6 : kDim == 128 ? 4 : 3;
+  static constexpr int kQuerySlots = 2 / kGroupsAcross;
   static constexpr int kComputingWarps = 2 * kGroupWarps;
 
   using Tile = PanelLine[kPanels][kStepKeys];  // Of keys or of values.
 
   struct alignas(kPanelAlignment) Shared {
     Tile tiles[kTileSlots];
-    PanelLine queries[2][kPanels][kBundleQueries];
-    Query bundles[2][kBundleQueries];
+    PanelLine queries[kQuerySlots][kPanels][kBundleQueries];
+    Query bundles[kQuerySlots][kBundleQueries];
     Ring<kTileSlots> tile_ring;
-    Ring<2> query_ring;
+    Ring<kQuerySlots> query_ring;
   };
   static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
-  // A lane copies one KV block of each step. Past the item's end it names none, and gets zeros.
+  // A lane copies one KV block of each step. Outside the item it names none, and gets zeros.
   static LOCKSTEP_DEVICE void load_tiles(const MappedAttention& m, Shared& shared) {
     const Attention& a = m.attention;
     const int lane = lane_index();
     Turns turns(kTileSlots);
     prefetch_map(m.cache);
     for_each_task(a, [&](const AttentionItem& item, int kv_head) {
-      for (int key = item.first_key; key < item.end_key; key += kStepKeys) {
+      for (int key = first_step_of(item); key < item.end_key; key += kStepKeys) {
         const int own_key = key + lane * kBlockTokens;
-        const bool has_block = lane < kStepBlocks && own_key < item.end_key;
+        const bool has_block =
+            lane < kStepBlocks && own_key >= item.first_key && own_key < item.end_key;
         const int block = has_block ? find_block(a, item, own_key) : -1;
         await_previous_kernel();
         for (int is_values = 0; is_values < 2; ++is_values) {
@@ -58,23 +71,26 @@ struct HopperAttentionKernel : HopperKernel<3 * kGroupThreads, 1> {
     });
   }
 
-  // One group's. Lines without a query keep what they held, which reaches no other line's result.
-  static LOCKSTEP_DEVICE void load_queries(const Attention& a, Shared& shared, int first) {
+  // Half of a bundle. Lines without a query keep what they held, which reaches no other line's
+  // result.
+  static LOCKSTEP_DEVICE void load_queries(const Attention& a, Shared& shared, int half) {
     constexpr int kVectors = kDim / 8;
-    Turns turns(2);
+    constexpr int kLines = kBundleQueries / 2;
+    const int first = half * kLines;
+    Turns turns(kQuerySlots);
     for_each_task(a, [&](const AttentionItem& item, int kv_head) {
       const int slot = turns.next_free(shared.query_ring);
       Query* bundle = shared.bundles[slot];
-      for (int i = first + lane_index(); i < first + kGroupRows; i += kLanes)
+      for (int i = first + lane_index(); i < first + kLines; i += kLanes)
         bundle[i] = find_query(a, item, kv_head, i);
       sync_warp();
       await_previous_kernel();
-      const int end = lesser(item.queries.count, first + kGroupRows);
+      const int end = lesser(item.queries.count, first + kLines);
       const int vector = lane_index() % kVectors;
       for (int i = first + lane_index() / kVectors; i < end; i += kLanes / kVectors) {
         if (bundle[i].last_key < 0) continue;
-        copy_async(panel_vector(shared.queries[slot][vector / 8], i, vector % 8),
-                   input_of(a, bundle[i]) + 8 * vector, 16);
+        fetch_vector(panel_vector(shared.queries[slot][vector / 8], i, vector % 8),
+                     input_of(a, bundle[i]), 8 * vector, a.cache.shape.head_dim);
       }
       commit_copies();
       wait_copies<0>();
@@ -91,16 +107,19 @@ struct HopperAttentionKernel : HopperKernel<3 * kGroupThreads, 1> {
     Turns& turns;
     const Query* queries;
     Operand inputs;
+    int first_column;
     int last_keys[2] = {queries[0].last_key, queries[8].last_key};
-    float sums[kDim / 2] = {};
-    float merged_sums[kDim / 2] = {};
+    float sums[kGroupValues / 2] = {};
+    float merged_sums[kGroupValues / 2] = {};
     Softmax span[2] = {};  // Its totals are this lane's share.
     Softmax merged[2] = {};
 
     using Scores = float[kStepKeys / 2];
     using Weights = uint32_t[kStepKeys / 16][4];
 
-    static LOCKSTEP_DEVICE int column(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
+    LOCKSTEP_DEVICE int column(int i) const {
+      return first_column + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
+    }
 
     LOCKSTEP_DEVICE void score(Scores& scores) {
       const int slot = turns.next_filled(shared.tile_ring);
@@ -121,9 +140,10 @@ struct HopperAttentionKernel : HopperKernel<3 * kGroupThreads, 1> {
     LOCKSTEP_DEVICE void mask(Scores& scores, int first_key) const {
       const int first = first_key + lane_index() % 4 * 2;
       const int seen[2] = {last_keys[0] - first, last_keys[1] - first};
+      const uint32_t reach = reach_of(a);
       LOCKSTEP_UNROLL
       for (int i = 0; i < kStepKeys / 2; ++i)
-        if (i / 4 * 8 + i % 2 > seen[i / 2 % 2]) scores[i] = -INFINITY;
+        if (is_hidden(seen[i / 2 % 2] - (i / 4 * 8 + i % 2), reach)) scores[i] = -INFINITY;
     }
 
     LOCKSTEP_DEVICE float raised_shift(const Scores& scores, int half, float scale) const {
@@ -141,15 +161,18 @@ struct HopperAttentionKernel : HopperKernel<3 * kGroupThreads, 1> {
       const float factor = two_to_the(span[half].shift - shift);
       span[half].total *= factor;
       LOCKSTEP_UNROLL
-      for (int i = 0; i < kDim / 4; ++i) sums[i / 2 * 4 + 2 * half + i % 2] *= factor;
+      for (int i = 0; i < kGroupValues / 4; ++i) sums[i / 2 * 4 + 2 * half + i % 2] *= factor;
     }
 
     // Masked keys get the weight 0, and a step of them leaves every bit of the state as it is. So
     // does a factor of 1, and what a warp skips for all its queries changes none of them.
     LOCKSTEP_DEVICE void weigh(Weights& weights, Scores& scores, int first_key) {
-      const float scale = a.scale * kLog2E;
-      if (ballot(first_key + kStepKeys - 1 > lesser(last_keys[0], last_keys[1])) != 0)
-        mask(scores, first_key);
+      const float scale = exponent_scale(a);
+      if (a.soft_cap > 0) {
+        LOCKSTEP_UNROLL
+        for (float& score : scores) score = capped(a, score);
+      }
+      if (hides_some(a, last_keys, first_key, kStepKeys)) mask(scores, first_key);
       const float shifts[2] = {raised_shift(scores, 0, scale), raised_shift(scores, 1, scale)};
       if (first_key % kSpanKeys != 0 &&
           ballot(shifts[0] != span[0].shift || shifts[1] != span[1].shift) != 0) {
@@ -171,11 +194,12 @@ struct HopperAttentionKernel : HopperKernel<3 * kGroupThreads, 1> {
 
     // The slots after an item's last key may hold NaN, which even a weight of 0 would spread. Each
     // warp clears them all, and so need not wait for another.
-    static LOCKSTEP_DEVICE void clear_unwritten(Tile& values, int written) {
+    static LOCKSTEP_DEVICE void clear_unwritten(PanelLine (*values)[kStepKeys], int written) {
       for (int i = 8 * written + lane_index(); i < 8 * round_up(written, kBlockTokens);
            i += kLanes) {
         LOCKSTEP_UNROLL
-        for (int panel = 0; panel < kPanels; ++panel) values[panel][i / 8][i % 8] = {};
+        for (int panel = 0; panel < kPanels / kGroupsAcross; ++panel)
+          values[panel][i / 8][i % 8] = {};
       }
       publish_writes();
       sync_warp();
@@ -183,8 +207,9 @@ struct HopperAttentionKernel : HopperKernel<3 * kGroupThreads, 1> {
 
     LOCKSTEP_DEVICE void add_values(const Weights& weights, int first_key, int end_key) {
       const int slot = turns.next_filled(shared.tile_ring);
-      if (end_key - first_key < kStepKeys) clear_unwritten(shared.tiles[slot], end_key - first_key);
-      const Operand values(shared.tiles[slot], kStepKeys * kLineBytes);
+      auto* panels = shared.tiles[slot] + first_column / kPanelWidth;
+      if (end_key - first_key < kStepKeys) clear_unwritten(panels, end_key - first_key);
+      const Operand values(panels, kStepKeys * kLineBytes);
       pin(sums);
       begin_products();
       LOCKSTEP_UNROLL
@@ -217,7 +242,7 @@ struct HopperAttentionKernel : HopperKernel<3 * kGroupThreads, 1> {
     LOCKSTEP_DEVICE void merge_span() {
       const Merge merges[2] = {{merged[0], end_span(0)}, {merged[1], end_span(1)}};
       LOCKSTEP_UNROLL
-      for (int i = 0; i < kDim / 2; ++i)
+      for (int i = 0; i < kGroupValues / 2; ++i)
         merged_sums[i] = merges[i / 2 % 2](merged_sums[i], sums[i]);
     }
 
@@ -226,25 +251,26 @@ struct HopperAttentionKernel : HopperKernel<3 * kGroupThreads, 1> {
       if (last_keys[half] < 0) return;
       if (item.is_split) {
         Vector<float>* partial = partial_of(a, queries[8 * half], item.first_key / kSpanKeys);
-        if (lane_index() % 4 == 0) partial[0] = {{merged[half].shift, merged[half].total}};
+        if (column(0) == 0) partial[0] = {{merged[half].shift, merged[half].total}};
         LOCKSTEP_UNROLL
-        for (int i = 2 * half; i < kDim / 2; i += 4) {
+        for (int i = 2 * half; i < kGroupValues / 2; i += 4) {
           *reinterpret_cast<FloatPair*>(reinterpret_cast<float*>(partial + 1) + column(i)) = {
               merged_sums[i], merged_sums[i + 1]};
         }
         return;
       }
       Bf16* out = output_of(a, queries[8 * half]);
-      const float inverse = 1 / merged[half].total;
+      const float factor = output_factor(a, queries[8 * half], merged[half]);
       LOCKSTEP_UNROLL
-      for (int i = 2 * half; i < kDim / 2; i += 4) {
+      for (int i = 2 * half; i < kGroupValues / 2; i += 4) {
+        if (column(i) >= a.cache.shape.head_dim) continue;
         *reinterpret_cast<uint32_t*>(out + column(i)) =
-            pack_bf16(merged_sums[i] * inverse, merged_sums[i + 1] * inverse);
+            pack_bf16(merged_sums[i] * factor, merged_sums[i + 1] * factor);
       }
     }
 
     LOCKSTEP_DEVICE void run(const AttentionItem& item) {
-      for (int key = item.first_key; key < item.end_key; key += kStepKeys) {
+      for (int key = first_step_of(item); key < item.end_key; key += kStepKeys) {
         take_step(key, item.end_key);
         if (key + kStepKeys >= item.end_key || (key + kStepKeys) % kSpanKeys == 0) merge_span();
       }
@@ -254,17 +280,23 @@ struct HopperAttentionKernel : HopperKernel<3 * kGroupThreads, 1> {
   };
 
   static LOCKSTEP_DEVICE void compute(const Attention& a, Shared& shared, int warp) {
-    const int first_query = warp / kGroupWarps * kGroupRows;
-    Turns query_turns(2);
+    const int group = warp / kGroupWarps;
+    const int first_query = group / kGroupsAcross * kGroupRows;
+    const int own_query = first_query + warp % kGroupWarps * 16 + lane_index() / 4;
+    Turns query_turns(kQuerySlots);
     Turns turns(kTileSlots);
     for_each_task(a, [&](const AttentionItem& item, int /*kv_head*/) {
       const int slot = query_turns.next_filled(shared.query_ring);
       if (uniform(item.queries.count) > first_query) {
-        Walk{a, shared, turns, &shared.bundles[slot][16 * warp + lane_index() / 4],
-             Operand(shared.queries[slot][0][first_query])}
+        Walk{a,
+             shared,
+             turns,
+             &shared.bundles[slot][own_query],
+             Operand(shared.queries[slot][0][first_query]),
+             group % kGroupsAcross * kGroupValues}
             .run(item);
       } else {
-        for (int i = 2 * ceil_div(item.end_key - item.first_key, kStepKeys); i > 0; --i)
+        for (int i = 2 * ceil_div(item.end_key - first_step_of(item), kStepKeys); i > 0; --i)
           shared.tile_ring.free(turns.next_filled(shared.tile_ring));
       }
       sync_warp();
@@ -284,7 +316,7 @@ struct HopperAttentionKernel : HopperKernel<3 * kGroupThreads, 1> {
     } else {
       lower_registers_to<40>();
       const int loader = warp - kComputingWarps;
-      if (loader < 2) load_queries(m.attention, shared, loader * kGroupRows);
+      if (loader < 2) load_queries(m.attention, shared, loader);
       if (loader == 2) load_tiles(m, shared);
       await_previous_kernel();
       admit_next_kernel();
@@ -292,25 +324,28 @@ struct HopperAttentionKernel : HopperKernel<3 * kGroupThreads, 1> {
   }
 };
 
-template <int kDim>
-void launch_attention(Driver& driver, const MappedAttention& mapped) {
-  using K = HopperAttentionKernel<kDim>;
-  launch<K>(driver, shape_on_hopper(driver, mapped.attention).blocks, mapped,
-            sizeof(typename K::Shared));
+template <typename Visit>
+auto with_hopper_kernel(const Attention& attention, const Visit& visit) {
+  const int dim = attention.cache.shape.head_dim;
+  if (dim <= 64) return visit(HopperAttentionKernel<64>());
+  if (dim <= 128) return visit(HopperAttentionKernel<128>());
+  return visit(HopperAttentionKernel<256>());
 }
 
 }  // namespace
 
 bool suits_hopper(const Driver& driver, const Attention& attention) {
   const KvShape& shape = attention.cache.shape;
-  return driver.properties().is_hopper && shape.latent_dim == 0 &&
-         (shape.head_dim == 64 || shape.head_dim == 128);
+  return driver.properties().is_hopper && shape.latent_dim == 0 && shape.head_dim >= kPanelWidth &&
+         shape.head_dim % 8 == 0;
 }
 
 AttentionShape shape_on_hopper(const Driver& driver, const Attention& attention) {
-  return {.bundle_queries = kBundleQueries,
-          .blocks = driver.properties().multiprocessors,
-          .partial_vectors = 1 + attention.cache.shape.head_dim / 4};
+  return with_hopper_kernel(attention, [&]<typename K>(K) {
+    return AttentionShape{.bundle_queries = K::kBundleQueries,
+                          .blocks = driver.properties().multiprocessors,
+                          .partial_vectors = 1 + K::kWidth / 4};
+  });
 }
 
 void attend_on_hopper(Driver& driver, const Attention& attention) {
@@ -322,8 +357,10 @@ void attend_on_hopper(Driver& driver, const Attention& attention) {
                                        .line_bytes = sizeof(Bf16) * cache.stride(),
                                        .layer_bytes = cache.block_stride,
                                        .box_lines = kBlockTokens});
-  cache.shape.head_dim == 64 ? launch_attention<64>(driver, {map, attention})
-                             : launch_attention<128>(driver, {map, attention});
+  with_hopper_kernel(attention, [&]<typename K>(K) {
+    launch<K>(driver, shape_on_hopper(driver, attention).blocks, MappedAttention{map, attention},
+              sizeof(typename K::Shared));
+  });
 }
 
 }  // namespace lockstep::gpu

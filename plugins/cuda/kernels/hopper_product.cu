@@ -163,13 +163,15 @@ struct HopperProductKernel
     }
   }
 
-  static LOCKSTEP_DEVICE void store_gated(const Factor& f, int row, int column, const float* sums) {
+  static LOCKSTEP_DEVICE void store_gated(const Factor& f, int row, int column, const float* sums,
+                                          const Activation& how) {
     Bf16* out = f.out.row<Bf16>(row) + column;
     LOCKSTEP_UNROLL
     for (int at = 0; at < kColumns / 16 * 8; at += 8) {
       const float* gates = sums + at / 2;
       const float* ups = gates + kColumns / 4;
-      const uint32_t pair = pack_bf16(gated_silu(gates[0], ups[0]), gated_silu(gates[1], ups[1]));
+      const uint32_t pair =
+          pack_bf16(activate(how, gates[0], ups[0]), activate(how, gates[1], ups[1]));
       if (column + at < f.out.width) *reinterpret_cast<uint32_t*>(out + at) = pair;
     }
   }
@@ -186,10 +188,12 @@ struct HopperProductKernel
       for (int half = 0; half < 2; ++half) {
         const int row = 16 * warp + 8 * half + lane_index() / 4;
         if (row >= lesser(t.tile.rows, rows - place.row)) continue;
-        if (t.product.epilogue == Epilogue::kGated) {
-          store_gated(factor, place.row + row, column, sums + 2 * half);
-        } else {
+        if (t.product.epilogue != Epilogue::kGated) {
           store_floats(factor, place.row + row, column, sums + 2 * half);
+        } else if (t.product.activation.kind == Activation::Kind::kSilu) {
+          store_gated(factor, place.row + row, column, sums + 2 * half, {});  // With no branches.
+        } else {
+          store_gated(factor, place.row + row, column, sums + 2 * half, t.product.activation);
         }
       }
     });

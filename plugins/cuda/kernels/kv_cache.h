@@ -12,6 +12,7 @@ struct KvView {
   std::byte* start = nullptr;
   size_t block_stride = 0;
   KvShape shape;
+  int window = 0;  ///< As in KvCache.
 
   static constexpr size_t block_bytes(const KvShape& of) {
     const size_t rows = size_t{kBlockTokens} * of.heads * (of.latent_dim > 0 ? 1 : 2);

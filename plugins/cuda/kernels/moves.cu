@@ -72,6 +72,14 @@ struct RowMoveKernel : PieceKernel {
   }
 };
 
+struct ColumnCopyKernel : PieceKernel {
+  static LOCKSTEP_DEVICE void run(const ColumnCopy& c) {
+    const int row = row_index(c.to.width);
+    if (row >= c.rows->count) return;
+    fill(c.to.row<float>(row), c.to.width, [&](int column) { return *c.from.at(row, column); });
+  }
+};
+
 template <typename T>
 struct ShareJoinKernel : PieceKernel {
   static LOCKSTEP_DEVICE void run(const ShareJoin& j) {
@@ -99,6 +107,10 @@ void move_rows(Driver& driver, const RowMove& move, int rows) {
   const int64_t blocks = PieceKernel::blocks(rows, move.from.width);
   if (move.element_bytes == sizeof(Bf16)) return launch<RowMoveKernel<Bf16>>(driver, blocks, move);
   launch<RowMoveKernel<float>>(driver, blocks, move);
+}
+
+void copy_columns(Driver& driver, const ColumnCopy& copy, int rows) {
+  launch<ColumnCopyKernel>(driver, PieceKernel::blocks(rows, copy.to.width), copy);
 }
 
 void join_shares(Driver& driver, const ShareJoin& join) {

@@ -43,6 +43,14 @@ struct RowMove {
 
 void move_rows(Driver& driver, const RowMove& move, int rows);
 
+struct ColumnCopy {
+  const RowRange* rows = nullptr;
+  ColumnView from;
+  Matrix to;
+};
+
+void copy_columns(Driver& driver, const ColumnCopy& copy, int rows);
+
 /// One rank's columns of a matrix. The shares lie one after another, each with padded rows.
 struct Share {
   int32_t first_column = 0;

@@ -72,13 +72,14 @@ LOCKSTEP_DEVICE float with_bias(float sum, const float* bias, int column) {
 }
 
 // `low` and `high` are the sums of `line` and of the line eight further on.
-LOCKSTEP_DEVICE void store_sums(Epilogue epilogue, const Factor& f, int row, int first_column,
+LOCKSTEP_DEVICE void store_sums(const Product& p, const Factor& f, int row, int first_column,
                                 int line, float low, float high) {
+  const Epilogue epilogue = p.epilogue;
   if (epilogue == Epilogue::kGated) {
     const int column = first_column + line / 16 * 8 + line % 8;
     if (column >= f.out.width) return;
-    f.out.row<Bf16>(row)[column] =
-        to_bf16(gated_silu(with_bias(low, f.bias, column), with_bias(high, f.up_bias, column)));
+    f.out.row<Bf16>(row)[column] = to_bf16(
+        activate(p.activation, with_bias(low, f.bias, column), with_bias(high, f.up_bias, column)));
     return;
   }
   LOCKSTEP_UNROLL
@@ -203,7 +204,7 @@ struct ProductKernel : Kernel<kLanes * greater(kWarpsDown* kWarpsAcross, 4)> {
       const int row = part.row(entry);
       LOCKSTEP_UNROLL
       for (int j = 0; j < kColumnSteps; ++j) {
-        store_sums(p.epilogue, factor, row, part.column, first_line + 16 * j + lane_index() / 4,
+        store_sums(p, factor, row, part.column, first_line + 16 * j + lane_index() / 4,
                    sums[j][i / 2][i % 2], sums[j][i / 2][2 + i % 2]);
       }
     }

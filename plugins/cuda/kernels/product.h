@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/activation.h"
 #include "kernels/device_batch.h"
 
 namespace lockstep::gpu {
@@ -19,7 +20,7 @@ struct Factor {
 enum class Epilogue : uint8_t {
   kFloat,
   kBfloat16,
-  kGated,      ///< silu(gate) * up, as bfloat16.
+  kGated,      ///< The activation of gate and up, as bfloat16.
   kAddScaled,  ///< Adds scale * sum to the float that is there.
 };
 
@@ -30,6 +31,7 @@ struct Product {
 
   Matrix x;
   Epilogue epilogue = Epilogue::kFloat;
+  Activation activation;
 
   /// The matrices are these, or those of a table whose widest has `table_width` outputs.
   Factor factors[kMaxFactors];

@@ -1,6 +1,6 @@
 #include <lockstep/plugin/scalar_math.h>
 
-#include "kernels/arithmetic.h"
+#include "kernels/normed_head.h"
 #include "kernels/rotary.h"
 
 namespace lockstep::gpu {
@@ -20,50 +20,13 @@ struct AnglesKernel : Kernel<128> {
   }
 };
 
-// A part of a latent head, after its norm. A warp works on it.
-struct NormedHead {
-  const float* x;
-  int width;
-  const float* scale;
-  float inverse = 1;
-
-  LOCKSTEP_DEVICE NormedHead(const float* values, int count, HeadNorm norm = {})
-      : x(values), width(count), scale(norm.scale) {
-    if (scale == nullptr) return;
-    float squares = 0;
-    for (int i = lane_index(); i < width; i += kLanes) squares = fmaf(x[i], x[i], squares);
-    inverse = inverse_root(warp_reduce(squares, Sum()), width, norm.epsilon);
-  }
-
-  LOCKSTEP_DEVICE float at(int i) const {
-    return scale != nullptr ? x[i] * inverse * scale[i] : x[i];
-  }
-
-  LOCKSTEP_DEVICE void store(Bf16* out) const {
-    for (int i = lane_index(); i < width; i += kLanes) out[i] = to_bf16(at(i));
-  }
-
-  // Neighbours end up half a head apart, in queries and keys alike, which no score notices.
-  LOCKSTEP_DEVICE void rotate(Bf16* out, const float* angles, bool pairs_neighbours) const {
-    const int half = width / 2;
-    for (int i = lane_index(); i < half; i += kLanes) {
-      const float a = at(pairs_neighbours ? 2 * i : i);
-      const float b = at(pairs_neighbours ? 2 * i + 1 : half + i);
-      out[i] = to_bf16(fmaf(a, angles[i], -b * angles[half + i]));
-      out[half + i] = to_bf16(fmaf(b, angles[i], a * angles[half + i]));
-    }
-  }
-};
-
-constexpr int kHeadsInBlock = 4;
-
-LOCKSTEP_DEVICE int head_task() { return block_index() * kHeadsInBlock + warp_index(); }
-
 LOCKSTEP_DEVICE Bf16* key_of_row(const KvView& cache, const DeviceBatch& batch, int row, int head) {
-  return cache.key(batch.kv_blocks[row], head, batch.positions[row] % kBlockTokens);
+  const int32_t* blocks = cache.window > 0 ? batch.window_blocks : batch.kv_blocks;
+  return cache.key(blocks[row], head, batch.positions[row] % kBlockTokens);
 }
 
-// A warp takes a head of queries, keys or values, and holds its two halves in kHeld registers each.
+// A warp takes a head of queries, keys or values, and each lane holds kHeld pairs of its elements.
+// The first pairs are those that turn together, and the rest of the head is paired in the same way.
 template <int kHeld>
 struct KvWriteKernel : EarlyKernel<kHeadsInBlock * kLanes> {
   using Held = float[2][kHeld];
@@ -76,45 +39,52 @@ struct KvWriteKernel : EarlyKernel<kHeadsInBlock * kLanes> {
     const float* from = nullptr;
     Bf16* to = nullptr;
     HeadNorm norm;
-    const float* angles = nullptr;
+    int turned = 0;  // Elements, from the first on.
   };
 
   static LOCKSTEP_DEVICE Task find_task(const KvWrite& w, int row, int index) {
     const int dim = w.cache.shape.head_dim;
-    const float* angles = w.angles.data != nullptr ? w.angles.row<float>(row) : nullptr;
     if (index >= 2 * w.cache.shape.heads) {
       const int column = (index - 2 * w.cache.shape.heads) * dim;
-      return {w.queries.row<float>(row) + column, w.out.row<Bf16>(row) + column, w.query_norm,
-              angles};
+      return {w.queries.at(row, column), w.out.row<Bf16>(row) + column, w.query_norm,
+              w.angles.width};
     }
     const int head = index / 2;
-    Bf16* key = angles != nullptr ? key_of_row(w.cache, *w.batch, row, head)
-                                  : w.cache.key(row / kBlockTokens, head, row % kBlockTokens);
-    if (index % 2 == 0) return {w.keys.row<float>(row) + head * dim, key, w.key_norm, angles};
-    return {w.values.row<float>(row) + head * dim, key + w.cache.value_offset()};
+    Bf16* key = w.is_paged ? key_of_row(w.cache, *w.batch, row, head)
+                           : w.cache.key(row / kBlockTokens, head, row % kBlockTokens);
+    if (index % 2 == 0) return {w.keys.at(row, head * dim), key, w.key_norm, w.angles.width};
+    return {w.values.at(row, head * dim), key + w.cache.value_offset()};
   }
 
   // Visits the halves, places and columns that this lane holds.
   template <typename Visit>
-  static LOCKSTEP_DEVICE void for_each_held(int dim, Visit visit) {
+  static LOCKSTEP_DEVICE void for_each_held(const KvWrite& w, Visit visit) {
+    const int dim = w.cache.shape.head_dim;
     const int half = (dim + 1) / 2;
+    const int turning = w.angles.width / 2;
     LOCKSTEP_UNROLL
     for (int i = 0; i < kHeld; ++i) {
-      const int column = i * kLanes + lane_index();
-      if (column < half) visit(0, i, column);
-      if (half + column < dim) visit(1, i, half + column);
+      const int pair = i * kLanes + lane_index();
+      const int second = pair + (pair < turning ? turning : half);
+      if (pair < half) visit(0, i, pair < turning ? pair : pair + turning);
+      if (second < dim) visit(1, i, second);
     }
   }
 
-  static LOCKSTEP_DEVICE void load(Held& held, const float* from, int dim) {
-    if (from != nullptr) for_each_held(dim, [&](int h, int i, int at) { held[h][i] = from[at]; });
+  static LOCKSTEP_DEVICE void load(const KvWrite& w, Held& held, const float* from, int width) {
+    for_each_held(w, [&](int h, int i, int at) {
+      if (at < width) held[h][i] = from[at];
+    });
   }
 
-  static LOCKSTEP_DEVICE void normalise(Held& x, const Held& scale, int dim, float epsilon) {
+  static LOCKSTEP_DEVICE void normalise(const KvWrite& w, Held& x, const Held& scale,
+                                        const HeadNorm& norm) {
     float squares = 0;
-    for_each_held(dim, [&](int h, int i, int) { squares = fmaf(x[h][i], x[h][i], squares); });
-    const float inverse = inverse_root(warp_reduce(squares, Sum()), dim, epsilon);
-    for_each_held(dim, [&](int h, int i, int) { x[h][i] = x[h][i] * inverse * scale[h][i]; });
+    for_each_held(w, [&](int h, int i, int) { squares = fmaf(x[h][i], x[h][i], squares); });
+    const float inverse =
+        inverse_root(warp_reduce(squares, Sum()), w.cache.shape.head_dim, norm.epsilon);
+    for_each_held(
+        w, [&](int h, int i, int) { x[h][i] = x[h][i] * inverse * (scale[h][i] + norm.offset); });
   }
 
   static LOCKSTEP_DEVICE void run(const KvWrite& w) {
@@ -125,15 +95,15 @@ struct KvWriteKernel : EarlyKernel<kHeadsInBlock * kLanes> {
     Held scale = {};
     Held x = {};
     Held angles = {};
-    load(scale, task.norm.scale, dim);
+    if (task.norm.scale != nullptr) load(w, scale, task.norm.scale, dim);
     await_previous_kernel();
-    load(x, task.from, dim);
-    load(angles, task.angles, dim);
-    if (task.norm.scale != nullptr) normalise(x, scale, dim, task.norm.epsilon);
-    for_each_held(dim, [&](int h, int i, int at) {
+    load(w, x, task.from, dim);
+    load(w, angles, w.angles.row<float>(row), task.turned);
+    if (task.norm.scale != nullptr) normalise(w, x, scale, task.norm);
+    for_each_held(w, [&](int h, int i, int at) {
       const float across = h == 0 ? -x[1][i] : x[0][i];
-      task.to[at] = to_bf16(
-          task.angles != nullptr ? fmaf(x[h][i], angles[0][i], across * angles[1][i]) : x[h][i]);
+      task.to[at] =
+          to_bf16(at < task.turned ? fmaf(x[h][i], angles[0][i], across * angles[1][i]) : x[h][i]);
     });
   }
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/kv_cache.h"
+#include "kernels/rowwise.h"
 
 /// The kernels that prepare queries and fill the KV cache. `rows` bounds the batch's.
 namespace lockstep::gpu {
@@ -14,20 +15,15 @@ struct Angles {
 
 void compute_angles(Driver& driver, const Angles& angles, int rows);
 
-/// No norm if it has no scale.
-struct HeadNorm {
-  const float* scale = nullptr;
-  float epsilon = 0;
-};
-
-/// op::RotaryKvWrite. Without angles nothing turns, and the rows fill the cache's blocks in order.
+/// op::RotaryKvWrite
 struct KvWrite {
   const DeviceBatch* batch = nullptr;
   KvView cache;
-  Matrix queries;
-  Matrix keys;
-  Matrix values;
-  Matrix angles;
+  bool is_paged = true;  ///< If not, the rows fill the cache's blocks in order.
+  ColumnView queries;    ///< The columns of each head lie together.
+  ColumnView keys;
+  ColumnView values;
+  Matrix angles;  ///< As wide as the part of a head that turns, which may be none.
   HeadNorm query_norm;
   HeadNorm key_norm;
   Matrix out;

@@ -1,5 +1,4 @@
-#include "kernels/arithmetic.h"
-#include "kernels/rowwise.h"
+#include "kernels/normed_head.h"
 
 namespace lockstep::gpu {
 namespace {
@@ -23,30 +22,75 @@ LOCKSTEP_DEVICE void store_four(const Matrix& out, int row, int column, const Ve
   }
 }
 
-struct ElementwiseKernel : Kernel<256> {
+// A thread takes four elements.
+struct FoursKernel : Kernel<256> {
+  struct Place {
+    int row;
+    int column;
+  };
+
+  static int64_t blocks(int rows, int width) {
+    return ceil_div(int64_t{rows} * ceil_div(width, 4), kThreads);
+  }
+
+  static LOCKSTEP_DEVICE Place find_place(int width) {
+    const int vectors = ceil_div(width, 4);
+    const int64_t index = int64_t{block_index()} * kThreads + thread_index();
+    return {static_cast<int>(index / vectors), static_cast<int>(index % vectors * 4)};
+  }
+};
+
+struct ElementwiseKernel : FoursKernel {
   using Kind = Elementwise::Kind;
 
   static LOCKSTEP_DEVICE float apply(const Elementwise& e, float a, float b) {
     switch (e.kind) {
       case Kind::kAdd: return a + b;
       case Kind::kScale: return a * e.factor;
+      case Kind::kSoftCap: return e.factor * hyperbolic_tangent(a / e.factor);
       case Kind::kGelu: return gelu(a);
-      case Kind::kGatedSilu: return gated_silu(a, b);
+      case Kind::kGated: return activate(e.activation, a, b);
       default: return a;
     }
   }
 
   static LOCKSTEP_DEVICE void run(const Elementwise& e) {
-    const int vectors = ceil_div(e.out.width, 4);
-    const int64_t index = int64_t{block_index()} * kThreads + thread_index();
-    const auto row = static_cast<int>(index / vectors);
-    const auto column = static_cast<int>(index % vectors * 4);
+    const auto [row, column] = find_place(e.out.width);
     if (row >= e.rows->count) return;
     Vector<float> x = load_four(e.a.row<float>(row), column);
     const Vector<float> y = e.b.data != nullptr ? load_four(e.b.row<float>(row), column) : x;
     LOCKSTEP_UNROLL
     for (int i = 0; i < 4; ++i) x.at[i] = apply(e, x.at[i], y.at[i]);
-    store_four(e.out, row, column, x, e.kind != Kind::kAdd && e.kind != Kind::kScale);
+    store_four(e.out, row, column, x, Elementwise::rounds(e.kind));
+  }
+};
+
+struct SigmoidGateKernel : FoursKernel {
+  static LOCKSTEP_DEVICE void run(const SigmoidGating& g) {
+    const auto [row, first] = find_place(g.out.width);
+    if (row >= g.rows->count) return;
+    Vector<float> gated;
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int column = lesser(first + i, g.out.width - 1);
+      const float x =
+          g.is_rounded ? widen(g.x.row<Bf16>(row)[column]) : g.x.row<float>(row)[column];
+      gated.at[i] = sigmoid(*g.gate.at(row, column)) * x;
+    }
+    store_four(g.out, row, first, gated, g.is_rounded);
+  }
+};
+
+struct HeadGateKernel : Kernel<kHeadsInBlock * kLanes> {
+  static LOCKSTEP_DEVICE void run(const HeadGating& g) {
+    const int heads = g.out.width / g.head_dim;
+    const int row = head_task() / heads;
+    if (row >= g.rows->count) return;
+    const int first = head_task() % heads * g.head_dim;
+    const NormedHead head(g.x.row<float>(row) + first, g.head_dim, g.norm);
+    for (int i = lane_index(); i < g.head_dim; i += kLanes)
+      g.out.row<Bf16>(row)[first + i] =
+          to_bf16(activate({}, *g.gate.at(row, first + i), head.at(i)));
   }
 };
 
@@ -107,7 +151,7 @@ struct NormKernel : EarlyKernel<512> {
       if (column_of(i) >= width) continue;
       LOCKSTEP_UNROLL
       for (int j = 0; j < 4; ++j) {
-        x[i].at[j] = (x[i].at[j] - mean) * inverse * scale[i].at[j];
+        x[i].at[j] = (x[i].at[j] - mean) * inverse * (scale[i].at[j] + n.offset);
         if (n.bias != nullptr) x[i].at[j] += n.bias[column_of(i) + j];
       }
       store_four(n.out, row, column_of(i), x[i], n.is_rounded);
@@ -126,8 +170,16 @@ void launch_norm(Driver& driver, const Norm& norm, int rows) {
 }  // namespace
 
 void map_elements(Driver& driver, const Elementwise& elementwise, int rows) {
-  const int64_t vectors = int64_t{rows} * ceil_div(elementwise.out.width, 4);
-  launch<ElementwiseKernel>(driver, ceil_div(vectors, ElementwiseKernel::kThreads), elementwise);
+  launch<ElementwiseKernel>(driver, FoursKernel::blocks(rows, elementwise.out.width), elementwise);
+}
+
+void gate_by_sigmoid(Driver& driver, const SigmoidGating& gating, int rows) {
+  launch<SigmoidGateKernel>(driver, FoursKernel::blocks(rows, gating.out.width), gating);
+}
+
+void normalise_heads(Driver& driver, const HeadGating& gating, int rows) {
+  const int64_t heads = int64_t{rows} * (gating.out.width / gating.head_dim);
+  launch<HeadGateKernel>(driver, ceil_div(heads, kHeadsInBlock), gating);
 }
 
 void normalise(Driver& driver, const Norm& norm, int rows) {

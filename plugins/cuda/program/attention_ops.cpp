@@ -12,10 +12,6 @@ namespace {
 constexpr size_t kPartialsBytes = 128 << 20;
 constexpr size_t kPartialsPerRow = 64;
 
-HeadNorm head_norm(const Lowering& l, const std::optional<op::RmsNorm>& norm) {
-  return norm ? HeadNorm{l.vector(norm->scale), norm->epsilon} : HeadNorm();
-}
-
 // Gives the kernel its work and its workspace.
 void add_attention(Lowering& l, Attention attention) {
   const AttentionShape shape = shape_of(l.driver(), attention);
@@ -23,9 +19,9 @@ void add_attention(Lowering& l, Attention attention) {
   const size_t partials =
       attention.is_causal ? lesser(kPartialsBytes / shape.partial_bytes, max_rows * kPartialsPerRow)
                           : 0;
-  const AttentionGeometry geometry{attention.queries_per_row(), shape.bundle_queries,
-                                   attention.cache.shape.heads, shape.blocks,
-                                   static_cast<int>(partials),  attention.is_causal};
+  const AttentionGeometry geometry{
+      attention.queries_per_row(), shape.bundle_queries, attention.cache.shape.heads, shape.blocks,
+      static_cast<int>(partials),  attention.is_causal,  attention.cache.window};
   std::vector<AttentionGeometry>& known = l.result().needs.attentions;
   const size_t index = std::ranges::find(known, geometry) - known.begin();
   if (index == known.size()) known.push_back(geometry);
@@ -55,9 +51,9 @@ Attention plain_attention(const KvView& cache, const Matrix& queries, const Matr
 void add_kv_write(Lowering& l, const Op& op, KvWrite write) {
   check_head_size(write.cache.shape);
   write.batch = l.batch();
-  write.queries = l.input(op, 0);
-  write.keys = l.input(op, 1);
-  write.values = l.input(op, 2);
+  write.queries = l.columns(op, 0);
+  write.keys = l.columns(op, 1);
+  write.values = l.columns(op, 2);
   l.add(
       [=, &driver = l.driver()](const Extent& extent) { write_kv(driver, write, extent.inputs); });
 }
@@ -99,7 +95,7 @@ void lower_op(Lowering& l, const Op& op, const op::RotaryAngles& angles) {
 void lower_op(Lowering& l, const Op& op, const op::RotaryKvWrite& write) {
   add_kv_write(l, op,
                {.cache = l.view(write.cache),
-                .angles = l.input(op, 3),
+                .angles = op.inputs.size() > 3 ? l.input(op, 3) : Matrix(),
                 .query_norm = head_norm(l, write.query_norm),
                 .key_norm = head_norm(l, write.key_norm),
                 .out = l.output(op)});
@@ -110,6 +106,8 @@ void lower_op(Lowering& l, const Op& op, const op::PagedAttention& attention) {
       plain_attention(l.view(attention.cache), l.input(op), l.output(op), attention.scale);
   paged.first_head = attention.first_head;
   paged.group_size = attention.group_size;
+  paged.soft_cap = attention.soft_cap;
+  paged.sinks = l.vector(attention.sinks);
   if (paged.heads > 0) add_attention(l, paged);
 }
 
@@ -123,7 +121,7 @@ void lower_op(Lowering& l, const Op& op, const op::FullAttention& attention) {
   const KvView cache{l.workspace<std::byte>(ceil_div(max_rows, kBlockTokens) * block_bytes),
                      block_bytes, shape};
   const Matrix queries = l.workspace<Bf16>(max_rows, out.width);
-  add_kv_write(l, op, {.cache = cache, .out = queries});
+  add_kv_write(l, op, {.cache = cache, .is_paged = false, .out = queries});
   Attention full = plain_attention(cache, queries, out, attention.scale);
   full.is_causal = false;
   add_attention(l, full);

@@ -14,6 +14,7 @@ struct AttentionGeometry {
   int blocks = 0;    ///< Of the kernel's grid.
   int partials = 0;  ///< How many spans of single rows there is room for.
   bool is_causal = true;
+  int window = 0;
 
   bool operator==(const AttentionGeometry&) const = default;
 };

@@ -1,5 +1,6 @@
 #include "program/batch_writer.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "kernels/product.h"
@@ -54,19 +55,41 @@ class BatchWriter {
 
   void describe_tokens(DeviceBatch& out) {
     std::vector<int32_t> positions(batch_.tokens.size());
-    std::vector<int32_t> blocks(batch_.block_table.empty() ? 0 : positions.size());
     for (const Chunk& chunk : batch_.chunks) {
-      for (int32_t i = 0; i < chunk.rows; ++i) {
-        const int32_t position = positions[chunk.first_row + i] = chunk.position + i;
-        if (blocks.empty()) continue;
-        blocks[chunk.first_row + i] =
-            batch_.block_table[chunk.table_offset + position / kBlockTokens];
-      }
+      for (int32_t i = 0; i < chunk.rows; ++i) positions[chunk.first_row + i] = chunk.position + i;
     }
     out.tokens = put(batch_.tokens);
     out.positions = put(positions);
-    out.kv_blocks = put(blocks);
     out.source_rows = put(batch_.source_rows);
+    if (needs_.has_full_cache) out.kv_blocks = put(written_blocks(&Chunk::table_offset));
+    if (needs_.has_window_cache)
+      out.window_blocks = put(written_blocks(&Chunk::window_table_offset));
+    if (needs_.has_states) out.recurrences = describe_recurrences();
+  }
+
+  std::vector<int32_t> written_blocks(int32_t Chunk::* table) const {
+    std::vector<int32_t> blocks(batch_.tokens.size());
+    for (const Chunk& chunk : batch_.chunks) {
+      for (int32_t i = 0; i < chunk.rows; ++i) {
+        blocks[chunk.first_row + i] =
+            batch_.block_table[chunk.*table + (chunk.position + i) / kBlockTokens];
+      }
+    }
+    return blocks;
+  }
+
+  Recurrences describe_recurrences() {
+    std::vector<Chunk> chunks(batch_.chunks.begin(), batch_.chunks.end());
+    std::ranges::stable_sort(chunks, std::greater(), &Chunk::rows);
+    std::vector<Segment> segments;
+    for (int32_t i = 0; i < std::ssize(chunks); ++i) {
+      for (int32_t done = 0; done < chunks[i].rows; done += Segment::kRows) {
+        segments.push_back(
+            {{chunks[i].first_row + done, lesser(chunks[i].rows - done, Segment::kRows)}, i});
+      }
+    }
+    return {static_cast<int32_t>(chunks.size()), static_cast<int32_t>(segments.size()), put(chunks),
+            put(segments)};
   }
 
   void describe_samples(DeviceBatch& out) {

@@ -13,6 +13,9 @@ struct BatchNeeds {
   int ranks = 1;
   std::vector<int32_t> adapters;  ///< Their ids, in the order of the tables of factors.
   std::vector<AttentionGeometry> attentions;
+  bool has_full_cache = false;
+  bool has_window_cache = false;
+  bool has_states = false;
 };
 
 /// A DeviceBatch is followed by an AttentionWork for each geometry.

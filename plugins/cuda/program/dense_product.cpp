@@ -38,8 +38,10 @@ void DenseProduct::run(Driver& driver, const Method& method, int rows) const {
   }
   if (!sizes.is_gated) return;
   const Matrix& out = product.factors[0].out;
-  map_elements(driver, {product.rows, Elementwise::Kind::kGatedSilu, halves[0], halves[1], out},
-               rows);
+  map_elements(
+      driver,
+      {product.rows, Elementwise::Kind::kGated, halves[0], halves[1], out, 1, product.activation},
+      rows);
 }
 
 }  // namespace lockstep::gpu

@@ -8,7 +8,7 @@ namespace {
 constexpr size_t kBatchAddresses = size_t{16} << 30;
 
 size_t usual_batch_bytes(const Program& program) {
-  size_t bytes = (8 << 20) + 256 * program.max_rows;
+  size_t bytes = (16 << 20) + 256 * program.max_rows;
   for (const Op& op : program.ops) {
     if (!op.is<op::Sample>()) continue;
     const size_t logits = program.max_rows * program.type(op.inputs[0]).width;

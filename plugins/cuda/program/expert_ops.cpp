@@ -103,13 +103,21 @@ class ExpertsStage {
     results_ = l.workspace<float>(max_choices_, experts.outer_widths[rank_ % run_size_]);
     std::vector<Factor> ups;
     std::vector<Factor> downs;
-    for (const auto& [gate, up, down, gate_bias, up_bias, down_bias] : experts.slots) {
-      ups.push_back(
-          {.matrix = l.matrix(gate), .up = l.matrix(up), .out = own_inner_, .depth = hidden});
-      downs.push_back({.matrix = l.matrix(down), .out = results_, .depth = inner.width});
+    for (const op::Experts::Slot& slot : experts.slots) {
+      ups.push_back({.matrix = l.matrix(slot.gate),
+                     .bias = l.vector(slot.gate_bias),
+                     .up = l.matrix(slot.up),
+                     .up_bias = l.vector(slot.up_bias),
+                     .out = own_inner_,
+                     .depth = hidden});
+      downs.push_back({.matrix = l.matrix(slot.down),
+                       .bias = l.vector(slot.down_bias),
+                       .out = results_,
+                       .depth = inner.width});
     }
     up_ = {.x = exchanges_ ? exchanges_->inputs.stacked() : l.input(op),
            .epilogue = Epilogue::kGated,
+           .activation = activation_of(op),
            .table = l.table(ups),
            .table_width = own_inner_.width,
            .jobs = sorting_.jobs,

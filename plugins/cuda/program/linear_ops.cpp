@@ -22,7 +22,7 @@ std::span<const Op> siblings(std::span<const Op> ops) {
 // Whether the ops start with a gate, an up and their activation, which alone reads the two.
 bool is_gated(const Lowering& l, std::span<const Op> ops) {
   if (siblings(ops).size() != 2 || ops.size() < 3) return false;
-  if (!ops[2].is<op::GatedSilu>()) return false;
+  if (!ops[2].is<op::GatedSilu, op::GatedGelu>()) return false;
   const auto feeds_it = [&](size_t i) {
     return ops[2].inputs[i] == ops[i].output && !l.outlives(*ops[i].output, ops[2]) &&
            linear_of(ops[i]).adapters.empty();
@@ -37,10 +37,11 @@ Factor factor_of(const Lowering& l, const op::Linear& linear, const Matrix& out)
           .depth = static_cast<int>(linear.matrix.shape[1])};
 }
 
-void add_dense(Lowering& l, const Op& first, const std::vector<Factor>& factors,
-               Epilogue epilogue) {
+void add_dense(Lowering& l, const Op& first, const std::vector<Factor>& factors, Epilogue epilogue,
+               Activation activation = {}) {
   const Rows rows = l.rows(first.inputs[0]);
-  DenseProduct dense{{.x = l.input(first), .epilogue = epilogue, .rows = rows.range()}};
+  DenseProduct dense{
+      {.x = l.input(first), .epilogue = epilogue, .activation = activation, .rows = rows.range()}};
   for (const Factor& factor : factors) {
     if (factor.out.width > 0) dense.product.factors[dense.product.factor_count++] = factor;
   }
@@ -101,7 +102,7 @@ size_t lower_fused(Lowering& l, std::span<const Op> ops, const op::Linear& linea
     Factor both = factor_of(l, linear, l.output(ops[2]));
     both.up = l.matrix(linear_of(ops[1]).matrix);
     both.up_bias = l.vector(linear_of(ops[1]).bias);
-    add_dense(l, ops[0], {both}, Epilogue::kGated);
+    add_dense(l, ops[0], {both}, Epilogue::kGated, activation_of(ops[2]));
     return 3;
   }
   ops = siblings(ops);

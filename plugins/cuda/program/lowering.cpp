@@ -5,6 +5,17 @@
 #include "program/ops.h"
 
 namespace lockstep::gpu {
+namespace {
+
+// Whether the op's kernel takes that input as a ColumnView.
+bool reads_in_place(const Op& op, size_t input, const op::Columns& columns) {
+  if (const auto* write = std::get_if<op::RotaryKvWrite>(&op.operation))
+    return input < 3 && columns.count % write->cache.head_dim == 0;
+  if (op.is<op::SigmoidGate, op::GatedHeadNorm>()) return input == 0;
+  return op.is<op::CausalConvolution>() || (op.is<op::DeltaRule>() && input > 0);
+}
+
+}  // namespace
 
 Lowering::Lowering(const Program& program, const CompileOptions& options, const Target& target)
     : program_(program), options_(options), target_(target) {
@@ -18,6 +29,24 @@ Lowering::Lowering(const Program& program, const CompileOptions& options, const 
     }
   }
   result_.needs.adapters.assign(adapters.begin(), adapters.end());
+  if (!options.eager) find_views();
+}
+
+// The matrix behind a view lives for as long as the view is read.
+void Lowering::find_views() {
+  for (const Op& op : program_.ops) {
+    for (size_t i = 0; i < op.inputs.size(); ++i) {
+      const auto view = views_.find(op.inputs[i]);
+      if (view == views_.end()) continue;
+      if (!reads_in_place(op, i, std::get<op::Columns>(view->second->operation)))
+        views_.erase(view);
+    }
+    if (op.is<op::Columns>()) views_[*op.output] = &op;
+  }
+  for (const auto& [value, op] : views_) {
+    const Op*& last_reader = last_readers_[op->inputs[0]];
+    last_reader = greater(last_reader, last_readers_[value]);
+  }
 }
 
 Lowered Lowering::lower(const Program& program, const CompileOptions& options,
@@ -53,6 +82,22 @@ size_t Lowering::lower_next(std::span<const Op> ops) {
 const Bf16* Lowering::matrix(const Weight& weight) const {
   if (weight.dtype != Dtype::kBF16) refuse(weight.dtype);
   return address<Bf16>(weight.location);
+}
+
+KvView Lowering::view(const KvCache& cache) {
+  (cache.window > 0 ? result_.needs.has_window_cache : result_.needs.has_full_cache) = true;
+  return {address<std::byte>(cache.location), cache.block_stride, cache, cache.window};
+}
+
+StateView Lowering::view(const RecurrentState& state) {
+  result_.needs.has_states = true;
+  return {address<std::byte>(state.location), state.slot_stride};
+}
+
+ColumnView Lowering::columns(const Op& op, size_t index) const {
+  const auto view = views_.find(op.inputs[index]);
+  return view == views_.end() ? ColumnView::whole(input(op, index))
+                              : picked_by(*this, *view->second);
 }
 
 int Lowering::element_bytes(Value value) const {

@@ -6,6 +6,7 @@
 
 #include "kernels/kv_cache.h"
 #include "kernels/moves.h"
+#include "kernels/recurrent.h"
 #include "program/batch_writer.h"
 #include "program/tuner.h"
 #include "runtime/buffers.h"
@@ -75,11 +76,15 @@ class Lowering {
   const float* vector(const std::optional<Weight>& weight) const {
     return weight ? address<float>(weight->location) : nullptr;
   }
-  KvView view(const KvCache& cache) const {
-    return {address<std::byte>(cache.location), cache.block_stride, cache};
-  }
+  /// These two also have every batch describe its use of such memory.
+  KvView view(const KvCache& cache);
+  StateView view(const RecurrentState& state);
 
   Matrix input(const Op& op, size_t index = 0) const { return values_.at(op.inputs[index]); }
+  /// An input for which reads_in_place() holds, or any other of float32.
+  ColumnView columns(const Op& op, size_t index) const;
+  /// Whether the output of an op::Columns needs no memory, since all read it in place.
+  bool is_view(Value value) const { return views_.contains(value); }
   /// Gives the op's output its memory.
   Matrix output(const Op& op);
   Rows rows(Value value) const;
@@ -117,6 +122,7 @@ class Lowering {
 
   Lowering(const Program& program, const CompileOptions& options, const Target& target);
 
+  void find_views();
   size_t lower_next(std::span<const Op> ops);
   std::byte* take(size_t bytes, const Op* last_reader);
   std::byte* add_table(std::span<const std::byte> bytes);
@@ -127,6 +133,7 @@ class Lowering {
   Lowered result_;
   std::map<Value, const Op*> last_readers_;
   std::map<Value, Matrix> values_;
+  std::map<Value, const Op*> views_;          // With the op::Columns that makes each.
   std::map<size_t, Allocation> allocations_;  // By offset.
 };
 

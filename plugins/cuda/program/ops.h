@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/rowwise.h"
 #include "program/lowering.h"
 
 /// How each op becomes stages. One without an overload here is refused by name.
@@ -10,18 +11,38 @@ namespace lockstep::gpu {
                         "; it computes in bfloat16");
 }
 
+/// Of an op::GatedSilu, an op::GatedGelu or an op::Experts.
+Activation activation_of(const Op& op);
+/// What an op::Columns picks from its input.
+ColumnView picked_by(const Lowering& l, const Op& op);
+HeadNorm head_norm(const Lowering& l, const std::optional<op::RmsNorm>& norm);
+
+/// A stage that is one launcher, which takes a bound on the rows.
+template <typename Argument>
+void add_kernel(Lowering& l, void (*run)(Driver&, const Argument&, int), const Argument& argument,
+                Rows rows) {
+  l.add([=, &driver = l.driver()](const Extent& extent) {
+    run(driver, argument, rows.bound(extent));
+  });
+}
+
 /// These may take further ops along, and return how many they took in all.
 size_t lower_fused(Lowering& l, std::span<const Op> ops, const op::Add& add);
 size_t lower_fused(Lowering& l, std::span<const Op> ops, const op::Linear& linear);
 
 void lower_op(Lowering& l, const Op& op, const op::Embed& embedding);
 void lower_op(Lowering& l, const Op& op, const op::Scale& scale);
+void lower_op(Lowering& l, const Op& op, const op::SoftCap& soft);
+void lower_op(Lowering& l, const Op& op, const op::Columns& columns);
 void lower_op(Lowering& l, const Op& op, const op::Concat& concat);
 void lower_op(Lowering& l, const Op& op, const op::Cast& cast);
 void lower_op(Lowering& l, const Op& op, const op::RmsNorm& norm);
 void lower_op(Lowering& l, const Op& op, const op::LayerNorm& norm);
 void lower_op(Lowering& l, const Op& op, const op::Gelu& gelu);
 void lower_op(Lowering& l, const Op& op, const op::GatedSilu& silu);
+void lower_op(Lowering& l, const Op& op, const op::GatedGelu& gelu);
+void lower_op(Lowering& l, const Op& op, const op::SigmoidGate& gate);
+void lower_op(Lowering& l, const Op& op, const op::GatedHeadNorm& gated);
 void lower_op(Lowering& l, const Op& op, const op::SelectRows& select);
 void lower_op(Lowering& l, const Op& op, const op::StoreRows& store);
 void lower_op(Lowering& l, const Op& op, const op::GatherRows& gather);
@@ -34,6 +55,9 @@ void lower_op(Lowering& l, const Op& op, const op::RotaryKvWrite& write);
 void lower_op(Lowering& l, const Op& op, const op::PagedAttention& attention);
 void lower_op(Lowering& l, const Op& op, const op::FullAttention& attention);
 void lower_op(Lowering& l, const Op& op, const op::LatentAttention& attention);
+
+void lower_op(Lowering& l, const Op& op, const op::CausalConvolution& convolution);
+void lower_op(Lowering& l, const Op& op, const op::DeltaRule& rule);
 
 void lower_op(Lowering& l, const Op& op, const op::Route& routing);
 void lower_op(Lowering& l, const Op& op, const op::Experts& experts);

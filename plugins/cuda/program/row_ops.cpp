@@ -7,21 +7,13 @@
 namespace lockstep::gpu {
 namespace {
 
-template <typename Argument>
-void add_kernel(Lowering& l, void (*run)(Driver&, const Argument&, int), const Argument& argument,
-                Rows rows) {
-  l.add([=, &driver = l.driver()](const Extent& extent) {
-    run(driver, argument, rows.bound(extent));
-  });
-}
-
 void add_elementwise(Lowering& l, const Op& op, Elementwise::Kind kind, float factor = 1) {
   const Dtype dtype = l.program().type(*op.output).dtype;
-  const bool is_rounded = kind != Elementwise::Kind::kAdd && kind != Elementwise::Kind::kScale;
-  if (is_rounded && dtype != Dtype::kBF16) refuse(dtype);
+  if (Elementwise::rounds(kind) && dtype != Dtype::kBF16) refuse(dtype);
   const Rows rows = l.rows(*op.output);
   const Matrix b = op.inputs.size() > 1 ? l.input(op, 1) : Matrix();
-  add_kernel(l, map_elements, {rows.range(), kind, l.input(op), b, l.output(op), factor}, rows);
+  add_kernel(l, map_elements,
+             {rows.range(), kind, l.input(op), b, l.output(op), factor, activation_of(op)}, rows);
 }
 
 // `norm` has the inputs.
@@ -33,6 +25,7 @@ void add_norm(Lowering& l, const Op& op, Norm norm) {
   if (const auto* rms = std::get_if<op::RmsNorm>(&op.operation)) {
     norm.scale = l.vector(rms->scale);
     norm.epsilon = rms->epsilon;
+    norm.offset = rms->offset;
   } else {
     const auto& layer = std::get<op::LayerNorm>(op.operation);
     norm.scale = l.vector(layer.scale);
@@ -61,6 +54,25 @@ Matrix stored_rows(const Lowering& l, Location location, int width) {
 
 }  // namespace
 
+Activation activation_of(const Op& op) {
+  const auto* experts = std::get_if<op::Experts>(&op.operation);
+  if (experts != nullptr && experts->clamp)
+    return {Activation::Kind::kClamped, experts->clamp->alpha, experts->clamp->limit};
+  return {op.is<op::GatedGelu>() ? Activation::Kind::kGelu : Activation::Kind::kSilu};
+}
+
+ColumnView picked_by(const Lowering& l, const Op& op) {
+  const auto [first, count, period] = std::get<op::Columns>(op.operation);
+  const Matrix all = l.input(op);
+  return {all.row<float>(0) + first, all.stride,
+          static_cast<int>(l.program().type(*op.output).width), static_cast<int>(count),
+          static_cast<int>(period)};
+}
+
+HeadNorm head_norm(const Lowering& l, const std::optional<op::RmsNorm>& norm) {
+  return norm ? HeadNorm{l.vector(norm->scale), norm->epsilon, norm->offset} : HeadNorm();
+}
+
 size_t lower_fused(Lowering& l, std::span<const Op> ops, const op::Add& /*add*/) {
   const auto is_its_norm = [&](const Op& next) {
     return next.is<op::RmsNorm, op::LayerNorm>() && next.inputs[0] == ops[0].output;
@@ -78,6 +90,16 @@ void lower_op(Lowering& l, const Op& op, const op::Scale& scale) {
   add_elementwise(l, op, Elementwise::Kind::kScale, scale.factor);
 }
 
+void lower_op(Lowering& l, const Op& op, const op::SoftCap& soft) {
+  add_elementwise(l, op, Elementwise::Kind::kSoftCap, soft.cap);
+}
+
+void lower_op(Lowering& l, const Op& op, const op::Columns& /*columns*/) {
+  if (l.is_view(*op.output)) return;
+  const Rows rows = l.rows(*op.output);
+  add_kernel(l, copy_columns, {rows.range(), picked_by(l, op), l.output(op)}, rows);
+}
+
 void lower_op(Lowering& l, const Op& op, const op::Cast& /*cast*/) {
   add_elementwise(l, op, Elementwise::Kind::kCast);
 }
@@ -87,7 +109,32 @@ void lower_op(Lowering& l, const Op& op, const op::Gelu& /*gelu*/) {
 }
 
 void lower_op(Lowering& l, const Op& op, const op::GatedSilu& /*silu*/) {
-  add_elementwise(l, op, Elementwise::Kind::kGatedSilu);
+  add_elementwise(l, op, Elementwise::Kind::kGated);
+}
+
+void lower_op(Lowering& l, const Op& op, const op::GatedGelu& /*gelu*/) {
+  add_elementwise(l, op, Elementwise::Kind::kGated);
+}
+
+void lower_op(Lowering& l, const Op& op, const op::SigmoidGate& /*gate*/) {
+  const Rows rows = l.rows(*op.output);
+  ColumnView gate = l.columns(op, 0);
+  if (gate.width == 1) gate.period = 0;  // Every column then finds that one.
+  const bool is_rounded = l.element_bytes(*op.output) == sizeof(Bf16);
+  add_kernel(l, gate_by_sigmoid, {rows.range(), gate, l.input(op, 1), l.output(op), is_rounded},
+             rows);
+}
+
+void lower_op(Lowering& l, const Op& op, const op::GatedHeadNorm& gated) {
+  const Rows rows = l.rows(*op.output);
+  add_kernel(l, normalise_heads,
+             {.rows = rows.range(),
+              .gate = l.columns(op, 0),
+              .x = l.input(op, 1),
+              .norm = head_norm(l, gated.norm),
+              .head_dim = static_cast<int>(gated.norm.scale.shape[0]),
+              .out = l.output(op)},
+             rows);
 }
 
 void lower_op(Lowering& l, const Op& op, const op::RmsNorm& /*norm*/) {

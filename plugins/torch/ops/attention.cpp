@@ -3,6 +3,7 @@
 #include "ops/ops.h"
 #include "ops/paged_cache.h"
 #include "views.h"
+#include "weights.h"
 
 namespace lockstep::aten {
 namespace {
@@ -57,24 +58,32 @@ at::Tensor evaluate(const op::RotaryKvWrite& write, const Call& call) {
     const at::Tensor heads = split_heads(call.input(input), write.cache.head_dim);
     return norm ? normalise(call.launch, *norm, heads) : heads;
   };
-  const at::Tensor& angles = call.input(3);
-  const at::Tensor keys = rotate(heads_of(1, write.key_norm), angles);
+  const auto turn = [&](const at::Tensor& heads) {
+    const int64_t turned = call.op.inputs.size() > 3 ? call.input_type(3).width : 0;
+    if (turned == 0) return heads;
+    if (turned == heads.size(2)) return rotate(heads, call.input(3));
+    return at::cat({rotate(heads.slice(2, 0, turned), call.input(3)), heads.slice(2, turned)}, 2);
+  };
+  const at::Tensor keys = turn(heads_of(1, write.key_norm));
   PagedCache(call.launch, write.cache).write(at::cat({keys, heads_of(2, std::nullopt)}, 1));
-  return call.as_output(rotate(heads_of(0, write.query_norm), angles).flatten(1));
+  return call.as_output(turn(heads_of(0, write.query_norm)).flatten(1));
 }
 
 // A rank may have only some heads of its first and last group. Zeros stand in for the others.
 at::Tensor evaluate(const op::PagedAttention& attention, const Call& call) {
   const KvCache& cache = attention.cache;
-  at::Tensor queries = split_heads(call.input(), cache.head_dim);
+  const at::Tensor queries = split_heads(call.input(), cache.head_dim);
   const int64_t heads = queries.size(1);
   const int64_t missing = int64_t{cache.heads} * attention.group_size - heads;
-  if (missing > 0) {
-    queries =
-        at::constant_pad_nd(queries, {0, 0, attention.first_head, missing - attention.first_head});
-  }
-  queries = queries.unflatten(1, {cache.heads, attention.group_size}).transpose(0, 1);
-  const at::Tensor results = PagedCache(call.launch, cache).attend(queries, attention.scale);
+  const auto by_group = [&](at::Tensor x) {
+    if (missing > 0)
+      x = at::constant_pad_nd(x, {0, 0, attention.first_head, missing - attention.first_head});
+    return x.unflatten(1, {cache.heads, attention.group_size}).transpose(0, 1);
+  };
+  PagedCache::Scoring scoring{attention.scale, attention.soft_cap};
+  if (attention.sinks)
+    scoring.sinks = by_group(elements_of(call.launch.memory, *attention.sinks).view({1, heads, 1}));
+  const at::Tensor results = PagedCache(call.launch, cache).attend(by_group(queries), scoring);
   if (missing == 0) return join_heads(call, results);
   const at::Tensor all = results.transpose(0, 1).flatten(1, 2);
   return call.as_output(all.narrow(1, attention.first_head, heads).flatten(1));
@@ -109,7 +118,8 @@ at::Tensor evaluate(const op::LatentAttention& attention, const Call& call) {
   const at::Tensor queries = at::cat({absorbed.transpose(0, 1), turn(q.slice(2, plain_dim))}, 2);
 
   // All heads are one group, on the cache's one head.
-  const at::Tensor latents = cache.attend(call.as_output(queries).unsqueeze(0), attention.scale)[0];
+  const at::Tensor latents =
+      cache.attend(call.as_output(queries).unsqueeze(0), {attention.scale})[0];
   return join_heads(call, multiply_each(launch.memory, call.as_output(latents).transpose(0, 1),
                                         matrices_of(attention, &Head::from_latent)));
 }

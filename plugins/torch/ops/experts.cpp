@@ -4,6 +4,7 @@
 #include "arithmetic.h"
 #include "ops/ops.h"
 #include "views.h"
+#include "weights.h"
 
 namespace lockstep::aten {
 namespace {
@@ -140,11 +141,19 @@ class Mixture {
 
     using Slot = op::Experts::Slot;
     const at::Tensor x = arrived.index_select(0, sources);
-    at::Tensor inner = at::silu(multiply(x, stacks, &Slot::gate)) * multiply(x, stacks, &Slot::up);
+    at::Tensor inner = activate(multiply(x, stacks, &Slot::gate, &Slot::gate_bias),
+                                multiply(x, stacks, &Slot::up, &Slot::up_bias));
     const bool is_int8 = experts_.slots.front().down.dtype == Dtype::kI8;
     inner = gather_columns(inner.to(is_int8 ? at::kBFloat16 : x.scalar_type()));
     if (is_int8) inner = round_to_int8(inner);
-    return multiply(inner, stacks, &Slot::down).index_select(0, places);
+    return multiply(inner, stacks, &Slot::down, &Slot::down_bias).index_select(0, places);
+  }
+
+  at::Tensor activate(const at::Tensor& gate, const at::Tensor& up) const {
+    if (!experts_.clamp) return at::silu(gate) * up;
+    const auto [alpha, limit] = *experts_.clamp;
+    const at::Tensor g = gate.clamp_max(limit);
+    return g * (g * alpha).sigmoid_() * up.clamp(-limit, limit).add_(1);
   }
 
   // The arrival for each row of the stacks, and the reverse. Padding repeats the first arrival.
@@ -170,14 +179,22 @@ class Mixture {
   }
 
   at::Tensor multiply(const at::Tensor& padded, const std::vector<SlotStack>& stacks,
-                      Weight op::Experts::Slot::* which) const {
+                      Weight op::Experts::Slot::* which,
+                      std::optional<Weight> op::Experts::Slot::* bias) const {
     std::vector<at::Tensor> products;
     int64_t row = 0;
     for (const auto& [first, slots, rows] : stacks) {
       std::vector<Weight> matrices(slots);
-      for (int64_t i = 0; i < slots; ++i) matrices[i] = experts_.slots[first + i].*which;
+      std::vector<at::Tensor> biases;
+      for (int64_t i = 0; i < slots; ++i) {
+        const op::Experts::Slot& slot = experts_.slots[first + i];
+        matrices[i] = slot.*which;
+        if (slot.*bias) biases.push_back(elements_of(step_.memory, *(slot.*bias)));
+      }
       const at::Tensor x = padded.narrow(0, row, slots * rows).unflatten(0, {slots, rows});
-      products.push_back(multiply_each(step_.memory, x, matrices).flatten(0, 1));
+      const at::Tensor product = multiply_each(step_.memory, x, matrices);
+      if (!biases.empty()) product.add_(at::stack(biases).unsqueeze(1));
+      products.push_back(product.flatten(0, 1));
       row += slots * rows;
     }
     return products.size() == 1 ? products.front() : at::cat(products);

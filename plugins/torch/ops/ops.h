@@ -11,18 +11,24 @@ namespace lockstep::aten {
 at::Tensor evaluate(const op::Embed& embed, const Call& call);
 at::Tensor evaluate(const op::Add& add, const Call& call);
 at::Tensor evaluate(const op::Scale& scale, const Call& call);
+at::Tensor evaluate(const op::SoftCap& soft, const Call& call);
+at::Tensor evaluate(const op::Columns& columns, const Call& call);
 at::Tensor evaluate(const op::Concat& concat, const Call& call);
 at::Tensor evaluate(const op::Cast& cast, const Call& call);
 at::Tensor evaluate(const op::RmsNorm& norm, const Call& call);
 at::Tensor evaluate(const op::LayerNorm& norm, const Call& call);
 at::Tensor evaluate(const op::Gelu& gelu, const Call& call);
 at::Tensor evaluate(const op::GatedSilu& silu, const Call& call);
+at::Tensor evaluate(const op::GatedGelu& gelu, const Call& call);
+at::Tensor evaluate(const op::SigmoidGate& gate, const Call& call);
+at::Tensor evaluate(const op::GatedHeadNorm& gated, const Call& call);
 at::Tensor evaluate(const op::SelectRows& select, const Call& call);
 at::Tensor evaluate(const op::StoreRows& store, const Call& call);
 at::Tensor evaluate(const op::GatherRows& gather, const Call& call);
 at::Tensor evaluate(const op::ReplaceRows& replace, const Call& call);
 /// Along the last axis.
 at::Tensor normalise(const Launch& launch, const op::RmsNorm& norm, const at::Tensor& x);
+at::Tensor soft_cap(const at::Tensor& x, float cap);
 
 // linear.cpp
 at::Tensor evaluate(const op::Quantize& quantize, const Call& call);
@@ -41,6 +47,12 @@ at::Tensor evaluate(const op::RotaryKvWrite& write, const Call& call);
 at::Tensor evaluate(const op::PagedAttention& attention, const Call& call);
 at::Tensor evaluate(const op::FullAttention& attention, const Call& call);
 at::Tensor evaluate(const op::LatentAttention& attention, const Call& call);
+
+// recurrent.cpp
+/// How many sequences' states op::DeltaRule copies at once.
+inline constexpr int64_t kStatesAtOnce = 32;
+at::Tensor evaluate(const op::CausalConvolution& convolution, const Call& call);
+at::Tensor evaluate(const op::DeltaRule& rule, const Call& call);
 
 // routing.cpp, experts.cpp, sampling.cpp
 at::Tensor evaluate(const op::Route& route, const Call& call);

@@ -19,27 +19,37 @@ int64_t plane_bytes(const KvShape& shape) {
   return int64_t{kBlockTokens} * shape.head_dim * size_of(shape.dtype);
 }
 
-int64_t blocks_of(const Chunk& chunk) {
-  return ceil_div(chunk.position + chunk.rows, kBlockTokens);
+int64_t first_block_of(const Chunk& chunk, int window) {
+  return first_key(chunk.position, window) / kBlockTokens;
+}
+
+// How many any of its rows sees.
+int64_t blocks_of(const Chunk& chunk, int window) {
+  return ceil_div(chunk.position + chunk.rows, kBlockTokens) - first_block_of(chunk, window);
 }
 
 // The memory that attention takes, which stands for its time too.
 struct AttentionCost {
   int64_t per_block = 0;
   int64_t per_block_and_row = 0;
+  int window = 0;
 
-  int64_t of(int64_t blocks, int64_t rows) const {
-    return blocks * (per_block + rows * per_block_and_row);
+  int64_t blocks(const Chunk& chunk) const { return blocks_of(chunk, window); }
+
+  int64_t of(int64_t block_count, int64_t rows) const {
+    return block_count * (per_block + rows * per_block_and_row);
   }
 };
 
+// Each row of a piece is scored against all the piece's keys, so under a window pieces are short.
 std::vector<Chunk> cut_to_fit(std::span<const Chunk> chunks, const AttentionCost& cost) {
   std::vector<Chunk> pieces;
   for (Chunk rest : chunks) {
-    const int64_t per_row = blocks_of(rest) * cost.per_block_and_row;
     while (rest.rows > 0) {
       Chunk& piece = pieces.emplace_back(rest);
-      piece.rows = std::clamp<int64_t>(PagedCache::kWorkspaceBytes / per_row, 1, rest.rows);
+      if (cost.window > 0) piece.rows = std::min(piece.rows, std::max(cost.window, kBlockTokens));
+      const int64_t per_row = cost.blocks(piece) * cost.per_block_and_row;
+      piece.rows = std::clamp<int64_t>(PagedCache::kWorkspaceBytes / per_row, 1, piece.rows);
       rest.first_row += piece.rows;
       rest.position += piece.rows;
       rest.rows -= piece.rows;
@@ -53,19 +63,19 @@ std::vector<std::vector<Chunk>> group_by_size(std::vector<Chunk> chunks,
                                               const AttentionCost& cost) {
   constexpr int64_t kLaunchCost = 4 << 20;
   std::ranges::stable_sort(chunks, std::greater(),
-                           [](const Chunk& c) { return std::pair(c.rows, blocks_of(c)); });
+                           [&](const Chunk& c) { return std::pair(c.rows, cost.blocks(c)); });
   std::vector<std::vector<Chunk>> groups;
   int64_t longest = 0;
   int64_t unpadded = 0;
   for (const Chunk& chunk : chunks) {
-    const int64_t own = cost.of(blocks_of(chunk), chunk.rows);
-    longest = std::max(longest, blocks_of(chunk));
+    const int64_t own = cost.of(cost.blocks(chunk), chunk.rows);
+    longest = std::max(longest, cost.blocks(chunk));
     unpadded += own;
     const int64_t limit = std::min(2 * unpadded + kLaunchCost, PagedCache::kWorkspaceBytes);
     if (groups.empty() ||
         (std::ssize(groups.back()) + 1) * cost.of(longest, groups.back().front().rows) > limit) {
       groups.emplace_back();
-      longest = blocks_of(chunk);
+      longest = cost.blocks(chunk);
       unpadded = own;
     }
     groups.back().push_back(chunk);
@@ -83,6 +93,17 @@ at::Tensor upload_selection(const Launch& launch, const std::vector<int64_t>& ro
 
 at::Tensor select_rows(const at::Tensor& by_head, const at::Tensor& selection) {
   return selection.defined() ? by_head.index_select(1, selection) : by_head;
+}
+
+// Takes [heads, sequences, rows, queries of a head, keys].
+at::Tensor weigh(const at::Tensor& scores, const at::Tensor& mask,
+                 const PagedCache::Scoring& scoring) {
+  const at::Tensor masked = scoring.soft_cap > 0
+                                ? soft_cap(scores.mul_(scoring.scale), scoring.soft_cap).add_(mask)
+                                : at::add(mask, scores, scoring.scale);
+  if (!scoring.sinks.defined()) return masked.softmax(-1);
+  const at::Tensor sinks = scoring.sinks.unsqueeze(1).expand_as(masked.narrow(-1, 0, 1));
+  return at::cat({masked, sinks}, -1).softmax(-1).slice(-1, 0, -1);
 }
 
 }  // namespace
@@ -122,7 +143,7 @@ PagedCache::PagedCache(Launch& launch, const KvCache& cache)
 // A block is cleared at its first token, since a weight of 0 would not hide a stale NaN.
 void PagedCache::write(const at::Tensor& entries) const {
   const Writes& writes =
-      step_.once({planes_per_block_, block_stride_}, [&] { return plan_writes(); });
+      step_.once({planes_per_block_, block_stride_, cache_.window}, [&] { return plan_writes(); });
   if (writes.new_planes.defined()) planes_.index_fill_(0, writes.new_planes, 0);
   planes_.flatten(0, 1).index_copy_(0, writes.slots, entries.flatten(0, 1).to(planes_.dtype()));
 }
@@ -133,10 +154,10 @@ PagedCache::Writes PagedCache::plan_writes() const {
   std::vector<int64_t> slots(batch.rows() * planes_per_block_);
   for (const Chunk& chunk : batch.chunks) {
     for (int64_t row = 0; row < chunk.rows; ++row) {
-      const int64_t block = (chunk.position + row) / kBlockTokens;
+      const int64_t entry = chunk.table_for(cache_.window) + (chunk.position + row) / kBlockTokens;
       const int64_t slot = (chunk.position + row) % kBlockTokens;
       for (int64_t i = 0; i < planes_per_block_; ++i) {
-        const int64_t plane = batch.block_table[chunk.table_offset + block] * block_stride_ + i;
+        const int64_t plane = batch.block_table[entry] * block_stride_ + i;
         slots[(chunk.first_row + row) * planes_per_block_ + i] = plane * kBlockTokens + slot;
         if (slot == 0) new_planes.push_back(plane);
       }
@@ -146,13 +167,13 @@ PagedCache::Writes PagedCache::plan_writes() const {
           step_.accelerator.upload(slots)};
 }
 
-at::Tensor PagedCache::attend(const at::Tensor& queries, float scale) const {
+at::Tensor PagedCache::attend(const at::Tensor& queries, const Scoring& scoring) const {
   const int64_t per_row = queries.size(0) * queries.size(2);
-  const Reads& reads =
-      step_.once({planes_per_block_, block_stride_, per_row}, [&] { return plan_reads(per_row); });
+  const Reads& reads = step_.once({planes_per_block_, block_stride_, cache_.window, per_row},
+                                  [&] { return plan_reads(per_row); });
   std::vector<at::Tensor> results;
   results.reserve(reads.groups.size());
-  for (const Sequences& group : reads.groups) results.push_back(attend_in(group, queries, scale));
+  for (const Sequences& group : reads.groups) results.push_back(attend_in(group, queries, scoring));
   return select_rows(results.size() == 1 ? results.front() : at::cat(results, 1), reads.results);
 }
 
@@ -160,7 +181,7 @@ PagedCache::Reads PagedCache::plan_reads(int64_t queries_per_row) const {
   constexpr int64_t kCopiesOfScores = 3;
   const AttentionCost cost{
       static_cast<int64_t>(block_bytes(cache_)),
-      kCopiesOfScores * kBlockTokens * queries_per_row * int64_t{sizeof(float)}};
+      kCopiesOfScores * kBlockTokens * queries_per_row * int64_t{sizeof(float)}, cache_.window};
   Reads reads;
   std::vector<int64_t> results(step_.batch.rows());
   int64_t padded_rows = 0;
@@ -179,35 +200,41 @@ PagedCache::Reads PagedCache::plan_reads(int64_t queries_per_row) const {
 // Each is padded with its own last row and last block, so that it reads nothing of another's.
 PagedCache::Sequences PagedCache::pad_together(const std::vector<Chunk>& chunks) const {
   const int64_t rows = std::ranges::max(chunks, {}, &Chunk::rows).rows;
-  const int64_t blocks = blocks_of(std::ranges::max(chunks, {}, blocks_of));
+  const int window = cache_.window;
+  int64_t blocks = 0;
+  for (const Chunk& chunk : chunks) blocks = std::max(blocks, blocks_of(chunk, window));
   std::vector<int64_t> first_planes;
   std::vector<int64_t> queries;
-  std::vector<int64_t> positions;
+  std::vector<int64_t> positions;  // From the start of the chunk's first block.
   for (const Chunk& chunk : chunks) {
+    const int64_t first = first_block_of(chunk, window);
     for (int64_t i = 0; i < blocks; ++i) {
-      const int64_t entry = chunk.table_offset + std::min(i, blocks_of(chunk) - 1);
+      const int64_t entry =
+          chunk.table_for(window) + first + std::min(i, blocks_of(chunk, window) - 1);
       first_planes.push_back(step_.batch.block_table[entry] * block_stride_);
     }
     for (int64_t i = 0; i < rows; ++i) {
       const int64_t row = std::min<int64_t>(i, chunk.rows - 1);
       queries.push_back(chunk.first_row + row);
-      positions.push_back(chunk.position + row);
+      positions.push_back(chunk.position + row - first * kBlockTokens);
     }
   }
   const Accelerator& device = step_.accelerator;
   const auto count_to = [&](int64_t end) { return at::arange(end, device.options(at::kLong)); };
-  const at::Tensor is_future =
-      count_to(blocks * kBlockTokens) > device.upload(positions).view({-1, rows, 1, 1});
+  const at::Tensor keys = count_to(blocks * kBlockTokens);
+  const at::Tensor last_keys = device.upload(positions).view({-1, rows, 1, 1});
+  const at::Tensor is_hidden = keys > last_keys;
+  if (window > 0) is_hidden.logical_or_(keys <= last_keys - window);
   return {
       .count = std::ssize(chunks),
       .rows = rows,
       .planes = (count_to(planes_per_block_).unsqueeze(1) + device.upload(first_planes)).flatten(),
       .queries = upload_selection(step_, queries, step_.batch.rows()),
-      .mask = at::zeros_like(is_future, at::kFloat).masked_fill_(is_future, -INFINITY)};
+      .mask = at::zeros_like(is_hidden, at::kFloat).masked_fill_(is_hidden, -INFINITY)};
 }
 
 at::Tensor PagedCache::attend_in(const Sequences& sequences, const at::Tensor& queries,
-                                 float scale) const {
+                                 const Scoring& scoring) const {
   const int64_t heads = cache_.heads;
   const int64_t products = heads * sequences.count;
   const int64_t length = sequences.mask.size(-1);
@@ -220,8 +247,8 @@ at::Tensor PagedCache::attend_in(const Sequences& sequences, const at::Tensor& q
   const at::Tensor own = select_rows(queries, sequences.queries);
   const at::Tensor scores = wide_product(own.reshape({products, -1, cache_.head_dim}), keys.mT())
                                 .view({heads, sequences.count, sequences.rows, -1, length});
-  const at::Tensor weights = at::add(sequences.mask, scores, scale).softmax(-1).to(values.dtype());
-  return wide_product(weights.view({products, -1, length}), values)
+  const at::Tensor weights = weigh(scores, sequences.mask, scoring).to(values.dtype());
+  return wide_product(weights.reshape({products, -1, length}), values)
       .view({heads, own.size(1), own.size(2), -1});
 }
 

@@ -11,6 +11,13 @@ class PagedCache {
   /// What the copies of keys and the scores of one product may take.
   static constexpr int64_t kWorkspaceBytes = 256 << 20;
 
+  /// As in op::PagedAttention.
+  struct Scoring {
+    float scale = 1;
+    float soft_cap = 0;
+    at::Tensor sinks;  ///< Undefined, or [heads, 1, queries of a head, 1].
+  };
+
   static size_t block_bytes(const KvShape& shape);
 
   PagedCache(Launch& launch, const KvCache& cache);
@@ -19,7 +26,7 @@ class PagedCache {
   void write(const at::Tensor& entries) const;
   /// Causal attention of [heads, rows, queries of a head, head_dim]. The result is float32, and has
   /// the values' width on its last axis.
-  at::Tensor attend(const at::Tensor& queries, float scale) const;
+  at::Tensor attend(const at::Tensor& queries, const Scoring& scoring) const;
 
  private:
   struct Writes;
@@ -29,7 +36,8 @@ class PagedCache {
   Writes plan_writes() const;
   Reads plan_reads(int64_t queries_per_row) const;
   Sequences pad_together(const std::vector<Chunk>& chunks) const;
-  at::Tensor attend_in(const Sequences& sequences, const at::Tensor& queries, float scale) const;
+  at::Tensor attend_in(const Sequences& sequences, const at::Tensor& queries,
+                       const Scoring& scoring) const;
 
   Launch& step_;
   const KvCache& cache_;

@@ -43,6 +43,17 @@ at::Tensor evaluate(const op::Scale& scale, const Call& call) {
   return call.input() * scale.factor;
 }
 
+at::Tensor soft_cap(const at::Tensor& x, float cap) { return (x / cap).tanh_().mul_(cap); }
+
+at::Tensor evaluate(const op::SoftCap& soft, const Call& call) {
+  return soft_cap(call.input(), soft.cap);
+}
+
+at::Tensor evaluate(const op::Columns& columns, const Call& call) {
+  const at::Tensor runs = call.input().unflatten(1, {-1, columns.period});
+  return runs.narrow(2, columns.first, columns.count).flatten(1).contiguous();
+}
+
 at::Tensor evaluate(const op::Concat& /*concat*/, const Call& call) {
   return at::cat({call.input(0), call.input(1)}, 1);
 }
@@ -52,7 +63,9 @@ at::Tensor evaluate(const op::Cast& /*cast*/, const Call& call) {
 }
 
 at::Tensor normalise(const Launch& launch, const op::RmsNorm& norm, const at::Tensor& x) {
-  return at::rms_norm(x, {x.size(-1)}, elements_of(launch.memory, norm.scale), norm.epsilon);
+  const at::Tensor scale = elements_of(launch.memory, norm.scale);
+  return at::rms_norm(x, {x.size(-1)}, norm.offset == 0 ? scale : scale + norm.offset,
+                      norm.epsilon);
 }
 
 at::Tensor evaluate(const op::RmsNorm& norm, const Call& call) {
@@ -72,6 +85,20 @@ at::Tensor evaluate(const op::Gelu& /*gelu*/, const Call& call) {
 at::Tensor evaluate(const op::GatedSilu& /*silu*/, const Call& call) {
   at::Tensor output = call.empty_output();
   return at::mul_out(output, at::silu(call.input(0)), call.input(1));
+}
+
+at::Tensor evaluate(const op::GatedGelu& /*gelu*/, const Call& call) {
+  return call.as_output(at::gelu(call.input(0), "tanh").mul_(call.input(1)));
+}
+
+at::Tensor evaluate(const op::SigmoidGate& /*gate*/, const Call& call) {
+  return call.as_output(call.input(0).sigmoid() * call.input(1));
+}
+
+at::Tensor evaluate(const op::GatedHeadNorm& gated, const Call& call) {
+  const at::Tensor heads = call.input(1).unflatten(1, {-1, gated.norm.scale.shape[0]});
+  return call.as_output(at::silu(call.input(0)) *
+                        normalise(call.launch, gated.norm, heads).flatten(1));
 }
 
 at::Tensor evaluate(const op::SelectRows& /*select*/, const Call& call) {

@@ -17,7 +17,7 @@ BoxedArray decode(const BoxMap& map) {
 
 BoxMap encode_map(const BoxedArray& array) {
   const auto ends = std::bit_cast<uintptr_t>(array.start) | array.line_bytes | array.layer_bytes;
-  if (ends % 16 != 0 || array.columns % kPanelWidth != 0 || array.lines < 1 || array.layers < 1 ||
+  if (ends % 16 != 0 || array.columns % 8 != 0 || array.lines < 1 || array.layers < 1 ||
       greater(array.box_lines, array.box_layers) > 256) {
     throw EngineError("the copy engine does not take this array");
   }
@@ -41,9 +41,11 @@ int BoxCopy::run() const {
     if (y < 0 || y >= array.lines || z < 0 || z >= array.layers) continue;
     const std::byte* from = reinterpret_cast<const std::byte*>(array.start + column) +
                             y * array.line_bytes + z * array.layer_bytes;
-    for (int at = 0; at < kBoxLineBytes; at += 16)
+    const int inside =
+        lesser<int64_t>(greater<int64_t>(2 * (array.columns - column), 0), kBoxLineBytes);
+    for (int at = 0; at < inside; at += 16)
       std::memcpy(permuted(to + i * kBoxLineBytes + at), from + at, 16);
-    read += kBoxLineBytes;
+    read += inside;
   }
   return read;
 }

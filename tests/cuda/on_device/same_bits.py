@@ -6,7 +6,7 @@ from statistics import mean
 
 import pytest
 from support.cli import from_jsonl, generate, lockstep, to_jsonl
-from support.device_models import IS_REHEARSAL, MODELS, PLATFORM, ROUTED
+from support.device_models import IS_REHEARSAL, MODELS, PLATFORM, RECURRENT, ROUTED
 from support.layouts import ROWS, Layout, varied_rows
 from support.mtp import FEW_TOKENS
 from support.tiny_models import random_tokens
@@ -104,6 +104,7 @@ CASES = [
     pytest.param(model, layout, id=f"{model}-{name}")
     for model in MODELS
     for name, layout in (LAYOUTS | ({"ep": EXPERT_LAYOUT} if model in ROUTED else {})).items()
+    if not (layout.speculation and model in RECURRENT)
 ]
 
 
