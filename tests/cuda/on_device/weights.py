@@ -3,14 +3,14 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.device_models import IS_REHEARSAL, MODELS, PLATFORM, ROUTED
+from support.device_models import IS_REHEARSAL, MODELS, PLATFORM
 from support.platforms import rollouts, start
 
 import lockstep
 
 DEVICE = "cpu" if IS_REHEARSAL else "cuda"
 # A dense model with a tied head, and one with experts.
-CHOSEN = [name for name in MODELS if name not in ROUTED][:1] + sorted(ROUTED & MODELS.keys())[-1:]
+CHOSEN = list(MODELS) if IS_REHEARSAL else ["heads-of-64", "latent-attention"]
 
 
 @pytest.fixture(scope="module", params=CHOSEN)
