@@ -62,8 +62,9 @@ void KvLayout::write_key(std::byte* head, size_t slot, const std::byte* key) con
   for (size_t line = 0; line < bytes / kLaneBytes; ++line, lane += kLineBytes, key += kLaneBytes) {
     std::memcpy(lane, key, kLaneBytes);
   }
-  // Only a latent key can end in half a lane, and clear_values() has cleared the other half.
-  if (bytes % kLaneBytes != 0) std::memcpy(lane, key, kLaneBytes / 2);
+  if (bytes % kLaneBytes == 0) return;
+  std::memset(lane, 0, kLaneBytes);  // Its other half meets a 0, which would not hide a stale NaN.
+  std::memcpy(lane, key, kLaneBytes / 2);
 }
 
 void KvLayout::write_value(std::byte* head, size_t slot, const std::byte* value) const {
