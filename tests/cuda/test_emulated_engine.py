@@ -56,8 +56,8 @@ def test_a_decode_step_is_two_graphs_and_waits_only_for_the_step_before(
 
 def test_a_hybrid_model_copies_no_columns(tiny, emulator, tmp_path):
     calls = calls_of_a_decode_step(tiny("qwen3-next"), tmp_path, *emulator)
-    # Two delta nets of 7 kernels, each with 13 for its experts, and a dense layer with a gate.
-    assert kernels_in(calls) <= 2 * (7 + 13) + 10 + 11
+    # Two delta nets of 7 kernels, each with 12 for its experts, and a dense layer with a gate.
+    assert kernels_in(calls) <= 2 * (7 + 12) + 10 + 11
 
 
 def test_collectives_are_inside_the_graphs(tiny, emulator, tmp_path):

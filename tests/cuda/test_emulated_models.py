@@ -95,6 +95,14 @@ def test_equal_bytes_with_preemption_lookup_and_ranks_that_share_a_device(
     assert_same_bytes(tiny("llama-yarn"), changes, rows, tmp_path)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["gemma3", "mistral-window", "qwen3.5"])
+def test_equal_bytes_with_windows_and_states_under_preemption(name, tiny, emulator, tmp_path):
+    sampling = {"max_tokens": 40, "logprobs": 0, "ignore_eos": True, "n": 2}
+    rows = [{"prompt_token_ids": random_tokens(40, 0) + [i]} | sampling for i in range(4)]
+    assert_same_bytes(tiny(name), [{"cramped": True}], rows, tmp_path)
+
+
 def few_rows():
     prefix = random_tokens(33, 0)
     common = {"logit_bias": FEW_TOKENS, "logprobs": 0, "ignore_eos": True}
@@ -126,13 +134,22 @@ def assert_near_and_the_same_on_two_ranks(rows, flags, emulator):
     assert torch.equal(prompt_scores(rows, *flags, *emulator, *chunked), own)
 
 
-def test_adapters_in_one_batch(tiny, emulator, tmp_path):
-    configs = {name: tiny_adapters.CONFIGS[name] for name in ("all-linear", "patterns")}
-    tiny_adapters.save_adapters(tiny_models.load_model(tiny("qwen2")), tmp_path, configs)
+# In the last two, several products take rows of one tensor, and share its adapter.
+@pytest.mark.parametrize(
+    ("model", "names"),
+    [
+        ("qwen2", ["all-linear", "patterns"]),
+        ("qwen3.5", ["all-linear"]),
+        pytest.param("phi3", ["all-linear"], marks=pytest.mark.long),
+    ],
+)
+def test_adapters_in_one_batch(model, names, tiny, emulator, tmp_path):
+    configs = {name: tiny_adapters.CONFIGS[name] for name in names}
+    tiny_adapters.save_adapters(tiny_models.load_model(tiny(model)), tmp_path, configs)
     rows = [{"prompt_token_ids": random_tokens(30, 1)}]
     rows += [rows[0] | {"lora": name} for name in configs]
     modules = [word for name in configs for word in ("--lora-modules", f"{name}={tmp_path / name}")]
-    assert_near_and_the_same_on_two_ranks(rows, ("-m", tiny("qwen2"), *modules), emulator)
+    assert_near_and_the_same_on_two_ranks(rows, ("-m", tiny(model), *modules), emulator)
 
 
 def test_an_image(vlm, emulator, tmp_path):
