@@ -1,5 +1,6 @@
 """Published chat templates, and the pieces of conversations."""
 
+from huggingface_hub import snapshot_download
 from support.environments import folder_of
 
 # TRL ships the templates of many published models. It is never imported.
@@ -19,6 +20,13 @@ WEATHER = {
     },
 }
 TOOLS = [{"type": "function", "function": WEATHER}]
+
+
+def text_files_of(repository):
+    """A folder with the tokenizer, the chat template and the config of a published model."""
+    return snapshot_download(
+        repository, allow_patterns=["tokenizer*.json", "*config.json", "special*.json", "*.jinja"]
+    )
 
 
 def turn(role, content, **fields):

@@ -5,6 +5,7 @@
 #include "text/chat/chat_template.h"
 #include "text/tokenizer/output_text.h"
 #include "text/tokenizer/tokenizer.h"
+#include "text/tokenizer/tokenizer_config.h"
 
 namespace lockstep::text {
 namespace {
@@ -38,7 +39,8 @@ Json answer(const Json& request, std::shared_ptr<const Tokenizer>& tokenizer) {
   const std::string& command = request.at("command").as_string();
   if (command == "render") return render(request);
   if (command == "load") {
-    tokenizer = Tokenizer::load(request.at("folder").as_string());
+    const std::string& folder = request.at("folder").as_string();
+    tokenizer = Tokenizer::load(folder, model_type_in(folder));
     return tokenizer != nullptr;
   }
   if (!tokenizer) fail("no tokenizer is loaded");

@@ -20,6 +20,28 @@ DEEPSEEK_V3_WORDS = (
     r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
+QWEN3_5_WORDS = (
+    LLAMA3_WORDS.replace("{1,3}", "")
+    .replace(r"?\p{L}+", r"?[\p{L}\p{M}]+")
+    .replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+)
+
+
+def cased_words(among="", ending="", digits="{1,3}", after_signs="/"):
+    """The patterns of o200k's kind, which cut a word where its case changes."""
+    upper = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{among}]"
+    lower = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{among}]"
+    words = [
+        rf"[^\r\n\p{{L}}\p{{N}}]?{word}{ending}"
+        for word in (f"{upper}*{lower}+", f"{upper}+{lower}*")
+    ]
+    signs = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*"
+    return "|".join([*words, rf"\p{{N}}{digits}", signs, r"\s*[\r\n]+|\s+(?!\S)|\s+"])
+
+
+CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+KIMI_WORDS = r"[\p{Han}]+|" + cased_words(r"&&[^\p{Han}]", CONTRACTION, after_signs="")
+
 
 def cased_letters():
     """Hundreds of literal characters and ranges, as in V2's class of letters."""
@@ -99,6 +121,17 @@ FAMILIES = {
         post_processor=processors.Sequence([processors.ByteLevel(), add_specials("<s> $A")]),
     ),
     "qwen": byte_level(isolate(LLAMA3_WORDS.replace("{1,3}", "")), normalizer=norm.NFC()),
+    "qwen3.5": byte_level(isolate(QWEN3_5_WORDS), normalizer=norm.NFC()),
+    "gemma": byte_fallback(
+        normalizer=norm.Replace(" ", "▁"),
+        pre_tokenizer=pre.Split(" ", "merged_with_previous"),
+        decoder=decoders.Sequence(
+            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        ),
+    ),
+    "o200k": byte_level(isolate(cased_words(ending=CONTRACTION)), model={"ignore_merges": True}),
+    "kimi": byte_level(isolate(KIMI_WORDS), model={"ignore_merges": True}),
+    "olmo": byte_level([pre.Split(Regex(LLAMA3_WORDS), "removed", invert=True)]),
     "deepseek-v2": byte_level([*isolate(*DEEPSEEK_V2_SPLITS), pre.Digits(individual_digits=True)]),
     "deepseek-v3": byte_level(
         isolate(r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", DEEPSEEK_V3_WORDS), normalizer=norm.Sequence([])

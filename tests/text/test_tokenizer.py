@@ -132,7 +132,20 @@ def load_untrained(driver, folder, parts):
 @pytest.mark.parametrize("end", sizes(0x32400, 0x110000))
 @pytest.mark.parametrize(
     "pattern",
-    [r"\p{L}", r"\p{N}", r"\p{M}", r"\p{P}", r"\p{S}", r"\p{Lu}", r"\p{Ll}", r"\s", r"\d"],
+    [
+        r"\p{L}",
+        r"\p{N}",
+        r"\p{M}",
+        r"\p{P}",
+        r"\p{S}",
+        r"\p{Lu}",
+        r"\p{Ll}",
+        r"\s",
+        r"\d",
+        r"\p{Lt}\p{Lm}",
+        r"\p{Lo}",
+        r"\p{Han}",
+    ],
 )
 def test_character_classes_have_the_same_unicode_version(driver, tmp_path, pattern, end):
     keep_matches = normalizers.Replace(Regex(f"[^{pattern}]+"), "")
@@ -147,6 +160,12 @@ def test_deepseeks_literal_classes_match_the_same_characters(driver, tmp_path, p
     drop_matches = normalizers.Replace(Regex(pattern), "")
     reference = load_untrained(driver, tmp_path, byte_level([], normalizer=drop_matches))
     assert_same_ids(driver, reference, ["".join(characters(0x1F000)), "a \n b \r\n\u3000\n"])
+
+
+def test_classes_are_intersected(driver, tmp_path):
+    drop_matches = normalizers.Replace(Regex(r"[\p{L}\p{M}&&[^\p{Han}a-c]]+|[!-9&&[3-?]]"), "")
+    reference = load_untrained(driver, tmp_path, byte_level([], normalizer=drop_matches))
+    assert_same_ids(driver, reference, ["".join(characters(0x32400))])
 
 
 def test_digits_have_the_same_unicode_version(driver, tmp_path):
@@ -187,7 +206,12 @@ def test_runs(driver, reference):
 
 @pytest.mark.parametrize("run", [" ", "a", "\u0301\u0323"], ids=ascii)
 @pytest.mark.parametrize(
-    "name", ["llama2", "qwen", *(["smollm2", "deepseek-v2", "deepseek-v3"] if LONG else [])]
+    "name",
+    [
+        "llama2",
+        "qwen",
+        *(["smollm2", "deepseek-v2", "deepseek-v3", "o200k", "kimi"] if LONG else []),
+    ],
 )
 def test_a_run_of_a_megabyte_survives(driver, reference, name, run):
     # `tokenizers` is itself quadratic on some of these.

@@ -11,6 +11,7 @@
 #include "models/overrides.h"
 #include "text/chat/chat_template.h"
 #include "text/reply/syntax.h"
+#include "text/tokenizer/tokenizer_config.h"
 #include "weights/files/model_folder.h"
 #include "weights/table/precision.h"
 
@@ -103,7 +104,8 @@ void resolve_tokenizer(EngineOptions& options) {
       name, weights::ModelFiles::kTokenizer,
       revision.empty() ? weights::Revision() : weights::Revision{revision}, options.download_dir);
   if (!std::filesystem::exists(folder / weights::kTokenizerFile))
-    fail<ModelError>("the tokenizer {} has no {}", name, weights::kTokenizerFile);
+    fail<ModelError>("the tokenizer {} has no {}{}", name, weights::kTokenizerFile,
+                     text::advice_on_converting(folder));
   options.tokenizer = std::filesystem::absolute(folder);
 }
 

@@ -9,6 +9,7 @@
 #include "base/json/json.h"
 #include "engine/setup/tokenizer_difference.h"
 #include "text/tokenizer/eos_token.h"
+#include "text/tokenizer/tokenizer_config.h"
 #include "weights/files/checkpoint.h"
 
 namespace lockstep::engine {
@@ -54,7 +55,8 @@ void check_added_tokens(const ModelFolder& folder, const text::Tokenizer& tokeni
 
 std::shared_ptr<const text::Tokenizer> load_tokenizer(const EngineOptions& options) {
   if (options.skip_tokenizer_init) return nullptr;
-  return text::Tokenizer::load(weights::tokenizer_folder(options));
+  return text::Tokenizer::load(weights::tokenizer_folder(options),
+                               text::model_type_in(options.model));
 }
 
 ServedModel::ServedModel(const EngineOptions& options)
@@ -72,6 +74,7 @@ ServedModel::ServedModel(const EngineOptions& options)
       files_.push_back(path.lexically_relative(folder_.path()));
   }
   spec_ = models::read_model_spec(folder_.path(), overrides_);
+  model_type_ = text::model_type_in(folder_.path());
   tokenizer_ = load_tokenizer(options);
   if (tokenizer_) check_added_tokens(folder_, *tokenizer_);
   chat_template_ = text::ChatTemplate::load(weights::tokenizer_folder(options));
@@ -138,7 +141,7 @@ std::set<TokenId> ServedModel::further_eos_ids(const models::ModelSpec& spec) co
 }
 
 std::optional<std::string> ServedModel::tokenizer_difference(const ModelFolder& other) const {
-  const auto theirs = tokenizer_ ? text::Tokenizer::load(other.path()) : nullptr;
+  const auto theirs = tokenizer_ ? text::Tokenizer::load(other.path(), model_type_) : nullptr;
   if (!theirs) return std::nullopt;
   check_added_tokens(other, *theirs);
   TokenizerInfo config = text::ChatTemplate::load(other.path()).info();

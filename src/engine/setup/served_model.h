@@ -58,6 +58,7 @@ class ServedModel {
   bool uses_own_tokenizer_;
   bool uses_own_template_;
   std::string overrides_;
+  std::string model_type_;
   FileStamps weight_stamps_;
   std::vector<std::string> files_;
   models::ModelSpec spec_;

@@ -26,8 +26,8 @@ struct TooManyTokens {};
 }  // namespace
 
 struct Tokenizer::Pipeline {
-  Pipeline(const Json& file, const TokenizerConfig& config)
-      : stages(config.stages(file)),
+  Pipeline(const Json& file, const TokenizerConfig& config, std::string_view model_type)
+      : stages(config.stages(file, model_type)),
         model(file.at("model")),
         normalizer(stages["normalizer"]),
         added_tokens(config.added_tokens(file), model.vocabulary(), normalizer),
@@ -65,13 +65,14 @@ struct Tokenizer::Pipeline {
   Decoder decoder;
 };
 
-std::shared_ptr<const Tokenizer> Tokenizer::load(const std::filesystem::path& folder) {
+std::shared_ptr<const Tokenizer> Tokenizer::load(const std::filesystem::path& folder,
+                                                 std::string_view model_type) {
   const std::filesystem::path path = folder / "tokenizer.json";
   std::optional<Json> file = read_model_json(path);
   if (!file) return nullptr;
   std::unique_ptr<const Pipeline> pipeline;
   try {
-    pipeline = std::make_unique<Pipeline>(*file, TokenizerConfig::load(folder));
+    pipeline = std::make_unique<Pipeline>(*file, TokenizerConfig::load(folder), model_type);
   } catch (const InvalidArgument& error) {
     fail<ModelError>("{}: {}", path.string(), error.what());
   }

@@ -19,8 +19,10 @@ class Decoder;
 class Tokenizer {
  public:
   /// Null if the folder has no tokenizer.json. Throws ModelError, which names a component that is
-  /// damaged or unsupported.
-  static std::shared_ptr<const Tokenizer> load(const std::filesystem::path& folder);
+  /// damaged or unsupported. As in transformers, the type of the model that it is for decides
+  /// whether the tokenizer's class counts.
+  static std::shared_ptr<const Tokenizer> load(const std::filesystem::path& folder,
+                                               std::string_view model_type = {});
 
   ~Tokenizer();
 

@@ -16,6 +16,28 @@ constexpr std::string_view kSentencePieceDecoders = R"([
   {"type": "ByteFallback"}, {"type": "Fuse"},
   {"type": "Strip", "content": " ", "start": 1, "stop": 0}])";
 
+constexpr std::string_view kMistralTypes[] = {"mistral", "mistral3", "ministral", "ministral3",
+                                              "mixtral"};
+
+constexpr std::string_view kTekkenWords =
+    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+)"
+    R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)"
+    R"(|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+// Some of Mistral's files were published with Llama 3's pattern in place of their own.
+Json with_tekken_words(Json pre_tokenizer) {
+  const bool is_tekken = pre_tokenizer.is_object() && type_of(pre_tokenizer) == "Sequence" &&
+                         !pre_tokenizer.at("pretokenizers").as_array().empty();
+  if (!is_tekken) return pre_tokenizer;
+  Json::Array steps = pre_tokenizer["pretokenizers"].as_array();
+  steps[0] = Json::Object{{"type", "Split"},
+                          {"pattern", Json::Object{{"Regex", kTekkenWords}}},
+                          {"behavior", "Isolated"},
+                          {"invert", false}};
+  pre_tokenizer.set("pretokenizers", std::move(steps));
+  return pre_tokenizer;
+}
+
 /// A special token is a string, or an object with a "content" and flags.
 const Json& content_of(const Json& token) { return token.is_object() ? token["content"] : token; }
 
@@ -109,17 +131,22 @@ bool TokenizerConfig::has_class(std::string_view name) const {
   return declared == name || declared == fmt::format("{}Fast", name);
 }
 
-// transformers reads `legacy` and `add_prefix_space` only in these classes.
-Json TokenizerConfig::stages(const Json& file) const {
-  if (has_class("LlamaTokenizer") && flag_of(file.at("model"), "byte_fallback")) {
+// transformers reads `legacy` and `add_prefix_space` only in these classes, and it disregards the
+// class of Mistral's and Phi's files.
+Json TokenizerConfig::stages(const Json& file, std::string_view model_type) const {
+  const bool is_mistral = std::ranges::count(kMistralTypes, model_type) > 0;
+  const bool heeds_class = !is_mistral && model_type != "phi3";
+  if (heeds_class && has_class("LlamaTokenizer") && flag_of(file.at("model"), "byte_fallback")) {
     return sentencepiece_stages();
   }
-  if (has_class("GPT2Tokenizer") || has_class("Qwen2Tokenizer")) {
+  if (has_class("GPT2Tokenizer") || has_class("Qwen2Tokenizer") || has_class("Qwen3_5Tokenizer")) {
     check_prefix_space(file["pre_tokenizer"]);
   }
-  return Json::Object{{"normalizer", file["normalizer"]},
-                      {"pre_tokenizer", file["pre_tokenizer"]},
-                      {"decoder", file["decoder"]}};
+  const bool mends = is_mistral && flag_of(settings_, "fix_mistral_regex");
+  return Json::Object{
+      {"normalizer", file["normalizer"]},
+      {"pre_tokenizer", mends ? with_tekken_words(file["pre_tokenizer"]) : file["pre_tokenizer"]},
+      {"decoder", file["decoder"]}};
 }
 
 Json TokenizerConfig::sentencepiece_stages() const {
@@ -145,6 +172,28 @@ void TokenizerConfig::check_prefix_space(const Json& pre_tokenizer) const {
   fail<InvalidArgument>(
       "add_prefix_space is {} here, but {} in tokenizer_config.json; make the two agree",
       adds_space, !adds_space);
+}
+
+std::string model_type_in(const std::filesystem::path& folder) {
+  const Json type = read_model_object(folder / "config.json")["model_type"];
+  return type.is_string() ? type.as_string() : "";
+}
+
+std::string advice_on_converting(const std::filesystem::path& folder) try {
+  const Json name = TokenizerConfig::load(folder)["tokenizer_class"];
+  if (name.is_null()) return "";
+  // Kimi's class comes with the model, and cannot save itself in this form.
+  return fmt::format(
+      ". To make one in a copy of the model's folder, run this there in Python: "
+      "from transformers import AutoTokenizer; {}",
+      name != "TikTokenTokenizer"
+          ? "AutoTokenizer.from_pretrained('.').save_pretrained('.')"
+          : "from transformers.convert_slow_tokenizer import TikTokenConverter; "
+            "t = AutoTokenizer.from_pretrained('.', trust_remote_code=True); "
+            "TikTokenConverter(t.vocab_file, t.pat_str, extra_special_tokens=t.special_tokens)"
+            ".converted().save('tokenizer.json')");
+} catch (const ModelError&) {
+  return "";  // Token ids need none of these files.
 }
 
 }  // namespace lockstep::text

@@ -22,7 +22,7 @@ class TokenizerConfig {
   /// The "added_tokens" of tokenizer.json, and after them those that only these files list.
   Json::Array added_tokens(const Json& file) const;
   /// An object of the "normalizer", "pre_tokenizer" and "decoder" to use with tokenizer.json.
-  Json stages(const Json& file) const;
+  Json stages(const Json& file, std::string_view model_type) const;
 
  private:
   explicit TokenizerConfig(Json settings) : settings_(std::move(settings)) {}
@@ -34,6 +34,13 @@ class TokenizerConfig {
 
   Json settings_;
 };
+
+/// The "model_type" in a folder's config.json, or nothing. Throws ModelError.
+std::string model_type_in(const std::filesystem::path& folder);
+
+/// For a folder without tokenizer.json, the end of an error's message: how to make that file, if
+/// there is a tokenizer of another kind.
+std::string advice_on_converting(const std::filesystem::path& folder);
 
 /// One of a model's files, or an empty object if it is absent. Throws ModelError.
 Json read_model_object(const std::filesystem::path& path);

@@ -52,6 +52,9 @@ class Translator {
   }
 
  private:
+  static constexpr std::string_view kOtherIntersections =
+      "an intersection of classes other than [A&&[B]]";
+
   [[noreturn]] void refuse(std::string_view construct) const {
     fail<InvalidArgument>("{} in the pattern {} is not supported", construct,
                           Json(pattern_).excerpt());
@@ -65,13 +68,34 @@ class Translator {
 
   void copy_character() {
     if (in_class_ && rest_.starts_with('[')) refuse("a nested character class");
-    if (in_class_ && rest_.starts_with("&&")) refuse("an intersection of classes");
+    if (in_class_ && rest_.starts_with("&&")) return begin_intersection();
+    if (is_intersecting_ && rest_.starts_with(']')) return end_intersection();
     if (!in_class_ && rest_.starts_with("}+")) refuse("a repeated interval, {n,m}+,");
     if (!in_class_ && rest_.starts_with("{,")) refuse("an interval with no minimum");
     if (!in_class_ && rest_.starts_with("(?m")) refuse("the option (?m)");
-    if (rest_.front() == '[') in_class_ = true;
+    if (rest_.front() == '[') {
+      in_class_ = true;
+      class_start_ = result_.size();
+    }
     if (rest_.front() == ']') in_class_ = false;
     result_ += take(1);
+  }
+
+  // [A&&[B]] is a character of A that, on looking back, is one of B too.
+  void begin_intersection() {
+    const std::string_view first = std::string_view(result_).substr(class_start_);
+    if (is_intersecting_ || first == "[" || first.starts_with("[^") || !rest_.starts_with("&&["))
+      refuse(kOtherIntersections);
+    take(3);
+    result_.insert(class_start_, "(?:");
+    result_ += "](?<=[";
+    is_intersecting_ = true;
+  }
+
+  void end_intersection() {
+    if (take(2) != "]]") refuse(kOtherIntersections);
+    result_ += "]))";
+    in_class_ = is_intersecting_ = false;
   }
 
   void translate_escape() {
@@ -102,27 +126,29 @@ class Translator {
   }
 
   void add_property(std::string_view name, bool negated) {
-    // Of a script, such as Han, PCRE2 takes other characters than Oniguruma does.
+    if (name == "Han") return add_class(unicode::kHan, negated);
+    // Of a script, PCRE2 takes other characters than Oniguruma does.
     const bool is_category = name.size() <= 2 && name.find_first_of("LMNPSZ") == 0;
     if (!is_category && name != "White_Space" && name != "Alphabetic") {
       refuse(fmt::format("the property {}", name));
     }
     const std::string recent = unicode::recent_characters(name);
-    if (recent.empty()) {
-      result_ += fmt::format("\\{}{{{}}}", negated ? 'P' : 'p', name);
-    } else if (!in_class_) {
-      result_ += fmt::format("[{}\\p{{{}}}{}]", negated ? "^" : "", name, recent);
-    } else if (!negated) {
-      result_ += fmt::format("\\p{{{}}}{}", name, recent);
-    } else {
-      refuse("a negated category inside a class");
-    }
+    if (!recent.empty()) return add_class(fmt::format("\\p{{{}}}{}", name, recent), negated);
+    result_ += fmt::format("\\{}{{{}}}", negated ? 'P' : 'p', name);
+  }
+
+  void add_class(std::string_view characters, bool negated) {
+    if (in_class_ && negated) refuse("a negated category inside a class");
+    result_ +=
+        in_class_ ? std::string(characters) : fmt::format("[{}{}]", negated ? "^" : "", characters);
   }
 
   std::string_view pattern_;
   std::string_view rest_;
   std::string result_;
   bool in_class_ = false;
+  bool is_intersecting_ = false;
+  size_t class_start_ = 0;  // In `result_`.
 };
 
 }  // namespace
