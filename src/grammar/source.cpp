@@ -57,6 +57,19 @@ std::string regex_source(const std::string& regex) {
   return regex;
 }
 
+// Lark's regexes end at a slash, and hold no line break.
+std::string regex_literal(std::string_view regex) {
+  std::string literal = "/";
+  bool is_escaped = false;
+  for (const char c : regex) {
+    const bool is_syntax = c == '/' || c == '\n' || c == '\r';
+    if (is_syntax && is_escaped) literal.pop_back();
+    literal += is_syntax ? fmt::format("\\x{:02X}", int{c}) : std::string(1, c);
+    is_escaped = c == '\\' && !is_escaped;
+  }
+  return literal + "/";
+}
+
 }  // namespace
 
 std::string schema_source(Json schema, const std::optional<std::string>& whitespace_pattern) {
@@ -78,6 +91,12 @@ Source source_of(const StructuredOutputs& wanted) {
   if (!wanted.regex.empty()) return {"regex", regex_source(wanted.regex)};
   if (!wanted.choice.empty()) return {"lark", choice_source(wanted.choice)};
   return {"lark", is_gbnf(wanted.grammar) ? gbnf_to_lark(wanted.grammar) : wanted.grammar};
+}
+
+std::string lark_expression(const StructuredOutputs& wanted) {
+  const std::string text = source_of(wanted).text;
+  if (!wanted.json.empty()) return "%json " + text;
+  return wanted.regex.empty() ? "%lark {\n" + text + "\n}" : regex_literal(text);
 }
 
 const char* kind_of(const StructuredOutputs& wanted) {

@@ -12,6 +12,7 @@ from support.llm import bits
 from support.reference import errors, run_tiny
 from support.tiny_adapters import load_adapted, save_adapters
 from support.tiny_models import edit_config
+from tokenizers import Tokenizer, models
 
 import lockstep
 
@@ -47,6 +48,26 @@ def test_it_matches_transformers_and_takes_the_whole_models_updates(model, tmp_p
         llm.update_weights(model.state_dict())
         llm.wake_up()
         assert (llm.weights_digest(), bits(llm)) == (lockstep.digest(model.state_dict()), expected)
+
+
+@pytest.mark.parametrize("model", ["qwen3.5"], indirect=True)
+def test_a_chat_ends_at_either_end_token_and_takes_no_images(model, tmp_path):
+    (
+        tmp_path / "generation_config.json"
+    ).unlink()  # So only text_config and the tokenizer have one.
+    vocabulary = {"a": 0, "b": 1, "<|endoftext|>": tiny_models.EOS, "<|im_end|>": 3}
+    words = Tokenizer(models.BPE(vocabulary, []))
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="<|im_end|>"
+    ).save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}"}')
+    with lockstep.LLM(tmp_path) as llm:
+        for token, reason in [(1, "length"), (2, "stop"), (3, "stop")]:
+            params = lockstep.SamplingParams(max_tokens=2, logit_bias={token: 100})
+            (output,) = llm.chat([{"role": "user", "content": "ab"}], params)
+            assert (output.prompt_token_ids, output.outputs[0].finish_reason) == ([0, 1], reason)
+        with pytest.raises(lockstep.InvalidArgument, match="has images, but only the text model"):
+            llm.chat([{"role": "user", "content": [{"type": "image", "url": "cat.png"}]}])
 
 
 def test_it_aligns(model, tmp_path):

@@ -14,7 +14,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from support import cli
 from support.chats import TEMPLATES, TOOLS, WEATHER, turn
-from support.paths import TRAINED_MOE
+from support.paths import GRANITE_4, TRAINED_MOE
 from support.scripted_model import ID_OF
 from support.server import serving
 
@@ -80,6 +80,35 @@ def test_a_stream_adds_up_to_the_whole_reply(sdk):
     for chunk in sdk.chat.completions.create(**CHAT, n=2, stream=True):
         state.handle_chunk(ChatCompletionChunk.model_validate(chunk.to_dict()))
     assert [said(choice) for choice in state.get_final_completion().choices] == [whole, whole]
+
+
+def test_harmony_in_both_apis_whole_and_streamed(scripted):
+    flags = ["--tool-call-parser", "openai", "--reasoning-parser", "openai_gptoss"]
+    begin = {"extra_body": {"logit_bias": {ID_OF["<|channel|>"]: 100}}}
+    with serving(scripted, *flags, "--chat-template", TEMPLATES / "gptoss.jinja") as server:
+        sdk = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        reasoning, content, calls, reason = whole = said(
+            sdk.chat.completions.create(**CHAT, **begin).choices[0]
+        )
+        assert (reasoning, content, reason) == ("I need a forecast.", "Let me look.", "tool_calls")
+        assert [call[1:] for call in calls] == [("weather", CITIES[1])]
+        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        for chunk in sdk.chat.completions.create(**CHAT, **begin, stream=True):
+            state.handle_chunk(chunk)
+        assert said(state.get_final_completion().choices[0]) == whole
+
+        with sdk.responses.stream(**RESPONSE, input=QUESTION, **begin) as stream:
+            response = stream.get_final_response()
+        thought, _, call = response.output
+        assert (thought.content[0].text, response.output_text) == (reasoning, content)
+        assert (call.call_id, call.name, call.arguments) == calls[0]
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sun"}
+        items = [
+            *QUESTION,
+            *sdk.responses.create(**RESPONSE, input=QUESTION, **begin).output,
+            result,
+        ]
+        assert sdk.responses.create(**RESPONSE, input=items, **begin).output_text == content
 
 
 def test_parallel_calls_and_tool_choice_none(sdk):
@@ -293,14 +322,12 @@ class Weather(pydantic.BaseModel):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["smollm2", "granite"])
+@pytest.mark.parametrize("name", ["smollm2", TRAINED_MOE, GRANITE_4])
 def test_a_tool_loop_with_a_trained_model(default_model, name):
     """SmolLM2 was not trained on tools, so its call is required. Granite calls by itself."""
-    if name == "granite":
-        flags, options = (
-            [snapshot_download(TRAINED_MOE, allow_patterns=["*.json", "*.safetensors"])],
-            {},
-        )
+    if name != "smollm2":
+        folder = snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.safetensors"])
+        flags, options = [folder], {}
     else:
         flags = [default_model, "--chat-template", TEMPLATES / "qwen2_5.jinja"]
         options = {"tool_choice": "required", "parallel_tool_calls": False}

@@ -12,11 +12,17 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from lockstep import SamplingParams
 
 ENDS = ["<|im_end|>", "<|eot_id|>", "</s>", "<｜end▁of▁sentence｜>", "<|end_of_text|>"]
+ENDS += ["<|return|>", "<|user|>", "<|observation|>", "<|endoftext|>"]
 MARKERS = ["<tool_response>", "<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>"]
 MARKERS += ["<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<|im_start|>"]
 MARKERS += [
     f"<｜tool▁{name}｜>" for name in "calls▁begin calls▁end call▁begin call▁end sep".split()
 ]
+MARKERS += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"]
+MARKERS += ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<|/tool_call|>"]
+MARKERS += [f"<|tool_call{name}_begin|>" for name in ("s_section", "", "_argument")]
+MARKERS += ["<|tool_call_end|>", "<|tool_calls_section_end|>"]
+MARKERS += ["<function_calls>", "</function_calls>"]
 
 # Each piece is one token, which the tokenizer never makes of a text unless it is a marker.
 CALLING = ["<think>", "\nI need", " a forecast.\n", "</think>", "\n\nLet me", " look.\n"]
@@ -24,11 +30,16 @@ CALLING += ["<tool_call>", '\n{"name":"wea', 'ther","arguments":{"city":"Z', 'ü
 CALLING += ["</tool_call>", "\n<tool", '_call>\n{"name": "weather", ', '"arguments": {"city"']
 CALLING += [': "Bern"}}\n</tool', "_call>"]
 ANSWERING = ["<th", "ink>\nNow I know.\n</", "think>\n\nIt is", " sunny."]
+# A logit_bias for its first piece begins this one. As in the first gpt-oss, <|call|> is no EOS.
+HARMONY = ["<|channel|>", "analysis", "<|message|>", "I need a", " forecast.", "<|end|>"]
+HARMONY += ["<|start|>", "assistant<|chan", "nel|>commentary<|message|>Let me"]
+HARMONY += [" look.<|end|><|start|>assistant to", "=functions.weather<|channel|>commentary "]
+HARMONY += ["<|constrain|>", 'json<|message|>{"city":', '"Bern"}', "<|call|>", "A made-up result"]
 
 
 def _tokenizer():
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    pieces = [piece for piece in CALLING + ANSWERING if piece not in MARKERS]
+    pieces = [piece for piece in CALLING + ANSWERING + HARMONY if piece not in MARKERS]
     spellings = sorted(as_bytes.alphabet()) + [as_bytes.pre_tokenize_str(p)[0][0] for p in pieces]
     tokenizer = Tokenizer(models.BPE({text: id for id, text in enumerate(spellings)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = as_bytes, decoders.ByteLevel()
@@ -53,7 +64,7 @@ def _weights(width):
     head = np.zeros((SIZE, width))
     head[ID_OF[CALLING[0]]], head[ID_OF[ANSWERING[0]]] = 3, 2
     head[ID_OF[ANSWERING[0]], -1] = 20_000
-    for script in (CALLING, ANSWERING):
+    for script in (CALLING, ANSWERING, HARMONY):
         for piece, following in itertools.pairwise([*script, ENDS[0]]):
             head[ID_OF[following], ID_OF[piece]] = 100_000
     weights = {f"model.layers.0.{name}": value for name, value in layer.items()}
@@ -64,7 +75,7 @@ def _weights(width):
 
 def save_scripted_model(folder):
     """With Qwen3's template."""
-    config = {"hidden_size": 320, "head_dim": 16, "num_attention_heads": 1, "vocab_size": SIZE}
+    config = {"hidden_size": 352, "head_dim": 16, "num_attention_heads": 1, "vocab_size": SIZE}
     config |= {"intermediate_size": 16, "tie_word_embeddings": False}
     config["eos_token_id"] = [ID_OF[end] for end in ENDS]
     (folder / "config.json").write_text(json.dumps(TINY_CONFIG | config))

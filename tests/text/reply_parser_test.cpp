@@ -23,7 +23,11 @@ size_t small_size() { return 1 + draw_below(6); }
 RC_GTEST_PROP(ReplyParser, FindsWrittenCallsInAnyPieces, ()) {
   const CallFormat format = any_format();
   const std::vector<ToolCall> calls = some_calls(1 + draw_below(3));
-  const std::string output = "<think>\nWhy <tool_call>?\n</think>\n\n" + write_calls(format, calls);
+  const std::string output =
+      (format == CallFormat::kHarmony
+           ? "<|channel|>analysis<|message|>Why <tool_call>?<|end|><|start|>assistant"
+           : "<think>\nWhy <tool_call>?\n</think>\n\n") +
+      write_calls(format, calls);
   AssistantMessage message = parse_in_pieces(rules_for(format, 0), output, small_size);
   for (ToolCall& call : message.tool_calls) call.id.clear();
   RC_ASSERT(message == (AssistantMessage{"Why <tool_call>?", "", calls}));
@@ -31,8 +35,10 @@ RC_GTEST_PROP(ReplyParser, FindsWrittenCallsInAnyPieces, ()) {
 
 RC_GTEST_PROP(ReplyParser, TakesAnyOutput, ()) {
   for (const CallFormat format : kCallFormats) {
-    const ReplyRules rules = rules_for(format, draw_below(16));
-    std::vector<std::string> words = {"\"", "\\", "{", "}", "[", "\n", " ", "<parameter=x>", "<"};
+    const ReplyRules rules = rules_for(format, draw_below(20));
+    std::vector<std::string> words = {
+        "\"", "\\", "{", "}", "[",  "\n",         " ",          "<parameter=x>",
+        "<",  "'",  "(", ")", "x=", "<response>", "</response>"};
     for (const std::string_view marker : markers_of(rules)) words.emplace_back(marker);
     std::string output = draw_below(2) == 0 ? " <think>a</think> b " : "";
     output += write_calls(format, some_calls(1 + draw_below(2)));
@@ -40,6 +46,14 @@ RC_GTEST_PROP(ReplyParser, TakesAnyOutput, ()) {
     output.resize(output.size() - (draw_below(3) == 0 ? draw_below(output.size()) : 0));
     if (const char* fault = fault_in_parsing(rules, output, small_size))
       RC_FAIL(std::string(fault).append(": ").append(output));
+  }
+}
+
+TEST(Syntax, TablesAreInTheOrderOfTheirFormats) {
+  for (const CallFormat format : kCallFormats) EXPECT_EQ(syntax_of(format).format, format);
+  for (int index = 0; index <= static_cast<int>(ReasoningFormat::kMistral); ++index) {
+    const auto format = static_cast<ReasoningFormat>(index);
+    EXPECT_EQ(syntax_of(format).format, format);
   }
 }
 

@@ -10,14 +10,24 @@ import unicodedata
 import pytest
 from huggingface_hub import snapshot_download
 from jinja2 import TemplateError
-from support.chats import TEMPLATES, TOOLS, call, parts, turn
-from support.paths import LONG, TRAINED_MOE
+from support.chats import TEMPLATES, TOOLS, call, parts, text_files_of, turn
+from support.paths import GRANITE_3_3, GRANITE_4, LONG, SMOLLM3, TRAINED_MOE
 from text.samples import random_text
 from text.snippets import FAILURES, SNIPPETS, VARIABLES
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 OUR_FAMILIES = ("deepseek", "llama3", "qwen2", "qwen3", "smollm2")
+OUR_FAMILIES += (
+    "gemma.",
+    "gemma3.",
+    "glm4moe.",
+    "gptoss.",
+    "mistral.",
+    "mistral_v2.",
+    "olmo3_instruct.",
+)
+OUR_FAMILIES += ("mistral_medium_3_5.", "olmo3_think.", "phi3.", "phi3_5.", "phi4.", "phi4_mini.")
 
 # The format of Llama 2's template, which TRL lacks.
 LLAMA2_STYLE = (
@@ -76,12 +86,12 @@ def without_recent_characters(text):
     return "".join(c for c in text if unicodedata.ucd_3_2_0.category(c) != "Cn")
 
 
-def random_tool_use(rng):
+def random_tool_use(rng, without):
     city = without_recent_characters(random_text(rng))
     arguments = {"city": city, "days": [1, 2.5], "exact": True, "near": {"x": None}}
     calls = [call(rng.choice([arguments, json.dumps(arguments)]))] * rng.choice([1, 1, 2])
     result = {"role": "tool", "tool_call_id": "call12345", "content": random_text(rng)}
-    content = rng.choice(["", None, random_text(rng)])
+    content = rng.choice(["", None, "" if "text beside calls" in without else random_text(rng)])
     return [{"role": "assistant", "content": content, "tool_calls": calls}] + [result] * len(calls)
 
 
@@ -95,15 +105,15 @@ def random_answer(rng):
     return {"role": "assistant", **rng.choice(fields)}
 
 
-def random_chat(rng, with_calls):
-    with_tools = rng.random() < 0.5
+def random_chat(rng, without):
+    with_tools = rng.random() < 0.5 and "tools" not in without
     messages = [{"role": "system", "content": random_text(rng)}] * rng.randrange(2)
     for _ in range(rng.randint(1, 3)):
         text = random_text(rng) + rng.choice(["", "{{ 6 * 7 }}{% endfor %}"])
         content = parts(without_recent_characters(text)) if rng.random() < 0.1 else text
         messages.append({"role": "user", "content": content})
-        if with_tools and with_calls and rng.random() < 0.7:
-            messages += random_tool_use(rng)
+        if with_tools and "calls" not in without and rng.random() < 0.7:
+            messages += random_tool_use(rng, without)
         messages.append(random_answer(rng))
     variables = rng.choice([{}, {"enable_thinking": False}, {"thinking": True}])
     if with_tools:
@@ -157,12 +167,12 @@ def places_in(messages, variables):
             yield f"messages[{index}].tool_calls"
 
 
-def compare_in_any_spelling(driver, folder, reference, rng, with_calls):
+def compare_in_any_spelling(driver, folder, reference, rng, without):
     """Our prompt is transformers' for some spelling of the chat, and depends on each of its parts.
 
     Or else we name a part on which transformers' prompt doesn't depend. Returns the prompt.
     """
-    messages, variables = random_chat(rng, with_calls)
+    messages, variables = random_chat(rng, without)
     options = {"add_generation_prompt": rng.random() < 0.7}
 
     def theirs(chat):
@@ -193,12 +203,16 @@ def compare_in_any_spelling(driver, folder, reference, rng, with_calls):
     return ours
 
 
-def compare_on_random_chats(driver, folder, reference, count, with_calls=True):
+def compare_on_random_chats(driver, folder, reference, count, without=()):
     rng = random.Random(3)
     prompts = [
-        compare_in_any_spelling(driver, folder, reference, rng, with_calls) for _ in range(count)
+        compare_in_any_spelling(driver, folder, reference, rng, without) for _ in range(count)
     ]
     assert any(prompts), "the template refused every chat"
+
+
+# What we give these templates in another place; see test_replies.py and test_harmony.py.
+ADAPTED = {"gptoss": "text beside calls", "phi4_mini": "tools"}
 
 
 def real_templates():
@@ -212,10 +226,42 @@ def real_templates():
 @pytest.mark.parametrize(("path", "count"), list(real_templates()))
 def test_real_templates(driver, tmp_path, path, count):
     reference = make_model(tmp_path, files={"chat_template.jinja": path.read_text()})
-    compare_on_random_chats(driver, tmp_path, reference, count)
+    without = [part for family, part in ADAPTED.items() if path.name.startswith(family)]
+    compare_on_random_chats(driver, tmp_path, reference, count, without)
 
 
-@pytest.mark.parametrize("name", ["smollm2", "llama3_1", "qwen3", "qwen3_5_think", "deepseekv3_v6"])
+@pytest.mark.parametrize(
+    ("repository", "without", "variables"),
+    [
+        (SMOLLM3, ["calls"], {"xml_tools": TOOLS, "python_tools": TOOLS}),
+        (
+            GRANITE_3_3,
+            ["calls"],
+            {"documents": [{"doc_id": 1, "text": "Rain"}], "controls": {"citations": True}},
+        ),
+        (GRANITE_4, [], {"documents": [{"doc_id": 1, "text": "Rain"}], "tools": TOOLS}),
+    ],
+)
+def test_templates_on_the_hub(driver, repository, without, variables):
+    folder = text_files_of(repository)
+    reference = AutoTokenizer.from_pretrained(folder)
+    compare_on_random_chats(driver, folder, reference, 200 if LONG else 30, without)
+    assert compare(driver, folder, reference, HELLO, **variables)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "smollm2",
+        "llama3_1",
+        "qwen3",
+        "qwen3_5_think",
+        "deepseekv3_v6",
+        "gemma3",
+        "glm4moe",
+        "gptoss",
+    ],
+)
 def test_a_final_message_is_continued_as_in_transformers(driver, tmp_path, name):
     reference = make_model(tmp_path, {"chat_template": (TEMPLATES / f"{name}.jinja").read_text()})
     rng = random.Random(5)
@@ -262,7 +308,7 @@ def test_granite(driver):
     folder = snapshot_download(TRAINED_MOE, allow_patterns=["*.json"])
     reference = AutoTokenizer.from_pretrained(folder)
     # Its template drops calls, so we write them into the content; see test_replies.py.
-    compare_on_random_chats(driver, folder, reference, 30, with_calls=False)
+    compare_on_random_chats(driver, folder, reference, 30, without=["calls"])
     documents = [{"text": "Rain at noon."}, {"text": "Föhn from the south."}]
     for variables in [{}, {"tools": TOOLS}, {"controls": {"citations": True, "length": "short"}}]:
         assert compare(driver, folder, reference, HELLO, documents=documents, **variables)

@@ -5,77 +5,28 @@ import os
 import random
 
 import pytest
-from huggingface_hub import snapshot_download
-from support.chats import TEMPLATES, TOOLS, turn
-from support.paths import LONG, TRAINED_MOE
+from support.chats import TOOLS, turn
+from support.paths import LONG
 from support.scripted_model import ENDS, ID_OF, sampling, saying
+from text.replies import BERN, BOTH_TOOLS, QUESTION, calls_of, reply, source_of
 from transformers import PreTrainedTokenizerFast
 
 from lockstep import LLM, InvalidArgument, SamplingParams
 
-QUESTION = [turn("user", "Will it rain?")]
-NOTE = {
-    "type": "object",
-    "properties": {
-        "text": {"type": "string", "description": "Any"},
-        "count": {"type": "integer", "description": "Any"},
-        "urgent": {"type": "boolean", "description": "Any"},
-        "place": {"type": "object", "description": "Any"},
-    },
-}
-BOTH_TOOLS = [
-    *TOOLS,
-    {"type": "function", "function": {"name": "note", "description": "Notes.", "parameters": NOTE}},
-]
-TEXTS = ["Zürich", "12", "true", 'a "b" \\ {c', "two\n lines }", "[x] 🌧", ""]
+TEXTS = ["Zürich", "12", "true", 'a "b" \\ {c', "two\n lines }", "[x] 🌧", "it's, f(x=1)", ""]
 
-# The format of Mistral 7B v0.3's template, which TRL lacks.
-MISTRAL_LIST_STYLE = (
-    "{{ tools | tojson }}{% for m in messages %}"
-    "{% if m.role == 'user' %}[INST]{{ m.content }}[/INST]"
-    "{% elif m.tool_calls %}[TOOL_CALLS] [{% for c in m.tool_calls %}"
-    '{{ (c.function | tojson)[:-1] }}, "id": "{{ c.id }}"}{{ "" if loop.last else ", " }}'
-    "{% endfor %}]</s>{% elif m.role == 'tool' %}[TOOL_RESULTS]{{ m.content }}[/TOOL_RESULTS]"
-    "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
-)
 ONE_OF_EACH = ["qwen2_5", "qwen3", "qwen3_thinking_2507", "qwen3_coder", "qwen3_5_think"]
 ONE_OF_EACH += ["llama3_1", "deepseekv3", "deepseekv3_v4", "deepseekv3_v6", "mistral_medium_3_5"]
-ONE_OF_EACH += ["mistral_list"]
+ONE_OF_EACH += ["mistral_list", "gptoss", "glm4moe", "glm4_7", "kimi", "olmo3_instruct", "granite4"]
 OTHERS = ["qwen2_5_v2", "qwen3_v2", "qwen3_instruct_2507", "qwen3_instruct_2507_v2", "qwen3_vl"]
 OTHERS += ["qwen3_coder_v2", "qwen3_coder_next", "qwen3_6", "llama3_2", "nemotron_3_nano"]
-OTHERS += ["deepseekv3_v2", "deepseekv3_v5", "mistral_large_4"]
+OTHERS += ["deepseekv3_v2", "deepseekv3_v5", "mistral_large_4", "glm5", "olmo3_instruct_v3"]
 NAMES = [*ONE_OF_EACH, *(pytest.param(name, marks=pytest.mark.long) for name in OTHERS)]
-
-
-def source_of(name):
-    if name == "mistral_list":
-        return MISTRAL_LIST_STYLE
-    if name == "granite":
-        folder = snapshot_download(TRAINED_MOE, allow_patterns=["*.json"])
-        return PreTrainedTokenizerFast.from_pretrained(folder).chat_template
-    # DeepSeek's templates write calls, but leave it to their user to describe the tools.
-    tools = "{{ tools | tojson }}" if name.startswith("deepseek") else ""
-    return tools + (TEMPLATES / f"{name}.jinja").read_text()
-
-
-@pytest.fixture(scope="module")
-def llm(scripted):
-    with LLM(scripted, threads=1) as engine:
-        yield engine
 
 
 @pytest.fixture(scope="module")
 def reference(scripted):
     return PreTrainedTokenizerFast.from_pretrained(scripted)
-
-
-def reply(llm, params, messages=QUESTION, tools=BOTH_TOOLS, **options):
-    return llm.chat(messages, params, use_tqdm=False, tools=tools, **options)[0].outputs[0]
-
-
-def calls_of(message):
-    functions = [call["function"] for call in message.get("tool_calls", [])]
-    return [(function["name"], json.loads(function["arguments"])) for function in functions]
 
 
 def random_call(rng):
@@ -92,10 +43,13 @@ def as_written_by(reference, name, calls, content, reasoning):
     )
     functions = [{"name": tool, "arguments": spell(arguments)} for tool, arguments in calls]
     message = turn("assistant", content, reasoning_content=reasoning)
-    if calls:
-        message["tool_calls"] = [
-            {"id": "call12345", "type": "function", "function": function} for function in functions
-        ]
+    if name == "gptoss":  # Its template has no place for a text beside a call.
+        message |= {"thinking": reasoning, "content": "" if calls else content}
+    for index, function in enumerate(functions):
+        id = f"functions.{function['name']}:{index}" if name == "kimi" else "call12345"
+        message.setdefault("tool_calls", []).append(
+            {"id": id, "type": "function", "function": function}
+        )
     options = {"tools": BOTH_TOOLS, "chat_template": source_of(name), "tokenize": False}
     prompt = reference.apply_chat_template(QUESTION, add_generation_prompt=True, **options)
     whole = reference.apply_chat_template([*QUESTION, message], **options)
@@ -103,16 +57,18 @@ def as_written_by(reference, name, calls, content, reasoning):
     if not whole.startswith(prompt):  # R1 opens the reasoning, and drops it from a finished turn.
         common = prompt.rindex("<think>")
         whole = f"{whole[:common]}{reasoning}\n</think>\n\n{whole[common:]}"
-    end = next(end for end in ENDS if whole.rstrip().endswith(end))
+    if name.startswith("glm"):  # It stops at the next turn's role.
+        return whole[common:], "<|observation|>" if calls else "<|user|>"
+    end = next(end for end in [*ENDS, "<|call|>"] if whole.rstrip().endswith(end))
     return whole[common : whole.rindex(end)], end
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_turns_come_back_from_their_templates(llm, reference, name):
     rng = random.Random(name)
-    for count in [0, 1, 1, 1 if name.startswith("llama") else 3] * (10 if LONG else 1):
+    for count in [0, 1, 1, 1 if name.startswith(("llama", "gptoss")) else 3] * (10 if LONG else 1):
         calls = [random_call(rng) for _ in range(count)]
-        if name.startswith("qwen") and count > 1:
+        if name.startswith(("qwen", "glm")) and count > 1:
             calls[0] = ("note", {"text": "</tool_call>"})
         content, reasoning = rng.choice(["Let me see.", "" if calls else "No."]), "Hmm,\nrain?"
         text, end = as_written_by(reference, name, calls, content, reasoning)
@@ -125,7 +81,7 @@ def test_turns_come_back_from_their_templates(llm, reference, name):
 
 
 CALL = '{"name": "weather", "arguments": {"city": "Bern"}}'
-BERN = [("weather", {"city": "Bern"})]
+GLM_CITY = "<arg_key>city</arg_key>\n<arg_value>Bern</arg_value>"
 PRINTED = {"near": [None, True, "it's", 'a "None"\n', "\\'\"\x07"]}
 
 
@@ -158,6 +114,29 @@ PRINTED = {"near": [None, True, "it's", 'a "None"\n', "\\'\"\x07"]}
         ("granite", f'<|tool_call|>[{CALL}, {{"name', '{"name', BERN),
         ("granite", "[1, 2]", ..., []),
         ("mistral_medium_3_5", '[TOOL_CALLS]weather[CALL_ID]a1[ARGS]{"city": "Bern"}', None, BERN),
+        ("glm4moe", f"<tool_call>weather\n{GLM_CITY}", None, BERN),
+        ("glm4moe", "<tool_call>weather\n<arg_key>city</arg_key></tool_call>", ..., []),
+        ("glm4moe", f"<tool_call>weather please{GLM_CITY}</tool_call>", ..., []),
+        (
+            "olmo3_instruct",
+            "<function_calls>weather(city='Bern',)</function_calls> f()",
+            "f()",
+            BERN,
+        ),
+        (
+            "olmo3_instruct",
+            f"<function_calls>note(place={PRINTED!r})",
+            None,
+            [("note", {"place": PRINTED})],
+        ),
+        ("olmo3_instruct", "<function_calls>weather('Bern')</function_calls>", ..., []),
+        ("olmo3_instruct", "<function_calls>weather(city=Bern)</function_calls>", ..., []),
+        ("olmo3_instruct", "weather(city='Bern')", ..., []),
+        ("smollm3", f"<tool_call>\n{CALL}\n</tool_call>", None, BERN),
+        ("phi4_mini", f"<|tool_call|>[{CALL}, {CALL}]<|/tool_call|>", None, BERN * 2),
+        ("phi4_mini", f"functools[{CALL}]", None, BERN),
+        ("phi4_mini", f"[{CALL}]", None, BERN),
+        ("phi4_mini", "import functools", ..., []),
     ],
 )
 def test_what_is_no_call_stays_text(llm, name, text, content, calls):
@@ -209,6 +188,31 @@ def test_reasoning_follows_the_prompt(llm):
         assert parts(" b</think>c", messages, continue_final_message=field) == (" b", "c")
 
 
+@pytest.mark.parametrize(
+    ("name", "variables", "text", "reasoning", "content"),
+    [
+        ("glm4moe", {}, "\n<think>a</think>\nb", "a", "b"),
+        ("glm4moe", {"enable_thinking": False}, "\nb", None, "b"),
+        ("olmo3_think", {}, "a</think>\n\nb", "a", "b"),
+        ("phi4_mini_reasoning", {}, "<think>\na\n</think>\n\nb", "a", "b"),
+        ("smollm3", {}, "<think>\na\n</think>\nb", "a", "b"),
+        ("granite3_3", {"thinking": True}, "<think>a</think><response>b</response>", "a", "b"),
+        ("granite3_2", {}, "Here is my thought process:\na\nHere is my response:\nb", "a", "b"),
+        ("granite3_3", {}, "<response>b</response>", None, "<response>b</response>"),
+    ],
+)
+def test_each_familys_reasoning(llm, name, variables, text, reasoning, content):
+    options = {"chat_template": source_of(name), "chat_template_kwargs": variables}
+    message = reply(llm, saying(text), tools=None, **options).message
+    assert (message.get("reasoning"), message["content"]) == (reasoning, content)
+
+
+def test_glm_reasons_before_a_constraint_though_it_begins_with_a_line_break(llm):
+    params = saying("\n<think>a</think>yes", structured_outputs={"choice": ["yes", "no"]})
+    message = reply(llm, params, tools=None, chat_template=source_of("glm4moe")).message
+    assert (message["reasoning"], message["content"]) == ("a", "yes")
+
+
 def test_parsers_can_be_named(scripted):
     params = saying(f"<think>a</think>{CALL}", spelled_out=True)
     with LLM(scripted, tool_call_parser="llama3_json", reasoning_parser="deepseek_r1") as llm:
@@ -228,6 +232,8 @@ def test_a_later_turn_extends_the_sampled_tokens(llm, reference, name):
         text, end = f"<|tool_call|>[{CALL}]", "<|end_of_text|>"
     else:
         text, end = as_written_by(reference, name, BERN, "", "Hmm.")
+    if name.startswith("olmo"):
+        end = "<|im_end|>"  # Its template has the EOS only after a chat's last turn.
     result = turn("tool", f"Sunny{end}", tool_call_id="call12345")
     for said in [end, ""]:
         (first,) = llm.chat(QUESTION, saying(text, spelled_out=True, end=said), **options)
@@ -242,9 +248,52 @@ def test_a_later_turn_extends_the_sampled_tokens(llm, reference, name):
         assert exact.prompt == llm.detokenize(exact.prompt_token_ids, skip_special_tokens=False)
 
 
-def test_granite_is_shown_its_own_calls(llm):
-    options = {"tools": TOOLS, "chat_template": source_of("granite")}
-    text = f"<|tool_call|>[{CALL}, {CALL}]"
+def prompt_of(llm, messages, name, **options):
+    options |= {"use_tqdm": False, "chat_template": source_of(name)}
+    return llm.chat(messages, SamplingParams(max_tokens=0), **options)[0].prompt
+
+
+def test_glms_next_role_follows_whatever_ended_the_sample(llm):
+    chat = [*QUESTION, turn("assistant", "No"), turn("user", "Why?")]
+    for end, rest in [("<|user|>", ""), ("<|endoftext|>", "<|user|>")]:
+        prompt = prompt_of(llm, chat, "glm4moe", required_prefix_token_ids=[ID_OF[end]])
+        assert prompt == f"{end}{rest}\nWhy?<|assistant|>"
+
+
+def test_kimis_calls_have_their_names_in_their_ids(llm):
+    body = '<|tool_call_argument_begin|>{"city": "Bern"}<|tool_call_end|>'
+    text = f"<|tool_call_begin|>functions.weather:7{body}" * 2
+    message = reply(llm, saying(text), chat_template=source_of("kimi")).message
+    own, repeated = (each["id"] for each in message["tool_calls"])
+    assert own == "functions.weather:7" != repeated
+    results = [turn("tool", "Sunny", tool_call_id=id) for id in (own, repeated)]
+    prompt = prompt_of(llm, [*QUESTION, message, *results], "kimi", tools=TOOLS)
+    for id in ("functions.weather:7", "functions.weather:1"):
+        assert f"<|tool_call_begin|>{id}{body}" in prompt and f"## Return of {id}" in prompt
+
+
+def test_phi_is_given_its_tools_in_the_system_message(llm, reference):
+    functions = json.dumps([tool["function"] for tool in TOOLS], ensure_ascii=False)
+    options = {"chat_template": source_of("phi4_mini"), "add_generation_prompt": True}
+    for text in ["", "Be brief."]:
+        chat = [turn("system", text, tools=functions), *QUESTION]
+        ours = prompt_of(
+            llm, [turn("system", text)] * bool(text) + QUESTION, "phi4_mini", tools=TOOLS
+        )
+        assert ours == reference.apply_chat_template(chat, tokenize=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("granite", f"<|tool_call|>[{CALL}, {CALL}]"),
+        ("granite3_3", f"<|tool_call|>[{CALL}]"),
+        ("smollm3", f"<tool_call>\n{CALL}\n</tool_call>"),
+        ("phi4_mini", f"<|tool_call|>[{CALL}]<|/tool_call|>"),
+    ],
+)
+def test_a_template_that_reads_no_calls_is_shown_them_as_text(llm, name, text):
+    options = {"tools": TOOLS, "chat_template": source_of(name)}
     message = reply(llm, saying(text), **options).message
     chats = [
         [*QUESTION, said, turn("tool", "Sunny")] for said in (message, turn("assistant", text))
@@ -288,6 +337,10 @@ SCHEMAS = {
         "required": ["zip"],
     },
     "note": {"properties": {"text": {"type": "string"}}, "required": ["text"]},
+    "any": {
+        "properties": {"a": SMALL, "b": SMALL, "c": {"$ref": "#/$defs/C"}},
+        "$defs": {"C": SMALL},
+    },
     "now": {"type": "object", "properties": {}},
 }
 STRICT_TOOLS = [
@@ -296,12 +349,13 @@ STRICT_TOOLS = [
 ]
 
 
-@pytest.mark.parametrize("name", [*NAMES, "granite", "no parser"])
+@pytest.mark.parametrize("name", [*NAMES, "granite", "phi4_mini", "no parser"])
 def test_required_calls_fit_their_schemas(llm, jsonschema, name):
     plain = "{{ tools | tojson }}{{ messages[0].content }}"
     options = {"chat_template": plain if name == "no parser" else source_of(name)}
     # Only the constraint guides the model's scripts away. Bias makes strings and reasoning end.
     bias = {ID_OF['"']: 3, ID_OF["</think>"]: 3, ID_OF[ENDS[0]]: 3}
+    bias |= {ID_OF["<|end|>"]: 3, ID_OF["</arg_value>"]: 3}
     params = SamplingParams(n=60 if LONG else 12, seed=1, max_tokens=300, temperature=1e6)
     params.logit_bias = {id: value * params.temperature for id, value in bias.items()}
     for choice in ["required", {"type": "function", "function": {"name": "get"}}]:

@@ -5,6 +5,7 @@
 #include "fields/request_fields.h"
 #include "image/codecs/decode.h"
 #include "image/fetch/source.h"
+#include "text/tokenizer/tokenizer_config.h"
 
 namespace lockstep::engine {
 namespace {
@@ -35,6 +36,14 @@ text::ChatTemplate unless_replaced(const text::ChatTemplate& standard, const std
   return given.empty() ? standard : standard.replaced_by(given);
 }
 
+std::string why_only_token_ids(const EngineOptions& options, const EnginePlan& plan) {
+  constexpr std::string_view kEffect = "so it takes token ids only, and no stop strings";
+  if (options.skip_tokenizer_init)
+    return fmt::format("the engine has skip_tokenizer_init, {}", kEffect);
+  return fmt::format("the model has no tokenizer.json, {}{}", kEffect,
+                     text::advice_on_converting(plan.tokenizer_path));
+}
+
 }  // namespace
 
 Intake::Intake(const EngineOptions& options, const EnginePlan& plan,
@@ -43,7 +52,7 @@ Intake::Intake(const EngineOptions& options, const EnginePlan& plan,
       returns_routes_(options.enable_return_routed_experts),
       logprobs_mode_(options.logprobs_mode),
       max_logprobs_(options.max_logprobs.value_or(-1)),
-      skips_tokenizer_(options.skip_tokenizer_init),
+      without_tokenizer_(tokenizer ? "" : why_only_token_ids(options, plan)),
       tokenizer_(std::move(tokenizer)),
       constraints_(tokenizer_, plan.vocab_size),
       chat_template_(
@@ -121,11 +130,7 @@ image::Access Intake::access_for(const Request& request) const {
 }
 
 const text::Tokenizer& Intake::tokenizer() const {
-  if (!tokenizer_) {
-    fail<InvalidArgument>("{}, so it takes token ids only, and no stop strings",
-                          skips_tokenizer_ ? "the engine has skip_tokenizer_init"
-                                           : "the model has no tokenizer.json");
-  }
+  if (!tokenizer_) throw InvalidArgument(without_tokenizer_);
   return *tokenizer_;
 }
 
@@ -218,7 +223,7 @@ std::optional<text::ReplyRules> Intake::replace_chat_by_tokens(Request& request,
   std::ranges::copy(tokenize(text, /*add_special_tokens=*/false, will_be_truncated),
                     std::back_inserter(tokens));
   auto rules = reply_setup_.prepare(*chat, outline, chat_template.source_for(outline), text,
-                                    tokenizer(), request.params.structured_outputs);
+                                    tokenizer(), request.params);
   request.params.validate();  // It may have gained a constraint.
   request.prompt = std::move(tokens);
   return rules;
@@ -260,6 +265,10 @@ void Intake::check_takes(size_t images) const {
   if (images == 0 || image_processor_) return;
   if (plan_.takes_images)
     fail<InvalidArgument>("the request has images, but the model has no preprocessor_config.json");
+  if (plan_.architecture.ends_with("ForConditionalGeneration")) {
+    fail<InvalidArgument>("the request has images, but only the text model of {} is supported",
+                          plan_.architecture);
+  }
   fail<InvalidArgument>("the request has images, but {} is a text model", plan_.architecture);
 }
 

@@ -56,7 +56,7 @@ class Intake {
   bool returns_routes_;
   LogprobsMode logprobs_mode_;
   int max_logprobs_;
-  bool skips_tokenizer_;
+  std::string without_tokenizer_;  // The error for what needs one.
   std::shared_ptr<const text::Tokenizer> tokenizer_;
   grammar::Compiler constraints_;
   text::ChatTemplate chat_template_;

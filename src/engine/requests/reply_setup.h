@@ -16,15 +16,16 @@ class ReplySetup {
   explicit ReplySetup(const EngineOptions& options);
 
   /// Nothing if the output is only text. `prompt_end` is the text that the prompt ends with. It may
-  /// change `constraint`, and throws InvalidArgument for a tool_choice that cannot be met.
+  /// add a constraint or a stop token to `params`, and throws InvalidArgument for a tool_choice
+  /// that cannot be met.
   std::optional<text::ReplyRules> prepare(const Chat& chat, const text::Conversation& conversation,
                                           std::string_view chat_template,
                                           std::string_view prompt_end,
                                           const text::Tokenizer& tokenizer,
-                                          StructuredOutputs& constraint) const;
+                                          SamplingParams& params) const;
 
  private:
-  std::optional<text::CallFormat> call_format(ToolChoice choice,
+  std::optional<text::CallFormat> call_format(ToolChoice choice, bool is_harmony,
                                               std::string_view chat_template) const;
 
   std::string call_parser_;

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/os/file.h"
+#include "text/chat/adaptation.h"
 #include "text/chat/chat_variables.h"
 #include "text/chat/continuation.h"
 #include "text/chat/message_form.h"
@@ -12,7 +13,6 @@
 #include "text/jinja/builtins.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/parser.h"
-#include "text/reply/syntax.h"
 #include "text/tokenizer/tokenizer_config.h"
 
 namespace lockstep::text {
@@ -62,24 +62,6 @@ Program compile(const std::string& source) {
   } catch (const InvalidArgument& error) {
     return {source, {}, fmt::format("cannot parse the chat template: {}", error.what())};
   }
-}
-
-// OpenAI's newer name for `system`. A template that doesn't spell it out was not trained on it.
-void rename_developer_role(const Program& program, Conversation& conversation) {
-  for (const char* literal : {"'developer'", "\"developer\""}) {
-    if (program.source.find(literal) != std::string::npos) return;
-  }
-  for (Json& message : conversation.messages) {
-    if (message["role"] == "developer") message.set("role", "system");
-  }
-}
-
-// Granite 3's template tells the model how to call a tool, but reads only a message's content.
-void write_calls_unless_read(const Program& program, Conversation& conversation) {
-  if (program.source.find("tool_calls") != std::string::npos) return;
-  if (choose_call_format("auto", program.source) != CallFormat::kGranite) return;
-  for (Json& message : conversation.messages)
-    move_calls_into_content(CallFormat::kGranite, message);
 }
 
 /// The first form in which the template shows all of the conversation. If it fails in every form,
@@ -154,8 +136,7 @@ std::string ChatTemplate::render(Conversation conversation, const WallTime& time
     for (const auto& [name, text] : state_->special_tokens) variables.try_emplace(name, text);
     return jinja::render(program.block, std::move(variables));
   };
-  rename_developer_role(program, conversation);
-  write_calls_unless_read(program, conversation);
+  adapt_to_template(program.source, conversation);
   const MessageForm form = choose_form(conversation, run);
   try {
     return run(in_form(std::move(conversation), form));

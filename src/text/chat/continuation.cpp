@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "text/jinja/strings.h"
+#include "text/reply/harmony.h"
 
 namespace lockstep::text {
 namespace {
@@ -37,11 +38,11 @@ std::string tag_final_text(Json& message, const std::string& field) {
 }
 
 // The prefix stands for all that the turn said, so the twin keeps only its shape, and the marker.
+// A call keeps its name, which some templates repeat before its result.
 void mark_end_of_turn(Json& message, const std::string& marker) {
   if (message["tool_calls"].is_null()) return message.set("content", marker);
   Json::Array calls = message["tool_calls"].as_array();
-  calls.back() = with_function_member(with_function_member(calls.back(), "name", marker),
-                                      "arguments", Json::Object{});
+  calls.back() = with_function_member(calls.back(), "arguments", Json::Object{{"value", marker}});
   message.set("tool_calls", std::move(calls));
   message.set("content", "");
 }
@@ -61,6 +62,14 @@ std::string text_between_turns(Conversation twin, const Render& render, const st
   if (twin.messages.size() > twin.prefix_messages) twin.messages.back().set("content", next);
   const std::string rest = text_after(render(std::move(twin)), marker);
   return rest.substr(0, rest.find(next));
+}
+
+std::string text_after_last_turn(Conversation twin, const Render& render,
+                                 const std::string& marker) {
+  twin.continued_field.clear();
+  twin.add_generation_prompt = false;
+  twin.messages.resize(twin.prefix_messages);
+  return text_after(render(std::move(twin)), marker);
 }
 
 struct TurnEnd {
@@ -110,11 +119,12 @@ ChatPrompt render_after_prefix(Conversation conversation, const Render& render,
   const bool has_calls = !turn["tool_calls"].is_null();
   mark_end_of_turn(turn, marker);
   const std::string between = text_between_turns(conversation, render, marker);
-  prompt.text = text_after(render(std::move(conversation)), marker);
+  prompt.text = text_after(render(conversation), marker);
 
   // A special token at which the sample stopped ends a turn too, though no config may list it.
   const TokenId last = prompt.prefix.back();
   std::vector<TokenId> ends(eos_tokens.begin(), eos_tokens.end());
+  if (const auto call = harmony::call_token(tokenizer)) ends.push_back(*call);
   if (!tokenizer.spelling(last, /*skip_special_tokens=*/true) &&
       !first_of(ends, between, tokenizer))
     ends.push_back(last);
@@ -130,7 +140,13 @@ ChatPrompt render_after_prefix(Conversation conversation, const Render& render,
   const bool stays = has_ended && last == end->token &&
                      tokenizer.encode(tokenizer.bytes_of(last), false) == std::vector{last};
   if (stays) prompt.prefix.pop_back();
-  prompt.text.erase(0, has_ended && !stays ? end->end : end->begin);
+  // GLM has no end of a turn. It stops at the next turn's role, which no other token can stand for.
+  const auto is_next_role = [&] {
+    return !first_of(ends, text_after_last_turn(std::move(conversation), render, marker),
+                     tokenizer);
+  };
+  const bool is_replaced = has_ended && !stays && (last == end->token || !is_next_role());
+  prompt.text.erase(0, is_replaced ? end->end : end->begin);
   return prompt;
 }
 

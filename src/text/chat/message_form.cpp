@@ -74,17 +74,23 @@ Conversation in_form(Conversation conversation, MessageForm form) {
   return conversation;
 }
 
+std::optional<std::string> content_as_text(Json message) {
+  shape_content(message, MessageForm::Content::kString);
+  if (!message["content"].is_string()) return std::nullopt;
+  return message["content"].as_string();
+}
+
 void move_calls_into_content(CallFormat format, Json& message) {
   if (message["tool_calls"].is_null()) return;
-  shape_content(message, MessageForm::Content::kString);
-  if (!message["content"].is_string()) return;
+  const std::optional<std::string> text = content_as_text(message);
+  if (!text) return;
   std::vector<ToolCall> calls;
   for (const Json& call : message["tool_calls"].as_array()) {
     const Json& function = function_of(call);
     calls.push_back({.name = function["name"].as_string(),
                      .arguments = as_text(as_object(function["arguments"])).as_string()});
   }
-  message.set("content", message["content"].as_string() + write_calls(format, calls));
+  message.set("content", *text + write_calls(format, calls));
   Json::Object fields = message.as_object();
   std::erase_if(fields, [](const auto& field) { return field.first == "tool_calls"; });
   message = std::move(fields);

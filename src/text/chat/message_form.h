@@ -27,6 +27,9 @@ inline constexpr MessageForm kMessageForms[] = {
 
 Conversation in_form(Conversation conversation, MessageForm form);
 
+/// Its texts, joined by line breaks. Nothing if it has an image.
+std::optional<std::string> content_as_text(Json message);
+
 /// Writes a message's tool calls after its content, as the model would have.
 void move_calls_into_content(CallFormat format, Json& message);
 

@@ -4,6 +4,8 @@
 
 #include <charconv>
 
+#include "text/reply/call_bodies.h"
+
 namespace lockstep::text {
 namespace {
 
@@ -88,6 +90,9 @@ void TemplateProbe::mark_tool_calls(Json& message, const std::string& place) {
   for (const Json& call : message["tool_calls"].as_array()) {
     const std::string name = fmt::format("{}.tool_calls[{}]", place, calls.size());
     Json marked = with_function_member(call, "name", new_marker(name));
+    if (call["id"].is_string() &&
+        is_kimi_call_id(call["id"].as_string(), function_of(call)["name"].as_string()))
+      marked.set("id", kimi_call_id(function_of(marked)["name"].as_string(), 0));
     const Json& arguments = function_of(call)["arguments"];
     if (arguments != Json(Json::Object{})) {
       Json marker = new_marker("the arguments of " + name);

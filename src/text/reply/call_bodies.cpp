@@ -1,10 +1,15 @@
 #include "text/reply/call_bodies.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "base/ascii.h"
 #include "lockstep/error.h"
 #include "text/jinja/printing.h"
+#include "text/reply/harmony.h"
+#include "text/reply/python_literals.h"
+#include "text/reply/text_cuts.h"
 
 namespace lockstep::text {
 namespace {
@@ -13,27 +18,6 @@ std::optional<Json> json_in(std::string_view text) try {
   return Json::parse(text);
 } catch (const InvalidArgument&) {
   return std::nullopt;
-}
-
-bool skip_prefix(std::string_view& text, std::string_view prefix) {
-  if (!text.starts_with(prefix)) return false;
-  text.remove_prefix(prefix.size());
-  return true;
-}
-
-bool skip_suffix(std::string_view& text, std::string_view suffix) {
-  if (!text.ends_with(suffix)) return false;
-  text.remove_suffix(suffix.size());
-  return true;
-}
-
-/// Returns what stands before the separator, and leaves what follows it.
-std::optional<std::string_view> cut_at(std::string_view& text, std::string_view separator) {
-  const size_t at = text.find(separator);
-  if (at == std::string_view::npos) return std::nullopt;
-  const std::string_view before = text.substr(0, at);
-  text.remove_prefix(at + separator.size());
-  return before;
 }
 
 // The arguments are spelled as templates spell them, so that the turn renders as it was sampled.
@@ -54,46 +38,17 @@ const char* type_name(const Json& value) {
   return value.is_array() ? "array" : "object";
 }
 
-// Takes a string off the text, which begins with its quote, and spells it as JSON does.
-std::string take_python_string(std::string_view& text) {
-  const std::string_view quote = text.substr(0, 1);
-  std::string json = "\"";
-  for (text.remove_prefix(1); !text.empty();) {
-    if (skip_prefix(text, quote)) return json + '"';
-    if (skip_prefix(text, "\\'")) {
-      json += '\'';
-    } else if (skip_prefix(text, "\\x")) {
-      json += "\\u00";
-    } else {
-      const std::string_view piece = text.substr(0, text[0] == '\\' ? 2 : 1);
-      json += piece == "\"" ? "\\\"" : piece;
-      text.remove_prefix(piece.size());
-    }
-  }
-  return json;
-}
-
-std::string python_as_json(std::string_view text) {
-  std::string json;
-  while (!text.empty()) {
-    if (text[0] == '\'' || text[0] == '"') {
-      json += take_python_string(text);
-    } else if (skip_prefix(text, "True")) {
-      json += "true";
-    } else if (skip_prefix(text, "False")) {
-      json += "false";
-    } else if (skip_prefix(text, "None")) {
-      json += "null";
-    } else {
-      json += text[0];
-      text.remove_prefix(1);
-    }
-  }
-  return json;
-}
-
 // Templates print scalars as Python does, and some print lists and objects so too.
 std::optional<Json> literal_in(std::string_view text) { return json_in(python_as_json(text)); }
+
+const std::vector<std::string>& types_in(ToolSignatures tools, std::string_view name,
+                                         std::string_view key) {
+  static const std::vector<std::string> kUnknown;
+  const auto tool = std::ranges::find(tools, name, &ToolSignature::name);
+  if (tool == tools.end()) return kUnknown;
+  const auto types = tool->parameter_types.find(std::string(key));
+  return types == tool->parameter_types.end() ? kUnknown : types->second;
+}
 
 Json typed_value(std::string_view text, const std::vector<std::string>& types) {
   const auto allows = [&](std::string_view type) { return std::ranges::count(types, type) > 0; };
@@ -103,7 +58,8 @@ Json typed_value(std::string_view text, const std::vector<std::string>& types) {
   return is_meant ? std::move(*literal) : Json(text);
 }
 
-std::optional<Json> xml_parameters(std::string_view text, const ToolSignature& tool) {
+std::optional<Json> xml_parameters(std::string_view text, std::string_view name,
+                                   ToolSignatures tools) {
   Json::Object arguments;
   for (; !text.empty(); text = trim(text)) {
     if (!skip_prefix(text, kXmlParameterOpener)) return std::nullopt;
@@ -112,10 +68,39 @@ std::optional<Json> xml_parameters(std::string_view text, const ToolSignature& t
     if (!key || !value) return std::nullopt;
     skip_prefix(*value, "\n");
     skip_suffix(*value, "\n");
-    const auto types = tool.parameter_types.find(std::string(*key));
-    const bool is_known = types != tool.parameter_types.end();
-    arguments.emplace_back(*key,
-                           is_known ? typed_value(*value, types->second) : typed_value(*value, {}));
+    arguments.emplace_back(*key, typed_value(*value, types_in(tools, name, *key)));
+  }
+  return arguments;
+}
+
+std::optional<Json> glm_parameters(std::string_view text, std::string_view name,
+                                   ToolSignatures tools) {
+  Json::Object arguments;
+  for (; !text.empty(); text = trim(text)) {
+    if (!skip_prefix(text, kGlmKeyOpener)) return std::nullopt;
+    const auto key = cut_at(text, kGlmKeyCloser);
+    text = trim(text);
+    if (!key || !skip_prefix(text, kGlmValueOpener)) return std::nullopt;
+    const auto value = cut_at(text, kGlmValueCloser);
+    if (!value) return std::nullopt;
+    arguments.emplace_back(*key, typed_value(*value, types_in(tools, name, *key)));
+  }
+  return arguments;
+}
+
+bool is_python_name(std::string_view text) {
+  return !text.empty() && text.find_first_of(kNotInPythonName) == std::string_view::npos;
+}
+
+std::optional<Json> python_parameters(std::string_view text) {
+  if (skip_prefix(text, "**")) return literal_in(text);
+  Json::Object arguments;
+  for (; !text.empty(); text = trim(text)) {
+    const auto key = cut_at(text, "=");
+    if (!key || !is_python_name(trim(*key))) return std::nullopt;
+    std::optional<Json> value = literal_in(take_python_argument(text));
+    if (!value) return std::nullopt;
+    arguments.emplace_back(trim(*key), std::move(*value));
   }
   return arguments;
 }
@@ -174,9 +159,46 @@ std::optional<ToolCall> read_xml_body(std::string_view body, ToolSignatures tool
   if (!name) return std::nullopt;
   body = trim(body);
   if (body.starts_with('{')) return call_of(*name, json_in(body));
-  const auto tool = std::ranges::find(tools, *name, &ToolSignature::name);
-  return call_of(*name,
-                 tool != tools.end() ? xml_parameters(body, *tool) : xml_parameters(body, {}));
+  return call_of(*name, xml_parameters(body, *name, tools));
+}
+
+std::optional<ToolCall> read_glm_body(std::string_view body, ToolSignatures tools) {
+  body = trim(body);
+  const std::string_view name = body.substr(0, body.find_first_of(" \n<{"));
+  body = trim(body.substr(name.size()));
+  return call_of(name, body.starts_with('{') ? json_in(body) : glm_parameters(body, name, tools));
+}
+
+std::optional<ToolCall> read_kimi_body(std::string_view body, ToolSignatures /*tools*/) {
+  const auto head = cut_at(body, kKimiArguments);
+  if (!head) return std::nullopt;
+  const std::string_view id = trim(*head);
+  std::string_view name = id.substr(0, id.rfind(':'));
+  skip_prefix(name, kFunctionsPrefix);
+  std::optional<ToolCall> call = call_of(name, json_in(body));
+  if (call && is_kimi_call_id(id, name)) call->id = id;
+  return call;
+}
+
+std::optional<ToolCall> read_python_body(std::string_view body, ToolSignatures /*tools*/) {
+  const auto name = cut_at(body, "(");
+  if (!name || !is_python_name(*name) || !skip_suffix(body, ")")) return std::nullopt;
+  return call_of(*name, python_parameters(trim(body)));
+}
+
+std::optional<ToolCall> read_harmony_body(std::string_view body, ToolSignatures /*tools*/) {
+  const auto header = cut_at(body, harmony::kMessage);
+  if (!header) return std::nullopt;
+  std::string_view name = harmony::read_header(*header).recipient;
+  return skip_prefix(name, kFunctionsPrefix) ? call_of(name, json_in(body)) : std::nullopt;
+}
+
+std::string kimi_call_id(std::string_view name, size_t index) {
+  return fmt::format("{}{}:{}", kFunctionsPrefix, name, index);
+}
+
+bool is_kimi_call_id(std::string_view id, std::string_view name) {
+  return skip_prefix(id, kFunctionsPrefix) && skip_prefix(id, name) && id.starts_with(':');
 }
 
 std::vector<std::string> types_of(const Json& schema) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/ascii.h"
+#include "text/reply/python_literals.h"
 
 namespace lockstep::text {
 namespace {
@@ -26,9 +27,12 @@ ReplyParser::ReplyParser(const ReplyRules& rules, Hash128 prompt_hash)
     : rules_(&rules),
       calls_(rules.calls ? &syntax_of(*rules.calls) : nullptr),
       hash_(prompt_hash),
-      state_(State::kStart) {
-  if (!rules.reasoning || rules.start == ReplyStart::kInContent) state_ = State::kContent;
-  if (rules.reasoning && rules.start == ReplyStart::kInReasoning) state_ = State::kReasoning;
+      state_(State::kStart),
+      follows_marker_(rules.start == ReplyStart::kReasoningClosed) {
+  const bool is_inside = rules.start == ReplyStart::kInReasoning ||
+                         (rules.is_harmony() && rules.start == ReplyStart::kReasoningOpened);
+  if (!rules.reasoning || rules.start >= ReplyStart::kReasoningClosed) state_ = State::kContent;
+  if (rules.reasoning && is_inside) state_ = State::kReasoning;
 }
 
 void ReplyParser::push(std::string_view text) {
@@ -43,6 +47,7 @@ void ReplyParser::finish(std::string_view last_text, bool has_stopped) {
   has_ended_ = true;
   advance();
   if (state_ == State::kCall) has_stopped ? end_call(0) : keep_call_as_text();
+  if (state_ == State::kHeader) drop_unfinished_header();
   if (follows_marker_ && trim(gap_).empty()) return;
   add_text("", state_ == State::kReasoning ? news_.reasoning : news_.content);
 }
@@ -51,15 +56,15 @@ AssistantMessage ReplyParser::take() { return std::exchange(news_, {}); }
 
 void ReplyParser::advance() {
   must_wait_ = false;
-  for (rest_ = unread_; !rest_.empty() && !must_wait_;) {
-    switch (state_) {
-      case State::kStart: step_at_start(); break;
-      case State::kReasoning: step_in_reasoning(); break;
-      case State::kContent: step_in_content(); break;
-      case State::kCall: step_in_call(); break;
-    }
-  }
+  for (rest_ = unread_; !rest_.empty() && !must_wait_;)
+    rules_->is_harmony() ? step_in_harmony() : step();
   unread_.erase(0, unread_.size() - std::exchange(rest_, {}).size());
+}
+
+void ReplyParser::step() {
+  if (state_ == State::kStart) return step_at_start();
+  if (state_ == State::kReasoning) return step_in_reasoning();
+  state_ == State::kContent ? step_in_content() : step_in_call();
 }
 
 // False from the moment that it must wait for more text, after which a step does nothing.
@@ -119,10 +124,22 @@ void ReplyParser::step_in_reasoning() {
 }
 
 void ReplyParser::step_in_content() {
-  if ((calls_ != nullptr && step_between_calls()) || must_wait_) return;
+  if (step_over_answer_tags() || (calls_ != nullptr && step_between_calls()) || must_wait_) return;
   if (is_space(rest_.front())) return move(1, gap_);
   add_text(rest_.substr(0, 1), news_.content);
   rest_.remove_prefix(1);
+}
+
+// They are markers only around an answer that follows the reasoning.
+bool ReplyParser::step_over_answer_tags() {
+  if (!rules_->reasoning || (!is_in_answer_tags_ && (has_text_ || !follows_marker_))) return false;
+  const ReasoningSyntax& syntax = syntax_of(*rules_->reasoning);
+  const std::string_view tag = is_in_answer_tags_ ? syntax.answer_closer : syntax.answer_opener;
+  if (!is_next(tag)) return false;
+  rest_.remove_prefix(tag.size());
+  is_in_answer_tags_ = !is_in_answer_tags_;
+  follows_marker_ = true;
+  return true;
 }
 
 // Returns whether what comes next belongs to the syntax of calls.
@@ -130,6 +147,7 @@ bool ReplyParser::step_between_calls() {
   if (const std::string_view trailer = follows_call_ ? next_of(calls_->trailers) : "";
       !trailer.empty()) {
     rest_.remove_prefix(trailer.size());
+    if (calls_->is_python) is_announced_ = false;  // What follows is text again.
     return true;
   }
   if (is_complete()) return false;
@@ -138,14 +156,22 @@ bool ReplyParser::step_between_calls() {
     is_announced_ = true;
     return true;
   }
-  const bool takes_object =
-      calls_->opener.empty() && (!has_text_ || is_announced_ || follows_call_);
-  if (is_next(takes_object ? "{" : calls_->opener)) {
-    begin_call();
-    return true;
+  if (calls_->opener.empty()) return begins_bare_call();
+  if (!is_next(calls_->opener)) return false;
+  begin_call();
+  return true;
+}
+
+// Also takes the bracket that begins a list of such calls.
+bool ReplyParser::begins_bare_call() {
+  if (must_wait_) return false;
+  const char next = rest_.front();
+  if (calls_->is_python) {
+    if (!is_announced_ || kNotInPythonName.find(next) != std::string_view::npos) return false;
+  } else if ((has_text_ && !is_announced_ && !follows_call_) || (next != '{' && next != '[')) {
+    return false;
   }
-  if (!takes_object || !is_next("[")) return false;
-  move(1, gap_);
+  next == '[' ? move(1, gap_) : begin_call();
   return true;
 }
 
@@ -167,8 +193,8 @@ void ReplyParser::step_in_quote() {
     quote_ = Quote::kString;
   } else if (quote_ == Quote::kString) {
     if (next == '\\') quote_ = Quote::kEscape;
-    if (next == '"' || next == '\n') quote_ = Quote::kNone;
-  } else if (is_next(kXmlParameterCloser)) {
+    if (next == quote_mark_ || next == '\n') quote_ = Quote::kNone;
+  } else if (is_next(calls_->pattern.parameter.closer)) {
     quote_ = Quote::kNone;
   }
   if (!must_wait_) move(1, call_);
@@ -177,14 +203,18 @@ void ReplyParser::step_in_quote() {
 void ReplyParser::step_outside_quotes() {
   if (is_next(calls_->closer)) return end_call(calls_->closer.size());
   if (is_next(calls_->opener) || !next_of(calls_->leaders).empty()) return keep_call_as_text();
-  if (calls_->format == CallFormat::kQwenXml && is_next(kXmlParameterOpener))
-    quote_ = Quote::kParameter;
+  const ParameterPattern& parameter = calls_->pattern.parameter;
+  if (parameter.has_bare_strings() && is_next(parameter.before.front())) quote_ = Quote::kParameter;
   if (must_wait_) return;
   const char next = rest_.front();
   move(1, call_);
-  if (next == '"') quote_ = Quote::kString;
-  if (next == '{') ++depth_;
-  if (next == '}' && --depth_ <= 0 && calls_->closer.empty()) end_call(0);
+  if (next == '"' || (next == '\'' && calls_->is_python)) {
+    quote_ = Quote::kString;
+    quote_mark_ = next;
+  }
+  const std::string_view brackets = calls_->is_python ? "()" : "{}";
+  if (next == brackets[0]) ++depth_;
+  if (next == brackets[1] && --depth_ <= 0 && calls_->closer.empty()) end_call(0);
 }
 
 void ReplyParser::end_call(size_t closer_bytes) {
@@ -197,9 +227,9 @@ void ReplyParser::end_call(size_t closer_bytes) {
       (!is_marked && std::ranges::count(rules_->tools, call->name, &ToolSignature::name) == 0))
     return keep_call_as_text();
   hash_ = hash_bytes(std::exchange(call_, {}), hash_);
-  call->id = call_id(hash_.low);
+  if (call->id.empty() || !written_ids_.insert(call->id).second) call->id = call_id(hash_.low);
   news_.tool_calls.push_back(std::move(*call));
-  state_ = State::kContent;
+  state_ = rules_->is_harmony() ? State::kStart : State::kContent;
   gap_.clear();
   has_called_ = follows_call_ = follows_marker_ = true;
 }

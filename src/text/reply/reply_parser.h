@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -29,18 +30,29 @@ class ReplyParser {
   bool is_complete() const { return has_called_ && rules_->single_call; }
 
  private:
-  enum class State : uint8_t { kStart, kReasoning, kContent, kCall };
+  enum class State : uint8_t { kStart, kReasoning, kContent, kCall, kHeader };
   /// Within a call, where a marker is only data.
   enum class Quote : uint8_t { kNone, kString, kEscape, kParameter };
 
   void advance();
+  void step();
   void step_at_start();
   void step_in_reasoning();
   void step_in_content();
+  bool step_over_answer_tags();
   bool step_between_calls();
+  bool begins_bare_call();
   void step_in_call();
   void step_in_quote();
   void step_outside_quotes();
+
+  // For harmony, in reply_messages.cpp. There kStart is before each message.
+  void step_in_harmony();
+  void step_between_messages();
+  void step_in_header();
+  void step_in_message(std::string& to, bool& has_text);
+  void begin_message();
+  void drop_unfinished_header();
 
   bool is_next(std::string_view marker);
   std::string_view next_of(const Texts& markers);
@@ -68,9 +80,15 @@ class ReplyParser {
   bool follows_call_ = false;
   bool is_announced_ = false;
   bool has_called_ = false;
+  bool is_in_answer_tags_ = false;
+  bool has_reasoning_ = false;  // These two: from any of harmony's messages.
+  bool has_content_ = false;
+  std::set<std::string> written_ids_;
 
-  std::string call_;  // From its opener on.
+  std::string
+      call_;  // From its opener on. Also harmony's header, which may turn out to be a call's.
   Quote quote_ = Quote::kNone;
+  char quote_mark_ = '"';
   int depth_ = 0;
 };
 

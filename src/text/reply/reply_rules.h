@@ -9,8 +9,14 @@
 namespace lockstep::text {
 
 enum class CallFormat : uint8_t {
+  kHarmony,
   kQwenXml,
+  kGlm45,
+  kGlm47,
   kHermes,
+  kKimi,
+  kOlmo,
+  kPhi,
   kDeepSeekV3,
   kDeepSeekV31,
   kMistralArgs,
@@ -19,13 +25,21 @@ enum class CallFormat : uint8_t {
   kLlama,
 };
 
-enum class ReasoningFormat : uint8_t { kThinkTags, kMistral };
+enum class ReasoningFormat : uint8_t {
+  kHarmony,
+  kGlm,
+  kGraniteTags,
+  kGraniteWords,
+  kThinkTags,
+  kMistral,
+};
 
-/// Where in the assistant's turn the prompt ends.
+/// Where in the assistant's turn the prompt ends, from the earliest place to the latest.
 enum class ReplyStart : uint8_t {
   kMayReason,
   kReasoningOpened,
-  kInReasoning,  ///< The prompt holds some of it already.
+  kInReasoning,      ///< The prompt holds some of it already.
+  kReasoningClosed,  ///< By the prompt's very last bytes.
   kInContent,
 };
 
@@ -43,6 +57,9 @@ struct ReplyRules {
   std::optional<CallFormat> calls;
   std::vector<ToolSignature> tools;
   bool single_call = false;
+
+  /// gpt-oss's format, in which the reasoning, the content and a call are each a message.
+  bool is_harmony() const { return reasoning == ReasoningFormat::kHarmony; }
 };
 
 }  // namespace lockstep::text

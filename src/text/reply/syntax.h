@@ -13,15 +13,32 @@ namespace lockstep::text {
 
 using Texts = std::vector<std::string_view>;
 
+/// One argument, in a format that does not write them all as a JSON object.
+struct ParameterPattern {
+  Texts before;              ///< Its value. CallPattern::kName stands for its key.
+  std::string_view padding;  ///< Between the value and the closer.
+  std::string_view closer;
+  std::string_view after;
+  std::string_view separator;  ///< Between two of them.
+  std::string_view not_in_key;
+
+  /// Whether a string has no quotes, and runs to the closer.
+  bool has_bare_strings() const { return !closer.empty(); }
+};
+
 /// Calls as the model's template writes them. A marker is a piece of its own.
 struct CallPattern {
   static constexpr std::string_view kName = "$name";
   static constexpr std::string_view kArguments = "$arguments";
+  static constexpr std::string_view kIndex = "$index";
 
   Texts first;
   Texts call;
   std::string_view between;
-  std::string_view last;
+  Texts last;
+  ParameterPattern parameter;
+  Texts object = {kArguments};  ///< The arguments as a JSON object, which every format can take.
+  bool is_single = false;       ///< The templates show no more than one call in a turn.
 };
 
 struct CallSyntax {
@@ -34,6 +51,7 @@ struct CallSyntax {
   std::string_view closer;  ///< Without one, a call ends where its braces close.
   Texts leaders;            ///< Markers that may announce calls.
   Texts trailers;           ///< What may follow a call, and says nothing.
+  bool is_python = false;   ///< After a leader, a call is f(...) and no JSON object.
   ReadBody read;
   CallPattern pattern;
 };
@@ -41,8 +59,12 @@ struct CallSyntax {
 struct ReasoningSyntax {
   ReasoningFormat format;
   Texts names;
+  Texts evidence;
   std::string_view opener;
   std::string_view closer;
+  std::string_view answer_opener;  ///< These two are around the content, if it follows reasoning.
+  std::string_view answer_closer;
+  bool is_always_closed = false;  ///< The model writes the closer even if it does not reason.
 };
 
 const CallSyntax& syntax_of(CallFormat format);
