@@ -67,7 +67,7 @@ struct MemoryTags {
   bool kv_cache = true;  ///< With it go the scratch memory, the graphs and the device groups.
 };
 
-/// A model that runs on data_parallel_size x tensor_parallel_size ranks: one on a thread of this
+/// A model that runs on EngineOptions::world_size() ranks: one on a thread of this
 /// process, the others in worker processes. Any thread may call any method.
 class LOCKSTEP_API Engine {
  public:

@@ -44,6 +44,17 @@ struct RankPlan {
   int64_t state_bytes = 0;             ///< Of one sequence, in the recurrent layers.
   int64_t scratch_bytes = 0;           ///< At most; pages are committed as they are used.
   int64_t adapter_bytes = 0;           ///< At most, for the adapters of `lora_modules`.
+  int first_layer = 0;                 ///< These two are of its stage.
+  int layers = 0;
+};
+
+/// The bytes that cross from rank to rank for each token that a replica draws. They are what the
+/// ops need when all experts are equally busy; a platform may pad its messages.
+struct Traffic {
+  int64_t tensor_bytes = 0;    ///< Within the stages.
+  int64_t expert_bytes = 0;    ///< To the experts of other ranks, and back.
+  int64_t pipeline_bytes = 0;  ///< From each stage to the next.
+  int exchanges = 0;           ///< How often a step waits for a link, one time after another.
 };
 
 /// An engine's options with every default resolved, and what follows from them.
@@ -71,11 +82,29 @@ struct EnginePlan {
   /// it.
   std::optional<int> tokenizer_eos_id;
   std::string chat_template_time;  ///< Of a running engine; the same on all ranks.
-  std::vector<RankPlan> ranks;     ///< Replica by replica.
+  std::vector<RankPlan> ranks;     ///< Replica by replica, and stage by stage.
+  Traffic traffic;
 };
 
 /// What an Engine would do with these options. Of a hub model only config.json is fetched.
 LOCKSTEP_API EnginePlan plan_engine(const EngineOptions& options);
+/// The same if each rank had a device with that much memory available. The platform "cuda" then
+/// need not run on this host.
+LOCKSTEP_API EnginePlan plan_engine_on(const EngineOptions& options, int64_t device_bytes);
+
+/// One way to divide some devices.
+struct LayoutPlan {
+  int data_parallel_size = 1;
+  int pipeline_parallel_size = 1;
+  int tensor_parallel_size = 1;
+  std::optional<EnginePlan> plan;
+  std::string obstacle;  ///< Why it has no plan.
+};
+
+/// Plans every layout of that many devices, as one of the two functions above does. A size that
+/// `options` has above 1 is kept.
+LOCKSTEP_API std::vector<LayoutPlan> plan_layouts(const EngineOptions& options, int devices,
+                                                  std::optional<int64_t> device_bytes = {});
 
 /// What a client needs to build prompts of its own.
 struct TokenizerInfo {

@@ -45,8 +45,8 @@ enum class ExecutorBackend : uint8_t {
 /// - data_parallel_size processes. Each leads one replica, with its own requests. Replicas of a
 ///   dense model also have their own weights and sleep; those that share experts all make the same
 ///   calls that update, digest, sleep, wake or shut down.
-/// - tensor_parallel_size processes, and one replica. Each is one rank. Only the first takes
-///   requests, and all make the same calls that update, digest, sleep or wake.
+/// - One replica, with a process for each of its ranks. Only the first takes requests, and all
+///   make the same calls that update, digest, sleep or wake.
 struct Rendezvous {
   std::string host = "127.0.0.1";  ///< Of a store. The first process serves it unless one is there.
   int port = 0;
@@ -84,6 +84,7 @@ struct EngineOptions {
 
   int tensor_parallel_size = 1;
   int data_parallel_size = 1;
+  int pipeline_parallel_size = 1;       ///< Stages of a replica, each with some of the layers.
   int expert_tensor_parallel_size = 1;  ///< Ranks that share each expert.
   std::optional<int> threads;  ///< Per rank. By default the allowed CPUs, shared among ranks.
 
@@ -134,6 +135,10 @@ struct EngineOptions {
   bool external_launcher = false;  ///< Take rank and world from torchrun, mpirun or srun.
   std::optional<Rendezvous> rendezvous;
   double timeout = 300;  ///< Seconds that a collective waits for a living peer.
+
+  /// The number of ranks in one replica, and in all.
+  int replica_size() const { return pipeline_parallel_size * tensor_parallel_size; }
+  int world_size() const { return data_parallel_size * replica_size(); }
 };
 
 }  // namespace lockstep

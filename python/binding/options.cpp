@@ -44,7 +44,7 @@ void bind_options(nb::module_& module) {
 
   using O = EngineOptions;
   nb::class_<O> bound(module, "EngineOptions");
-  bound.def(nb::init<>()).def_rw("rendezvous", &O::rendezvous);
+  bound.def(nb::init<>()).def_rw("rendezvous", &O::rendezvous).def("world_size", &O::world_size);
   std::map<std::string_view, std::string_view> aliases;
   const O defaults;
   fields::for_each_row(fields::kEngineOptions, defaults,

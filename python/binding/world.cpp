@@ -67,9 +67,11 @@ void bind_membership(nb::module_& module) {
 
 void bind_mesh(nb::module_& module) {
   nb::class_<comm::Mesh>(module, "Mesh")
-      .def(nb::init<int, int, int>(), "dp"_a, "tp"_a, "etp"_a = 1)
+      .def(nb::init<int, int, int, int>(), "dp"_a, "tp"_a, "etp"_a = 1, "pp"_a = 1)
       .def_prop_ro("size", &comm::Mesh::size)
       .def("tp_groups", &comm::Mesh::tp_groups)
+      .def("pp_groups", &comm::Mesh::pp_groups)
+      .def("mc2_groups", &comm::Mesh::mc2_groups)
       .def("dp_groups", &comm::Mesh::dp_groups)
       .def("etp_groups", &comm::Mesh::etp_groups)
       .def("ep_groups", &comm::Mesh::ep_groups);

@@ -8,10 +8,16 @@
 #include "cli/common/engine_command.h"
 #include "cli/common/exit_status.h"
 #include "cli/common/stream.h"
-#include "fields/reports.h"
+#include "cli/plan_report.h"
 
 namespace lockstep::cli {
 namespace {
+
+struct InfoOptions {
+  std::optional<int> devices;
+  std::optional<double> device_memory;  ///< In GB.
+  bool json = false;
+};
 
 Json system_json(const SystemInfo& system) {
   return Json::Object{
@@ -25,20 +31,6 @@ Json system_json(const SystemInfo& system) {
   };
 }
 
-Json plan_json(const EnginePlan& plan, const EngineOptions& options) {
-  Json::Object report = fields::report_of(plan);
-  // These are settled only when the ranks meet.
-  for (const char* key : {"available_bytes", "ranks_per_device", "chat_template_time"}) {
-    std::erase_if(report, [key](const auto& entry) { return entry.first == key; });
-  }
-  report.emplace_back("tensor_parallel_size", options.tensor_parallel_size);
-  report.emplace_back("data_parallel_size", options.data_parallel_size);
-  report.emplace_back("expert_tensor_parallel_size", options.expert_tensor_parallel_size);
-  return report;
-}
-
-std::string bytes(int64_t count) { return format_bytes(static_cast<double>(count)); }
-
 std::string system_text(const SystemInfo& system) {
   return fmt::format(
       "lockstep {}\n"
@@ -49,48 +41,30 @@ std::string system_text(const SystemInfo& system) {
       "free memory    {}\n",
       system.version, system.kernel_set, fmt::join(system.kernel_sets, ", "),
       fmt::join(system.platforms, ", "), fmt::join(system.backends, ", "), system.cpus,
-      bytes(system.available_memory_bytes));
+      format_bytes(static_cast<double>(system.available_memory_bytes)));
 }
 
-std::string plan_text(const EnginePlan& plan, const EngineOptions& options) {
-  std::string text = fmt::format(
-      "\nmodel          {}\n"
-      "architecture   {}, {} parameters, {} tokens\n"
-      "dtype          {}\n"
-      "platform       {}, which {} the same bits\n"
-      "max model len  {}\n"
-      "layout         DP {} x TP {}, threads per rank: {}\n"
-      "KV cache       up to {} tokens per replica\n\n",
-      plan.model_path, plan.architecture, plan.parameters, plan.vocab_size, plan.dtype,
-      plan.platform, plan.keeps_same_bits ? "keeps" : "does not keep", plan.max_model_len,
-      options.data_parallel_size, options.tensor_parallel_size, plan.threads, plan.kv_cache_tokens);
-  constexpr const char* kRow = "{:>4} {:>6} {:>9} {:>10} {:>11} {:>13} {:>10}\n";
-  text += fmt::format(kRow, "rank", "heads", "KV heads", "weights", "of experts", "KV per token",
-                      "scratch");
-  for (size_t i = 0; i < plan.ranks.size(); ++i) {
-    const RankPlan& rank = plan.ranks[i];
-    text += fmt::format(kRow, i, rank.query_heads, rank.kv_heads, bytes(rank.weight_bytes),
-                        bytes(rank.expert_bytes), bytes(rank.kv_bytes_per_token),
-                        bytes(rank.scratch_bytes));
-  }
-  if (!options.lora_modules.empty()) {
-    text += fmt::format(
-        "\nadapters       up to {} per rank\n",
-        bytes(std::ranges::max(plan.ranks, {}, &RankPlan::adapter_bytes).adapter_bytes));
-  }
-  return text;
-}
-
-int info(const std::optional<EngineOptions>& engine_options, bool json) {
+int info(const InfoOptions& wanted, const std::optional<EngineOptions>& engine) {
   const SystemInfo system = system_info();
   Json report = system_json(system);
   std::string text = system_text(system);
-  if (engine_options) {
-    const EnginePlan plan = plan_engine(*engine_options);
-    report.set("plan", plan_json(plan, *engine_options));
-    text += plan_text(plan, *engine_options);
+  std::optional<int64_t> device_bytes;
+  if (const std::optional<double> gigabytes = wanted.device_memory) {
+    if (!(*gigabytes > 0 && *gigabytes <= 1e6))
+      fail<InvalidArgument>("--device-memory is in GB, and must be above 0 and at most a million");
+    device_bytes = static_cast<int64_t>(*gigabytes * 1e9);
   }
-  write_report("-", json ? report.dump(2) + '\n' : text);
+  if (wanted.devices) {
+    const std::vector<LayoutPlan> layouts = plan_layouts(*engine, *wanted.devices, device_bytes);
+    report.set("layouts", layouts_json(layouts, *engine));
+    text += layouts_text(layouts);
+  } else if (engine) {
+    const EnginePlan plan =
+        device_bytes ? plan_engine_on(*engine, *device_bytes) : plan_engine(*engine);
+    report.set("plan", plan_json(plan, *engine));
+    text += plan_text(plan, *engine);
+  }
+  write_report("-", wanted.json ? report.dump(2) + '\n' : text);
   return kExitDone;
 }
 
@@ -99,14 +73,18 @@ int info(const std::optional<EngineOptions>& engine_options, bool json) {
 void add_info(Command program) {
   Command command =
       program.add_command("info", "Describe this system and, with engine options, their plan");
-  const auto json = std::make_shared<bool>();
+  const auto wanted = std::make_shared<InfoOptions>();
   const auto engine = std::make_shared<EngineOptions>();
-  command.add_switch("--json", *json, "Print JSON");
+  command.add("--devices", wanted->devices, "List the layouts that fit this many devices");
+  command.add("--device-memory", wanted->device_memory, "Plan for devices with this much memory")
+      .shown_as("GB");
+  command.add_switch("--json", wanted->json, "Print JSON");
   add_engine_flags(command, *engine);
 
-  command.set_action([command, json, engine] {
-    const bool wants_plan = command.was_any_given_under(kEngineHeading);
-    return info(wants_plan ? std::optional(*engine) : std::nullopt, *json);
+  command.set_action([command, wanted, engine] {
+    const bool wants_plan =
+        wanted->devices || wanted->device_memory || command.was_any_given_under(kEngineHeading);
+    return info(*wanted, wants_plan ? std::optional(*engine) : std::nullopt);
   });
 }
 

@@ -17,10 +17,10 @@ namespace {
 // Every call is complete when it returns.
 class CpuPlatform : public Platform {
  public:
-  explicit CpuPlatform(const PlatformOptions& options)
-      : local_size_(options.local_size), team_(options.threads) {}
+  CpuPlatform(const PlatformOptions& options, PlatformTraits traits)
+      : traits_(std::move(traits)), local_size_(options.local_size), team_(options.threads) {}
 
-  PlatformTraits traits() const override { return {.keeps_same_bits = true}; }
+  PlatformTraits traits() const override { return traits_; }
 
   std::vector<std::string> kernel_sets() const override {
     std::vector<std::string> names;
@@ -135,6 +135,7 @@ class CpuPlatform : public Platform {
     }
   }
 
+  PlatformTraits traits_;
   int local_size_;
   std::vector<KernelSet> kernel_sets_ = available_kernel_sets();
   const KernelSet* kernels_ = &kernel_sets_.back();
@@ -145,8 +146,8 @@ class CpuPlatform : public Platform {
 
 }  // namespace
 
-std::unique_ptr<Platform> make_platform(const PlatformOptions& options) {
-  return std::make_unique<CpuPlatform>(options);
+std::unique_ptr<Platform> make_platform(const PlatformOptions& options, PlatformTraits traits) {
+  return std::make_unique<CpuPlatform>(options, std::move(traits));
 }
 
 }  // namespace lockstep::cpu

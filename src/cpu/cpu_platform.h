@@ -6,7 +6,9 @@
 
 namespace lockstep::cpu {
 
-std::unique_ptr<Platform> make_platform(const PlatformOptions& options);
+/// With other traits it can stand in for another platform in a plan.
+std::unique_ptr<Platform> make_platform(const PlatformOptions& options,
+                                        PlatformTraits traits = {.keeps_same_bits = true});
 
 /// Measures the best kernel set, for matrices of that dtype.
 Roofline measure_roofline(int threads, Dtype dtype);

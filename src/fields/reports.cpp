@@ -20,6 +20,9 @@ Json::Object report_of(const EnginePlan& plan) {
   std::vector<Json::Object> ranks;
   for (const RankPlan& rank : plan.ranks) add_members(kRankPlan, rank, ranks.emplace_back());
   report.emplace_back("ranks", ranks);
+  Json::Object traffic;
+  add_members(kTraffic, plan.traffic, traffic);
+  report.emplace_back("traffic", traffic);
   return report;
 }
 

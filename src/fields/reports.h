@@ -16,6 +16,8 @@ constexpr Row<Reported, Member> reported(std::string_view name, Member member) {
 }
 
 inline constexpr std::tuple kRankPlan{
+    reported("first_layer", &RankPlan::first_layer),
+    reported("layers", &RankPlan::layers),
     reported("query_heads", &RankPlan::query_heads),
     reported("kv_heads", &RankPlan::kv_heads),
     reported("weight_bytes", &RankPlan::weight_bytes),
@@ -25,6 +27,13 @@ inline constexpr std::tuple kRankPlan{
     reported("window_bytes_per_token", &RankPlan::window_bytes_per_token),
     reported("state_bytes", &RankPlan::state_bytes),
     reported("scratch_bytes", &RankPlan::scratch_bytes),
+};
+
+inline constexpr std::tuple kTraffic{
+    reported("tensor_bytes", &Traffic::tensor_bytes),
+    reported("expert_bytes", &Traffic::expert_bytes),
+    reported("pipeline_bytes", &Traffic::pipeline_bytes),
+    reported("exchanges", &Traffic::exchanges),
 };
 
 inline constexpr std::tuple kEnginePlan{
@@ -48,6 +57,7 @@ inline constexpr std::tuple kEnginePlan{
     reported("ranks_per_device", &EnginePlan::ranks_per_device),
     reported("chat_template_time", &EnginePlan::chat_template_time),
     unwalked(&EnginePlan::ranks),             // report_of() walks kRankPlan for each.
+    unwalked(&EnginePlan::traffic),           // And kTraffic for this.
     unwalked(&EnginePlan::tokenizer_eos_id),  // Only a job's manifest has it.
 };
 

@@ -52,7 +52,6 @@ constexpr VllmOption kVllmOptions[] = {
     {"tokenizer_mode", R"(["auto", "hf"])", "Lockstep reads tokenizer.json, so use auto"},
     {"kv_cache_dtype", R"(["auto"])", "the KV cache has the engine's dtype, so use auto"},
     {"lora_dtype", R"(["auto"])", "adapters have the engine's dtype, so use auto"},
-    {"pipeline_parallel_size", "[1]", "use tensor_parallel_size, which may be any number"},
     {"cpu_offload_gb", "[0, 0.0]", "to fit a larger model, use tensor_parallel_size or int8"},
     {"kv_cache_memory_bytes", kNone, "use kv_cache_tokens or gpu_memory_utilization"},
     {"num_gpu_blocks_override", kNone, "use kv_cache_tokens"},

@@ -1,5 +1,7 @@
 #include "layers/context.h"
 
+#include <numeric>
+
 #include "base/error.h"
 
 namespace lockstep::layers {
@@ -22,21 +24,56 @@ Split Split::scaled(int64_t factor) const {
 }
 
 Context::Context(const Platform& platform, const EngineOptions& options, int rank,
-                 const Memory& memory, const weights::NameRules& rules)
+                 const Memory& memory, const weights::NameRules& rules, Listing listing)
     : platform_(platform),
       options_(options),
+      mesh_(mesh_of(options)),
       rank_(rank),
       memory_(memory),
+      listing_(listing),
       table_(platform, weights::Precision(options), memory.weights, rules) {}
 
+int64_t Context::weigh(const Build& part) const {
+  Context first(platform_, options_, 0, {}, table_.rules(), Listing::kOwn);
+  part(first);
+  return static_cast<int64_t>(first.table_.bytes());
+}
+
+// Each stage in turn comes as near as it can to an even share of what is left.
+Range Context::divide_layers(std::span<const int64_t> costs) {
+  if (stages() > std::ssize(costs)) {
+    fail<InvalidArgument>("pipeline_parallel_size is {}, but the model has only {} layers",
+                          stages(), costs.size());
+  }
+  layers_ = {};
+  for (int stage = 0; stage <= mesh_.pp_rank(rank_); ++stage) {
+    const int later = stages() - stage - 1;
+    int64_t& end = layers_.end;
+    layers_.begin = end;
+    int64_t lacking = std::reduce(costs.begin() + end, costs.end()) / (later + 1);
+    do {
+      lacking -= costs[end++];
+    } while (end + later < std::ssize(costs) && 2 * lacking >= costs[end]);
+  }
+  return layers_;
+}
+
+void Context::declare_elsewhere(const Build& part) {
+  if (!lists_all_tensors()) return;
+  Context other(platform_, options_, rank_, {}, table_.rules());
+  part(other);
+  for (const auto& [name, shape, box] : other.table_.tensors()) rows(name, shape, {});
+  for (const auto& [module, site] : other.lora_sites_)
+    lora_sites_[module] = {site.inputs, site.outputs, {LoraSite::Part()}, /*is_elsewhere=*/true};
+}
+
 Split Context::split(int64_t total, int64_t granule) const {
-  const int ranks = options_.tensor_parallel_size;
-  return Split::among(ranks, rank_ % ranks, total, granule);
+  return Split::among(options_.tensor_parallel_size, mesh_.tp_rank(rank_), total, granule);
 }
 
 Split Context::split_expert(int64_t total) const {
   const int ranks = options_.expert_tensor_parallel_size;
-  return Split::among(ranks, rank_ % ranks, total, kOutputGranule);
+  return Split::among(ranks, expert_rank() % ranks, total, kOutputGranule);
 }
 
 Weight Context::matrix(std::string name, int64_t outputs, int64_t inputs, Range own,
@@ -87,7 +124,7 @@ ExpertSlots& Context::add_expert_slots(std::string block, int experts, bool has_
   expert_slots_.push_back({.block = std::move(block),
                            .experts = experts,
                            .has_bias = has_bias,
-                           .slots = Split::among(runs, rank_ / run, slots, 1),
+                           .slots = Split::among(runs, expert_rank() / run, slots, 1),
                            .first_part = table_.parts().size(),
                            .start = memory_.weights + table_.bytes(),
                            .placement = memory_.placements + slot_count_ * sizeof(int32_t),
@@ -97,13 +134,13 @@ ExpertSlots& Context::add_expert_slots(std::string block, int experts, bool has_
 }
 
 std::optional<Location> Context::token_slots() const {
-  if (!platform_.traits().runs_ahead) return std::nullopt;
+  if (!platform_.traits().runs_ahead || stages() > 1) return std::nullopt;
   return memory_.token_slots;
 }
 
 Recorder Context::recorder(int max_rows) const {
-  const int ranks = options_.tensor_parallel_size;
-  return {table_.precision().compute, max_rows, rank_ % ranks, ranks};
+  return {table_.precision().compute, max_rows, mesh_.tp_rank(rank_),
+          options_.tensor_parallel_size};
 }
 
 }  // namespace lockstep::layers

@@ -1,15 +1,23 @@
 #pragma once
 
+#include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "base/cache_kinds.h"
 #include "base/range.h"
 #include "layers/lora.h"
+#include "lockstep/comm/mesh.h"
 #include "lockstep/plugin/recorder.h"
 #include "weights/table/weight_table.h"
 
 namespace lockstep::layers {
+
+inline comm::Mesh mesh_of(const EngineOptions& options) {
+  return {options.data_parallel_size, options.tensor_parallel_size,
+          options.expert_tensor_parallel_size, options.pipeline_parallel_size};
+}
 
 /// How the outputs of a matrix are cut among some ranks.
 struct Split {
@@ -54,10 +62,28 @@ class Context {
     Location loads;
     Location image_tokens;  ///< The embeddings that the vision encoder has made.
     Location token_slots;
+    Location handed_over;  ///< The rows that the stage before has sent.
   };
 
+  /// Loading and updates need a table of all the model's tensors. Sizes need only the rank's own,
+  /// which are far fewer in a large model.
+  enum class Listing : uint8_t { kAll, kOwn };
+
+  /// Declares a part of a model in the context that it is given.
+  using Build = std::function<void(Context&)>;
+
   Context(const Platform& platform, const EngineOptions& options, int rank, const Memory& memory,
-          const weights::NameRules& rules);
+          const weights::NameRules& rules, Listing listing = Listing::kAll);
+
+  bool is_first_stage() const { return mesh_.pp_rank(rank_) == 0; }
+  bool is_last_stage() const { return mesh_.pp_rank(rank_) == stages() - 1; }
+  int stages() const { return options_.pipeline_parallel_size; }
+  /// The bytes of weights that a rank of the part's stage would hold. All ranks get one answer.
+  int64_t weigh(const Build& part) const;
+  /// Gives each stage consecutive layers of about the same cost, and returns this one's.
+  Range divide_layers(std::span<const int64_t> costs);
+  /// Lists the tensors and the linear layers of a part that another stage holds.
+  void declare_elsewhere(const Build& part);
 
   /// Divides outputs among the tensor-parallel ranks.
   Split split(int64_t total, int64_t granule = kOutputGranule) const;
@@ -82,11 +108,16 @@ class Context {
   /// Slots for one more layer, whose weights the caller declares next.
   ExpertSlots& add_expert_slots(std::string block, int experts, bool has_bias);
 
-  int rank() const { return rank_; }
+  /// Among the ranks that share experts.
+  int expert_rank() const { return mesh_.mc2_rank(rank_); }
+  bool lists_all_tensors() const { return listing_ == Listing::kAll; }
+  /// Those of this stage.
+  Range layers() const { return layers_; }
+  Location handed_over() const { return memory_.handed_over; }
   Dtype compute_dtype() const { return table_.precision().compute; }
   std::optional<int> max_model_len() const { return options_.max_model_len; }
   Location image_tokens() const { return memory_.image_tokens; }
-  /// Only a platform that runs ahead has them.
+  /// Only a platform that runs ahead has them, and only where one stage embeds and draws.
   std::optional<Location> token_slots() const;
   bool wants_drafts() const { return options_.speculative_method == SpeculativeMethod::kMtp; }
   Recorder recorder(int max_rows) const;
@@ -105,8 +136,11 @@ class Context {
 
   const Platform& platform_;
   EngineOptions options_;
+  comm::Mesh mesh_;
   int rank_;
   Memory memory_;
+  Listing listing_;
+  Range layers_;
   weights::WeightTable table_;
   LoraSites lora_sites_;
   PerCache<size_t> block_bytes_{};

@@ -54,17 +54,18 @@ Value GatedMlp::record(Recorder& r, Value x) const {
 }
 
 Vocabulary::Vocabulary(Context& context, const Config& config)
-    : tokens_(context.split(config.size)),
-      embedding_(context.matrix(config.embedding_name + ".weight", config.size, config.hidden,
-                                tokens_.own)),
-      head_(embedding_),
-      token_slots_(context.token_slots()),
-      lora_(context.add_lora_site(config.head_name, config.hidden, config.size, tokens_.own)) {
-  if (config.tied) {
+    : tokens_(context.split(config.size)), token_slots_(context.token_slots()) {
+  const auto own_if = [&](bool is_held) { return is_held ? tokens_.own : Range(); };
+  const bool has_head = context.is_last_stage();
+  const auto declare = [&](const std::string& name, bool is_held) {
+    return context.matrix(name + ".weight", config.size, config.hidden, own_if(is_held));
+  };
+  embedding_ =
+      declare(config.embedding_name, context.is_first_stage() || (config.tied && has_head));
+  head_ = config.tied ? embedding_ : declare(config.head_name, has_head);
+  if (config.tied)
     context.table().tie(config.head_name + ".weight", config.embedding_name + ".weight");
-  } else {
-    head_ = context.matrix(config.head_name + ".weight", config.size, config.hidden, tokens_.own);
-  }
+  lora_ = context.add_lora_site(config.head_name, config.hidden, config.size, own_if(has_head));
 }
 
 Value Vocabulary::record_embedding(Recorder& r) const {

@@ -75,7 +75,8 @@ class GatedMlp {
   bool is_gelu_;
 };
 
-/// The embedding and the output head, both cut by token.
+/// The embedding and the output head, both cut by token. The first stage has the one and the last
+/// stage the other, so a pipeline holds a tied matrix twice.
 class Vocabulary {
  public:
   struct Config {
@@ -97,7 +98,7 @@ class Vocabulary {
   Weight embedding_;
   Weight head_;
   std::optional<Location> token_slots_;
-  const LoraSite::Part* lora_;
+  const LoraSite::Part* lora_ = nullptr;
 };
 
 }  // namespace lockstep::layers

@@ -28,7 +28,7 @@ op::Experts declare_experts(Context& context, const std::string& block,
                       .slot_counts = layer.slots.widths,
                       .inner_widths = inner.widths,
                       .outer_widths = outer.widths,
-                      .rank = context.rank(),
+                      .rank = context.expert_rank(),
                       .placement = layer.placement,
                       .load = layer.load,
                       .clamp = config.clamp};
@@ -39,7 +39,8 @@ op::Experts declare_experts(Context& context, const std::string& block,
     layer.slot_bytes = context.table().bytes() - before;
   }
   // Empty parts, so that the table knows the experts of other ranks too.
-  for (int expert = 0; expert < config.experts; ++expert)
+  const int listed = context.lists_all_tensors() ? config.experts : 1;
+  for (int expert = 0; expert < listed; ++expert)
     declare_expert(context, layer, expert, {inner.total}, {outer.total});
   return experts;
 }

@@ -9,7 +9,8 @@ std::vector<op::Linear::Adapter> LoraSite::declare(weights::WeightTable& table,
                                                    float scale) const {
   const Shape a{rank, inputs};
   const Shape b{outputs, rank};
-  const Weight down = table.declare({weights::LoraMatrix{module, 'A'}.name(), a, Box::whole(a)});
+  const Box held = Box::whole(a).narrow(1, 0, is_elsewhere ? 0 : inputs);
+  const Weight down = table.declare({weights::LoraMatrix{module, 'A'}.name(), a, held});
   std::vector<op::Linear::Adapter> adapters;
   for (const Part& part : parts) {
     const Box box = Box::whole(b).narrow(0, part.rows.begin, part.rows.size());

@@ -28,6 +28,7 @@ struct LoraSite {
   int64_t inputs = 0;
   int64_t outputs = 0;
   std::deque<Part> parts;
+  bool is_elsewhere = false;  ///< In another stage, so that this rank needs none of A either.
 };
 
 /// By the module's name, such as "model.layers.0.mlp.up_proj".

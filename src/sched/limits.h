@@ -18,6 +18,11 @@ struct Limits {
   /// For recurrent layers, if there are any: at least `max_sequences`. They exclude drafts, since a
   /// state cannot take a token back.
   int states = 0;
+  /// Of a pipeline, which has a step in flight for each. Several exclude `runs_ahead`: a sequence
+  /// sits out the steps that are planned before its token has come back.
+  int stages = 1;
+
+  int steps_in_flight() const { return runs_ahead ? 2 : stages; }
 };
 
 }  // namespace lockstep::sched

@@ -46,12 +46,16 @@ ScheduledStep Scheduler::schedule() {
   ScheduledStep step;
   step.plan.defers_masks = limits_.runs_ahead;
   cache_.begin_step(running_);
+  budget_ = choose_budget();
   const int64_t earlier_preemptions = counters_.preemptions;
   size_t place = 0;
   while (place < running_.size() && has_budget(step.plan)) {
-    if (running_[place]->is_ending()) {
+    Sequence& sequence = *running_[place];
+    const bool is_decoding = sequence.pending_rows() == 1;
+    if (!can_go_on(sequence) || (is_decoding && budget_.decoding == 0)) {
       ++place;
-    } else if (make_room(*running_[place], step.plan)) {
+    } else if (make_room(sequence, step.plan)) {
+      if (is_decoding) --budget_.decoding;
       place = advance(place, step);
     }
   }
@@ -70,23 +74,63 @@ ScheduledStep Scheduler::schedule() {
   return step;
 }
 
+bool Scheduler::can_go_on(const Sequence& sequence) const {
+  return limits_.runs_ahead ? !sequence.is_ending() : sequence.awaited == 0;
+}
+
+std::vector<Sequence*> Scheduler::going_on() const {
+  std::vector<Sequence*> sequences = running_;
+  std::erase_if(sequences, [this](const Sequence* sequence) { return !can_go_on(*sequence); });
+  return sequences;
+}
+
+// A pipeline is as slow as its largest micro-batch, so they must be even.
+Scheduler::Budget Scheduler::choose_budget() const {
+  // Each step reads all of a stage's weights, which too small a chunk does not repay.
+  constexpr int kMostCuts = 4;
+  const Budget whole{limits_.max_tokens, limits_.max_sequences};
+  if (limits_.stages == 1) return whole;
+  // A step that calls a logits processor or preempts is alone in the pipeline.
+  const std::vector<Sequence*> ready = going_on();
+  if (std::ranges::any_of(ready, &Sequence::has_processor) || !cache_.has_room_for_next(ready))
+    return whole;
+  const auto decoding = static_cast<int>(ceil_div(std::ssize(running_), limits_.stages));
+  const int64_t prefill = ceil_div(count_prefill_rows(), limits_.stages);
+  if (prefill == 0) return {whole.tokens, decoding};
+  const int64_t tokens =
+      std::clamp<int64_t>(decoding + prefill, ceil_div(whole.tokens, kMostCuts), whole.tokens);
+  return {static_cast<int>(tokens), decoding};
+}
+
+// It stops at enough to fill every stage.
+int64_t Scheduler::count_prefill_rows() const {
+  int64_t rows = 0;
+  for (const Sequence* sequence : running_) {
+    if (sequence->pending_rows() > 1) rows += sequence->pending_rows();
+  }
+  for (const Sequence* sequence : waiting_) {
+    if (rows >= int64_t{limits_.stages} * limits_.max_tokens || !has_room_for(*sequence)) break;
+    rows += sequence->length();
+  }
+  return rows;
+}
+
 bool Scheduler::can_plan_ahead() {
-  if (!limits_.runs_ahead) return false;
-  std::vector<Sequence*> going_on;
-  for (Sequence* sequence : running_) {
-    if (sequence->is_ending()) continue;
+  if (limits_.steps_in_flight() == 1) return false;
+  const std::vector<Sequence*> ready = going_on();
+  for (const Sequence* sequence : ready) {
     const bool needs_token = sequence->has_processor || sequence->sampling.needs_every_token();
     if (needs_token && sequence->awaited > 0) return false;
-    going_on.push_back(sequence);
   }
-  if (!going_on.empty()) return cache_.has_room_for_next(going_on);
+  if (!ready.empty()) return cache_.has_room_for_next(ready);
   if (waiting_.empty()) return false;
+  cache_.begin_step(running_);  // It may change which prefix is found.
   Sequence& next = *waiting_.front();
   return has_room_for(next) && cache_.fits(next, cache_.find_prefix(next));
 }
 
 void Scheduler::note_token(Sequence& sequence) {
-  if (!limits_.runs_ahead) return;
+  if (sequence.awaited == 0) return;
   --sequence.awaited;
   // A step in flight that computes this token may have filled a block.
   if (sequence.awaited > 0) cache_.publish_blocks(sequence);
@@ -171,7 +215,7 @@ size_t Scheduler::advance(size_t place, ScheduledStep& step) {
 // Drafts take only the rows and blocks that no running sequence needs.
 Chunk Scheduler::plan_chunk(size_t place, StepPlan& plan) {
   Sequence& sequence = *running_[place];
-  const int budget = limits_.max_tokens - static_cast<int>(plan.tokens.size());
+  const int budget = budget_.tokens - static_cast<int>(plan.tokens.size());
   const int wanted_end = std::min(sequence.planned_length(), sequence.computed + budget);
   const int rows = cache_.end_chunk(sequence, reserve(sequence, wanted_end)) - sequence.computed;
   if (!sequence.drafts.empty()) {
@@ -213,7 +257,7 @@ void Scheduler::plan_draws(Sequence& sequence, int row, ScheduledStep& step) {
     (sequence.has_processor ? step.processor_owners : step.owners).push_back(&sequence);
   };
   add(sequence.sampling);
-  if (limits_.runs_ahead) ++sequence.awaited;
+  if (limits_.steps_in_flight() > 1) ++sequence.awaited;
   if (sequence.drafts.empty()) return;
   SamplingState supposed = sequence.sampling;
   for (const TokenId draft : sequence.drafts) {

@@ -25,6 +25,9 @@ struct ScheduledStep {
 /// Continuous batching, by priority and then by arrival. Each step gives the running sequences
 /// their next token or chunk, and admits waiting ones into what is left. When KV blocks run out,
 /// the last sequence in that order gives up its own and is computed again later.
+///
+/// For a pipeline a step is a micro-batch, which takes only one stage's share of the work. All
+/// stages run the steps in order, so a step may build on the KV of one that is still in flight.
 class Scheduler {
  public:
   using Limits = sched::Limits;
@@ -48,9 +51,9 @@ class Scheduler {
 
   /// Plans the next step, which must then be run. Before this, the caller must append each token
   /// that earlier steps have drawn, or finish its sequence. If can_plan_ahead() is true, the tokens
-  /// of the last step may still be missing.
+  /// of the steps in flight may still be missing.
   ScheduledStep schedule();
-  /// Whether the next step can be planned without the last one's tokens: it has work, none of its
+  /// Whether the next step can be planned without those tokens: it has work, none of its
   /// rows needs its token on the host, and it preempts nobody.
   bool can_plan_ahead();
   /// Call this once a token is appended to a sequence that goes on.
@@ -63,7 +66,7 @@ class Scheduler {
   /// preemption. Returns how many of them it has room for.
   int reserve(Sequence& sequence, int tokens);
   /// A step in flight may still use the blocks and the slot that this frees. That is safe, since
-  /// their next user comes later in the platform's queue.
+  /// their next user comes later in each rank's queue.
   void finish(Sequence& sequence);
   /// Drops all samples of a request, running or waiting.
   void remove(RequestId request);
@@ -79,10 +82,18 @@ class Scheduler {
   const Cache& cache() const { return cache_; }
 
  private:
+  /// What the step that is being planned may take.
+  struct Budget {
+    int tokens = 0;
+    int decoding = 0;  ///< Running sequences that have one row to compute.
+  };
+
+  bool can_go_on(const Sequence& sequence) const;
+  std::vector<Sequence*> going_on() const;
+  Budget choose_budget() const;
+  int64_t count_prefill_rows() const;
   bool make_room(Sequence& sequence, StepPlan& plan);
-  bool has_budget(const StepPlan& plan) const {
-    return std::ssize(plan.tokens) < limits_.max_tokens;
-  }
+  bool has_budget(const StepPlan& plan) const { return std::ssize(plan.tokens) < budget_.tokens; }
   void requeue(Sequence& sequence);
   bool has_room_for(const Sequence& sequence) const;
   void admit_waiting(ScheduledStep& step);
@@ -97,6 +108,7 @@ class Scheduler {
   void release_blocks(Sequence& sequence);
 
   Limits limits_;
+  Budget budget_;
   Cache cache_;
   ImageTilePool tiles_;
   std::vector<Sequence*> running_;  // By priority, and then oldest first.

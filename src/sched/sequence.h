@@ -49,9 +49,8 @@ struct Sequence {
   std::vector<TokenId> drafts;  ///< Guesses of its next tokens, which its next step checks.
   /// Samples that fork from this one at the end of the prompt, and have no tokens until then.
   std::vector<Sequence*> forks;
-  /// On a platform that runs ahead, a step is planned before the host has seen the last token.
-  /// These are how many of its tokens are still on their way, and the slot on the device that holds
-  /// the newest.
+  /// A step may be planned before the host has seen the last token. These are how many of its
+  /// tokens are still on their way, and the slot that holds the newest on a device that runs ahead.
   int awaited = 0;
   int32_t slot = kNoSlot;
 
@@ -59,6 +58,7 @@ struct Sequence {
   int planned_length() const { return length() + awaited; }
   /// The token that it awaits is its last, so it needs no further step.
   bool is_ending() const { return awaited > 0 && planned_length() >= max_length; }
+  int pending_rows() const { return length() - computed; }
 
   /// How many drafts it could use. That is none unless it is decoding.
   int draft_room() const {

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <deque>
 #include <numeric>
 
 #include "base/os/host.h"
@@ -104,7 +103,8 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
            const TokenizerSource& get_tokenizer, CallerPort* caller)
     : world_(world),
       options_(std::move(options)),
-      mesh_(options_.data_parallel_size, options_.tensor_parallel_size),
+      mesh_(options_.data_parallel_size, options_.tensor_parallel_size, /*etp=*/1,
+            options_.pipeline_parallel_size),
       everyone_(group_of_everyone(world)) {
   run_together(everyone_, [&] {
     folder_.emplace(options_);
@@ -128,18 +128,18 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
   groups_.emplace(world_, everyone_, options_, spec_.uses_experts(options_), *platform_,
                   platform_options.local_rank);
 
-  const WeightStore::Groups groups{
-      .peers = shares_experts() ? everyone_ : driven(),
-      .holders = shares_experts() ? everyone_ : groups_->tp().host_group(),
-      .replica_size = options_.tensor_parallel_size,
-      .device = groups_->device_options(),
-      .host = world_.local_ranks().front()};
+  const WeightStore::Groups groups{.peers = shares_experts() ? everyone_ : driven(),
+                                   .holders = shares_experts() ? everyone_ : groups_->replica(),
+                                   .replica_size = options_.replica_size(),
+                                   .device = groups_->device_options(),
+                                   .host = world_.local_ranks().front()};
   const auto poll = [&world] {
     if (const auto cause = world.failure()) throw CommError(*cause);
   };
   run_together(everyone_, [&] {
     runner_.emplace(spec_, options_, plan_, *platform_, *groups_, image_processor());
   });
+  plan_.parameters = runner_->weight_table().parameters();
   weights_.emplace(*platform_, runner_->weight_memory(), runner_->weight_table(), groups, poll);
   adapters_.emplace(*platform_, *runner_, *weights_, groups,
                     room_for_adapters(plan_, world_.rank()));
@@ -151,6 +151,15 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
     if (tokenizer_ && options_.follow_saved_tokenizers) add_tokenizer_eos();
     folder_->check_unchanged();
   });
+  join_pipeline();
+}
+
+void Rank::join_pipeline() {
+  stage_.emplace(groups_->tp(), *runner_, *controller_, platform_->traits().runs_ahead);
+  if (mesh_.tp_rank(world_.rank()) != 0) return;
+  const bool has_stages = options_.pipeline_parallel_size > 1;
+  pipeline_.emplace(world_, has_stages ? groups_->pp().ranks() : std::vector{world_.rank()},
+                    *stage_);
 }
 
 // Some chat fine-tunes of base models name their end of turn nowhere but in the tokenizer.
@@ -169,7 +178,7 @@ void Rank::refuse(comm::World& world, const Refusal& refusal) {
 }
 
 // With a rendezvous each replica has a driver of its own.
-comm::Group& Rank::driven() { return options_.rendezvous ? groups_->tp().host_group() : everyone_; }
+comm::Group& Rank::driven() { return options_.rendezvous ? groups_->replica() : everyone_; }
 
 void Rank::start_trace() {
   using Clock = OpProfile::Clock;
@@ -236,6 +245,7 @@ void Rank::agree_on_plan(const AdapterConfigs& adapters) {
 sched::Scheduler::Limits Rank::scheduler_limits() const {
   const PlatformTraits traits = platform_->traits();
   const int states = plan_.recurrent_states;
+  const int stages = options_.pipeline_parallel_size;
   return {
       .max_sequences = states > 0 ? std::min(options_.max_num_seqs, states) : options_.max_num_seqs,
       .max_tokens = step_tokens(options_, traits),
@@ -244,40 +254,22 @@ sched::Scheduler::Limits Rank::scheduler_limits() const {
       .prefix_caching = options_.enable_prefix_caching,
       .tile_tokens = spec_.tile_tokens(),
       // Drafts are made from the last step's tokens.
-      .runs_ahead = traits.runs_ahead && options_.speculative_method == SpeculativeMethod::kNone,
+      .runs_ahead = traits.runs_ahead && options_.speculative_method == SpeculativeMethod::kNone &&
+                    stages == 1,
       .window = plan_.sliding_window,
       .window_blocks = static_cast<int>(plan_.window_cache_tokens / kBlockTokens),
-      .states = states};
+      .states = states,
+      .stages = stages};
 }
 
 void Rank::add_stats(EngineStats& stats) {
-  stats.experts = runner_->balancer().stats();
+  stats.experts = pipeline_->expert_stats();
   stats.op_times = runner_->profile().times();
 }
 
 Replica::Config Rank::replica_config(std::function<void(Report)> report) {
-  comm::Coordinator& tp = groups_->tp();
-  const auto submit_step = [this, &tp](const sched::StepPlan& plan, const ProcessLogits& process,
-                                       const AwaitMasks& await_masks) {
-    if (tp.size() > 1) tp.queue().write(wire::encode(Order(plan)));
-    return runner_->submit(plan, process, [&] {
-      std::vector<MaskWord> masks = await_masks();
-      if (tp.size() > 1) tp.queue().write(wire::encode(Order(Masks{masks})));
-      return masks;
-    });
-  };
-  const sched::Scheduler::Limits limits = scheduler_limits();
-  const auto collect_step = [this, &tp,
-                             runs_ahead = limits.runs_ahead](ModelRunner::Ticket ticket) {
-    if (tp.size() > 1 && runs_ahead) tp.queue().write(wire::encode(Order(Collect())));
-    return runner_->collect(std::move(ticket));
-  };
-  const auto run_control = [this, &tp](const Control& control) {
-    if (tp.size() > 1) tp.queue().write(wire::encode(Order(control)));
-    return controller_->execute(control);
-  };
   return {.index = options_.rendezvous ? 0 : mesh_.dp_rank(world_.rank()),
-          .limits = limits,
+          .limits = scheduler_limits(),
           .rules = {spec_.vocab_size, spec_.eos_token_ids, options_.logprobs_mode},
           .max_model_len = plan_.max_model_len,
           .speculative_method = options_.speculative_method,
@@ -285,9 +277,6 @@ Replica::Config Rank::replica_config(std::function<void(Report)> report) {
           .resets_alone = options_.rendezvous.has_value(),
           .tokenizer = tokenizer_,
           .image_processor = image_processor(),
-          .submit_step = submit_step,
-          .collect_step = collect_step,
-          .run_control = run_control,
           .add_rank_stats = [this](EngineStats& stats) { add_stats(stats); },
           .report = std::move(report)};
 }
@@ -298,36 +287,13 @@ void Rank::lead(Mailbox<Command>& commands, std::function<void(Report)> report) 
   } else {
     sync_.emplace();
   }
-  Replica(replica_config(std::move(report))).serve(commands, *sync_);
-  groups_->tp().queue().close();
+  Replica(replica_config(std::move(report)), *pipeline_).serve(commands, *sync_);
+  pipeline_->close();
   finish_trace();
 }
 
 void Rank::follow() {
-  const bool runs_ahead = scheduler_limits().runs_ahead;
-  std::deque<ModelRunner::Ticket> in_flight;
-  const auto collect = [&] {
-    runner_->collect(std::move(in_flight.front()));
-    in_flight.pop_front();
-  };
-  const auto await_masks = [&] {
-    for (;; collect()) {
-      auto order = wire::decode<Order>(groups_->tp().queue().read().value());
-      if (auto* masks = std::get_if<Masks>(&order)) return std::move(masks->words);
-    }
-  };
-  while (const std::optional<std::string> message = groups_->tp().queue().read()) {
-    auto order = wire::decode<Order>(*message);
-    if (const auto* control = std::get_if<Control>(&order)) {
-      controller_->execute(*control);
-      continue;
-    }
-    if (auto* plan = std::get_if<sched::StepPlan>(&order)) {
-      in_flight.push_back(runner_->submit(std::move(*plan), {}, await_masks));
-      if (runs_ahead) continue;  // The leader says when to collect it.
-    }
-    collect();
-  }
+  pipeline_ ? pipeline_->serve() : stage_->follow();
   finish_trace();
 }
 

@@ -31,7 +31,7 @@ class Rank {
   const EnginePlan& plan() const { return plan_; }
   /// What only a rank knows: the experts' load and the time in each op.
   void add_stats(EngineStats& stats);
-  bool is_leader() const { return mesh_.tp_rank(world_.rank()) == 0; }
+  bool is_leader() const { return world_.rank() % options_.replica_size() == 0; }
   bool shares_experts() const {
     return spec_.uses_experts(options_) && options_.data_parallel_size > 1;
   }
@@ -46,6 +46,7 @@ class Rank {
   AdapterConfigs agree_on_adapters(bool has_engine);
   void agree_on_plan(const AdapterConfigs& adapters);
   void add_tokenizer_eos();
+  void join_pipeline();
   void start_trace();
   void finish_trace();
   comm::Group& driven();
@@ -70,6 +71,8 @@ class Rank {
   std::optional<WeightStore> weights_;
   std::optional<AdapterStore> adapters_;
   std::optional<Controller> controller_;
+  std::optional<Stage> stage_;
+  std::optional<Pipeline> pipeline_;  // On each stage's first rank.
   std::optional<ReplicaSync>
       sync_;  // Kept, so that peers hear of a failure before they see it close.
 };

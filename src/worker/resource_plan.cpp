@@ -12,6 +12,7 @@
 #include "worker/cache_plan.h"
 #include "worker/peers/control.h"
 #include "worker/step/logits_processing.h"
+#include "worker/traffic.h"
 #include "worker/update/adapter_layout.h"
 
 namespace lockstep::worker {
@@ -40,7 +41,7 @@ size_t scratch_for_images(const ModelShare& share, const Platform& platform, boo
 // What other platforms take only if a request needs it, and then in part.
 size_t scratch_for_samples(const ModelShare& share, const Platform& platform, bool eager) {
   const PlatformTraits traits = platform.traits();
-  if (!traits.commits_at_start) return 0;
+  if (!traits.commits_at_start || !share.is_last_stage()) return 0;
   return SampleReader::Layout(traits, share.head_rows(), share.vocab_size()).bytes() +
          LogitsProcessing::bytes(share, platform, eager);
 }
@@ -55,25 +56,69 @@ size_t adapter_bytes(const AdapterConfig& config, ModelShare& share, const Platf
       .table.bytes();
 }
 
-RankPlan plan_rank(const ModelShare& share, const Platform& platform, bool eager) {
+// Adds its part of the traffic, in which a drafter's passes do not count.
+RankPlan plan_rank(const ModelShare& share, const Platform& platform, bool eager,
+                   Traffic& traffic) {
   RankPlan plan{
       .weight_bytes = static_cast<int64_t>(share.weights().bytes()),
       .kv_bytes_per_token = static_cast<int64_t>(share.block_bytes().full / kBlockTokens),
       .window_bytes_per_token = static_cast<int64_t>(share.block_bytes().window / kBlockTokens),
-      .state_bytes = static_cast<int64_t>(share.block_bytes().state)};
+      .state_bytes = static_cast<int64_t>(share.block_bytes().state),
+      .first_layer = static_cast<int>(share.layers().begin),
+      .layers = static_cast<int>(share.layers().size())};
   for (const layers::ExpertSlots& layer : share.expert_slots())
     plan.expert_bytes += layer.slots.own.size() * static_cast<int64_t>(layer.slot_bytes);
-  plan.scratch_bytes = share.hidden_bytes() + share.token_slots_bytes() +
-                       share.slot_count() * (sizeof(int32_t) + sizeof(int64_t)) +
-                       scratch_for_images(share, platform, eager) +
-                       scratch_for_samples(share, platform, eager);
+  const int64_t handed_over = share.handover_width() * int64_t{sizeof(float)};
+  if (!share.is_last_stage()) traffic.pipeline_bytes += handed_over;
+  plan.scratch_bytes =
+      share.hidden_bytes() + handed_over * share.max_tokens() + share.token_slots_bytes() +
+      share.slot_count() * (sizeof(int32_t) + sizeof(int64_t)) +
+      scratch_for_images(share, platform, eager) + scratch_for_samples(share, platform, eager);
   for (const Role role : share.roles()) {
-    const Program body = share.record_body(role);
-    plan.scratch_bytes += platform.scratch_bytes(body, eager) +
-                          platform.scratch_bytes(share.record_head(role, op::Sample()), eager);
-    count_heads(body, plan);
+    const auto count = [&](const Program& program) {
+      plan.scratch_bytes += platform.scratch_bytes(program, eager);
+      count_heads(program, plan);
+      if (role == Role::kTarget) add_traffic(program, share.weights().precision().compute, traffic);
+    };
+    count(share.record_body(role));
+    if (share.is_last_stage()) count(share.record_head(role, op::Sample()));
   }
   return plan;
+}
+
+// A rank of a later replica differs from the first replica's only in its share of the experts. So
+// few need a plan of their own, which takes a while for a large model.
+void plan_ranks(const models::ModelSpec& spec, const EngineOptions& options,
+                const AdapterConfigs& adapters, const Platform& platform, EnginePlan& plan) {
+  const comm::Mesh mesh = layers::mesh_of(options);
+  const int run = options.expert_tensor_parallel_size;
+  std::vector<int64_t> slot_counts(mesh.size());  // Of each run, and the same in every layer.
+  const auto kind_of = [&](int rank) {
+    const int place = mesh.mc2_rank(rank);
+    return std::tuple(rank % options.replica_size(), place % run, slot_counts[place / run]);
+  };
+  const auto plan_one = [&](int rank, Traffic& traffic) {
+    ModelShare share(spec, options, rank, platform);
+    plan.sliding_window = std::max(plan.sliding_window, share.window());
+    if (!share.expert_slots().empty()) slot_counts = share.expert_slots().front().slots.widths;
+    RankPlan one = plan_rank(share, platform, options.enforce_eager, traffic);
+    for (const auto& adapter : adapters) {
+      for_adapter(adapter.first, [&] {
+        one.adapter_bytes += adapter_bytes(AdapterConfig(adapter.second), share, platform);
+      });
+    }
+    return one;
+  };
+  plan.traffic.exchanges = options.pipeline_parallel_size - 1;
+  for (int rank = 0; rank < options.replica_size(); ++rank)
+    plan.ranks.push_back(plan_one(rank, plan.traffic));
+  std::map<decltype(kind_of(0)), int> first_of_kind;
+  for (int rank = 0; rank < mesh.size(); ++rank) {
+    const int first = first_of_kind.emplace(kind_of(rank), rank).first->second;
+    if (rank < options.replica_size()) continue;
+    Traffic of_another_replica;
+    plan.ranks.push_back(first < rank ? plan.ranks[first] : plan_one(rank, of_another_replica));
+  }
 }
 
 void check_dtypes(const EngineOptions& options, const PlatformTraits& traits) {
@@ -105,6 +150,11 @@ void check_options_apply(const models::ModelSpec& spec, const EngineOptions& opt
   if (options.speculative_method == SpeculativeMethod::kMtp && !spec.build_drafter) {
     fail<InvalidArgument>("this {} has no multi-token-prediction layer; speculate with ngram",
                           spec.architecture);
+  }
+  if (options.speculative_method == SpeculativeMethod::kMtp && options.pipeline_parallel_size > 1) {
+    fail<InvalidArgument>(
+        "speculative_method mtp does not go with pipeline_parallel_size, since each draft would "
+        "hold up all stages; speculate with ngram");
   }
 }
 
@@ -148,23 +198,7 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
                   .vocab_size = spec.vocab_size,
                   .max_model_len = resolve_max_model_len(spec, options),
                   .takes_images = spec.vision.has_value()};
-  const int tp = options.tensor_parallel_size;
-  for (int rank = 0; rank < options.data_parallel_size * tp; ++rank) {
-    if (rank >= tp && !spec.uses_experts(options)) {
-      plan.ranks.push_back(RankPlan(plan.ranks[rank - tp]));
-      continue;
-    }
-    ModelShare share(spec, options, rank, platform);
-    plan.parameters = share.weights().parameters();
-    plan.sliding_window = std::max(plan.sliding_window, share.window());
-    plan.ranks.push_back(plan_rank(share, platform, options.enforce_eager));
-    for (const auto& adapter : adapters) {
-      for_adapter(adapter.first, [&] {
-        plan.ranks.back().adapter_bytes +=
-            adapter_bytes(AdapterConfig(adapter.second), share, platform);
-      });
-    }
-  }
+  plan_ranks(spec, options, adapters, platform, plan);
   size_caches(plan, options, traits);
   return plan;
 }

@@ -12,8 +12,8 @@ using AdapterConfigs = std::map<std::string, std::string>;
 AdapterConfigs read_adapter_configs(const EngineOptions& options);
 
 /// Resolves the limits and sizes the KV cache, given the memory that each rank may take. Leaves
-/// `threads` and `kernel_set` to the caller. Throws ModelError if the model doesn't fit, and
-/// InvalidArgument for options that it has no use for.
+/// `parameters`, `threads` and `kernel_set` to the caller. Throws ModelError if the model doesn't
+/// fit, and InvalidArgument for options that it has no use for.
 EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& options,
                        const AdapterConfigs& adapters, const Platform& platform,
                        int64_t available_bytes);

@@ -17,10 +17,13 @@ struct QueueOptions {
   int slots = 6;
   /// A longer message takes several slots in turn. Pages are committed as they are used.
   size_t slot_bytes = size_t{4} << 20;
+  /// For an end that waits only for what is due. Its waits then end at the world's timeout, as
+  /// those of a collective do.
+  bool has_deadline = false;
 };
 
-/// One writer, and readers who each get every message in order. Waits have no deadline while the
-/// peers' heartbeats last. A failure of the job gives CommError.
+/// One writer, and readers who each get every message in order. By default waits have no deadline
+/// while the peers' heartbeats last. A failure of the job gives CommError.
 class LOCKSTEP_API MessageQueue {
  public:
   /// Called by the writer and all readers, who are ranks in the world. Any two ranks make the

@@ -43,7 +43,7 @@ def data_parallel_options(data_parallel_size: object) -> dict[str, Any]:
 
 def spread_over_launched_processes(options: _core.EngineOptions) -> None:
     """As in vLLM, launched processes that each ask for one rank each get a replica of their own."""
-    ranks = options.tensor_parallel_size * options.data_parallel_size
+    ranks = options.world_size()
     if not options.external_launcher or ranks != 1:
         return
     if (world := _core.read_launch_environment().world).size > 1:

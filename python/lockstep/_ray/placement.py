@@ -58,14 +58,15 @@ class Needs:
     """What an engine asks for."""
 
     replicas: int
-    replica_size: int
+    stages: int
+    stage_size: int
     platform: str
     threads: int | None
     timeout: float
 
     @property
     def ranks(self) -> int:
-        return self.replicas * self.replica_size
+        return self.replicas * self.stages * self.stage_size
 
     @property
     def resource(self) -> str:
@@ -227,7 +228,8 @@ class Placement:
         return Counter(seat.node_id for seat in seats)
 
     def _lay_out(self, room: Mapping[str, int]) -> list[str] | None:
-        return lay_out(room, self._caller.node_id, self._needs.replicas, self._needs.replica_size)
+        needs = self._needs
+        return lay_out(room, self._caller.node_id, needs.replicas * needs.stages, needs.stage_size)
 
     def _choose(self, free: Sequence[Seat]) -> list[Seat] | None:
         room = self._count(free)

@@ -31,13 +31,19 @@ def _describe_model(model: Any, processing_class: Any, folder: str) -> None:
     processing_class.save_pretrained(folder)
 
 
+def _engine_size(options: dict[str, Any]) -> int:
+    """TRL has no setting for stages, but `enable()` takes ours."""
+    stages = options.get("pipeline_parallel_size") or options.get("pp") or 1
+    return int(options["tensor_parallel_size"] * stages)
+
+
 def _placement(accelerator: Accelerator, options: dict[str, Any]) -> dict[str, Any]:
     """The trainer's device, or this process's share of the host's cores and memory."""
     neighbours = trainer_ranks_on_host() if accelerator.num_processes > 1 else 1
     chosen = {"threads": max(1, _core.allowed_cpus() // neighbours)}
     if options["platform"] != "cpu":
         return chosen | {"first_device": accelerator.device.index} | options
-    engines = max(1, neighbours // options["tensor_parallel_size"])
+    engines = max(1, neighbours // _engine_size(options))
     return (
         chosen | options | {"gpu_memory_utilization": options["gpu_memory_utilization"] / engines}
     )
@@ -51,15 +57,15 @@ def _close(llm: LLM, peers: Peers | None, files: tempfile.TemporaryDirectory[str
 
 
 class ColocatedEngine:
-    """Neighbouring processes, `tensor_parallel_size` of them, share one and make the same calls."""
+    """Neighbouring processes, one for each of its ranks, share one and make the same calls."""
 
     def __init__(
         self, accelerator: Accelerator, model: Any, processing_class: Any, options: dict[str, Any]
     ) -> None:
         self._peers: Peers | None = None
         options = _placement(accelerator, options)
-        if options["tensor_parallel_size"] > 1:
-            options["rendezvous"] = self._meet(options["tensor_parallel_size"], timeout_of(options))
+        if _engine_size(options) > 1:
+            options["rendezvous"] = self._meet(options)
         files = tempfile.TemporaryDirectory(prefix="lockstep-trl-")
         _describe_model(model, processing_class, files.name)
         fixed: dict[str, Any] = {"load_format": "dummy", "logprobs_mode": "processed_logprobs"}
@@ -75,14 +81,17 @@ class ColocatedEngine:
         limits = SimpleNamespace(max_model_len=plan["max_model_len"])
         vars(self.llm)["llm_engine"] = SimpleNamespace(model_config=limits)
 
-    def _meet(self, size: int, timeout: float) -> _core.Rendezvous:
+    def _meet(self, options: dict[str, Any]) -> _core.Rendezvous:
+        size = _engine_size(options)
         processes = dist.get_world_size() if dist.is_initialized() else 1
         if processes % size != 0:
+            stages = " x pipeline_parallel_size" if size != options["tensor_parallel_size"] else ""
             raise _core.InvalidArgument(
-                f"vllm_tensor_parallel_size is {size}, which must divide the {processes} processes"
+                f"vllm_tensor_parallel_size{stages} is {size}, which must divide the {processes} "
+                "processes"
             )
         self._group, _ = dist.new_subgroups(size)
-        peers = self._peers = Peers(dist.get_process_group_ranks(self._group), timeout)
+        peers = self._peers = Peers(dist.get_process_group_ranks(self._group), timeout_of(options))
         where = peers.meeting
         return _core.Rendezvous(where.host, where.port, peers.index, size, "engine", where.secret)
 

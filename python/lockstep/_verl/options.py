@@ -18,6 +18,7 @@ _RENAMED = {
     "random_seed": "seed",
     "context_length": "max_model_len",
     "tp_size": "tensor_parallel_size",
+    "pp_size": "pipeline_parallel_size",
     "dp_size": "data_parallel_size",
     "max_running_requests": "max_num_seqs",
     "max_total_tokens": "kv_cache_tokens",
@@ -81,10 +82,18 @@ def verl_options(keywords: Mapping[str, Any], ranks: list[int], nnodes: int) -> 
     _choose_device(given, ranks.index(dist.get_rank()) % (len(ranks) // nnodes))
     defaults = {"logprobs_mode": "temperature_logprobs", "seed_stream": ranks[0]}
     defaults["generation_config"] = "neutral"  # There are no chats, so "auto" would only log.
-    options = engine_options(**{**defaults, "tensor_parallel_size": len(ranks), **given})
-    if (options.tensor_parallel_size, options.data_parallel_size) != (len(ranks), 1):
+    options = engine_options(**{**defaults, **given})
+    stages = options.pipeline_parallel_size
+    if stages < 1 or len(ranks) % stages != 0:
         raise _core.InvalidArgument(
-            f"the mesh makes this one replica with tensor_parallel_size={len(ranks)}; "
+            f"pipeline_parallel_size is {stages}, which must divide the mesh's {len(ranks)} ranks"
+        )
+    stage_size = len(ranks) // stages
+    if not given.keys() & {"tensor_parallel_size", "tp"}:
+        options.tensor_parallel_size = stage_size
+    if (options.tensor_parallel_size, options.data_parallel_size) != (stage_size, 1):
+        raise _core.InvalidArgument(
+            f"the mesh makes this one replica with tensor_parallel_size={stage_size}; "
             "for data parallelism, give each replica its own slice of a 2-D mesh"
         )
     if options.external_launcher or options.rendezvous is not None:

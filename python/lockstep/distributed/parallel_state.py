@@ -27,6 +27,7 @@ __all__ = [
     "get_ep_group",
     "get_etp_group",
     "get_mc2_group",
+    "get_pp_group",
     "get_tensor_model_parallel_rank",
     "get_tensor_model_parallel_world_size",
     "get_tp_group",
@@ -206,23 +207,24 @@ def initialize_model_parallel(
     data_parallel_size: int | None = None,
     expert_tensor_parallel_size: int = 1,
 ) -> None:
-    """Makes the tp, dp, ep, etp and mc2 groups. Rank = dp_rank x tp + tp_rank."""
+    """Makes the tp, pp, dp, ep, etp and mc2 groups, over a mesh of dp x pp x tp ranks."""
     environment = _current()
     size, tp = environment.world.size, tensor_model_parallel_size
     if environment.axes:
         raise _core.InvalidArgument("the groups exist already; call destroy_model_parallel() first")
-    if pipeline_model_parallel_size != 1:
-        raise _core.InvalidArgument("pipeline_model_parallel_size must be 1")
-    dp = max(size // max(tp, 1), 1) if data_parallel_size is None else data_parallel_size
-    mesh = _core.Mesh(dp, tp, expert_tensor_parallel_size)
+    pp = pipeline_model_parallel_size
+    dp = max(size // max(pp * tp, 1), 1) if data_parallel_size is None else data_parallel_size
+    mesh = _core.Mesh(dp, tp, expert_tensor_parallel_size, pp)
     if mesh.size != size:
-        raise _core.InvalidArgument(f"the world has {size} ranks, but dp x tp is {dp} x {tp}")
+        sizes = f"dp x tp is {dp} x {tp}" + (f" in each of {pp} stages" if pp > 1 else "")
+        raise _core.InvalidArgument(f"the world has {size} ranks, but {sizes}")
     rank_lists = {
         "tp": mesh.tp_groups(),
+        "pp": mesh.pp_groups(),
         "dp": mesh.dp_groups(),
         "ep": mesh.ep_groups(),
         "etp": mesh.etp_groups(),
-        "mc2": [list(range(size))],
+        "mc2": mesh.mc2_groups(),
     }
     try:
         for name, ranks in rank_lists.items():
@@ -245,7 +247,7 @@ def ensure_model_parallel_initialized(
     wanted = tensor_model_parallel_size, pipeline_model_parallel_size
     if not model_parallel_is_initialized():
         initialize_model_parallel(*wanted)
-    elif wanted != (found := (get_tp_group().world_size, 1)):
+    elif wanted != (found := (get_tp_group().world_size, get_pp_group().world_size)):
         raise _core.InvalidArgument(f"the tensor and pipeline sizes are {found}, not {wanted}")
 
 
@@ -263,6 +265,10 @@ def get_tp_group() -> GroupCoordinator:
     return _axis("tp")
 
 
+def get_pp_group() -> GroupCoordinator:
+    return _axis("pp")
+
+
 def get_dp_group() -> GroupCoordinator:
     return _axis("dp")
 
@@ -276,7 +282,7 @@ def get_etp_group() -> GroupCoordinator:
 
 
 def get_mc2_group() -> GroupCoordinator:
-    """All ranks, with a communicator of its own, for sending tokens to experts."""
+    """All ranks of a stage, with a communicator of its own, for sending tokens to experts."""
     return _axis("mc2")
 
 

@@ -62,7 +62,7 @@ def _options_in_actor(keywords: Mapping[str, Any], accord: Accord) -> _core.Engi
         options.chat_template_time = accord.settle("time", now)
     cpus = int(held_resources().get("CPU", 0))
     if cpus and options.threads is None and options.distributed_executor_backend != "ray":
-        ranks = max(options.data_parallel_size * options.tensor_parallel_size, 1)
+        ranks = max(options.world_size(), 1)
         options.threads = max(cpus // ranks, 1)
     return options
 

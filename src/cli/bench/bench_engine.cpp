@@ -151,6 +151,7 @@ Json report_json(const Engine& engine, const EngineOptions& options, double load
       {"kernel_set", plan.kernel_set},
       {"tensor_parallel_size", options.tensor_parallel_size},
       {"data_parallel_size", options.data_parallel_size},
+      {"pipeline_parallel_size", options.pipeline_parallel_size},
       {"threads", plan.threads},
       {"load_seconds", load_seconds},
       {"workloads", std::move(workloads)},
@@ -215,14 +216,13 @@ std::string rates_text(const Json& report) {
                      has_rooflines ? fmt::format(" {:>12}", "roofline") : "", rows);
 }
 
-std::string report_text(const Json& report) {
+std::string report_text(const Json& report, const EngineOptions& options) {
   const auto bytes = [&](const char* key) { return format_bytes(report[key].as_double()); };
   const std::string& quantization = report["quantization"].as_string();
   std::string text = fmt::format(
-      "{}, {}{}, {} kernels, DP {} x TP {}, threads per rank: {}\n\n", report["model"].as_string(),
+      "{}, {}{}, {} kernels, {}, threads per rank: {}\n\n", report["model"].as_string(),
       report["dtype"].as_string(), quantization == "none" ? "" : " with " + quantization,
-      report["kernel_set"].as_string(), report["data_parallel_size"].as_int(),
-      report["tensor_parallel_size"].as_int(), report["threads"].as_int());
+      report["kernel_set"].as_string(), describe_layout(options), report["threads"].as_int());
   text += rates_text(report) + op_tables(report);
   if (const Json& roofline = report["roofline"]; !roofline.is_null()) {
     text += fmt::format("\nroofline of {}: {:.0f} GFLOP/s, {:.1f} GB/s\n",
@@ -268,7 +268,7 @@ int bench_engine(const BenchOptions& options, EngineOptions engine_options) {
     engine.shutdown();  // It may hold nearly all of a device's memory.
     add_rooflines(plan, engine_options, report);
   }
-  write_report("-", options.json ? report.dump(2) + '\n' : report_text(report));
+  write_report("-", options.json ? report.dump(2) + '\n' : report_text(report, engine_options));
   return kExitDone;
 }
 

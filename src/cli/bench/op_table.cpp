@@ -13,8 +13,9 @@ constexpr const char* kRow = "  {:<8} {:<17} {:>8} {:>6} {:>8} {:>6} {:>9}\n";
 std::string share_of_roofline(const Json& op, const Json& report) {
   const Json& roofline = report["roofline"];
   if (roofline.is_null() || op["flops"].as_double() == 0) return "";
-  const double ranks =
-      report["tensor_parallel_size"].as_double() * report["data_parallel_size"].as_double();
+  const double ranks = report["tensor_parallel_size"].as_double() *
+                       report["data_parallel_size"].as_double() *
+                       report["pipeline_parallel_size"].as_double();
   const double least = std::max(op["flops"].as_double() / roofline["flops"].as_double(),
                                 op["bytes"].as_double() / roofline["bytes_per_second"].as_double());
   return fmt::format("{:.0f}%", 100 * ranks * least / op["seconds"].as_double());

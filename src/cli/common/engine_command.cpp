@@ -21,6 +21,13 @@ void add_engine_flags(Command command, EngineOptions& options, fields::FlagOf gr
   });
 }
 
+std::string describe_layout(const EngineOptions& options) {
+  const int stages = options.pipeline_parallel_size;
+  return fmt::format("DP {}{} x TP {}", options.data_parallel_size,
+                     stages > 1 ? fmt::format(" x PP {}", stages) : "",
+                     options.tensor_parallel_size);
+}
+
 bool follows(const EngineOptions& options) {
   return options.external_launcher && comm::read_launch_environment().world.rank != 0;
 }

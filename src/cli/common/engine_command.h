@@ -12,6 +12,9 @@ inline constexpr const char* kEngineHeading = "Engine";
 void add_engine_flags(Command command, EngineOptions& options,
                       fields::FlagOf group = fields::FlagOf::kAllCommands);
 
+/// Such as "DP 2 x TP 4". It names PP only if there are several stages.
+std::string describe_layout(const EngineOptions& options);
+
 /// Under a launcher, only the first process runs a command. The others lend it their ranks.
 bool follows(const EngineOptions& options);
 int lead_or_follow(const EngineOptions& options, const Command::Action& action);

@@ -15,7 +15,8 @@ MessageQueue::Impl::Impl(Setup& setup, Fabric::Plan plan, std::string name,
       slots_(options.slots),
       slot_bytes_(options.slot_bytes),
       slot_stride_(round_up(sizeof(SlotHeader) + slot_bytes_, kFalseSharingRange)),
-      channel_(setup.watcher(), setup.next_id(), Channel::Patience::kWhileAlive,
+      channel_(setup.watcher(), setup.next_id(),
+               options.has_deadline ? Channel::Patience::kTimeout : Channel::Patience::kWhileAlive,
                [this] { return "queue " + name_; }) {
   if (options.slots < 1 || options.slots > 1 << 16 || slot_bytes_ < 1 || slot_bytes_ > 1 << 30) {
     fail<InvalidArgument>("a queue has 1 to 65536 slots of 1 byte to 1 GiB, not {} of {} bytes",

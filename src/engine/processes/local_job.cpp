@@ -26,8 +26,8 @@ void wire_fields(auto& a, Assignment& m) {
 int ranks_per_process(int ranks, const comm::Launch& launch) {
   if (ranks % launch.world.size != 0) {
     fail<InvalidArgument>(
-        "{} started {} processes, but that must divide data_parallel_size x tensor_parallel_size, "
-        "which is {}",
+        "{} started {} processes, but that must divide data_parallel_size x "
+        "pipeline_parallel_size x tensor_parallel_size, which is {}",
         launch.launcher, launch.world.size, ranks);
   }
   return ranks / launch.world.size;
@@ -44,7 +44,7 @@ void find_model(comm::World& world, EngineOptions& options) {
 
 LocalJob::LocalJob(const EngineOptions& options,
                    std::function<void(const std::string&)> on_failure) {
-  const int ranks = options.data_parallel_size * options.tensor_parallel_size;
+  const int ranks = options.world_size();
   int own_ranks = ranks;
   comm::WorldOptions world;
   if (options.external_launcher) {

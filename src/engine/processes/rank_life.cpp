@@ -46,10 +46,10 @@ void receive_all(comm::MessageQueue& from, Mailbox<T>& to) {
 
 // Separate threads pass on the other replicas' commands and reports, so that none of them waits for
 // a step of this replica.
-void lead_for_driver(comm::World& world, worker::Rank& rank, int tp_size, DriverPort& port) {
+void lead_for_driver(comm::World& world, worker::Rank& rank, int replica_size, DriverPort& port) {
   std::deque<Link> links;
   for (int replica = 1; replica < std::ssize(port.commands); ++replica)
-    links.emplace_back(world, replica * tp_size);
+    links.emplace_back(world, replica * replica_size);
   std::vector<std::jthread> relays;
   guard(world, [&] {
     for (size_t i = 0; i < links.size(); ++i) {
@@ -82,7 +82,7 @@ void serve(comm::World& world, worker::Rank& rank, const EngineOptions& options,
     if (port != nullptr) port->on_ready(rank.plan());
     rank.follow();
   } else if (port != nullptr) {
-    lead_for_driver(world, rank, options.tensor_parallel_size, *port);
+    lead_for_driver(world, rank, options.replica_size(), *port);
   } else {
     lead_other_replica(world, rank, relayed);
   }

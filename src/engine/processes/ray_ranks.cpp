@@ -31,7 +31,8 @@ RayRanks::RayRanks(const EngineOptions& options) {
   if (!socket_ || ::fcntl(socket_.get(), F_SETFL, O_NONBLOCK) != 0)
     fail_errno<EngineError>("cannot connect to Ray");
   send(Json::Object{{"replicas", options.data_parallel_size},
-                    {"replica_size", options.tensor_parallel_size},
+                    {"stages", options.pipeline_parallel_size},
+                    {"stage_size", options.tensor_parallel_size},
                     {"platform", options.platform},
                     {"threads", fields::json_value(options.threads)},
                     {"timeout", options.timeout}});

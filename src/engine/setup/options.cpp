@@ -7,7 +7,7 @@
 #include "engine/setup/platform_choice.h"
 #include "fields/engine_options.h"
 #include "image/fetch/access.h"
-#include "lockstep/comm/mesh.h"
+#include "layers/context.h"
 #include "models/overrides.h"
 #include "text/chat/chat_template.h"
 #include "text/reply/syntax.h"
@@ -23,11 +23,13 @@ void validate(const Rendezvous& rendezvous, const EngineOptions& options) {
   if (options.external_launcher)
     fail<InvalidArgument>("an engine has a rendezvous or an external launcher, not both");
   const int dp = options.data_parallel_size;
-  if (processes != dp && (dp != 1 || processes != options.tensor_parallel_size)) {
+  const int stages = options.pipeline_parallel_size;
+  if (processes != dp && (dp != 1 || processes != options.replica_size())) {
     fail<InvalidArgument>(
         "a rendezvous has one process for each replica, or one for each rank of a single replica; "
-        "{} processes fit neither data_parallel_size {} nor tensor_parallel_size {}",
-        processes, dp, options.tensor_parallel_size);
+        "{} processes fit neither data_parallel_size {} nor tensor_parallel_size {}{}",
+        processes, dp, options.tensor_parallel_size,
+        stages > 1 ? fmt::format(" x pipeline_parallel_size {}", stages) : "");
   }
   if (process < 0 || process >= processes)
     fail<InvalidArgument>("there is no process {} among the {} of the rendezvous", process,
@@ -60,8 +62,7 @@ void validate_executor(const EngineOptions& options) {
 }
 
 void validate_experts(const EngineOptions& options) {
-  const comm::Mesh mesh(options.data_parallel_size, options.tensor_parallel_size,
-                        options.expert_tensor_parallel_size);
+  layers::mesh_of(options);  // It refuses runs that do not divide a stage's ranks.
   if (!options.enable_eplb && (options.eplb_interval || options.num_redundant_experts != 0)) {
     fail<InvalidArgument>("{} needs enable_eplb",
                           options.eplb_interval ? "eplb_interval" : "num_redundant_experts");
@@ -115,9 +116,13 @@ void validate_layout(const EngineOptions& options) {
   // A fault in any other option is reported once the ranks have met, so that all of them hear it.
   const EngineOptions layout{.tensor_parallel_size = options.tensor_parallel_size,
                              .data_parallel_size = options.data_parallel_size,
+                             .pipeline_parallel_size = options.pipeline_parallel_size,
                              .timeout = options.timeout};
   fields::check_ranges(fields::kEngineOptions, layout);
-  const int most_replicas = fields::kMaxRanks / options.tensor_parallel_size;
+  const int most_stages = fields::kMaxRanks / options.tensor_parallel_size;
+  fields::check_range("pipeline_parallel_size", options.pipeline_parallel_size,
+                      {.min = 1, .max = most_stages});
+  const int most_replicas = fields::kMaxRanks / options.replica_size();
   fields::check_range("data_parallel_size", options.data_parallel_size,
                       {.min = 1, .max = most_replicas});
   if (options.rendezvous) validate(*options.rendezvous, options);

@@ -6,6 +6,7 @@
 #include "base/os/plugins.h"
 #include "cpu/cpu_platform.h"
 #include "lockstep/platform_backends.h"
+#include "lockstep/plugin/gpu_traits.h"
 
 namespace lockstep::engine {
 
@@ -19,6 +20,8 @@ std::unique_ptr<Platform> make_platform(const PlatformOptions& options) {
       "plugins",
       options.name, fmt::join(platform_names(), ", "));
 }
+
+std::unique_ptr<Platform> make_gpu_stand_in() { return cpu::make_platform({}, gpu_traits()); }
 
 Roofline measure_cpu(int threads, Dtype matrices) {
   return cpu::measure_roofline(threads, matrices);

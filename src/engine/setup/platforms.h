@@ -16,6 +16,9 @@ inline constexpr const char* kNoCudaPlugin =
 /// The built-in platform or a plugin's. An unknown name is an InvalidArgument that lists the known.
 std::unique_ptr<Platform> make_platform(const PlatformOptions& options);
 
+/// For plans alone: the traits of the platform "cuda", with the sizes of the CPU's.
+std::unique_ptr<Platform> make_gpu_stand_in();
+
 std::vector<std::string> platform_names();
 
 Roofline measure_cpu(int threads, Dtype matrices);

@@ -1,8 +1,10 @@
 #include "models/common/decoder.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/error.h"
+#include "layers/handover.h"
 #include "models/common/decoder_layer.h"
 #include "tensor/half.h"
 
@@ -19,6 +21,23 @@ op::RotaryAngles angles_of(const Rope& rope, const Context& context) {
 float embedding_scale(const DecoderConfig& c, const Context& context) {
   const bool rounds = c.rounds_embedding_scale && context.compute_dtype() == Dtype::kBF16;
   return rounds ? static_cast<float>(BFloat16(c.embedding_scale)) : c.embedding_scale;
+}
+
+// A step of decoding takes as long as the weights that it reads. The head counts with the last
+// layer, and the embedding not at all, since few of its rows are read.
+std::vector<int64_t> layer_costs(const Context& context, const DecoderConfig& c) {
+  std::vector<int64_t> costs(c.layers);
+  if (context.stages() == 1) return costs;
+  std::map<std::pair<LayerType, bool>, int64_t> of_kinds;
+  for (int i = 0; i < c.layers; ++i) {
+    int64_t& cost = of_kinds[{c.type_of(i), c.has_experts(i)}];
+    if (cost == 0) cost = context.weigh([&](Context& alone) { DecoderLayer(alone, i, c); });
+    costs[i] = cost;
+  }
+  costs.back() += context.weigh([&](Context& alone) {
+    alone.matrix("lm_head.weight", c.vocab_size, c.hidden, alone.split(c.vocab_size).own);
+  });
+  return costs;
 }
 
 // What a model and its prediction layer have at their two ends.
@@ -72,23 +91,36 @@ class Decoder : public DecoderEnds {
  public:
   Decoder(Context& context, const DecoderConfig& c)
       : DecoderEnds(context, {c.prefix + ".embed_tokens", c.prefix + ".norm", "lm_head"}, c,
-                    c.tied) {
-    if (c.takes_images) image_tokens_ = context.image_tokens();
-    for (int i = 0; i < c.layers; ++i) layers_.emplace_back(context, i, c);
+                    c.tied),
+        is_first_(context.is_first_stage()),
+        is_last_(context.is_last_stage()),
+        handover_(context, c.hidden) {
+    if (c.takes_images && is_first_) image_tokens_ = context.image_tokens();
+    const Range own = context.divide_layers(layer_costs(context, c));
+    for (int i = 0; i < c.layers; ++i) {
+      if (own.begin <= i && i < own.end) {
+        layers_.emplace_back(context, i, c);
+      } else {
+        context.declare_elsewhere([&](Context& other) { DecoderLayer(other, i, c); });
+      }
+    }
     for (int i = context.wants_drafts() ? 1 : 0; i < c.prediction_layers; ++i)
       context.table().ignore(layer_name(c, c.layers + i) + ".");
   }
 
   Value record_hidden(Recorder& r, Rows rows) const override {
     const Angles angles = record_angles(r);
-    Value x = record_embedding(r);
+    Value x = is_first_ ? record_embedding(r) : handover_.record_received(r);
     if (image_tokens_) x = r.record(op::ReplaceRows{*image_tokens_}, {x});
     for (const DecoderLayer& layer : layers_)
       x = layer.record(r, x, angles, &layer == &layers_.back() ? rows : Rows::kAll);
-    return x;
+    return is_last_ ? x : handover_.record_share(r, x);
   }
 
  private:
+  bool is_first_;
+  bool is_last_;
+  Handover handover_;
   std::optional<Location> image_tokens_;
   std::vector<DecoderLayer> layers_;
 };

@@ -19,7 +19,8 @@ class Model {
  public:
   virtual ~Model() = default;
 
-  /// From the batch's tokens to their last hidden states.
+  /// From the batch's tokens to their last hidden states. A stage of a pipeline records its own
+  /// layers, between two layers::Handover, and only the last has logits.
   virtual Value record_hidden(Recorder& r, Rows rows) const = 0;
   virtual Value record_logits(Recorder& r, Value hidden) const = 0;
   /// What a drafter goes on from.

@@ -33,7 +33,7 @@ Json describe_for_vllm(const Services& services) {
       {"model_config", describe_model(services)},
       {"parallel_config", Json::Object{{"tensor_parallel_size", engine.tensor_parallel_size},
                                        {"data_parallel_size", engine.data_parallel_size},
-                                       {"pipeline_parallel_size", 1}}},
+                                       {"pipeline_parallel_size", engine.pipeline_parallel_size}}},
       {"lora_config", if_controlled({{"max_lora_rank", kNoLimit}, {"max_loras", kNoLimit}})},
       {"weight_transfer_config", if_controlled({{"backend", backend}})}};
 }
@@ -52,7 +52,7 @@ Json describe_server(const Services& services, const std::string& version) {
                       {"max_running_requests", engine.max_num_seqs},
                       {"tp_size", engine.tensor_parallel_size},
                       {"dp_size", engine.data_parallel_size},
-                      {"pp_size", 1},
+                      {"pp_size", engine.pipeline_parallel_size},
                       {"num_gpus", plan.ranks.size()},  // slime gives each a rank in its groups.
                       {"enable_memory_saver", false},   // slime's --offload-rollout needs more.
                       {"enable_return_routed_experts", engine.enable_return_routed_experts},

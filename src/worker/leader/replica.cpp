@@ -39,14 +39,17 @@ void Replica::serve(Mailbox<Command>& commands, ReplicaSync& sync) {
   while (true) {
     take_commands(commands);
     queue_compiled_requests();
-    if (must_drain()) collect_until(0);
+    const bool has_step = prepare_step();
     report(kStepsPerReport);
-    const ReplicaSync::Next next =
-        sync.decide({can_step(), call_.has_value(), is_closed_ && !call_});
+    const ReplicaSync::Next next = sync.decide({has_step, call_.has_value(), is_closed_ && !call_});
+    if (next == ReplicaSync::Next::kWait && has_rows_in_flight()) {
+      collect_until(in_flight_.size() - 1);
+      continue;
+    }
     if (next != ReplicaSync::Next::kStep) collect_until(0);
     switch (next) {
       case ReplicaSync::Next::kWait: wait(commands, sync); break;
-      case ReplicaSync::Next::kStep: step(); break;
+      case ReplicaSync::Next::kStep: step(has_step); break;
       case ReplicaSync::Next::kCall:
         make_call(std::exchange(call_, {}).value_or(control::Shutdown()));
         break;
@@ -60,12 +63,23 @@ bool Replica::can_step() const {
   return status_.can_serve() && !status_.is_updating && scheduler_.has_work();
 }
 
-// Whether to collect the step in flight before deciding on the next. An empty step, which only runs
-// this replica's experts for the others, stays in flight, since waiting for it would stall them
-// all.
-bool Replica::must_drain() {
-  if (in_flight_.empty() || in_flight_.back().step.plan.tokens.empty()) return false;
-  return call_ || !can_step() || !scheduler_.can_plan_ahead();
+bool Replica::has_rows_in_flight() const {
+  return std::ranges::any_of(in_flight_,
+                             [](const StepInFlight& one) { return !one.step.plan.tokens.empty(); });
+}
+
+// Collects the steps that must end before the next is planned, and returns whether there is a next.
+// Waiting here stalls all replicas that share experts. So an empty step, which only runs this
+// replica's experts for the others, stays in flight. So do a pipeline's steps while it has nothing
+// to add to them, since the others may have.
+bool Replica::prepare_step() {
+  if (!has_rows_in_flight()) return can_step();
+  if (!call_ && can_step()) {
+    if (scheduler_.can_plan_ahead()) return true;
+    if (config_.limits.stages > 1) return false;
+  }
+  collect_until(0);
+  return can_step();
 }
 
 void Replica::take_commands(Mailbox<Command>& commands) {
@@ -137,7 +151,7 @@ void Replica::execute(const Control& control) {
 void Replica::make_call(const Control& control) {
   collect_until(0);
   const int64_t version = status_.weight_version;
-  status_ = config_.run_control(control);
+  status_ = pipeline_.execute(control);
   const bool has_new_weights = status_.weight_version != version;
   if (has_new_weights || status_.asleep.kv_cache || resets_cache(control)) scheduler_.forget_kv();
   ++unreported_steps_;  // The KV in use may have changed.
@@ -179,27 +193,25 @@ void Replica::follow_adapters() {
 
 // If this replica has no work, its step is empty, and only runs its experts on the other replicas'
 // tokens.
-void Replica::step() {
-  sched::ScheduledStep step = can_step() ? scheduler_.schedule() : sched::ScheduledStep();
+void Replica::step(bool has_work) {
+  sched::ScheduledStep step = has_work ? scheduler_.schedule() : sched::ScheduledStep();
   cut_tiles(step);
-  const auto process = [&](size_t first, const TensorView& logits) {
-    process_logits(std::span(step.processor_owners).subspan(first, logits.shape[0]), logits);
-  };
-  auto ticket = config_.submit_step(step.plan, process, [&] {
+  auto ticket = pipeline_.submit(step.plan, processor_for(step), [&] {
     collect_until(0);
     return write_deferred_masks(step);
   });
+  const bool is_awaited = config_.limits.stages > 1 && !step.processor_owners.empty();
   in_flight_.push_back({std::move(step), std::move(ticket)});
-  collect_until(config_.limits.runs_ahead ? 1 : 0);
+  collect_until(is_awaited ? 0 : config_.limits.steps_in_flight() - 1);
 }
 
 void Replica::collect_until(size_t steps_in_flight) {
   for (; in_flight_.size() > steps_in_flight; in_flight_.pop_front()) {
-    auto& [step, ticket] = in_flight_.front();
-    commit_all(step, config_.collect_step(std::move(ticket)));
+    auto& [step, ticket, delivered] = in_flight_.front();
+    commit_all(step, pipeline_.collect(std::move(ticket), processor_for(step)));
     draft(step);
     ++unreported_steps_;
-    drop_delivered();
+    for (const RequestId id : delivered) requests_.erase(id);
   }
 }
 
@@ -235,7 +247,13 @@ void Replica::draft(const sched::ScheduledStep& step) {
   // Even an empty pass runs, since the layer has experts that other replicas need.
   sched::DraftPasses passes(scheduler_, step);
   for (int pass = 0; pass < config_.drafts; ++pass)
-    passes.take(config_.collect_step(config_.submit_step(passes.plan_next(), {}, {})).results);
+    passes.take(pipeline_.collect(pipeline_.submit(passes.plan_next())).results);
+}
+
+ProcessLogits Replica::processor_for(const sched::ScheduledStep& step) {
+  return [this, &step](size_t first, const TensorView& logits) {
+    process_logits(std::span(step.processor_owners).subspan(first, logits.shape[0]), logits);
+  };
 }
 
 // Consecutive rows that have the same processor go to it in one call.
@@ -292,9 +310,10 @@ bool Replica::commit(const sched::StepPlan& plan, sched::Sequence& sequence, con
   return was_drafted && !has_ended;
 }
 
-void Replica::drop_delivered() {
-  for (const RequestId id : delivered_) requests_.erase(id);
-  delivered_.clear();
+// The steps in flight may still refer to it.
+void Replica::drop(RequestId id) {
+  if (!in_flight_.empty()) return in_flight_.back().delivered.push_back(id);
+  requests_.erase(id);
 }
 
 void Replica::report(int most_unreported_steps) {
@@ -304,9 +323,8 @@ void Replica::report(int most_unreported_steps) {
     if (found == requests_.end()) continue;
     if (auto output = found->second.take_output(status_.weight_version))
       report.outputs.push_back(std::move(*output));
-    if (found->second.unfinished() == 0) delivered_.push_back(id);
+    if (found->second.unfinished() == 0) drop(id);
   }
-  if (in_flight_.empty()) drop_delivered();
 
   const sched::Scheduler::Counters& counters = scheduler_.counters();
   const bool has_more_room =

@@ -10,14 +10,14 @@
 #include "sched/route_cache.h"
 #include "worker/leader/active_request.h"
 #include "worker/leader/masks.h"
+#include "worker/leader/pipeline.h"
 #include "worker/leader/replica_sync.h"
-#include "worker/step/model_runner.h"
 
 namespace lockstep::worker {
 
 /// The loop of a replica's leader: take commands, schedule, run, commit, report. On a platform that
 /// runs ahead of the host, such as a GPU, it queues each step before it commits the results of the
-/// previous one.
+/// previous one. In a pipeline it keeps a step in flight for each stage.
 class Replica {
  public:
   struct Config {
@@ -30,17 +30,13 @@ class Replica {
     bool resets_alone = false;  ///< No other replica hears of its reset_prefix_cache.
     std::shared_ptr<const text::Tokenizer> tokenizer;
     const image::Processor* image_processor = nullptr;
-    std::function<ModelRunner::Ticket(const sched::StepPlan&, const ProcessLogits&,
-                                      const AwaitMasks&)>
-        submit_step;
-    std::function<Samples(ModelRunner::Ticket)> collect_step;
-    std::function<Status(const Control&)> run_control;
     std::function<void(EngineStats&)> add_rank_stats;
     std::function<void(Report)> report;
   };
 
-  explicit Replica(Config config)
+  Replica(Config config, Pipeline& pipeline)
       : config_(std::move(config)),
+        pipeline_(pipeline),
         scheduler_(config_.limits),
         compiler_(config_.tokenizer, config_.rules.vocab_size) {}
 
@@ -52,10 +48,13 @@ class Replica {
   struct StepInFlight {
     sched::ScheduledStep step;
     ModelRunner::Ticket ticket;
+    /// These have ended and been reported, and no later step refers to them.
+    std::vector<RequestId> delivered;
   };
 
   bool can_step() const;
-  bool must_drain();
+  bool has_rows_in_flight() const;
+  bool prepare_step();
   void take_commands(Mailbox<Command>& commands);
   void wait(Mailbox<Command>& commands, ReplicaSync& sync);
   void dispatch(Command command);
@@ -68,18 +67,20 @@ class Replica {
   const LoadedAdapter* find_adapter(const std::string& name) const;
   std::optional<std::string> why_adapter_is_lost(const Submit& submit) const;
   void follow_adapters();
-  void step();
+  void step(bool has_work);
   void collect_until(size_t steps_in_flight);
   void cut_tiles(sched::ScheduledStep& step);
   void commit_all(const sched::ScheduledStep& step, const Samples& samples);
   void draft(const sched::ScheduledStep& step);
+  ProcessLogits processor_for(const sched::ScheduledStep& step);
   void process_logits(std::span<sched::Sequence* const> owners, const TensorView& logits);
   bool commit(const sched::StepPlan& plan, sched::Sequence& sequence, const SampleRow& row,
               const SampleResult& result, std::span<const TokenLogprob> logprobs);
-  void drop_delivered();
+  void drop(RequestId id);
   void report(int most_unreported_steps);
 
   Config config_;
+  Pipeline& pipeline_;
   sched::Scheduler scheduler_;
   std::function<void()> wake_;
   BackgroundCompiler compiler_;
@@ -91,8 +92,6 @@ class Replica {
   std::map<RequestId, ActiveRequest> requests_;
   std::vector<RequestId> changed_;  // Since the last report.
   std::deque<StepInFlight> in_flight_;
-  // These have ended and been reported, but a step in flight may still refer to them.
-  std::vector<RequestId> delivered_;
   int64_t prompt_tokens_ = 0;
   int64_t generated_tokens_ = 0;
   int64_t ended_samples_ = 0;

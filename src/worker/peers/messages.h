@@ -55,7 +55,7 @@ struct Masks {
   std::vector<MaskWord> words;
 };
 
-/// From a leader to the other ranks of its replica.
+/// From a leader to the first rank of each later stage, and from those to their stages' others.
 using Order = std::variant<sched::StepPlan, Collect, Control, Masks>;
 
 /// From a replica's leader.
@@ -70,13 +70,29 @@ struct Report {
 struct Samples {
   std::vector<SampleResult> results;
   std::vector<TokenLogprob> logprobs;
-  RoutedExperts routes;  ///< Of all the step's rows, and only on the leader.
+  RoutedExperts routes;  ///< Of all the step's rows, and only on a stage's first rank.
 
   void append(const Samples& more) {
     results.insert(results.end(), more.results.begin(), more.results.end());
     logprobs.insert(logprobs.end(), more.logprobs.begin(), more.logprobs.end());
   }
 };
+
+/// What a later stage has made of a step.
+struct StageResult {
+  Samples samples;  ///< Of all but the last stage, only the routes.
+  ExpertStats experts;
+};
+
+/// Some rows of a step's processor_samples, from `first` on. The leader answers with the values.
+struct LogitsToProcess {
+  uint64_t first = 0;
+  int64_t rows = 0;
+  std::vector<float> values;
+};
+
+/// From the first rank of a later stage to the leader.
+using StageMessage = std::variant<StageResult, LogitsToProcess>;
 
 // The logits processor and the filter stay in their process.
 void wire_fields(auto& a, Submit& m) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "layers/context.h"
 #include "worker/peers/agreement.h"
 
 namespace lockstep::worker {
@@ -20,21 +21,25 @@ comm::GroupOptions device_options_of(const EngineOptions& options, Platform& pla
 RankGroups::RankGroups(comm::World& world, comm::Group& everyone, const EngineOptions& options,
                        bool has_experts, Platform& platform, int local_rank)
     : runs_ahead_(platform.traits().runs_ahead), device_(device_options_of(options, platform)) {
-  const comm::Mesh mesh(options.data_parallel_size, options.tensor_parallel_size,
-                        options.expert_tensor_parallel_size);
+  const comm::Mesh mesh = layers::mesh_of(options);
   const auto make = [&](std::optional<comm::Coordinator>& group, const std::string& name,
                         const comm::RankLists& ranks) {
-    const comm::CoordinatorOptions chosen{.name = name,
-                                          .local_rank = local_rank,
-                                          .device = device_,
-                                          .use_device_communicator = &group != &eplb_,
-                                          .use_message_queue = &group == &tp_};
+    const comm::CoordinatorOptions chosen{
+        .name = name,
+        .local_rank = local_rank,
+        .device = device_,
+        .use_device_communicator = &group != &eplb_ && &group != &replica_,
+        .use_message_queue = &group == &tp_};
     run_together(everyone, [&] { group.emplace(world, ranks, chosen); });
     if (chosen.use_device_communicator) with_devices_.push_back(&*group);
   };
   make(tp_, "tp", mesh.tp_groups());
+  if (options.pipeline_parallel_size > 1) {
+    make(pp_, "pp", mesh.pp_groups());
+    make(replica_, "replica", mesh.replica_groups());
+  }
   if (!has_experts) return;
-  make(mc2_, "mc2", {everyone.ranks()});
+  make(mc2_, "mc2", mesh.mc2_groups());
   make(etp_, "etp", mesh.etp_groups());
   if (options.enable_eplb) make(eplb_, "eplb", mesh.ep_groups());
 }
@@ -65,7 +70,9 @@ bool RankGroups::has_host_backend() const {
 
 void RankGroups::check_step() {
   for (comm::Coordinator* group : with_devices_) {
-    if (runs_ahead_) {
+    if (pp_ && group == &*pp_) {  // Its members are at different steps, and cannot meet.
+      if (!runs_ahead_) group->device_group().backend().synchronize();
+    } else if (runs_ahead_) {
       check_queued(*group);
     } else if (group->size() > 1 && !has_host_backend()) {  // Those check every call themselves.
       group->device_group().backend().synchronize();

@@ -15,6 +15,10 @@ class RankGroups {
              bool has_experts, Platform& platform, int local_rank);
 
   comm::Coordinator& tp() { return *tp_; }
+  /// The ranks that have this one's place in each stage. Only in a pipeline.
+  comm::Coordinator& pp() { return *pp_; }
+  /// All stages' ranks.
+  comm::Group& replica() { return (replica_ ? replica_ : tp_)->host_group(); }
   /// The ranks that hold the same part of different experts. Only with load balancing.
   comm::Group& eplb() { return eplb_->host_group(); }
 
@@ -44,6 +48,8 @@ class RankGroups {
   bool runs_ahead_;
   comm::GroupOptions device_;
   std::optional<comm::Coordinator> tp_;
+  std::optional<comm::Coordinator> pp_;
+  std::optional<comm::Coordinator> replica_;
   std::optional<comm::Coordinator> mc2_;
   std::optional<comm::Coordinator> etp_;
   std::optional<comm::Coordinator> eplb_;

@@ -12,18 +12,18 @@ namespace lockstep::worker {
 using ProcessLogits = std::function<void(size_t first, const TensorView& logits)>;
 
 /// The head for rows that have a logits processor. The processor is the user's code, and lives in
-/// the leader's process. So the ranks send those rows' logits to the leader, which processes and
-/// samples them.
+/// the leader's process. So the ranks send those rows' logits to the first of them, which has them
+/// processed and samples them.
 class LogitsProcessing {
  public:
-  /// The ranks of a replica make theirs together, and wake them together. It starts awake.
+  /// The ranks of the last stage make theirs together, and wake them together. It starts awake.
   LogitsProcessing(const ModelShare& share, const CompileOptions& options, Platform& platform,
                    RankGroups& groups);
 
   /// The most memory that one takes.
   static size_t bytes(const ModelShare& share, const Platform& platform, bool eager);
 
-  /// All ranks call it, and it waits for the platform. The leader gets the results.
+  /// All ranks call it, and it waits for the platform. The first gets the results.
   Samples run(const sched::StepPlan& plan, const ProcessLogits& process);
   void sleep();
   void wake();

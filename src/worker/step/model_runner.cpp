@@ -1,6 +1,9 @@
 #include "worker/step/model_runner.h"
 
 #include <algorithm>
+#include <numeric>
+
+#include "base/error.h"
 
 namespace lockstep::worker {
 namespace {
@@ -55,10 +58,15 @@ ModelRunner::ModelRunner(const models::ModelSpec& spec, const EngineOptions& opt
       token_slots_(platform, MemoryTag::kScratch, sizes.token_slots_bytes()),
       reader_(platform, {traits_, sizes.head_rows(), spec.vocab_size}),
       share_(spec, options, groups.tp().rank(), platform,
-             {.layers = {weights_.start(), caches_.starts(), sizes.block_bytes(),
-                         placements_.start(), loads_.start(), tiles_.start(), token_slots_.start()},
-              .hidden = hidden_.start()}),
+             ModelShare::Memory{.layers = {weights_.start(), caches_.starts(), sizes.block_bytes(),
+                                           placements_.start(), loads_.start(), tiles_.start(),
+                                           token_slots_.start(), hidden_.start()},
+                                .hidden = hidden_.start()}),
       balancer_(share_, options, platform, groups, placements_, loads_) {
+  check_invariant(share_.weights().bytes() == sizes.weights().bytes(), "empty parts take no room");
+  if (options.pipeline_parallel_size > 1)
+    link_.emplace(platform, groups.pp().device_group(), share_.max_tokens(),
+                  share_.handover_width());
   compile_options_.eager = options.enforce_eager;
   compile_options_.on_op = [this](const OpRecord& record) { profile_.add(record); };
   wake();
@@ -67,7 +75,7 @@ ModelRunner::ModelRunner(const models::ModelSpec& spec, const EngineOptions& opt
 void ModelRunner::sleep() {
   for (auto& [role, programs] : programs_) {
     programs.body.sleep();
-    programs.head.sleep();
+    if (programs.head) programs.head->sleep();
   }
   if (processing_) processing_->sleep();
   if (encoder_) encoder_->sleep();
@@ -75,19 +83,22 @@ void ModelRunner::sleep() {
   caches_.decommit();
   for (Region* region : {&hidden_, &tiles_, &token_slots_, &reader_.memory()}) region->decommit();
   platform_.synchronize();
+  if (link_) link_->sleep();
   groups_.suspend();
   is_awake_ = false;
 }
 
 void ModelRunner::wake() {
   groups_.resume();
+  if (link_) link_->wake();
   hidden_.grow_to_capacity();
   token_slots_.grow_to_capacity();
   balancer_.wake();
   wake_programs();
   // The cache comes last, since compiling may borrow memory for a moment.
   if (traits_.commits_at_start) {
-    for (Region* region : {&reader_.memory(), &tiles_}) region->grow_to_capacity();
+    if (share_.is_last_stage()) reader_.memory().grow_to_capacity();
+    tiles_.grow_to_capacity();
     caches_.grow_to_capacity();
   }
   is_awake_ = true;
@@ -102,19 +113,19 @@ void ModelRunner::recompile() {
 
 void ModelRunner::wake_programs() {
   for (const Role role : share_.roles()) {
-    if (!programs_.contains(role)) {
-      programs_.emplace(role, Programs{{platform_, share_.record_body(role), compile_options_},
-                                       {platform_, share_.record_head(role, reader_.destination()),
-                                        compile_options_}});
-    }
-    programs_.at(role).body.wake();
-    programs_.at(role).head.wake();
+    if (!programs_.contains(role))
+      programs_.emplace(role, Programs{{platform_, share_.record_body(role), compile_options_}});
+    auto& [body, head] = programs_.at(role);
+    if (!head && share_.is_last_stage())
+      head.emplace(platform_, share_.record_head(role, reader_.destination()), compile_options_);
+    body.wake();
+    if (head) head->wake();
   }
   if (processing_) processing_->wake();
   if (encoder_) encoder_->wake();
   if (!traits_.commits_at_start) return;
-  logits_processing();
-  if (images_ != nullptr) encoder();
+  if (share_.is_last_stage()) logits_processing();
+  if (images_ != nullptr && share_.takes_images()) encoder();
 }
 
 LogitsProcessing& ModelRunner::logits_processing() {
@@ -137,7 +148,8 @@ ModelRunner::Ticket ModelRunner::submit(sched::StepPlan plan, const ProcessLogit
       mark_end(ticket);
       groups_.check_step();
     }
-    if (!plan.processor_samples.empty()) ticket.processed = logits_processing().run(plan, process);
+    if (!plan.processor_samples.empty() && share_.is_last_stage())
+      ticket.processed = logits_processing().run(plan, process);
     if (!traits_.runs_ahead) {
       platform_.synchronize();
       groups_.check_step();
@@ -151,7 +163,7 @@ ModelRunner::Ticket ModelRunner::launch(sched::StepPlan& plan, const AwaitMasks&
   Programs& programs = programs_.at(plan.is_draft ? Role::kDrafter : Role::kTarget);
   profile_.set_in_prefill(plan.is_mostly_prefill);
   caches_.prepare(plan);
-  encode_tiles(plan);
+  take_inputs(plan);
   std::vector<int32_t> output_rows;
   if (share_.hidden_rows() == models::Rows::kOutput) output_rows = select_output_rows(plan);
   programs.body.launch({.tokens = plan.tokens,
@@ -165,12 +177,23 @@ ModelRunner::Ticket ModelRunner::launch(sched::StepPlan& plan, const AwaitMasks&
     ticket.loads = balancer_.start_reading_loads();
   if (!plan.is_draft && groups_.tp().rank_in_group() == 0)
     ticket.routes = share_.routes().start_reading(platform_, std::ssize(plan.tokens));
+  if (!programs.head) {
+    link_->send(hidden_.start(), std::ssize(plan.tokens));
+    return ticket;
+  }
   if (plan.awaits_masks()) {
     plan.masks = await_masks();
     profile_.set_in_prefill(plan.is_mostly_prefill);
   }
-  ticket.launches = launch_head(programs.head, plan);
+  ticket.launches = launch_head(*programs.head, plan);
   return ticket;
+}
+
+void ModelRunner::take_inputs(sched::StepPlan& plan) {
+  if (share_.is_first_stage()) return encode_tiles(plan);
+  plan.source_rows.resize(plan.tokens.size());
+  std::iota(plan.source_rows.begin(), plan.source_rows.end(), 0);
+  link_->receive(hidden_.start(), std::ssize(plan.tokens));
 }
 
 // Every rank waits for every step, or a long prompt would let its queue grow without bound.

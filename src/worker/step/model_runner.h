@@ -9,6 +9,7 @@
 #include "worker/step/image_encoder.h"
 #include "worker/step/logits_processing.h"
 #include "worker/step/op_profile.h"
+#include "worker/step/stage_link.h"
 
 namespace lockstep::worker {
 
@@ -40,14 +41,14 @@ class ModelRunner {
   };
 
   /// Queues a step. All ranks of the replica call it with the same plan. Replicas that share
-  /// experts must each submit a step too, with a plan of their own. Only the leader calls
-  /// `process`. If the platform runs ahead, it waits for the platform only to process logits, to
-  /// move experts, or in `await_masks`.
+  /// experts must each submit a step too, with a plan of their own. Only the last stage's first
+  /// rank calls `process`. If the platform runs ahead, it waits for the platform only to process
+  /// logits, to move experts, to hand over through host memory, or in `await_masks`.
   Ticket submit(sched::StepPlan plan, const ProcessLogits& process = {},
                 const AwaitMasks& await_masks = {});
-  /// Waits for a step, but for no later one. The ranks of the replica collect their steps in
+  /// Waits for a step, but for no later one. The ranks of a stage collect their steps in
   /// order, and the first gets the results of the samples and then of the processor_samples. No
-  /// other replica takes part, so each may collect when it likes.
+  /// other stage or replica takes part, so each may collect when it likes.
   Samples collect(Ticket ticket);
 
   /// Gives back all but the weights: KV cache, scratch memory and the device groups. This and the
@@ -61,7 +62,7 @@ class ModelRunner {
  private:
   struct Programs {
     CompiledProgram body;
-    CompiledProgram head;
+    std::optional<CompiledProgram> head;
   };
 
   ModelRunner(const models::ModelSpec& spec, const EngineOptions& options, const EnginePlan& plan,
@@ -72,7 +73,7 @@ class ModelRunner {
   LogitsProcessing& logits_processing();
   ImageEncoder& encoder();
   Ticket launch(sched::StepPlan& plan, const AwaitMasks& await_masks);
-
+  void take_inputs(sched::StepPlan& plan);
   void encode_tiles(const sched::StepPlan& plan);
   std::vector<SampleReader::Pending> launch_head(CompiledProgram& head,
                                                  const sched::StepPlan& plan);
@@ -95,6 +96,7 @@ class ModelRunner {
   SampleReader reader_;
   ModelShare share_;
   ExpertBalancer balancer_;
+  std::optional<StageLink> link_;
   bool is_awake_ = false;
   std::map<Role, Programs> programs_;
   // These two are made when first needed, unless the platform commits at the start.

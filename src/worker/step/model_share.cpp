@@ -5,9 +5,20 @@
 #include "sched/image_tile_pool.h"
 
 namespace lockstep::worker {
+namespace {
+
+std::unique_ptr<models::VisionEncoder> build_encoder(const models::ModelSpec& spec,
+                                                     layers::Context& context) {
+  if (!spec.vision) return nullptr;
+  if (context.is_first_stage()) return spec.build_encoder(context);
+  context.declare_elsewhere(spec.build_encoder);
+  return nullptr;
+}
+
+}  // namespace
 
 ModelShare::ModelShare(const models::ModelSpec& spec, const EngineOptions& options, int rank,
-                       const Platform& platform, const Memory& memory)
+                       const Platform& platform, const std::optional<Memory>& memory)
     : spec_(spec),
       max_tokens_(step_tokens(options, platform.traits())),
       // A step has a sample for each row at most, and one for each sequence that forks.
@@ -15,13 +26,15 @@ ModelShare::ModelShare(const models::ModelSpec& spec, const EngineOptions& optio
       token_slots_(platform.traits().runs_ahead ? options.max_num_seqs : 0),
       tile_slots_(
           sched::ImageTilePool::slots_for(spec.tile_tokens(), max_tokens_, options.max_num_seqs)),
-      routes_(spec, options.enable_return_routed_experts, max_tokens_, memory.hidden),
-      hidden_(memory.hidden + routes_.bytes()),
-      context_(platform, spec.resolved(options), rank, memory.layers,
-               models::name_rules(spec.expert_layout)),
+      hidden_(memory.value_or(Memory()).hidden),
+      context_(platform, spec.resolved(options), rank, memory.value_or(Memory()).layers,
+               models::name_rules(spec.expert_layout),
+               memory ? layers::Context::Listing::kAll : layers::Context::Listing::kOwn),
       target_(spec.build(context_)),
       drafter_(context_.wants_drafts() ? spec.build_drafter(context_, draft_states()) : nullptr),
-      encoder_(spec.vision ? spec.build_encoder(context_) : nullptr) {}
+      encoder_(build_encoder(spec, context_)),
+      routes_(spec, options.enable_return_routed_experts, context_.layers(), max_tokens_,
+              hidden_ + rows_bytes() * roles().size()) {}
 
 std::vector<Role> ModelShare::roles() const {
   if (drafter_) return {Role::kTarget, Role::kDrafter};

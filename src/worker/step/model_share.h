@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "layers/handover.h"
 #include "lockstep/options.h"
 #include "models/model.h"
 #include "worker/step/route_reader.h"
@@ -17,8 +18,9 @@ inline int step_tokens(const EngineOptions& options, const PlatformTraits& trait
 enum class Role : uint8_t { kTarget, kDrafter };
 
 /// One rank's share of a model, which records two programs for each role: the body, from tokens to
-/// hidden states, and the head, from some of those to samples. A vision encoder has two more. It
-/// takes no platform memory.
+/// hidden states, and the head, from some of those to samples. A vision encoder has two more. In a
+/// pipeline the body is that of the rank's stage. Only the first stage has the encoder, and only
+/// the last the head. It takes no platform memory.
 class ModelShare {
  public:
   struct Memory {
@@ -34,9 +36,10 @@ class ModelShare {
     size_t bytes = 0;
   };
 
-  /// With the default `memory` the programs cannot run, but all sizes are right.
+  /// Without `memory` the programs cannot run and the table lacks other ranks' tensors, but all
+  /// sizes are right.
   ModelShare(const models::ModelSpec& spec, const EngineOptions& options, int rank,
-             const Platform& platform, const Memory& memory = {});
+             const Platform& platform, const std::optional<Memory>& memory = {});
 
   weights::WeightTable& weights() { return context_.table(); }
   const weights::WeightTable& weights() const { return context_.table(); }
@@ -45,7 +48,15 @@ class ModelShare {
   int64_t slot_count() const { return context_.slot_count(); }
   const PerCache<size_t>& block_bytes() const { return context_.block_bytes(); }
   int window() const { return context_.window(); }
-  size_t hidden_bytes() const { return routes_.bytes() + rows_bytes() * roles().size(); }
+  Range layers() const { return context_.layers(); }
+  bool is_first_stage() const { return context_.is_first_stage(); }
+  bool is_last_stage() const { return context_.is_last_stage(); }
+  /// Of the rows that it receives from a stage or sends to one, at the start of Memory::hidden.
+  int64_t handover_width() const {
+    return context_.stages() > 1 ? layers::Handover(context_, spec_.hidden_size).width() : 0;
+  }
+  int max_tokens() const { return max_tokens_; }
+  size_t hidden_bytes() const { return rows_bytes() * roles().size() + routes_.bytes(); }
   const RouteReader& routes() const { return routes_; }
   size_t token_slots_bytes() const { return sizeof(TokenSlot) * token_slots_; }
   int vocab_size() const { return spec_.vocab_size; }
@@ -53,9 +64,11 @@ class ModelShare {
   int head_rows() const { return head_rows_; }
 
   std::vector<Role> roles() const;
-  /// A drafter needs the hidden state of every row, and the last layer's routes need every row too.
+  /// A drafter needs the hidden state of every row, and the last layer's routes need every row too,
+  /// as does the next stage.
   models::Rows hidden_rows() const {
-    return drafter_ || routes_.is_enabled() ? models::Rows::kAll : models::Rows::kOutput;
+    const bool needs_all = drafter_ || routes_.is_enabled() || !is_last_stage();
+    return needs_all ? models::Rows::kAll : models::Rows::kOutput;
   }
 
   Program record_body(Role role) const;
@@ -66,7 +79,7 @@ class ModelShare {
 
   /// Of one encoded tile, and of all the slots for them. 0 for a text model.
   size_t tile_bytes() const { return sizeof(float) * spec_.hidden_size * spec_.tile_tokens(); }
-  size_t tile_slots_bytes() const { return tile_bytes() * tile_slots_; }
+  size_t tile_slots_bytes() const { return takes_images() ? tile_bytes() * tile_slots_ : 0; }
   bool takes_images() const { return encoder_ != nullptr; }
   /// These are for a model that takes images.
   const models::VisionSpec& vision() const { return *spec_.vision; }
@@ -86,12 +99,12 @@ class ModelShare {
   int head_rows_;
   int token_slots_;
   int tile_slots_;
-  RouteReader routes_;
   Location hidden_;
   layers::Context context_;
   std::unique_ptr<models::Model> target_;
   std::unique_ptr<models::Model> drafter_;
   std::unique_ptr<models::VisionEncoder> encoder_;
+  RouteReader routes_;
 };
 
 }  // namespace lockstep::worker

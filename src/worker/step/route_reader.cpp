@@ -6,7 +6,7 @@
 
 namespace lockstep::worker {
 
-RouteReader::RouteReader(const models::ModelSpec& spec, bool is_enabled, int max_rows,
+RouteReader::RouteReader(const models::ModelSpec& spec, bool is_enabled, Range own, int max_rows,
                          Location start)
     : expert_layers_(is_enabled ? spec.expert_layers : std::vector<int>()),
       layers_(spec.layers),
@@ -15,6 +15,7 @@ RouteReader::RouteReader(const models::ModelSpec& spec, bool is_enabled, int max
       start_(start) {
   if (is_enabled && expert_layers_.empty())
     fail<InvalidArgument>("enable_return_routed_experts needs a model with experts");
+  std::erase_if(expert_layers_, [&](int layer) { return layer < own.begin || layer >= own.end; });
 }
 
 void RouteReader::keep_routes(Program& body) const {

@@ -13,8 +13,10 @@ class RouteReader {
  public:
   using Pending = std::vector<std::unique_ptr<Download>>;  ///< Of each layer that has experts.
 
-  /// It takes bytes() of memory at `start`. If not enabled, it takes none and reads nothing.
-  RouteReader(const models::ModelSpec& spec, bool is_enabled, int max_rows, Location start);
+  /// It takes bytes() of memory at `start`. If not enabled, it takes none and reads nothing. The
+  /// routes of the layers outside `own` are left 0.
+  RouteReader(const models::ModelSpec& spec, bool is_enabled, Range own, int max_rows,
+              Location start);
 
   bool is_enabled() const { return !expert_layers_.empty(); }
   size_t bytes() const { return expert_layers_.size() * rows_bytes(max_rows_); }

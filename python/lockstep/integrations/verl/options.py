@@ -11,7 +11,6 @@ from lockstep._convert.options import choose, platform_for, set_once
 
 # By key, the one value that we take, and why.
 _ONLY = {
-    "pipeline_model_parallel_size": (1, "use tensor_model_parallel_size"),
     "over_sample_rate": (0, "only SGLang ends a batch early"),
     "do_sample": (True, "for greedy rollouts, set temperature to 0"),
     "repetition_penalty": (1, "verl's agent loops override it with 1; pass it from your own loop"),
@@ -31,6 +30,8 @@ _NOT_IN_ENGINE_KWARGS = {
     "tp",
     "data_parallel_size",
     "dp",
+    "pipeline_parallel_size",
+    "pp",
     "first_device",
     "distributed_executor_backend",
 }
@@ -146,6 +147,7 @@ def engine_options(
         "logprobs_mode": config.logprobs_mode,
         "tensor_parallel_size": config.tensor_model_parallel_size,
         "data_parallel_size": config.data_parallel_size,
+        "pipeline_parallel_size": config.pipeline_model_parallel_size,
         "max_model_len": config.max_model_len,
         "max_num_seqs": config.max_num_seqs,
         "max_num_batched_tokens": config.max_num_batched_tokens,

@@ -32,6 +32,7 @@ class LockstepRollout(BaseRollout):
         super().__init__(config, model_config, device_mesh)
         check_rollout(self.config)
         size = self.config.tensor_model_parallel_size * self.config.data_parallel_size
+        size *= self.config.pipeline_model_parallel_size
         place, rank_in_replica = divmod(int(os.environ["RANK"]), size)
         self.replica_rank = place if replica_rank == -1 else replica_rank
         self.is_leader_rank = rank_in_replica == 0
