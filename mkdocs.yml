@@ -67,6 +67,7 @@ nav:
       - reference/agents.md
       - reference/lora.md
       - reference/images.md
+      - reference/layouts.md
       - reference/experts.md
       - reference/process-groups.md
       - reference/cuda.md

@@ -1,5 +1,7 @@
 #include "platform.h"
 
+#include <lockstep/plugin/gpu_traits.h>
+
 #include <thread>
 
 #include "peers/backend.h"
@@ -20,17 +22,12 @@ class CudaPlatform final : public Platform {
         loaders_(lesser(threads, kMaxLoaders)) {}
 
   PlatformTraits traits() const override {
-    return {.keeps_same_bits = true,
-            .device = io_.device(),
-            .backend = kBackendName,
-            .dtypes = {Dtype::kBF16},
-            .device_id = driver().properties().uuid,
-            .devices = driver().properties().devices,
-            .times_ops = false,
-            .runs_ahead = true,
-            .commits_at_start = true,
-            .step_tokens = 8192,
-            .head_rows = 256};
+    PlatformTraits traits = gpu_traits();
+    traits.device = io_.device();
+    traits.backend = kBackendName;
+    traits.device_id = driver().properties().uuid;
+    traits.devices = driver().properties().devices;
+    return traits;
   }
 
   std::vector<std::string> kernel_sets() const override {

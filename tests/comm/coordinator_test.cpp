@@ -33,6 +33,14 @@ TEST(Mesh, ListsTheGroupsOfEachAxis) {
   EXPECT_ERROR(Mesh(0, 4), InvalidArgument, "dp=0");
 }
 
+TEST(Mesh, SharesExpertsAmongTheSameStageOfAllReplicas) {
+  const Mesh mesh(2, 1, /*etp=*/2, /*pp=*/3);
+  EXPECT_EQ(mesh.replica_groups(), RankLists({{0, 1, 2}, {3, 4, 5}}));
+  EXPECT_EQ(mesh.mc2_groups(), RankLists({{0, 3}, {1, 4}, {2, 5}}));
+  EXPECT_EQ(mesh.etp_groups(), mesh.mc2_groups());
+  EXPECT_EQ(Mesh(1, 2, 1, 2).pp_groups(), RankLists({{0, 2}, {1, 3}}));
+}
+
 TEST(Coordinator, KnowsItsPlace) {
   run_job(6, [](World& world) {
     Coordinator dp(world, Mesh(3, 2).dp_groups(), {.name = "dp", .local_rank = 7});

@@ -87,7 +87,8 @@ def test_updates_and_sleep_keep_the_graphs(tiny, emulator, tmp_path, monkeypatch
     assert log.read_text().count("capture") == captures
 
 
-def test_two_ranks_sleep_and_run_a_logits_processor(tiny, emulator):
+@pytest.mark.parametrize("axis", ["tp", "pp"])
+def test_two_ranks_sleep_and_run_a_logits_processor(axis, tiny, emulator):
     params = package.SamplingParams(
         logits_processors=[lambda output, logits: -logits],
         seed=1,
@@ -97,7 +98,7 @@ def test_two_ranks_sleep_and_run_a_logits_processor(tiny, emulator):
     )
     with start(tiny(MODEL), "cuda-emulator", dtype="bfloat16") as llm:
         wanted = rollouts(llm, params=params)
-    with start(tiny(MODEL), "cuda-emulator", dtype="bfloat16", tp=2) as llm:
+    with start(tiny(MODEL), "cuda-emulator", dtype="bfloat16", **{axis: 2}) as llm:
         assert rollouts(llm, params=params) == wanted
         llm.sleep(level=1)
         llm.wake_up()
@@ -168,8 +169,9 @@ def test_the_largest_plan_starts_and_takes_no_memory_later(
     [(signal.SIGKILL, "rank 1 .* died of SIGKILL"), (signal.SIGSTOP, "rank 1 |member 1 ")],
     ids=["dead", "stopped"],
 )
-def test_a_lost_rank_is_named_and_nothing_hangs(fault, cause, tiny, emulator):
-    with start(tiny(MODEL), "cuda-emulator", dtype="bfloat16", tp=2, timeout=8) as llm:
+@pytest.mark.parametrize("axis", ["tp", "pp"])
+def test_a_lost_rank_is_named_and_nothing_hangs(axis, fault, cause, tiny, emulator):
+    with start(tiny(MODEL), "cuda-emulator", dtype="bfloat16", timeout=8, **{axis: 2}) as llm:
         (worker,) = (pid for pid in children(os.getpid()) if is_worker(pid))
         with request_running(llm, tokens=100) as future:
             os.kill(worker, fault)

@@ -81,6 +81,7 @@ def test_equal_bytes_alone_in_a_batch_chunked_cached_and_on_three_ranks(
         {"batch": 1, "prefix_cache": False},
         {"tp": 2, "chunk": 45},
         {"tp": 3, "eager": True},
+        {"pp": 3, "tp": 2, "chunk": 100},
     ]
     assert_same_bytes(tiny(name), changes, short_rows(), tmp_path)
 
@@ -91,7 +92,7 @@ def test_equal_bytes_with_preemption_lookup_and_ranks_that_share_a_device(
     monkeypatch.setenv("LOCKSTEP_EMULATOR_DEVICES", "1")
     repeating = {"logit_bias": FEW_TOKENS, "max_tokens": 40, "logprobs": 0, "n": 2}
     rows = [{"prompt_token_ids": random_tokens(40, 0) + [i]} | repeating for i in range(4)]
-    changes = [{"cramped": True}, {"speculation": "ngram", "drafts": 3, "tp": 2}]
+    changes = [{"cramped": True}, {"speculation": "ngram", "drafts": 3, "tp": 2}, {"pp": 2}]
     assert_same_bytes(tiny("llama-yarn"), changes, rows, tmp_path)
 
 
@@ -112,7 +113,9 @@ def few_rows():
 def test_equal_bytes_with_experts_that_are_cut_shared_and_moved(tiny, emulator, tmp_path):
     # A full step of both replicas takes two rounds through the experts.
     change = {"dp": 2, "tp": 2, "etp": 2, "chunk": 30, "eplb_interval": 3, "redundant_experts": 2}
-    assert_same_bytes(tiny("deepseek-v3-halves"), [change], few_rows(), tmp_path)
+    assert_same_bytes(
+        tiny("deepseek-v3-halves"), [change, {"dp": 2, "pp": 2}], few_rows(), tmp_path
+    )
 
 
 def test_equal_bytes_with_a_prediction_layer(emulator, tmp_path):

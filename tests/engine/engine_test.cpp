@@ -36,6 +36,22 @@ TEST_P(EngineTest, ACrampedParallelEngineGivesThePlainOnesBits) {
   EXPECT_EQ(stats.kv_tokens_in_use, 0);
 }
 
+// The last stage cannot finish writing a step's results until they are read, while the leader is
+// waiting for it to take the next step.
+TEST_P(EngineTest, ResultsThatOutgrowTheirQueueDoNotStopAPipeline) {
+  constexpr int kVocabulary = 110'000;
+  EngineOptions staged = options();
+  staged.pipeline_parallel_size = 2;
+  staged.hf_overrides = R"({"vocab_size": 110000})";
+  staged.max_num_batched_tokens = 32;  // Their 28 MB are more than the queue's 6 slots of 4 MiB.
+  staged.timeout = 60;
+  Request request = request_of(40, 1);
+  request.params.prompt_logprobs = kVocabulary;
+  // A longer prompt beside it keeps the chunks whole.
+  const RequestOutput output = Engine(staged).generate({request, request_of(100, 1)}).front();
+  EXPECT_EQ(output.status, RequestStatus::kFinished) << output.error;
+}
+
 TEST_P(EngineTest, StreamsFromManyThreadsAddUpToTheUnstreamedOutputs) {
   const std::vector<RequestOutput> expected = reference();
   Engine engine(options(2, 2));

@@ -1,6 +1,7 @@
 // Random schedules of requests and control calls, against a model of the rules in
 // docs/reference/weight-updates.md.
 
+#include <array>
 #include <cmath>
 #include <csignal>
 #include <deque>
@@ -355,8 +356,9 @@ class Schedule {
 
 class ScheduleTest : public EngineTest {
  protected:
-  EngineOptions small(int tp = 1, int dp = 1) const {
+  EngineOptions small(int tp = 1, int dp = 1, int pp = 1) const {
     EngineOptions chosen = options(tp, dp);
+    chosen.pipeline_parallel_size = pp;
     chosen.threads = 1;
     chosen.max_model_len = 200;
     chosen.kv_cache_tokens = 320;  // Some requests wait, and some are preempted.
@@ -369,18 +371,19 @@ INSTANTIATE_TEST_SUITE_P(, ScheduleTest, testing::Values("cpu", "strict:device")
                          [](const auto& name) { return name.index == 0 ? "cpu" : "device"; });
 
 TEST_P(ScheduleTest, EachReplyIsAFreshEnginesOrANamedError) {
-  constexpr std::pair<int, int> kLayouts[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}};
-  const uint32_t schedules = env("LOCKSTEP_TEST_LONG") == "1" ? 200 : 12;
+  constexpr std::array<int, 3> kLayouts[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {1, 1, 2},
+                                             {2, 2, 1}, {2, 1, 2}, {1, 2, 2}};
+  const uint32_t schedules = env("LOCKSTEP_TEST_LONG") == "1" ? 200 : 14;
   EngineOptions plain = small();
   plain.platform = "cpu";
   Versions versions(plain);
   Tally tally;
   for (uint32_t seed = 0; seed < schedules && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    const auto [tp, dp] = kLayouts[seed % std::size(kLayouts)];
-    Schedule schedule(seed, small(tp, dp), versions, tally);
+    const auto [tp, dp, pp] = kLayouts[seed % std::size(kLayouts)];
+    Schedule schedule(seed, small(tp, dp, pp), versions, tally);
     for (int step = 0; step < 100; ++step) schedule.take_step();
-    if (tp * dp > 1 && seed % 3 != 1) schedule.kill_a_rank();
+    if (tp * dp * pp > 1 && seed % 3 != 1) schedule.kill_a_rank();
     schedule.check_replies();
   }
   const auto [whole, across_versions, aborted, failed, refused] = tally;

@@ -49,9 +49,9 @@ def results(processes):
     return [(*process.communicate(timeout=120), process.returncode) for process in processes]
 
 
-@pytest.mark.parametrize(("tp", "dp"), [(2, 1), (2, 2), (4, 1)])
-def test_two_hosts_write_the_bytes_of_one_process(job, expected, tp, dp):
-    with on_two_hosts(*job, "--tp", tp, "--dp", dp) as (_, processes):
+@pytest.mark.parametrize(("tp", "dp", "pp"), [(2, 1, 1), (2, 2, 1), (4, 1, 1), (2, 1, 2)])
+def test_two_hosts_write_the_bytes_of_one_process(job, expected, tp, dp, pp):
+    with on_two_hosts(*job, "--tp", tp, "--dp", dp, "--pp", pp) as (_, processes):
         first, second = results(processes)
     assert first[0] == expected, first[1]
     assert (first[2], second[0], second[2]) == (0, "", 0), second[1]
@@ -99,6 +99,34 @@ def test_a_cut_link_is_an_error_by_the_timeout(job, dp, far_ranks):
         assert time.monotonic() - cut < timeout + 3
         assert re.search(rf"rank {far_ranks} \(pid", driver.stderr.read())
     wait_until(lambda: not any(map(is_alive, workers)), seconds=2)
+
+
+@pytest.mark.serial
+@pytest.mark.parametrize("killed", [0, 1])
+def test_a_killed_stage_is_named_within_two_seconds(job, killed):
+    flags = ["-i", "-", "--pp", 2, "--ignore-eos", "--max-tokens", 900]
+    with on_two_hosts(*job[:3], *flags) as (hosts, processes):
+        for host in hosts:
+            host.limit_link("1gbit")
+        driver, survivor = processes[0], processes[1 - killed]
+        driver.stdin.write(to_jsonl([ROWS[0] | {"max_tokens": 9}, *ROWS * 40]))
+        driver.stdin.flush()
+        assert driver.stdout.readline()
+        processes[killed].kill()
+        start = time.monotonic()
+        assert survivor.wait(10) == 3
+        assert time.monotonic() - start < 2
+        assert f"rank {killed} (pid {processes[killed].pid} " in survivor.stderr.read()
+
+
+def test_a_pipeline_on_a_saturated_link_gives_the_same_bytes(job):
+    """A step's results have 64 x 203 log-probabilities, and take longer than any step."""
+    scoring = [*job, "--prompt-logprobs", 203, "--max-num-batched-tokens", 64]
+    with on_two_hosts(*scoring, "--pp", 2) as (hosts, processes):
+        for host in hosts:
+            host.limit_link("20mbit")
+        (printed, errors, _), _ = results(processes)
+    assert printed == lockstep(*scoring).stdout, errors
 
 
 def test_gloo_on_one_host_gives_the_same_bytes(job, expected):

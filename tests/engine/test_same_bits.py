@@ -21,6 +21,8 @@ LAYOUTS = [
     Layout(tp=5, chunk=33),
     Layout(dp=2, batch=1),
     Layout(tp=2, dp=2, chunk=20, cramped=True, platform="strict"),
+    Layout(pp=2),
+    Layout(pp=3, tp=2, chunk=20, cramped=True, platform="strict"),
 ]
 
 
@@ -29,7 +31,8 @@ def every_layout():
     draw = random.Random(0)
     for tp, dp, threads in itertools.product(range(1, 6), (1, 2), (1, 2, 3)):
         switches = (draw.random() < 0.5 for _ in range(3))
-        yield Layout(tp, dp, threads, draw.choice((1, 64)), draw.choice((13, 4096)), *switches)
+        sizes = draw.choice((1, 64)), draw.choice((13, 4096))
+        yield Layout(tp, dp, threads, *sizes, *switches, pp=draw.choice((1, 1, 2, 3)))
 
 
 each_dtype = pytest.mark.parametrize(

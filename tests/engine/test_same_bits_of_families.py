@@ -16,7 +16,7 @@ FAMILIES = [
 ]
 EACH_CACHE = ["mistral-window", "gpt-oss", "qwen3.5"]
 CHUNKED = Layout(tp=3, threads=2, chunk=50, prefix_cache=False, cramped=True)
-LAYOUTS = [Layout(tp=2, cramped=True), CHUNKED]
+LAYOUTS = [Layout(tp=2, cramped=True), CHUNKED, Layout(pp=2, chunk=50, cramped=True)]
 MORE_LAYOUTS = [
     Layout(threads=2, batch=1, prefix_cache=False),
     Layout(chunk=7, eager=True),

@@ -18,6 +18,7 @@ OTHERS = [
     Layout(threads=3, chunk=7, eager=True, prefix_cache=False),
     Layout(tp=5, threads=2, chunk=33, cramped=True),
     Layout(tp=2, dp=2, platform="strict", speculation="ngram", drafts=3),
+    Layout(pp=3, tp=2, chunk=33, speculation="ngram", drafts=3),
 ]
 
 

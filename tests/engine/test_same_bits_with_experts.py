@@ -19,6 +19,7 @@ VARIANTS = [
     Layout(tp=3, etp=3, cramped=True, prefix_cache=False),
     Layout(dp=2, tp=2, etp=2, chunk=20, platform="strict"),
     Layout(dp=2, tp=4, etp=2, eager=True),
+    Layout(dp=2, pp=3, chunk=33, cramped=True),
 ]
 
 # Each job lasts for many intervals, so its tokens come before, during and after moves.
@@ -26,6 +27,7 @@ BALANCED = [
     Layout(tp=2, eplb_interval=3),
     Layout(dp=3, eplb_interval=1, redundant_experts=4, eager=True),
     Layout(dp=2, tp=2, etp=2, eplb_interval=4, redundant_experts=3, platform="strict"),
+    Layout(dp=2, pp=2, tp=2, etp=2, eplb_interval=4, redundant_experts=3, platform="strict"),
 ]
 
 

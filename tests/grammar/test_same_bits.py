@@ -52,6 +52,7 @@ def test_layouts(model, tmp_path):
         Layout(batch=2, prefix_cache=False, speculation="ngram", drafts=3),
         Layout(tp=2, speculation="mtp", drafts=2, cramped=True),
         Layout(platform="strict"),
+        Layout(pp=2, platform="strict"),
     ]
     check_layouts(model, "bfloat16", BEST_KERNEL_SET, layouts, tmp_path, constrained_rows(36))
     rows = from_jsonl((tmp_path / "first.jsonl").read_text())

@@ -82,13 +82,14 @@ LAYOUTS = [
     Layout(tp=4, speculation="ngram", drafts=2),
     Layout(tp=2, dp=2, chunk=20, cramped=True),
 ]
-COMMITTED = Layout(chunk=50, platform="strict:device")  # It makes its encoder at the start.
+# These make their encoder at the start, the second in its first stage alone.
+COMMITTED = [Layout(chunk=50, platform="strict:device", pp=pp) for pp in (1, 2)]
 
 
 @pytest.mark.parametrize(
     ("dtype", "flags", "layouts"),
     [
-        ("bfloat16", [], [*(LAYOUTS if LONG else LAYOUTS[1:4]), COMMITTED]),
+        ("bfloat16", [], [*(LAYOUTS if LONG else LAYOUTS[1:4]), *COMMITTED]),
         pytest.param("float32", [], LAYOUTS, marks=pytest.mark.long),
         pytest.param("bfloat16", ["--quantization=int8"], LAYOUTS, marks=pytest.mark.long),
     ],

@@ -43,6 +43,7 @@ BALANCING = {"enable_eplb": True, "eplb_interval": 2, "num_redundant_experts": 3
     [
         {},
         {"dp": 2, "tp": 2, "etp": 2} | BALANCING,
+        {"pp": 2, "tp": 2},
         pytest.param({"tp": 3}, marks=pytest.mark.long),
         pytest.param({"tp": 6, "etp": 3}, marks=pytest.mark.long),
         pytest.param({"dp": 3} | BALANCING, marks=pytest.mark.long),

@@ -182,10 +182,11 @@ class Harness {
   }
 
   void step() {
-    if (!scheduler.can_plan_ahead()) drain();
+    while (!in_flight_.empty() && !scheduler.can_plan_ahead()) collect();
     if (!scheduler.has_work()) return;
     steps_ahead += std::ssize(in_flight_);
     ScheduledStep step = scheduler.schedule();
+    step_rows.push_back(std::ssize(step.plan.tokens));
     for (size_t i = 0; i < step.tile_owners.size(); ++i) {
       const auto [request, tile] = step.tile_owners[i];
       step.plan.tiles.at(i).pixels.push_back(requests.at(request).tiles.at(tile).hash.low);
@@ -204,11 +205,11 @@ class Harness {
       draws.push_back({state, model_.draw(row, next_token(state, step.owners[i]->index))});
     }
     in_flight_.push_back({std::move(step), std::move(draws)});
-    if (in_flight_.size() > (limits_.runs_ahead ? 1 : 0)) collect();
+    if (std::ssize(in_flight_) == limits_.steps_in_flight()) collect();
   }
 
   void drain() {
-    if (!in_flight_.empty()) collect();
+    while (!in_flight_.empty()) collect();
   }
 
   void abort(RequestId id) {
@@ -236,6 +237,7 @@ class Harness {
   Scheduler scheduler;
   std::map<RequestId, TestRequest> requests;
   int64_t steps_ahead = 0;
+  std::vector<int64_t> step_rows;
 
  private:
   struct Draw {
@@ -266,6 +268,7 @@ class Harness {
 
   // The drafter has a cache of its own, in the same blocks. One guess in three is right.
   void draft(const ScheduledStep& step) {
+    if (limits_.stages > 1) return draft_by_lookup(step, drafts_);
     DraftPasses passes(scheduler, step);
     size_t rows_before = step.plan.tokens.size();
     for (int pass = 0; pass < drafts_; ++pass) {
@@ -285,7 +288,7 @@ class Harness {
   bool commit(Sequence& sequence, const StepPlan& plan, const SampleRow& row, Draw draw) {
     TestRequest& request = requests.at(sequence.request);
     if (request.is_aborted || request.ended.contains(sequence.index)) {
-      EXPECT_TRUE(limits_.runs_ahead);
+      EXPECT_TRUE(limits_.runs_ahead || (limits_.stages > 1 && request.is_aborted));
       EXPECT_TRUE(request.is_aborted || sequence.length() < sequence.max_length);
       return false;
     }
@@ -341,7 +344,7 @@ std::vector<TokenId> next_turn(const TestRequest& earlier) {
   return prompt;
 }
 
-void run_random_job(uint32_t seed, bool runs_ahead) {
+void run_random_job(uint32_t seed, bool runs_ahead, int stages = 1) {
   std::mt19937 random(seed);
   const auto up_to = [&](int limit) { return 1 + static_cast<int>(random() % limit); };
   Limits limits{.max_sequences = up_to(8),
@@ -350,7 +353,8 @@ void run_random_job(uint32_t seed, bool runs_ahead) {
                 .spare_blocks = up_to(4) - 1,
                 .prefix_caching = up_to(4) > 1,
                 .tile_tokens = kTileTokens,
-                .runs_ahead = runs_ahead};
+                .runs_ahead = runs_ahead,
+                .stages = stages};
   if (up_to(2) == 1) {
     limits.window = up_to(70);
     limits.window_blocks = std::min(limits.blocks, blocks_in_window(limits.window) + up_to(8) - 1);
@@ -392,6 +396,30 @@ RC_GTEST_PROP(Scheduler, EveryRowSeesExactlyItsOwnPast, (uint32_t seed)) {
 RC_GTEST_PROP(Scheduler, EveryRowSeesExactlyItsOwnPastWithAStepInFlight, (uint32_t seed)) {
   run_random_job(seed, true);
   RC_ASSERT_FALSE(testing::Test::HasFailure());
+}
+
+RC_GTEST_PROP(Scheduler, EveryRowSeesExactlyItsOwnPastInAPipeline, (uint32_t seed)) {
+  run_random_job(seed, false, 2 + static_cast<int>(seed / 2 % 3));
+  RC_ASSERT_FALSE(testing::Test::HasFailure());
+}
+
+TEST(Scheduler, APipelineHasAnEvenShareOfTheDecodingInEachStage) {
+  Harness harness({.max_sequences = 12, .max_tokens = 64, .blocks = 64, .stages = 3});
+  harness.submit(counting(10), {.n = 12, .max_tokens = 21});
+  harness.run_to_end();
+  std::vector<int64_t> rows(1 + 3 * 20, 4);
+  rows.front() = 10;
+  EXPECT_EQ(harness.step_rows, rows);
+  // Only while the pipeline fills are fewer than two steps ahead of a new one.
+  EXPECT_EQ(harness.steps_ahead, 1 + 2 * (3 * 20 - 2));
+}
+
+TEST(Scheduler, OnePromptIsCutSoThatItsChunksFollowEachOtherThroughTheStages) {
+  Harness harness({.max_sequences = 1, .max_tokens = 400, .blocks = 64, .stages = 2});
+  harness.submit(counting(400), {.max_tokens = 1});
+  harness.run_to_end();
+  EXPECT_EQ(harness.step_rows, (std::vector<int64_t>{200, 101, 99}));
+  EXPECT_EQ(harness.steps_ahead, 2);
 }
 
 TEST(Scheduler, TheQueueGoesByPriorityAndThenByArrival) {

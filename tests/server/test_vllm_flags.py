@@ -37,7 +37,7 @@ def test_the_command_line_of_trl(model, server):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--pipeline-parallel-size 2", "use tensor_parallel_size"),
+        ("--cpu-offload-gb 2", "use tensor_parallel_size"),
         ("--kv-cache-dtype fp8", 'kv_cache_dtype="fp8" is not supported'),
         ("--dtype half", "use bfloat16, or float32"),
         ("--enable-log-requests", "never logs a request's text"),

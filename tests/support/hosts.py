@@ -24,6 +24,11 @@ class Host:
     def ip(self, arguments):
         subprocess.run(self.command("ip", *arguments.split()), check=True, capture_output=True)
 
+    def limit_link(self, rate):
+        """Of what this host sends, in tc's units, such as "1gbit"."""
+        bucket = f"qdisc add dev wire root tbf rate {rate} burst 16kb latency 50ms"
+        subprocess.run(self.command("tc", *bucket.split()), check=True, capture_output=True)
+
     def cut_link(self):
         """Packets vanish from now on, and neither side is told."""
         self.ip("link set dev wire down")

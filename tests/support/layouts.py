@@ -29,9 +29,10 @@ class Layout:
     redundant_experts: int = 0
     speculation: str = ""
     drafts: int = 1
+    pp: int = 1
 
     def flags(self):
-        yield from ("--tp", self.tp, "--dp", self.dp, "--etp", self.etp)
+        yield from ("--tp", self.tp, "--dp", self.dp, "--pp", self.pp, "--etp", self.etp)
         yield from ("--max-num-seqs", self.batch, "--max-num-batched-tokens", self.chunk)
         yield from ("--platform", self.platform, "--threads", self.threads)
         if not self.prefix_cache:
@@ -55,6 +56,7 @@ class Layout:
         if not stats["peak_recurrent_states"] and not (
             stats["peak_window_tokens"] and self.cramped
         ):
+            if self.pp == 1 or self.chunk < 4096:  # A pipeline may cut prompts to fill its stages.
             assert (stats["prefill_chunks"] > 0) == (self.chunk < 4096)
         assert len(stats["requests_per_replica"]) == self.dp
         assert min(stats["requests_per_replica"]) > 0

@@ -28,6 +28,7 @@ LAYOUTS = {
     "ngram": Layout(speculation="ngram", drafts=3),
     "tp2": Layout(tp=2),
     "tp3": Layout(tp=3, chunk=100),
+    "pp2": Layout(pp=2),
     "dp2": Layout(dp=2),
 }
 # At any TP or DP above one the experts are spread over the ranks. This also cuts and moves them.

@@ -87,6 +87,10 @@ def check_objects(group):
 def check_mesh(rank):
     with pytest.raises(InvalidArgument, match="the world has 4 ranks"):
         ours.initialize_model_parallel(3)
+    ours.initialize_model_parallel(2, 2)
+    assert ours.get_pp_group().ranks == [rank % 2, rank % 2 + 2]
+    assert ours.get_mc2_group().ranks == ours.get_tp_group().ranks
+    ours.destroy_model_parallel()
     ours.initialize_model_parallel(2, expert_tensor_parallel_size=2)
     ours.ensure_model_parallel_initialized(2)
     row, column = [rank // 2 * 2, rank // 2 * 2 + 1], [rank % 2, rank % 2 + 2]

@@ -51,8 +51,9 @@ def check_same_bytes(cluster, model, *layout, tokens=8):
     assert not workers(cluster)
 
 
-def test_tp_across_two_nodes_gives_the_bytes_of_one_process(cluster, worded):
-    check_same_bytes(cluster, worded, "--tp", 2)
+@pytest.mark.parametrize("axis", ["--tp", "--pp"])
+def test_two_nodes_give_the_bytes_of_one_process(cluster, worded, axis):
+    check_same_bytes(cluster, worded, axis, 2)
 
 
 @pytest.mark.long

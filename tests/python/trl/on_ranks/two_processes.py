@@ -5,6 +5,7 @@ from accelerate.utils import gather_object
 from harness import FILTERED, GIVEN, make_trainer, run_checks, train
 
 from lockstep import InvalidArgument
+from lockstep.integrations.trl import enable
 
 # Each group of four has two samples in each process.
 SPLIT = {"per_device_train_batch_size": 2, "align": True, **FILTERED}
@@ -18,6 +19,17 @@ def check_every_layout_gives_the_same_run():
         shared = {"vllm_tensor_parallel_size": 2, "vllm_enable_sleep_mode": True}
         assert train(make_trainer("colocate", lora=lora, **shared, **SPLIT)) == run
         assert train(make_trainer("server", lora=lora, **SPLIT)) == run
+
+
+def check_two_stages_give_that_run_too():
+    run = train(make_trainer("colocate", **SPLIT))
+    enable(pipeline_parallel_size=2)
+    trainer = make_trainer("colocate", **SPLIT)
+    assert [rank["first_layer"] > 0 for rank in trainer.vllm_generation.llm.plan()["ranks"]] == [
+        False,
+        True,
+    ]
+    assert train(trainer) == run
 
 
 def check_a_process_may_have_no_prompts_as_in_a_tool_loop():

@@ -41,6 +41,16 @@ def test_fsdp_over_all_ranks(engine, state, from_disk, form):
     assert trainer.of_all_ranks(identity(engine)) == [from_disk] * 4
 
 
+def test_one_engine_of_two_stages_takes_the_shards_of_all_ranks(state, from_disk):
+    with pytest.raises(lockstep.InvalidArgument, match="is 3, which must divide the mesh's 4"):
+        start(WORLD, pp_size=3)
+    with start(WORLD, load_format="dummy", pp_size=2) as engine:
+        engine.release_memory_occupation()
+        engine.resume_memory_occupation()
+        engine.update_weights_from_tensor(state)
+        assert trainer.of_all_ranks(identity(engine)) == [from_disk] * 4
+
+
 def test_unseeded_rollouts_differ_between_engines_and_calls(engine, state):
     engine.update_weights_from_tensor(state)
     params = {"max_new_tokens": 12, "ignore_eos": True}

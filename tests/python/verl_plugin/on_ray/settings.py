@@ -27,7 +27,6 @@ def options_for(*settings, is_standalone=False, **rollout):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("pipeline_model_parallel_size", 2),
         ("over_sample_rate", 0.1),
         ("do_sample", False),
         ("repetition_penalty", 1.1),
@@ -35,11 +34,16 @@ def options_for(*settings, is_standalone=False, **rollout):
         ("scheduling_policy", "random"),
         ("engine_kwargs.vllm", "{kv_cache_dtype:fp8}"),
         ("engine_kwargs.lockstep.tp", 2),
+        ("engine_kwargs.lockstep.pp", 2),
     ],
 )
 def test_keys_are_refused_by_name(key, value):
     with pytest.raises(lockstep.InvalidArgument, match=f"rollout.{key}"):
         options_for(**{key: value})
+
+
+def test_a_replica_may_be_a_pipeline():
+    assert options_for(pipeline_model_parallel_size=2)["pipeline_parallel_size"] == 2
 
 
 def test_the_manual_accounts_for_every_key_of_verls():
