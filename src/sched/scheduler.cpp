@@ -249,8 +249,9 @@ void Scheduler::plan_tiles(const Sequence& sequence, const Chunk& chunk, Schedul
 
 void Scheduler::plan_draws(Sequence& sequence, int row, ScheduledStep& step) {
   if (limits_.runs_ahead && sequence.slot == kNoSlot) sequence.slot = take_slot();
+  const bool follows_slot = sequence.awaited > 0;
   const auto add = [&](const SamplingState& sampling) {
-    SampleRow sample = sampling.plan_draw(row++, step.plan, sequence.awaited > 0);
+    SampleRow sample = sampling.plan_draw(row++, step.plan, follows_slot);
     sample.slot = sequence.slot;
     sample.adapter = sequence.adapter;
     (sequence.has_processor ? step.plan.processor_samples : step.plan.samples).push_back(sample);

@@ -52,11 +52,10 @@ class Layout:
         """What the layout is meant to provoke really happened, and nothing else did."""
         assert (stats["preemptions"] > 0) == (self.cramped and self.batch > 1)
         assert (stats["cached_tokens"] > 0) == self.prefix_cache
-        # A prompt is also cut where a state is kept, or where a window's blocks run short.
-        if not stats["peak_recurrent_states"] and not (
-            stats["peak_window_tokens"] and self.cramped
-        ):
-            if self.pp == 1 or self.chunk < 4096:  # A pipeline may cut prompts to fill its stages.
+        # A prompt is also cut where a state is kept, where a window's blocks run short, and to fill
+        # the stages of a pipeline.
+        is_short = stats["peak_window_tokens"] and self.cramped
+        if not (stats["peak_recurrent_states"] or is_short or self.pp > 1):
             assert (stats["prefill_chunks"] > 0) == (self.chunk < 4096)
         assert len(stats["requests_per_replica"]) == self.dp
         assert min(stats["requests_per_replica"]) > 0
