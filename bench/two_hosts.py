@@ -17,8 +17,6 @@ from harness.rounds import Figures, medians, program_parser
 sys.path.insert(0, str(BENCH.parent / "tests"))
 from support.hosts import two_hosts
 
-AXES = ["dp", "pp", "tp"]
-
 
 def rollout_rate(hosts: Any, lockstep: Path, shape: Path, axis: str) -> float:
     """Tokens per second, with the processes started as srun would start them."""
@@ -42,6 +40,7 @@ def main() -> None:
     parser = program_parser(__doc__)
     parser.add_argument("--shape", type=Path, default=BENCH / "shapes/smollm2-135m")
     parser.add_argument("--rate", default="1gbit", help="of the link each way, in tc's units")
+    parser.add_argument("--beside-dp", nargs="+", choices=["pp", "tp"], default=["pp", "tp"])
     args = parser.parse_args()
 
     with two_hosts() as hosts:
@@ -49,9 +48,10 @@ def main() -> None:
             host.limit_link(args.rate)
 
         def one_round() -> Figures:
-            rates = {axis: rollout_rate(hosts, args.lockstep, args.shape, axis) for axis in AXES}
-            figures = {f"{axis.upper()} 2, tokens/s": rates[axis] for axis in AXES}
-            ratios = {f"{axis.upper()} 2 over DP 2": rates[axis] / rates["dp"] for axis in AXES[1:]}
+            axes = ["dp", *args.beside_dp]
+            rates = {axis: rollout_rate(hosts, args.lockstep, args.shape, axis) for axis in axes}
+            figures = {f"{axis.upper()} 2, tokens/s": rates[axis] for axis in axes}
+            ratios = {f"{axis.upper()} 2 over DP 2": rates[axis] / rates["dp"] for axis in axes[1:]}
             return figures | ratios
 
         report(medians(one_round, args.rounds))
