@@ -62,8 +62,8 @@ struct DeltaFactorsKernel : Kernel<512> {
   }
 };
 
-// These three move up to `count` floats, with zeros for the rest of the four. Real models' are
-// always whole and aligned.
+// The functions below move up to `count` floats, and read zeros for the rest of the four. In real
+// models all four are there, and are aligned.
 LOCKSTEP_DEVICE bool is_vector(const float* start, int count) {
   return count >= 4 && reinterpret_cast<uintptr_t>(start) % sizeof(Vector<float>) == 0;
 }

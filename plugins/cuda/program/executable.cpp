@@ -7,8 +7,9 @@ namespace {
 // out of what the platform keeps free.
 constexpr size_t kBatchAddresses = size_t{16} << 30;
 
-size_t usual_batch_bytes(const Program& program) {
-  size_t bytes = (16 << 20) + 256 * program.max_rows;
+size_t usual_batch_bytes(const Program& program, const BatchNeeds& needs) {
+  const size_t tables = needs.has_window_cache ? 2 : 1;  // A window doubles the block table.
+  size_t bytes = tables * (8 << 20) + 256 * program.max_rows;
   for (const Op& op : program.ops) {
     if (!op.is<op::Sample>()) continue;
     const size_t logits = program.max_rows * program.type(op.inputs[0]).width;
@@ -25,7 +26,7 @@ class GraphExecutable final : public Executable {
       : stream_(*resources.stream),
         max_rows_(program.max_rows),
         is_eager_(options.eager),
-        batch_bytes_(usual_batch_bytes(program)),
+        batch_bytes_(usual_batch_bytes(program, sizes.needs)),
         arena_(resources.stream, sizes.arena_bytes),
         tables_(resources.stream, sizes.tables.size()),
         device_batch_(resources.stream, kBatchAddresses),
@@ -116,7 +117,7 @@ size_t executable_bytes(const Resources& resources, const Program& program, bool
   const Lowered sizes = measure(resources, program, {.eager = eager});
   const size_t page = resources.stream->driver().properties().page_bytes;
   return round_up(sizes.arena_bytes, page) + round_up(sizes.tables.size(), page) +
-         round_up(usual_batch_bytes(program), page);
+         round_up(usual_batch_bytes(program, sizes.needs), page);
 }
 
 std::unique_ptr<Executable> make_executable(Resources& resources, const Program& program,
