@@ -62,6 +62,7 @@ nav:
       - reference/broadcasts.md
       - reference/models.md
       - reference/caches.md
+      - reference/quantization.md
       - reference/hub.md
       - reference/tokenizers.md
       - reference/agents.md

@@ -73,6 +73,16 @@ def tiny(made_once):
     return lambda name: made_once(name, lambda folder: save_model(name, folder))
 
 
+@pytest.fixture(scope="session")
+def quantized(made_once):
+    """Takes a name of quantized.MODELS, and returns the model's Checkpoints."""
+    from support.quantized import Checkpoints
+
+    return lambda name: Checkpoints(
+        name, made_once(f"quantized-{name}", lambda root: Checkpoints(name, root).save())
+    )
+
+
 @pytest.fixture
 def tiny_copy(tiny, tmp_path):
     """The same, but it copies the model into tmp_path, for the test to change."""

@@ -24,7 +24,8 @@ struct AdapterTensors {
 LOCKSTEP_API std::string digest(std::span<const NamedTensor> tensors,
                                 const std::map<std::string, AdapterTensors>& adapters,
                                 std::string_view dtype = "bfloat16",
-                                Quantization quantization = Quantization::kNone);
+                                Quantization quantization = Quantization::kNone,
+                                std::string_view quantization_config = "");
 
 struct AdapterInfo {
   std::string name;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "lockstep/export.h"
+#include "lockstep/options.h"
 #include "lockstep/request.h"
 #include "lockstep/tensor.h"
 
@@ -29,6 +30,7 @@ class LOCKSTEP_API ModelOps {
     int threads = 1;
     /// The engine's. It matters only to a model with LongRoPE, whose angles it chooses.
     std::optional<int> max_model_len;
+    Quantization quantization = Quantization::kNone;  ///< The engine's, which is not int8.
   };
 
   /// Its output is a matrix with a row for each token.
@@ -43,6 +45,8 @@ class LOCKSTEP_API ModelOps {
     bool is_in_head = false;  ///< It is on the way from the last hidden state to the logits.
     /// A Linear has `width` rows of its parameters from here, and takes those of an adapter's B.
     int64_t first_row = 0;
+    /// Indices into `parameters`. A call must give these as quantize() leaves them.
+    std::vector<size_t> quantized;
   };
 
   struct Adapter {
@@ -76,6 +80,9 @@ class LOCKSTEP_API ModelOps {
 
   /// Runs any op but Embed, which has no arithmetic. The output is complete when this returns.
   void run(size_t op, const Call& call, const TensorView& output);
+  /// Fills `output`, which has the parameter's shape, with what an engine holds after an update
+  /// with those values. It must be float32, or have the engine's dtype.
+  void quantize(const std::string& parameter, const TensorView& values, const TensorView& output);
   /// The log-probability that the sampler reports for each row's token. The logits are contiguous
   /// float32.
   std::vector<float> score(const TensorView& logits, std::span<const TokenId> tokens,

@@ -26,7 +26,7 @@ enum class LoadFormat : uint8_t {
   kDummy,  ///< Random weights, the same on every layout. Needs only config.json.
 };
 
-enum class Quantization : uint8_t { kNone, kInt8 };
+enum class Quantization : uint8_t { kNone, kInt8, kFp8, kMxfp4 };
 
 enum class SpeculativeMethod : uint8_t {
   kNone,

@@ -11,10 +11,12 @@
 
 namespace lockstep {
 
-enum class Dtype : uint8_t { kF32, kF64, kF16, kBF16, kI8, kU8, kI32, kI64 };
+/// kF8 is float8_e4m3fn, which can be moved but not reduced.
+enum class Dtype : uint8_t { kF32, kF64, kF16, kBF16, kI8, kU8, kI32, kI64, kF8 };
 
 constexpr size_t size_of(Dtype dtype) {
   switch (dtype) {
+    case Dtype::kF8:
     case Dtype::kI8:
     case Dtype::kU8: return 1;
     case Dtype::kF16:

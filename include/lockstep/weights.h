@@ -21,6 +21,8 @@ class Group;
 
 /// A trainer's tensor: float64, float32, float16 or bfloat16, with any strides. It is on the host,
 /// or on a device of the engine's platform; then the work that writes it must have finished.
+/// An engine that holds a matrix in FP8 also takes its codes and its scales, named as in a
+/// checkpoint.
 struct NamedTensor {
   /// Where `values` lie in a tensor that is sharded. A shard may be empty.
   struct Shard {
@@ -36,9 +38,11 @@ struct NamedTensor {
 };
 
 /// What Engine::weights_digest() returns once an engine of that dtype holds these whole tensors.
+/// `quantization_config` is that section of the model's config.json, if it has one.
 LOCKSTEP_API std::string digest(std::span<const NamedTensor> tensors,
                                 std::string_view dtype = "bfloat16",
-                                Quantization quantization = Quantization::kNone);
+                                Quantization quantization = Quantization::kNone,
+                                std::string_view quantization_config = "");
 
 /// A transaction on an engine's weights, in which no request runs. Once a call has thrown, the
 /// update is over: the engine serves the old version if nothing was written, and otherwise refuses

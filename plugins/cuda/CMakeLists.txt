@@ -6,11 +6,11 @@ add_library(cuda_platform OBJECT EXCLUDE_FROM_ALL
   program/attention_plan.cpp program/collective_ops.cpp program/dense_product.cpp
   program/executable.cpp program/expert_ops.cpp program/linear_ops.cpp program/lowering.cpp
   program/recurrent_ops.cpp program/row_ops.cpp program/batch_writer.cpp program/tuner.cpp
-  runtime/mapping.cpp runtime/stream.cpp runtime/tensor_io.cpp self_check.cpp)
+  runtime/coded_io.cpp runtime/mapping.cpp runtime/stream.cpp runtime/tensor_io.cpp self_check.cpp)
 target_include_directories(cuda_platform PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(cuda_platform PUBLIC lockstep::lockstep Threads::Threads)
-set(kernels attention convolution delta_rule experts hopper_attention hopper_product moves product
-            rotary rowwise sampler tensors)
+set(kernels attention coding convolution delta_rule experts hopper_attention hopper_product moves
+            product rotary rowwise sampler tensors)
 list(TRANSFORM kernels REPLACE ".+" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/\\0.cu")
 set(LOCKSTEP_CUDA_KERNELS ${kernels} PARENT_SCOPE)
 

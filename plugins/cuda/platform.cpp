@@ -7,7 +7,7 @@
 #include "peers/backend.h"
 #include "program/executable.h"
 #include "program/ops.h"
-#include "runtime/tensor_io.h"
+#include "runtime/coded_io.h"
 #include "self_check.h"
 
 namespace lockstep::gpu {
@@ -19,6 +19,7 @@ class CudaPlatform final : public Platform {
       : resources_(std::move(driver)),
         stream_(*resources_.stream),
         io_(resources_.stream),
+        coded_io_(resources_.stream, io_),
         loaders_(lesser(threads, kMaxLoaders)) {}
 
   PlatformTraits traits() const override {
@@ -58,6 +59,7 @@ class CudaPlatform final : public Platform {
   void decommit(Buffer buffer) override {
     buffers().at(buffer).decommit();
     io_.free_staging();
+    coded_io_.free_staging();
   }
 
   void release(Buffer buffer) noexcept override { buffers().remove(buffer); }
@@ -96,6 +98,11 @@ class CudaPlatform final : public Platform {
     return round_up(rows * row_bytes, kAlignment);
   }
 
+  size_t coded_bytes(const Weight& weight) const override {
+    if (weight.dtype != Dtype::kBF16) refuse(weight.dtype);
+    return round_up(CodedMatrix::of(weight, nullptr).bytes(), kAlignment);
+  }
+
   size_t kv_block_bytes(const KvShape& shape) const override {
     if (shape.dtype != Dtype::kBF16) refuse(shape.dtype);
     return KvView::block_bytes(shape);
@@ -103,11 +110,22 @@ class CudaPlatform final : public Platform {
 
   void write_weight(const Weight& weight, const Box& box, const TensorView& values) override {
     const std::lock_guard lock(writing_);
+    if (weight.coding != Coding::kNone) return coded_io_.write(coded_matrix(weight), box, values);
     io_.copy(values, slice(view_of(weight), box), weight.dtype == Dtype::kBF16);
   }
 
+  void write_codes(const Weight& weight, const Box& box, const CodedValues& coded) override {
+    const std::lock_guard lock(writing_);
+    coded_io_.write_codes(coded_matrix(weight), box, coded);
+  }
+
   void read_weight(const Weight& weight, const Box& box, const TensorView& values) override {
+    if (weight.coding != Coding::kNone) return coded_io_.read(coded_matrix(weight), box, values);
     io_.copy(slice(view_of(weight), box), values);
+  }
+
+  void read_tensor(const TensorView& destination, const TensorView& source) override {
+    io_.copy(source, destination);
   }
 
   void run_loaders(const std::function<void()>& loader) override {
@@ -150,9 +168,14 @@ class CudaPlatform final : public Platform {
     return view;
   }
 
+  CodedMatrix coded_matrix(const Weight& weight) {
+    return CodedMatrix::of(weight, buffers().address(weight.location));
+  }
+
   Resources resources_;
   Stream& stream_;
   TensorIo io_;
+  CodedIo coded_io_;
   int loaders_;
   std::mutex writing_;
 };

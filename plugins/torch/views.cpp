@@ -9,10 +9,10 @@ namespace {
 
 using DtypePair = std::pair<Dtype, at::ScalarType>;
 
-constexpr DtypePair kDtypes[] = {{Dtype::kF32, at::kFloat}, {Dtype::kF64, at::kDouble},
-                                 {Dtype::kF16, at::kHalf},  {Dtype::kBF16, at::kBFloat16},
-                                 {Dtype::kI8, at::kChar},   {Dtype::kU8, at::kByte},
-                                 {Dtype::kI32, at::kInt},   {Dtype::kI64, at::kLong}};
+constexpr DtypePair kDtypes[] = {
+    {Dtype::kF32, at::kFloat},     {Dtype::kF64, at::kDouble}, {Dtype::kF16, at::kHalf},
+    {Dtype::kBF16, at::kBFloat16}, {Dtype::kI8, at::kChar},    {Dtype::kU8, at::kByte},
+    {Dtype::kI32, at::kInt},       {Dtype::kI64, at::kLong},   {Dtype::kF8, at::kFloat8_e4m3fn}};
 
 // ATen has no negative strides, so those axes are turned round.
 struct Borrowed {

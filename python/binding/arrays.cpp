@@ -12,12 +12,13 @@ using Code = nb::dlpack::dtype_code;
 using Extents = std::vector<int64_t>;
 using DtypeName = std::optional<std::string>;
 
+constexpr auto kFloat8E4m3fn = static_cast<Code>(10);  // From DLPack 1.1.
 constexpr std::pair<Dtype, Code> kCodes[] = {
     {Dtype::kF32, Code::Float},   {Dtype::kF64, Code::Float}, {Dtype::kF16, Code::Float},
     {Dtype::kBF16, Code::Bfloat}, {Dtype::kI8, Code::Int},    {Dtype::kU8, Code::UInt},
-    {Dtype::kI32, Code::Int},     {Dtype::kI64, Code::Int}};
+    {Dtype::kI32, Code::Int},     {Dtype::kI64, Code::Int},   {Dtype::kF8, kFloat8E4m3fn}};
 constexpr std::string_view kDtypes =
-    "float64, float32, float16, bfloat16, int64, int32, int8, uint8";
+    "float64, float32, float16, bfloat16, float8_e4m3fn, int64, int32, int8, uint8";
 
 nb::dlpack::dtype to_dlpack(Code code, size_t bytes) {
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * bytes), 1};

@@ -42,14 +42,15 @@ auto with_group(const GroupMember* group, const Action& action) {
 
 // Each adapter is its config's text and its tensors.
 std::string digest_arrays(const Arrays& tensors, std::string_view dtype,
-                          std::string_view quantization,
+                          std::string_view quantization, std::string_view quantization_config,
                           const std::map<std::string, std::pair<std::string, Arrays>>& adapters) {
   std::list<std::vector<NamedTensor>> held;
   std::map<std::string, AdapterTensors> views;
   for (const auto& [name, adapter] : adapters)
     views[name] = {adapter.first, held.emplace_back(tensors_of(adapter.second))};
   const auto method = parse_named<Quantization>("quantization", quantization);
-  return without_gil([&] { return digest(tensors_of(tensors), views, dtype, method); });
+  return without_gil(
+      [&] { return digest(tensors_of(tensors), views, dtype, method, quantization_config); });
 }
 
 void bind_update(nb::module_& module) {
@@ -180,7 +181,8 @@ void bind_weights(nb::module_& module, nb::class_<OwnedEngine>& engine) {
   bind_sender(module);
   bind_engine_updates(engine);
   bind_adapters(engine);
-  module.def("digest", digest_arrays, "tensors"_a, "dtype"_a, "quantization"_a, "adapters"_a);
+  module.def("digest", digest_arrays, "tensors"_a, "dtype"_a, "quantization"_a,
+             "quantization_config"_a, "adapters"_a);
 }
 
 }  // namespace lockstep::python

@@ -1,5 +1,6 @@
 """Gives a trainer's forward pass the engine's bits. See docs/guides/align.md."""
 
+import json
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from lockstep._align.forward import ATTRIBUTE, Alignment, aligned_forward, refus
 from lockstep._align.kernels import Description
 from lockstep._align.logprobs import Scoring, TokenLogprobs
 from lockstep._align.modules import plain_name, set_forward
+from lockstep._convert.options import Quantization, split_quantization
 from lockstep._core import InvalidArgument
 
 __all__ = ["TokenLogprobs", "align", "token_logprobs"]
@@ -59,11 +61,13 @@ def align(
     dtype: str = "bfloat16",
     platform: str | None = None,
     max_model_len: int | None = None,
+    quantization: Quantization = None,
 ) -> None:
     """Makes the model's forward pass run the engine's kernels, or with enabled=False its own again.
 
     `dtype` is the engine's. So is `max_model_len`, which matters only to a model with LongRoPE. By
-    default the platform is that of the device of the model's inputs.
+    default the platform is that of the device of the model's inputs. `quantization` is the engine's
+    option, or the quantization_config of its checkpoint.
     """
     inner = _language_model(model)
     _undo(inner)
@@ -71,9 +75,11 @@ def align(
         return
     tensors = [*inner.named_parameters(), *inner.named_buffers()]
     shapes = {plain_name(name): list(tensor.shape) for name, tensor in tensors}
-    alignment = Alignment(
-        Description(inner.config.to_json_string(), shapes, dtype, platform, max_model_len)
-    )
+    method, published = split_quantization(quantization)
+    config = inner.config.to_json_string()
+    if published is not None:
+        config = json.dumps(json.loads(config) | {"quantization_config": published})
+    alignment = Alignment(Description(config, shapes, dtype, platform, max_model_len, method))
     alignment.kernels(torch.device("cpu"))  # So that a model that cannot be aligned fails here.
     _install(inner, alignment)
 

@@ -1,6 +1,7 @@
 """Weight updates, for both the engine's side and a trainer's."""
 
 import contextlib
+import json
 from collections.abc import Collection, Iterator, Mapping
 from types import TracebackType
 from typing import Self
@@ -8,7 +9,7 @@ from typing import Self
 from lockstep import _core
 from lockstep._convert.adapters import AdapterConfig, checked_name, config_json
 from lockstep._convert.arrays import Array, NamedTensors, each_tensor
-from lockstep._convert.options import dtype_name
+from lockstep._convert.options import Quantization, dtype_name, split_quantization
 from lockstep._engine.hosts import Host, cause_of
 from lockstep.distributed.group import ProcessGroup, core_group
 
@@ -18,12 +19,13 @@ __all__ = ["WeightUpdate", "digest", "send_weights"]
 def digest(
     named_tensors: NamedTensors,
     dtype: object = "bfloat16",
-    quantization: str | None = None,
+    quantization: Quantization = None,
     *,
     adapters: Mapping[str, tuple[NamedTensors, AdapterConfig]] | None = None,
 ) -> str:
     """What LLM.weights_digest() returns once an engine with those options holds these tensors.
 
+    `quantization` is the engine's option, or the quantization_config of its checkpoint.
     `adapters` has, by name, the tensors and the config of each adapter that it holds too.
     """
     loras = {
@@ -31,7 +33,8 @@ def digest(
         for name, (tensors, config) in (adapters or {}).items()
     }
     tensors = list(each_tensor(named_tensors))
-    return _core.digest(tensors, dtype_name(dtype), str(quantization or "none"), loras)
+    method, config = split_quantization(quantization)
+    return _core.digest(tensors, dtype_name(dtype), method, json.dumps(config), loras)
 
 
 @contextlib.contextmanager

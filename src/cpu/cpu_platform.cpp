@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/os/host.h"
 #include "cpu/executable.h"
+#include "cpu/layout/coded_panel.h"
 #include "cpu/layout/kv_layout.h"
 #include "cpu/layout/packing.h"
 #include "cpu/scratch_plan.h"
@@ -69,12 +70,17 @@ class CpuPlatform : public Platform {
     return packed_bytes(dtype, shape);
   }
 
+  size_t coded_bytes(const Weight& weight) const override {
+    return panel_count(weight.shape[0]) * CodedLayout(weight.coding, weight.shape[1]).bytes();
+  }
+
   size_t kv_block_bytes(const KvShape& shape) const override {
     return shape.heads * KvLayout(shape).head_bytes();
   }
 
   void write_weight(const Weight& weight, const Box& box, const TensorView& values) override {
-    check_box(weight, box, values);
+    if (weight.coding != Coding::kNone) return write_cells(weight, box, values);
+    check_box(Box::whole(weight.shape), box, values);
     check_invariant(weight.dtype != Dtype::kI8 || box.extent[1] == weight.shape[1],
                     "an int8 matrix is written in whole rows");
     host_bytes(values);  // Throws for a tensor on a device.
@@ -93,8 +99,14 @@ class CpuPlatform : public Platform {
     });
   }
 
+  void write_codes(const Weight& weight, const Box& box, const CodedValues& coded) override {
+    check_invariant(coded.shape() == box.extent, "a box has the shape of its codes");
+    check_blocks(weight, box);
+    pack_codes(memory_.address(weight.location), weight, box, coded);
+  }
+
   void read_weight(const Weight& weight, const Box& box, const TensorView& values) override {
-    check_box(weight, box, values);
+    check_box(Box::whole(weight.shape), box, values);
     unpack(memory_.address(weight.location), weight, box, values);
   }
 
@@ -116,6 +128,24 @@ class CpuPlatform : public Platform {
   void synchronize() override {}
 
  private:
+  // A task is one cell, which stays in the cache from its largest value to its codes.
+  void write_cells(const Weight& weight, const Box& box, const TensorView& values) {
+    check_box(box, box, values);
+    check_blocks(weight, box);
+    host_bytes(values);
+    const int64_t across = ceil_div(box.extent[1], kCellSide);
+    const int64_t cells = ceil_div(box.extent[0], kCellSide) * across;
+    const auto write = [&](int64_t index) {
+      const Shape corner{box.offset[0] + index / across * kCellSide,
+                         box.offset[1] + index % across * kCellSide};
+      const Box cell = *intersect(box, {corner, {kCellSide, kCellSide}});
+      pack(memory_.address(weight.location), weight, cell, slice(values, cell.relative_to(box)));
+    };
+    if (!is_team_loading_)
+      return team_.run([&](ThreadTeam::Member& member) { member.for_each(cells, write); });
+    for (int64_t index = 0; index < cells; ++index) write(index);
+  }
+
   void copy_in_parallel(std::byte* destination, const std::byte* source, size_t bytes) {
     constexpr size_t kPiece = 64 << 10;
     team_.run([&](ThreadTeam::Member& member) {
@@ -126,9 +156,18 @@ class CpuPlatform : public Platform {
     });
   }
 
-  static void check_box(const Weight& weight, const Box& box, const TensorView& values) {
-    const bool fits = values.shape == box.extent && box.extent.ndim() == weight.shape.ndim() &&
-                      (box.numel() == 0 || intersect(box, Box::whole(weight.shape)) == box);
+  static void check_blocks(const Weight& weight, const Box& box) {
+    const int64_t length = block_columns(weight.coding);
+    const int64_t end = box.offset[1] + box.extent[1];
+    const bool starts_block = (box.offset[0] + weight.lead_rows) % block_rows(weight.coding) == 0 &&
+                              box.offset[1] >= 0 && box.offset[1] % length == 0;
+    const bool ends_block = end == weight.shape[1] || (end < weight.shape[1] && end % length == 0);
+    check_invariant(starts_block && ends_block, "a coded matrix is written in whole blocks");
+  }
+
+  static void check_box(const Box& bounds, const Box& box, const TensorView& values) {
+    const bool fits = values.shape == box.extent && box.extent.ndim() == bounds.extent.ndim() &&
+                      (box.numel() == 0 || intersect(box, bounds) == box);
     check_invariant(fits, "a box lies inside its weight and has the shape of its values");
     if (!is_floating(values.dtype)) {
       fail<InvalidArgument>("a weight cannot be {}", to_string(values.dtype));

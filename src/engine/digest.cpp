@@ -11,6 +11,7 @@
 #include "engine/setup/platforms.h"
 #include "lockstep/adapters.h"
 #include "models/model.h"
+#include "models/quantization.h"
 #include "weights/table/fused_experts.h"
 #include "weights/table/inspection.h"
 #include "weights/table/names.h"
@@ -23,15 +24,20 @@ namespace {
 // Reads each tensor where it lies.
 class Fingerprinter {
  public:
-  uint64_t read(const std::string& name, const TensorView& values, Dtype stored) {
+  uint64_t read(const std::string& name, const TensorView& values, Dtype stored, Coding coding) {
     const Shape origin = Shape::filled(values.ndim(), 0);
-    if (values.device.is_host()) return weights::stored_fingerprint(values, origin, stored);
+    const bool is_coded = coding != Coding::kNone;
+    if (values.device.is_host()) {
+      return is_coded ? weights::coded_fingerprint(values, stored, coding)
+                      : weights::stored_fingerprint(values, origin, stored);
+    }
     const std::string place = fmt::format("{} is on {}", name, to_string(values.device));
     if (values.device.type != Device::kCuda)
       fail<InvalidArgument>("a digest reads host memory and CUDA devices, but {}", place);
     if (stored == Dtype::kI8)
       fail<InvalidArgument>("a digest with int8 reads host memory, but {}", place);
     Platform& gpu = platform_of(values.device.index, place);
+    if (is_coded) return weights::coded_fingerprint(values, stored, coding, &gpu);
     return weights::inspect_on(gpu, values, origin, stored, true).fingerprint;
   }
 
@@ -69,7 +75,8 @@ std::string digest_of(std::span<const NamedTensor> tensors, const weights::Preci
         fail<InvalidArgument>("a digest is of whole tensors, but {} is a shard", name);
       if (!names.insert(name).second) fail<InvalidArgument>("{} is listed twice", name);
       sum.add(name, shape,
-              fingerprinter.read(name, tensor.values, precision.stored(rules, name, shape)));
+              fingerprinter.read(name, tensor.values, precision.stored(rules, name, shape),
+                                 precision.coding(rules, name, shape)));
     }
   }
   return std::move(sum).finish(rules, precision);
@@ -109,15 +116,20 @@ std::string digest_of_all(std::span<const NamedTensor> tensors,
 
 std::string digest(std::span<const NamedTensor> tensors,
                    const std::map<std::string, AdapterTensors>& adapters, std::string_view dtype,
-                   Quantization quantization) {
-  const weights::Precision precision(dtype, quantization);
+                   Quantization quantization, std::string_view quantization_config) {
+  const Json config =
+      Json::Object{{"quantization_config",
+                    quantization_config.empty() ? Json() : Json::parse(quantization_config)}};
+  const weights::Precision precision(dtype, quantization,
+                                     models::read_quantization(models::Config(config)));
   // A platform may change its thread's current device, and this thread is a trainer's.
   return std::async(std::launch::async, digest_of_all, tensors, adapters, precision).get();
 }
 
 std::string digest(std::span<const NamedTensor> tensors, std::string_view dtype,
-                   Quantization quantization) {
-  return digest(tensors, std::map<std::string, AdapterTensors>(), dtype, quantization);
+                   Quantization quantization, std::string_view quantization_config) {
+  return digest(tensors, std::map<std::string, AdapterTensors>(), dtype, quantization,
+                quantization_config);
 }
 
 }  // namespace lockstep

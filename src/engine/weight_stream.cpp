@@ -42,7 +42,7 @@ WeightSender::~WeightSender() { abandon("the sender was dropped before its commi
 
 void WeightSender::put(const NamedTensor& tensor) {
   if (is_over_) fail<InvalidArgument>("this weight update is over");
-  const weights::TensorPart whole = weights::describe(models::name_rules(), tensor);
+  const weights::TensorPart whole = weights::describe_offer(models::name_rules(), tensor);
   const TensorView& values = tensor.values;
   // Before the header, after which the receivers expect the values.
   if (!group_.backend().device().reaches(values.device)) {

@@ -55,7 +55,9 @@ inline constexpr std::tuple kEngineOptions{
              .placeholder = "auto|bfloat16|float32",
              .changes_outputs = true}),
     setting("quantization", &EngineOptions::quantization,
-            {.help = "Quantise the matrices while loading and updating.", .changes_outputs = true}),
+            {.help = "Quantise the matrices while loading and updating. A quantised checkpoint "
+                     "needs no flag.",
+             .changes_outputs = true}),
     setting("load_format", &EngineOptions::load_format,
             {.help = "With dummy, make up random weights.",
              .details = "They are the same on every layout, and need only `config.json`.",

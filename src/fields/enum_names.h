@@ -31,6 +31,8 @@ template <>
 inline constexpr auto kNames<Quantization> = std::to_array<Named<Quantization>>({
     {"none", Quantization::kNone},
     {"int8", Quantization::kInt8},
+    {"fp8", Quantization::kFp8},
+    {"mxfp4", Quantization::kMxfp4},
 });
 
 template <>

@@ -24,17 +24,18 @@ Split Split::scaled(int64_t factor) const {
 }
 
 Context::Context(const Platform& platform, const EngineOptions& options, int rank,
-                 const Memory& memory, const weights::NameRules& rules, Listing listing)
+                 const Memory& memory, const weights::NameRules& rules,
+                 const weights::Precision& precision, Listing listing)
     : platform_(platform),
       options_(options),
       mesh_(mesh_of(options)),
       rank_(rank),
       memory_(memory),
       listing_(listing),
-      table_(platform, weights::Precision(options), memory.weights, rules) {}
+      table_(platform, precision, memory.weights, rules) {}
 
 int64_t Context::weigh(const Build& part) const {
-  Context first(platform_, options_, 0, {}, table_.rules(), Listing::kOwn);
+  Context first(platform_, options_, 0, {}, table_.rules(), table_.precision(), Listing::kOwn);
   part(first);
   return static_cast<int64_t>(first.table_.bytes());
 }
@@ -60,7 +61,7 @@ Range Context::divide_layers(std::span<const int64_t> costs) {
 
 void Context::declare_elsewhere(const Build& part) {
   if (!lists_all_tensors()) return;
-  Context other(platform_, options_, rank_, {}, table_.rules());
+  Context other(platform_, options_, rank_, {}, table_.rules(), table_.precision());
   part(other);
   for (const auto& [name, shape, box] : other.table_.tensors()) rows(name, shape, {});
   for (const auto& [module, site] : other.lora_sites_)

@@ -73,7 +73,8 @@ class Context {
   using Build = std::function<void(Context&)>;
 
   Context(const Platform& platform, const EngineOptions& options, int rank, const Memory& memory,
-          const weights::NameRules& rules, Listing listing = Listing::kAll);
+          const weights::NameRules& rules, const weights::Precision& precision,
+          Listing listing = Listing::kAll);
 
   bool is_first_stage() const { return mesh_.pp_rank(rank_) == 0; }
   bool is_last_stage() const { return mesh_.pp_rank(rank_) == stages() - 1; }

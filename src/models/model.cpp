@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "models/families/family.h"
 #include "models/overrides.h"
+#include "models/quantization.h"
 #include "models/unread_keys.h"
 
 namespace lockstep::models {
@@ -102,13 +103,10 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, const std::string
   const bool found = with_config(folder / "config.json", overrides, [&](const Json& json) {
     const Config config(json);
     const Family& family = find_family(config.unrecorded());
-    if (config.has("quantization_config")) {
-      fail<InvalidArgument>(
-          "checkpoints quantised with {} are not supported; use BF16, F16 or F32",
-          config.section("quantization_config").text("quant_method", "any method"));
-    }
+    weights::QuantizationConfig quantization = read_quantization(config);
     spec = family.text_model_type ? read_text_model(family, config) : family.read(config);
     spec.architecture = family.architecture;
+    spec.quantization = std::move(quantization);
     spec.settings = config.settings();
     spec.settings["model_type"] = family.model_type;
     spec.unknown_keys = check_unread_keys(config, spec.max_positions);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "base/error.h"
 #include "tensor/half.h"
 
 #if defined(__x86_64__)
@@ -65,6 +66,7 @@ void fold_dtype(Inputs inputs, std::byte* output, size_t length, Dtype dtype) {
     case Dtype::kU8: return fold<kOp, uint8_t>(inputs, output, count);
     case Dtype::kI32: return fold<kOp, int32_t>(inputs, output, count);
     case Dtype::kI64: return fold<kOp, int64_t>(inputs, output, count);
+    case Dtype::kF8: check_reducible(dtype);
   }
 }
 
@@ -101,6 +103,10 @@ class StandardFloatMode {
 #endif
 
 }  // namespace
+
+void check_reducible(Dtype dtype) {
+  if (dtype == Dtype::kF8) fail<InvalidArgument>("{} cannot be reduced", to_string(dtype));
+}
 
 void reduce(Inputs inputs, std::byte* output, size_t length, Dtype dtype, ReduceOp op) {
 #if defined(__x86_64__)

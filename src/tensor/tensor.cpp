@@ -29,6 +29,7 @@ std::string_view to_string(Dtype dtype) {
     case Dtype::kU8: return "uint8";
     case Dtype::kI32: return "int32";
     case Dtype::kI64: return "int64";
+    case Dtype::kF8: return "float8_e4m3fn";
   }
   return "unknown";
 }

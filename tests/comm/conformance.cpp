@@ -116,6 +116,7 @@ Dense fold(const std::vector<Dense>& terms, ReduceOp op) {
     case Dtype::kI8: return fold_as<int8_t, __int128>(terms, op);
     case Dtype::kU8: return fold_as<uint8_t, __int128>(terms, op);
     case Dtype::kI32: return fold_as<int32_t, __int128>(terms, op);
+    case Dtype::kF8:
     case Dtype::kI64: break;
   }
   return fold_as<int64_t, __int128>(terms, op);

@@ -1,4 +1,4 @@
-"""--quantization int8. Run with -s to see the perplexities."""
+"""--quantization int8, and the quality of each method. Run with -s to see the perplexities."""
 
 import math
 from pydoc_data.topics import topics
@@ -38,7 +38,8 @@ def test_a_tiny_model_is_near_transformers_but_not_the_same(name, dtype, tmp_pat
     assert exact < quantized < 0.05
 
 
-def test_perplexity_stays_within_two_percent(default_model):
+@pytest.mark.parametrize("method", ["int8", "fp8"])
+def test_perplexity_stays_within_two_percent(method, default_model):
     # Python's reference manual is prose that we didn't write, and that every installation has.
     texts = [text[:2000] for _, text in sorted(topics.items()) if len(text) > 2000]
     rows = [{"prompt": text} for text in texts[: None if LONG else 3]]
@@ -49,8 +50,10 @@ def test_perplexity_stays_within_two_percent(default_model):
         )
         return torch.tensor([value for row in scored for value in row["prompt_logprobs"][1:]])
 
-    exact, quantized = logprobs(), logprobs(*INT8)
+    exact, quantized = logprobs(), logprobs("--quantization", method)
     before, after = math.exp(-exact.mean()), math.exp(-quantized.mean())
     gap = (exact - quantized).abs().mean()
-    print(f"{len(exact)} tokens: perplexity {before:.3f} to {after:.3f}, mean gap {gap:.4f}")
+    print(
+        f"{method}, {len(exact)} tokens: perplexity {before:.3f} to {after:.3f}, mean gap {gap:.4f}"
+    )
     assert abs(after / before - 1) < 0.02

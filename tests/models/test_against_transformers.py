@@ -110,7 +110,6 @@ def test_a_tied_head_may_be_stored_under_either_name_or_both(tiny_copy, tmp_path
         ({"layer_types": ["linear_attention"] * 3}, "layer_types has linear_attention"),
         ({"layer_types": ["sliding_attention"] * 2}, "layer_types has 2 entries"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantised with fp8"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
     ],
 )

@@ -6,7 +6,7 @@ set_target_properties(strict_platform PROPERTIES PREFIX "" OUTPUT_NAME strict
 
 # The conformance suite; see docs/reference/plugins.md.
 lockstep_test(platform
-  SOURCES attention_test.cpp memory_test.cpp parallel_test.cpp recurrent_test.cpp rig.cpp
-          rowwise_test.cpp sampling_test.cpp sequences.cpp
+  SOURCES attention_test.cpp coding_test.cpp memory_test.cpp parallel_test.cpp recurrent_test.cpp
+          rig.cpp rowwise_test.cpp sampling_test.cpp sequences.cpp
   DEPENDS comm_job lockstep_platform lockstep_weights lockstep::lockstep)
 add_dependencies(platform_test strict_platform)

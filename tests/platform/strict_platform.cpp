@@ -122,6 +122,12 @@ bool shares_experts_among_replicas(const Program& program, const CompileOptions&
          std::ranges::any_of(program.ops, [](const Op& op) { return op.is<op::Experts>(); });
 }
 
+comm::Tensor stage(const TensorView& values) {
+  const comm::Tensor staged = comm::Tensor::empty(values.dtype, values.shape);
+  copy_bytes(values, staged);
+  return staged;
+}
+
 class StrictPlatform : public Platform {
  public:
   explicit StrictPlatform(const PlatformOptions& options)
@@ -208,15 +214,25 @@ class StrictPlatform : public Platform {
     return inner_->weight_bytes(dtype, shape);
   }
 
+  size_t coded_bytes(const Weight& weight) const override { return inner_->coded_bytes(weight); }
+
   size_t kv_block_bytes(const KvShape& shape) const override {
     return inner_->kv_block_bytes(shape);
   }
 
   void write_weight(const Weight& weight, const Box& box, const TensorView& values) override {
-    check_committed(weight.location, weight_bytes(weight.dtype, weight.shape));
-    const comm::Tensor staged = comm::Tensor::empty(values.dtype, values.shape);
-    copy_bytes(values, staged);
-    stream_.enqueue([=, this] { inner_->write_weight(weight, box, staged); });
+    const bool is_coded = weight.coding != Coding::kNone;
+    check_committed(weight.location,
+                    is_coded ? coded_bytes(weight) : weight_bytes(weight.dtype, weight.shape));
+    stream_.enqueue(
+        [=, this, staged = stage(values)] { inner_->write_weight(weight, box, staged); });
+  }
+
+  void write_codes(const Weight& weight, const Box& box, const CodedValues& coded) override {
+    check_committed(weight.location, coded_bytes(weight));
+    stream_.enqueue([=, this, codes = stage(coded.codes), scales = stage(coded.scales)] {
+      inner_->write_codes(weight, box, {weight.coding, codes, scales});
+    });
   }
 
   void read_weight(const Weight& weight, const Box& box, const TensorView& values) override {

@@ -255,7 +255,7 @@ def test_a_group_that_cannot_work_is_refused(controlled, change, status, cause):
 def test_a_bucket_that_cannot_be_received_fails_the_trainers_broadcast(model):
     with receiving(model) as server, slime(server) as trainer:
         trainer.connect()
-        assert "its dtype" in trainer.announce(FIRST, 400, "float8_e4m3fn")[0].result(60)
+        assert "its dtype" in trainer.announce(FIRST, 400, "float8_e5m2")[0].result(60)
         with pytest.raises(RuntimeError):
             trainer.tell("broadcast", GROUP, list(FIRST.values()), "float32", False)
         assert_holds(server, OLD, 0)

@@ -51,6 +51,7 @@ class _Rank0:
         tensors = [torch.from_numpy(array).to(getattr(torch, dtype)) for array in arrays]
         if is_flat:
             tensors = [torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors])]
+        tensors = [t.view(torch.uint8) if t.itemsize == 1 else t for t in tensors]  # For Gloo.
         group = self.groups[name]
         for work in [torch.distributed.broadcast(t, 0, group, async_op=True) for t in tensors]:
             work.wait()

@@ -95,7 +95,7 @@ TEST_F(CheckpointTest, RefusesDamagedFiles) {
       {"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"},
       {safetensors("oops", ""), "invalid JSON"},
       {safetensors(R"("a":{"dtype":"F32"})", ""), "tensor a: \"shape\" is missing"},
-      {safetensors(entry("a", "F8_E4M3", "[4]", 0, 4), "0123"), "\"F8_E4M3\" is not supported"},
+      {safetensors(entry("a", "F8_E5M2", "[4]", 0, 4), "0123"), "\"F8_E5M2\" is not supported"},
       {safetensors(entry("a", "I8", "[4]", 0, 4), "0123"), "tensor a is int8"},
       {safetensors(entry("a", "F32", "[2]", 0, 4), "0123"), "takes 8 bytes"},
       {safetensors(entry("a", "F32", "[-1,-1]", 0, 4), "0123"), "shape holds -1"},

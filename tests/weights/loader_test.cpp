@@ -61,8 +61,7 @@ class LoadingRank {
   /// Returns the weights' memory.
   std::vector<std::byte> load(std::set<std::string> spoilt = {}) {
     WeightIo io(*platform_, table_);
-    read_weights(table_, SpoiltSource(table_, std::move(spoilt)), *platform_,
-                 std::bind_front(&WeightIo::write, &io));
+    read_weights(table_, SpoiltSource(table_, std::move(spoilt)), *platform_, &io, [] {});
     return contents();
   }
 

@@ -177,9 +177,24 @@ class LOCKSTEP_API Platform {
   virtual size_t kv_block_bytes(const KvShape& shape) const = 0;
   /// Converts and packs values, of any floating dtype and strides, into a box of the weight. Those
   /// on the host may be changed as soon as this returns, and those on a device after synchronize().
+  ///
+  /// It quantises the values of a coded weight, as plugin/coding.h says. The box is then made of
+  /// whole blocks, so it may have rows before the weight's first and after its last.
   virtual void write_weight(const Weight& weight, const Box& box, const TensorView& values) = 0;
-  /// The reverse, into host memory; it waits, as download() does.
+  /// The reverse. Into host memory it waits, as download() does. Only a platform that keeps the
+  /// same bits is asked to read into its device's.
   virtual void read_weight(const Weight& weight, const Box& box, const TensorView& values) = 0;
+  /// What weight_bytes() is to a plain weight. The default refuses every coding.
+  virtual size_t coded_bytes(const Weight& weight) const { refuse_coding(weight.coding); }
+  /// What write_weight() does, for blocks that are coded already.
+  virtual void write_codes(const Weight& weight, const Box& /*box*/, const CodedValues& /*coded*/) {
+    refuse_coding(weight.coding);
+  }
+  /// Converts a trainer's values on the device into host memory, where the pieces of a block wait
+  /// for the rest. It waits. Only a platform with coded weights needs it.
+  virtual void read_tensor(const TensorView& /*destination*/, const TensorView& source) {
+    throw InvalidArgument("this platform cannot read a tensor on " + to_string(source.device));
+  }
   /// Runs a function that doesn't throw, once on each host thread that the platform lends for
   /// loading. Those may all be in write_weight() at once, for boxes that don't overlap.
   virtual void run_loaders(const std::function<void()>& loader) { loader(); }
@@ -203,6 +218,11 @@ class LOCKSTEP_API Platform {
   }
 
  protected:
+  [[noreturn]] static void refuse_coding(Coding coding) {
+    throw InvalidArgument("this platform cannot hold weights in " + std::string(to_string(coding)) +
+                          "; the platforms cpu and cuda can");
+  }
+
   static std::span<std::byte> host_bytes(const TensorView& tensor) {
     if (!tensor.device.is_host())
       throw InvalidArgument("this platform cannot reach a tensor on " + to_string(tensor.device));

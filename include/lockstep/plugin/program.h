@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "lockstep/error.h"
+#include "lockstep/plugin/coding.h"
 #include "lockstep/tensor.h"
 
 namespace lockstep {
@@ -31,6 +32,9 @@ struct Weight {
   Location location;
   Dtype dtype = Dtype::kF32;
   Shape shape;
+  /// Only the matrices of products may be coded. `dtype` is then what they are decoded to.
+  Coding coding = Coding::kNone;
+  int lead_rows = 0;  ///< Those of its first block that come before the share.
 };
 
 /// What one layer keeps of a token.

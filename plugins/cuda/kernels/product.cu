@@ -1,4 +1,4 @@
-#include "kernels/arithmetic.h"
+#include "kernels/coded_row.h"
 #include "kernels/product.h"
 
 namespace lockstep::gpu {
@@ -57,14 +57,30 @@ LOCKSTEP_DEVICE Part find_part(const Product& p, int tile_rows, int tile_columns
   return part;
 }
 
+LOCKSTEP_DEVICE int column_of_line(const Product& p, const Part& part, int line) {
+  return part.column + (p.epilogue == Epilogue::kGated ? line / 16 * 8 + line % 8 : line);
+}
+
+LOCKSTEP_DEVICE bool is_line_of_up(const Product& p, int line) {
+  return p.epilogue == Epilogue::kGated && line % 16 >= 8;
+}
+
 // Null past the last output.
 LOCKSTEP_DEVICE const Bf16* weights_of_line(const Product& p, const Part& part, int line) {
   const Factor& factor = *part.factor;
-  const bool is_gated = p.epilogue == Epilogue::kGated;
-  const int column = part.column + (is_gated ? line / 16 * 8 + line % 8 : line);
+  const int column = column_of_line(p, part, line);
   if (column >= factor.out.width) return nullptr;
-  const Bf16* matrix = is_gated && line % 16 >= 8 ? factor.up : factor.matrix;
-  return matrix + int64_t{column} * padded(factor.depth);
+  return (is_line_of_up(p, line) ? factor.up : factor.matrix) +
+         int64_t{column} * padded(factor.depth);
+}
+
+LOCKSTEP_DEVICE CodedRow codes_of_line(const Product& p, const Part& part, int line) {
+  const Factor& factor = *part.factor;
+  const bool is_up = is_line_of_up(p, line);
+  const CodedMatrix matrix{
+      reinterpret_cast<uint8_t*>(const_cast<Bf16*>(is_up ? factor.up : factor.matrix)), p.coding,
+      factor.out.width, factor.depth, is_up ? factor.up_lead_rows : factor.lead_rows};
+  return {matrix, column_of_line(p, part, line)};
 }
 
 LOCKSTEP_DEVICE float with_bias(float sum, const float* bias, int column) {
@@ -98,7 +114,7 @@ LOCKSTEP_DEVICE void store_sums(const Product& p, const Factor& f, int row, int 
 
 // The weights are the tensor cores' tall operand, so that eight rows of x waste nothing. The warps
 // stand in a grid, and any beyond it only help with the loads.
-template <int kTile, int kWarpsDown, int kWarpsAcross, int kDepth, int kStages>
+template <int kTile, int kWarpsDown, int kWarpsAcross, int kDepth, int kStages, bool kIsCoded>
 struct ProductKernel : Kernel<kLanes * greater(kWarpsDown* kWarpsAcross, 4)> {
   using ProductKernel::Kernel::kThreads;
   static constexpr int kRows = kTiles[kTile].rows;
@@ -107,6 +123,8 @@ struct ProductKernel : Kernel<kLanes * greater(kWarpsDown* kWarpsAcross, 4)> {
   static constexpr int kColumnSteps = kColumns / kWarpsAcross / 16;
   static constexpr int kVectors = kDepth / 8;
   static constexpr int kLinesAtOnce = kThreads / kVectors;
+  static constexpr int kRuns = kDepth / CodedRow::kRun;
+  static_assert(kColumns * kRuns <= kThreads);
 
   using Sums = float[kColumnSteps][kRowSteps][4];
 
@@ -123,9 +141,11 @@ struct ProductKernel : Kernel<kLanes * greater(kWarpsDown* kWarpsAcross, 4)> {
     const Bf16* weights[kColumns / kLinesAtOnce];
     const Bf16* any;  // A copy of no bytes wants an address too.
     int depth;
+    CodedRow codes;  // In place of `weights`. The first threads each take one run of a line.
 
     LOCKSTEP_DEVICE Loader(const Product& p, const Part& part)
         : any(part.factor->matrix), depth(part.factor->depth) {
+      if constexpr (kIsCoded) codes = codes_of_line(p, part, thread_index() / kRuns);
       const int first = thread_index() / kVectors;
       LOCKSTEP_UNROLL
       for (int i = 0; i < kRows / kLinesAtOnce; ++i) {
@@ -135,7 +155,7 @@ struct ProductKernel : Kernel<kLanes * greater(kWarpsDown* kWarpsAcross, 4)> {
                    : nullptr;
       }
       LOCKSTEP_UNROLL
-      for (int i = 0; i < kColumns / kLinesAtOnce; ++i)
+      for (int i = 0; i < (kIsCoded ? 0 : kColumns / kLinesAtOnce); ++i)
         weights[i] = weights_of_line(p, part, first + i * kLinesAtOnce);
     }
 
@@ -151,9 +171,30 @@ struct ProductKernel : Kernel<kLanes * greater(kWarpsDown* kWarpsAcross, 4)> {
       }
     }
 
+    static LOCKSTEP_DEVICE bool has_run() { return thread_index() < kColumns * kRuns; }
+    static LOCKSTEP_DEVICE int run_start() { return thread_index() % kRuns * CodedRow::kRun; }
+    static LOCKSTEP_DEVICE Vector<Bf16>* own_run(Stage& stage) {
+      return &stage.weights[thread_index() / kRuns][run_start() / 8];
+    }
+
+    // Waits for this thread's part of a slice. A thread decodes only what it has fetched itself, so
+    // that takes no further barrier.
+    LOCKSTEP_DEVICE void finish(Shared& shared, int slice) const {
+      float scale = 0;
+      if constexpr (kIsCoded) scale = has_run() ? codes.scale(slice * kDepth + run_start()) : 0;
+      wait_copies<kStages - 2>();
+      if constexpr (kIsCoded) {
+        if (has_run()) codes.decode(own_run(shared[slice % kStages]), scale);
+      }
+    }
+
     LOCKSTEP_DEVICE void start(Shared& shared, int slice) const {
       if (slice * kDepth < depth) {
-        fetch(shared[slice % kStages].weights, weights, slice * kDepth);
+        if constexpr (!kIsCoded) {
+          fetch(shared[slice % kStages].weights, weights, slice * kDepth);
+        } else if (has_run()) {
+          codes.fetch(own_run(shared[slice % kStages]), slice * kDepth + run_start());
+        }
         fetch(shared[slice % kStages].x, x, slice * kDepth);
       }
       commit_copies();
@@ -162,7 +203,7 @@ struct ProductKernel : Kernel<kLanes * greater(kWarpsDown* kWarpsAcross, 4)> {
 
   // Weights don't depend on the kernel before, so the first of them can be on their way already.
   static LOCKSTEP_DEVICE void warm_up(const Product& p) {
-    if (p.table != nullptr || block_index() % p.row_tiles != 0) return;
+    if (kIsCoded || p.table != nullptr || block_index() % p.row_tiles != 0) return;
     constexpr int kPerCacheLine = 64;
     constexpr int kCacheLines = kDepth * kStages / kPerCacheLine;
     const Part part = find_columns(p, kColumns);
@@ -219,12 +260,13 @@ struct ProductKernel : Kernel<kLanes * greater(kWarpsDown* kWarpsAcross, 4)> {
     const int warp = (warp_index() + block_index()) % (kThreads / kLanes);
     const int row = warp / kWarpsAcross * 8 * kRowSteps;
     const int line = warp % kWarpsAcross * 16 * kColumnSteps;
-    const bool has_sums = row < part.entries.count && weights_of_line(p, part, line) != nullptr;
+    const bool has_sums =
+        row < part.entries.count && column_of_line(p, part, line) < part.factor->out.width;
 
     Sums sums = {};
     for (int slice = 0; slice < kStages - 1; ++slice) loader.start(shared, slice);
     for (int slice = 0; slice * kDepth < loader.depth; ++slice) {
-      wait_copies<kStages - 2>();
+      loader.finish(shared, slice);
       sync_block();
       loader.start(shared, slice + kStages - 1);
       if (!has_sums) continue;
@@ -250,6 +292,17 @@ void launch_product(Driver& driver, const Product& p) {
             sizeof(typename K::Shared));
 }
 
+template <bool kIsCoded>
+void launch_tile(Driver& driver, const Product& p, int tile) {
+  switch (tile) {
+    case 0: return launch_product<ProductKernel<0, 1, 1, 256, 4, kIsCoded>>(driver, p);
+    case 1: return launch_product<ProductKernel<1, 4, 1, 128, 5, kIsCoded>>(driver, p);
+    case 2: return launch_product<ProductKernel<2, 2, 2, 64, 5, kIsCoded>>(driver, p);
+    case 3: return launch_product<ProductKernel<3, 2, 2, 64, 4, kIsCoded>>(driver, p);
+    default: return launch_product<ProductKernel<4, 2, 4, 32, 4, kIsCoded>>(driver, p);
+  }
+}
+
 }  // namespace
 
 // The largest that is over half full and still gives every multiprocessor a block.
@@ -267,13 +320,8 @@ int guess_tile(const Driver& driver, const Product& product, int rows) {
 
 void multiply(Driver& driver, Product product, int tile, int row_tiles) {
   product.row_tiles = row_tiles;
-  switch (tile) {
-    case 0: return launch_product<ProductKernel<0, 1, 1, 256, 4>>(driver, product);
-    case 1: return launch_product<ProductKernel<1, 4, 1, 128, 5>>(driver, product);
-    case 2: return launch_product<ProductKernel<2, 2, 2, 64, 5>>(driver, product);
-    case 3: return launch_product<ProductKernel<3, 2, 2, 64, 4>>(driver, product);
-    default: return launch_product<ProductKernel<4, 2, 4, 32, 4>>(driver, product);
-  }
+  if (product.coding == Coding::kNone) return launch_tile<false>(driver, product, tile);
+  launch_tile<true>(driver, product, tile);
 }
 
 }  // namespace lockstep::gpu

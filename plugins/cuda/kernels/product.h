@@ -1,5 +1,7 @@
 #pragma once
 
+#include <lockstep/plugin/coding.h>
+
 #include "kernels/activation.h"
 #include "kernels/device_batch.h"
 
@@ -7,7 +9,7 @@ namespace lockstep::gpu {
 
 /// One matrix of a product, and where its results go.
 struct Factor {
-  const Bf16* matrix = nullptr;  ///< [out.width][padded(depth)]
+  const Bf16* matrix = nullptr;  ///< [out.width][padded(depth)], or a CodedMatrix's bytes.
   const float* bias = nullptr;
   const Bf16* up = nullptr;  ///< With Epilogue::kGated, `matrix` is the gate.
   const float* up_bias = nullptr;
@@ -15,6 +17,8 @@ struct Factor {
   int depth = 0;
   int first_input = 0;  ///< The column of x at which its depth starts: a multiple of 8.
   float scale = 1;
+  int lead_rows = 0;  ///< These two are as in Weight.
+  int up_lead_rows = 0;
 };
 
 enum class Epilogue : uint8_t {
@@ -44,6 +48,9 @@ struct Product {
   const RowJobs* jobs = nullptr;
   /// An entry is an output's row. Its input's row is the entry divided by this.
   int entries_per_input = 1;
+
+  /// Of all its matrices. Only the kernel for all GPUs takes coded ones.
+  Coding coding = Coding::kNone;
 
   int row_tiles = 0;  ///< Set by multiply().
 };

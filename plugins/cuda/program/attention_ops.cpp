@@ -69,14 +69,16 @@ void add_headwise(Lowering& l, const op::LatentAttention& attention,
     factors.push_back({.matrix = l.matrix(weight),
                        .out = {start, out.stride, static_cast<int>(weight.shape[0])},
                        .depth = static_cast<int>(weight.shape[1]),
-                       .first_input = head * (x.width / heads)});
+                       .first_input = head * (x.width / heads),
+                       .lead_rows = weight.lead_rows});
   }
   const Product product{.x = x,
                         .epilogue = Epilogue::kBfloat16,
                         .table = l.table(factors),
                         .factor_count = heads,
                         .table_width = factors[0].out.width,
-                        .rows = &l.batch()->inputs.all};
+                        .rows = &l.batch()->inputs.all,
+                        .coding = (attention.heads[0].*member).coding};
   l.add([=, &driver = l.driver()](const Extent& extent) {
     const int tile = guess_tile(driver, product, extent.inputs);
     multiply(driver, product, tile, ceil_div(extent.inputs, kTiles[tile].rows));

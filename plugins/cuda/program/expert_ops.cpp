@@ -115,6 +115,10 @@ class ExpertsStage {
                        .out = results_,
                        .depth = inner.width});
     }
+    for (size_t i = 0; i < experts.slots.size(); ++i) {
+      ups[i].lead_rows = ups[i].up_lead_rows = experts.slots[i].gate.lead_rows;
+      downs[i].lead_rows = experts.slots[i].down.lead_rows;
+    }
     up_ = {.x = exchanges_ ? exchanges_->inputs.stacked() : l.input(op),
            .epilogue = Epilogue::kGated,
            .activation = activation_of(op),
@@ -124,6 +128,7 @@ class ExpertsStage {
            .entries_per_input = top_k_};
     down_ = {
         .x = inner, .table = l.table(downs), .table_width = results_.width, .jobs = sorting_.jobs};
+    if (!experts.slots.empty()) up_.coding = down_.coding = experts.slots[0].gate.coding;
   }
 
   void prepare_combining(Lowering& l, const Op& op, const op::Experts& experts) {

@@ -9,11 +9,12 @@ namespace {
 
 const op::Linear& linear_of(const Op& op) { return std::get<op::Linear>(op.operation); }
 
-// The first ops, as far as they multiply the same input.
+// The first ops, as far as they multiply the same input by matrices of one coding.
 std::span<const Op> siblings(std::span<const Op> ops) {
   size_t count = 1;
   while (count < lesser<size_t>(ops.size(), Product::kMaxFactors) && ops[count].is<op::Linear>() &&
-         ops[count].inputs[0] == ops[0].inputs[0]) {
+         ops[count].inputs[0] == ops[0].inputs[0] &&
+         linear_of(ops[count]).matrix.coding == linear_of(ops[0]).matrix.coding) {
     ++count;
   }
   return ops.first(count);
@@ -34,18 +35,29 @@ Factor factor_of(const Lowering& l, const op::Linear& linear, const Matrix& out)
   return {.matrix = l.matrix(linear.matrix),
           .bias = l.vector(linear.bias),
           .out = out,
-          .depth = static_cast<int>(linear.matrix.shape[1])};
+          .depth = static_cast<int>(linear.matrix.shape[1]),
+          .lead_rows = linear.matrix.lead_rows};
 }
 
 void add_dense(Lowering& l, const Op& first, const std::vector<Factor>& factors, Epilogue epilogue,
                Activation activation = {}) {
   const Rows rows = l.rows(first.inputs[0]);
-  DenseProduct dense{
-      {.x = l.input(first), .epilogue = epilogue, .activation = activation, .rows = rows.range()}};
+  DenseProduct dense{{.x = l.input(first),
+                      .epilogue = epilogue,
+                      .activation = activation,
+                      .rows = rows.range(),
+                      .coding = linear_of(first).matrix.coding}};
   for (const Factor& factor : factors) {
     if (factor.out.width > 0) dense.product.factors[dense.product.factor_count++] = factor;
   }
   if (dense.product.factor_count == 0) return;
+  if (dense.product.coding != Coding::kNone) {
+    l.add([=, &driver = l.driver()](const Extent& extent) {
+      const int bound = rows.bound(extent);
+      dense.run(driver, guess_tile(driver, dense.product, bound), bound);
+    });
+    return;
+  }
   if (l.driver().library() != nullptr) {
     dense.workspace = l.workspace<std::byte>(Library::kWorkspaceBytes);
     for (Matrix& half : std::span(dense.halves).first(epilogue == Epilogue::kGated ? 2 : 0))
@@ -101,6 +113,7 @@ size_t lower_fused(Lowering& l, std::span<const Op> ops, const op::Linear& linea
   if (is_gated(l, ops)) {
     Factor both = factor_of(l, linear, l.output(ops[2]));
     both.up = l.matrix(linear_of(ops[1]).matrix);
+    both.up_lead_rows = linear_of(ops[1]).matrix.lead_rows;
     both.up_bias = l.vector(linear_of(ops[1]).bias);
     add_dense(l, ops[0], {both}, Epilogue::kGated, activation_of(ops[2]));
     return 3;

@@ -74,6 +74,8 @@ def _formula_gradients(
 
 def _op_backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
     output, *tensors = ctx.saved_tensors
+    # The gradients are taken at the quantised weights, and go straight through the rounding.
+    tensors = ctx.kernels.quantized(ctx.op, tensors)
     with torch.autocast(upstream.device.type, enabled=False):
         if ctx.op.name == "Linear":
             gradients = _linear_gradients(ctx, upstream, tensors)

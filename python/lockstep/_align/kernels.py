@@ -23,6 +23,7 @@ class Description:
     dtype: str
     platform: str | None
     max_model_len: int | None = None
+    quantization: str = "none"
 
 
 class Kernels:
@@ -41,6 +42,7 @@ class Kernels:
                 device.index or 0,
                 torch.get_num_threads(),
                 description.max_model_len,
+                description.quantization,
             )
         self.ops = self._core.ops
         self.device = device
@@ -55,6 +57,16 @@ class Kernels:
     def rows_of(linear: _core.ModelOp) -> slice:
         return slice(linear.first_row, linear.first_row + linear.width)
 
+    def quantized(self, op: _core.ModelOp, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The tensors of run(), with each parameter's values as a quantised engine holds them."""
+        held = list(tensors)
+        for index in op.quantized:
+            given = held[len(op.inputs) + index]
+            dtype = torch.promote_types(given.dtype, self.compute)
+            output = held[len(op.inputs) + index] = torch.empty_like(given, dtype=dtype)
+            self._core.quantize(op.parameters[index], to_tensor(given), to_tensor(output))
+        return held
+
     def run(
         self, index: int, tensors: Sequence[Tensor], lengths: Sequence[int], scale: float = 0
     ) -> Tensor:
@@ -63,7 +75,7 @@ class Kernels:
         first = len(op.inputs)
         end = first + len(op.parameters)
         inputs = [to_tensor(tensor.contiguous()) for tensor in tensors[:first]]
-        weights = [to_tensor(tensor) for tensor in tensors[first:end]]
+        weights = [to_tensor(tensor) for tensor in self.quantized(op, tensors)[first:end]]
         adapter = None
         if len(tensors) > end:
             adapter = to_tensor(tensors[-2]), to_tensor(tensors[-1][self.rows_of(op)]), scale

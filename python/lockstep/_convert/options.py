@@ -12,6 +12,9 @@ from lockstep._convert.adapters import named_paths
 
 T = TypeVar("T")
 
+Quantization = str | Mapping[str, Any] | None
+"""The option of that name, or the quantization_config of a checkpoint."""
+
 
 def choose(what: str, value: object, choices: Mapping[str, T]) -> T:
     if not isinstance(value, str) or value not in choices:
@@ -34,6 +37,14 @@ def assign(options: object, name: str, value: object) -> None:
         setattr(options, name, value)
     except TypeError:
         raise _core.InvalidArgument(f"{name} cannot be {value!r}") from None
+
+
+def split_quantization(given: Quantization) -> tuple[str, dict[str, Any] | None]:
+    """The option and the config. It also takes one of transformers' quantisation configs."""
+    config = given.to_dict() if given is not None and hasattr(given, "to_dict") else given
+    if isinstance(config, Mapping):
+        return "none", dict(config)
+    return str(given or "none"), None
 
 
 def dtype_name(dtype: object) -> str:

@@ -15,6 +15,7 @@ _DTYPES = {
     "float32": ("F32", 4),
     "float16": ("F16", 2),
     "bfloat16": ("BF16", 2),
+    "float8_e4m3fn": ("F8_E4M3", 1),
     "int64": ("I64", 8),
     "int32": ("I32", 4),
     "int8": ("I8", 1),
@@ -54,5 +55,6 @@ def _bytes_of(array: arrays.Array) -> bytes | memoryview:
     elif not hasattr(array, "__dlpack__"):
         return memoryview(array).tobytes()
     tensor = arrays.to_tensor(array)
-    view = memoryview(tensor.export("int16" if "16" in tensor.dtype else None))
+    bits = {"float16": "int16", "bfloat16": "int16", "float8_e4m3fn": "uint8"}.get(tensor.dtype)
+    view = memoryview(tensor.export(bits))
     return view.cast("B") if view.c_contiguous else view.tobytes()

@@ -63,7 +63,8 @@ class _Member:
 
         from lockstep._transfer import groups
 
-        kind = getattr(torch, dtype)
+        # Gloo knows no float8, and a broadcast only moves bytes.
+        kind = torch.uint8 if dtype.startswith("float8") else getattr(torch, dtype)
         shared = None
         if self._memory is not None:
             shared = torch.frombuffer(self._memory, dtype=kind, count=count, offset=offset)

@@ -14,7 +14,8 @@ std::optional<ModelCost> ModelCost::of(const EnginePlan& plan, const EngineOptio
     return std::nullopt;
   }
   const Json config = read_model_json(plan.model_path + "/config.json").value();
-  if (config.find("kv_lora_rank") != nullptr || config.find("text_config") != nullptr)
+  if (config.find("kv_lora_rank") != nullptr || config.find("text_config") != nullptr ||
+      !config["quantization_config"].is_null())
     return std::nullopt;
   // From the config, since the plan's sizes hold a platform's padding and heads that ranks repeat.
   const auto number_or = [&](const char* key, double fallback) {

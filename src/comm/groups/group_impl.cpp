@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "comm/world/world.h"
+#include "tensor/reduce.h"
 
 namespace lockstep::comm {
 namespace {
@@ -127,6 +128,7 @@ void Group::Impl::check_shares(Views shares) const {
 void Group::Impl::all_reduce(const TensorView& output, const TensorView& input, ReduceOp op) {
   check_alike(output, input);
   check_reach(output);
+  check_reducible(input.dtype);
   run({.op = Op::kAllReduce, .tensor = &input, .shapes = fingerprint(input), .reduction = op},
       [&](Backend& backend) { backend.all_reduce(output, input, op); });
 }
@@ -134,6 +136,7 @@ void Group::Impl::all_reduce(const TensorView& output, const TensorView& input, 
 void Group::Impl::reduce_scatter(const TensorView& output, Views inputs, ReduceOp op) {
   check_shares(inputs);
   check_alike(output, inputs[rank_]);
+  check_reducible(output.dtype);
   run({.op = Op::kReduceScatter, .tensor = &output, .shapes = fingerprint(inputs), .reduction = op},
       [&](Backend& backend) { backend.reduce_scatter(output, inputs, op); });
 }

@@ -37,6 +37,16 @@ struct TileKernels {
   void operator()(int64_t rows, const Tile& tile) const { by_rows[rows - 1](tile); }
 };
 
+/// Lines of a coded panel, of one block in FP8 or of whole blocks in MXFP4; see coded_panel.h.
+struct CodeLines {
+  const std::byte* codes = nullptr;
+  int64_t lines = 0;
+  const std::byte* scales = nullptr;
+  std::byte* out = nullptr;             ///< Lines of bfloat16.
+  const std::byte* prefetch = nullptr;  ///< As in Tile.
+  size_t prefetch_step = 0;
+};
+
 /// The running softmaxes of a bundle of queries.
 struct Softmaxes {
   static constexpr int kCapacity = 2 * kMaxTileRows;
@@ -81,6 +91,10 @@ struct KernelSet {
   TileKernels float32_tiles;
   TileKernels bfloat16_tiles;
   TileKernels int8_tiles;
+  /// These fail, and return false, at a scale near either end of bfloat16's range. The first gives
+  /// all outputs the first scale.
+  bool (*decode_fp8)(const CodeLines& run);
+  bool (*decode_mxfp4)(const CodeLines& run);
 
   /// Copies, rounding to `dtype` (float32 or bfloat16).
   void (*store)(void* out, Dtype dtype, const float* x, size_t n);

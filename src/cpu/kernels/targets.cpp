@@ -31,6 +31,7 @@ HWY_BEFORE_NAMESPACE();
 #include "cpu/kernels/delta-inl.h"
 #include "cpu/kernels/tiles-inl.h"
 #include "cpu/kernels/int8-inl.h"
+#include "cpu/kernels/decode-inl.h"
 // clang-format on
 
 namespace lockstep::cpu::HWY_NAMESPACE {
@@ -41,6 +42,8 @@ KernelSet make_kernel_set(std::string_view name, const TileKernels& bfloat16_til
           .float32_tiles = make_tiles<Float32Lines>(),
           .bfloat16_tiles = bfloat16_tiles,
           .int8_tiles = int8_tiles,
+          .decode_fp8 = decode_fp8,
+          .decode_mxfp4 = decode_mxfp4,
           .store = store_as,
           .store_tile = store_tile,
           .add_to_tile = add_to_tile,

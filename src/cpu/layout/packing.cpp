@@ -3,9 +3,10 @@
 #include <cstring>
 #include <vector>
 
-#include "cpu/layout/panel.h"
+#include "cpu/layout/coded_panel.h"
 #include "tensor/floats.h"
 #include "tensor/int8.h"
+#include "tensor/quantizer.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -178,6 +179,8 @@ size_t packed_bytes(Dtype dtype, const Shape& shape) {
 }
 
 void pack(std::byte* storage, const Weight& weight, const Box& box, const TensorView& values) {
+  if (weight.coding != Coding::kNone)
+    return pack_codes(storage, weight, box, BlockQuantizer().quantize(weight.coding, values));
   if (weight.dtype == Dtype::kI8) return pack_int8(storage, weight, box, values);
   if (transpose_lanes(storage, weight, box, values)) return;
   transfer_box(storage, weight, box, values, [&]<typename Stored>(Stored& stored, auto given) {
@@ -190,6 +193,7 @@ void pack(std::byte* storage, const Weight& weight, const Box& box, const Tensor
 
 void unpack(const std::byte* storage, const Weight& weight, const Box& box,
             const TensorView& values) {
+  if (weight.coding != Coding::kNone) return unpack_codes(storage, weight, box, values);
   if (weight.dtype == Dtype::kI8) {
     return with_float_type(values.dtype, [&]<typename Given>(Given) {
       unpack_int8<Given>(storage, weight, box, values);

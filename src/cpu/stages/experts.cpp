@@ -162,37 +162,43 @@ class GroupedStage : public Stage {
         clamp_(experts.clamp) {
     for (const op::Experts::Slot& slot : experts.slots) {
       for (const auto [matrix, bias] : matrices) {
-        weights_.push_back(context.memory.address((slot.*matrix).location));
+        weights_.emplace_back(context.memory.address((slot.*matrix).location), slot.*matrix);
         if (slot.*bias) biases_.push_back(context.vector(*(slot.*bias)));
       }
     }
   }
 
-  size_t scratch_floats() const override { return kJoined * kTileFloats; }
+  size_t scratch_floats() const override {
+    return kJoined * (kTileFloats + product_.room_floats(coding()));
+  }
   std::string_view name() const override { return "experts"; }
 
   Work work(const Launch& /*launch*/) const override {
     Work total;
     for (const auto& group : dispatch_.groups())
-      total += product_.work(group.rows.size(), kJoined * out_.type.width);
+      total += product_.work(group.rows.size(), kJoined * out_.type.width, coding());
     return total;
   }
 
   void run(const Launch& /*launch*/, ThreadTeam::Member& member, float* scratch) override {
     member.for_each(task_count(), [&](int64_t task) {
-      product_.run(dispatch_.groups()[task / panels_].rows, panels_of(task), panels_of(task + 1),
-                   scratch, [&](Range rows) { write_out(task, rows, scratch); });
+      product_.run(
+          dispatch_.groups()[task / panels_].rows, panels_of(task), panels_of(task + 1), scratch,
+          [&](Range rows) { write_out(task, rows, scratch); }, scratch + kJoined * kTileFloats);
     });
   }
 
  private:
   int64_t task_count() const { return std::ssize(dispatch_.groups()) * panels_; }
 
-  std::array<Bytes, kJoined> panels_of(int64_t task) const {
-    std::array<Bytes, kJoined> panels;
+  // All of a layer's experts have the same.
+  Coding coding() const { return weights_.empty() ? Coding::kNone : weights_.front().coding(); }
+
+  std::array<Panel, kJoined> panels_of(int64_t task) const {
+    std::array<Panel, kJoined> panels;
     for (size_t i = 0; task < task_count() && i < kJoined; ++i) {
       const int64_t slot = dispatch_.groups()[task / panels_].slot;
-      panels[i] = product_.panel(weights_[slot * kJoined + i], task % panels_);
+      panels[i] = weights_[slot * kJoined + i].panel(task % panels_);
     }
     return panels;
   }
@@ -224,7 +230,7 @@ class GroupedStage : public Stage {
   Matrix out_;
   int64_t panels_;
   std::optional<op::Experts::Clamp> clamp_;
-  std::vector<const std::byte*> weights_;
+  std::vector<PackedMatrix> weights_;
   std::vector<const float*> biases_;
 };
 

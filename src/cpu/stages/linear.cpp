@@ -18,14 +18,15 @@ enum class Activation : uint8_t { kNone, kGelu, kGatedSilu, kGatedGelu };
 struct Resolved {
   Resolved(const StageContext& context, const Projection& projection)
       : product(context.kernels, projection.in),
-        weights(context.memory.address(projection.linear.matrix.location)),
+        weights(context.memory.address(projection.linear.matrix.location),
+                projection.linear.matrix),
         out(projection.out) {
     if (const auto& vector = projection.linear.bias)
       bias = context.memory.address<float>(vector->location);
   }
 
   Product product;
-  const std::byte* weights;
+  PackedMatrix weights;
   const float* bias = nullptr;
   Adapters adapters;
   Matrix out;
@@ -40,6 +41,8 @@ class LinearStage : public Stage {
       : kernels_(context.kernels),
         resolved_(std::move(resolved)),
         term_floats_(has_adapters ? context.program.max_rows * kPanelWidth : 0) {
+    for (const Resolved& one : resolved_)
+      room_floats_ = std::max(room_floats_, one.product.room_floats(one.weights.coding()));
     for (size_t first = 0; first < resolved_.size(); first += kJoined) {
       for (int64_t panel = 0; panel < panel_count(resolved_[first].out.type.width); ++panel) {
         columns_.push_back({&resolved_[first], panel});
@@ -47,15 +50,21 @@ class LinearStage : public Stage {
     }
   }
 
-  size_t scratch_floats() const override { return kJoined * (kTileFloats + term_floats_); }
+  size_t scratch_floats() const override {
+    return kJoined * (kTileFloats + term_floats_ + room_floats_);
+  }
   std::string_view name() const override { return kJoined == 1 ? "linear" : "gate and up"; }
-  Bytes first_weights() const override { return columns_.empty() ? Bytes() : panels_of(0)[0]; }
+  Bytes first_weights() const override {
+    return columns_.empty() ? Bytes() : panels_of(0)[0].bytes;
+  }
   void prefetch_afterwards(Bytes weights) override { afterwards_ = weights; }
 
   Work work(const Launch& launch) const override {
     Work total;
-    for (const Resolved& one : resolved_)
-      total += one.product.work(launch.rows_of(one.product.in()).size(), one.out.type.width);
+    for (const Resolved& one : resolved_) {
+      total += one.product.work(launch.rows_of(one.product.in()).size(), one.out.type.width,
+                                one.weights.coding());
+    }
     return total;
   }
 
@@ -69,11 +78,12 @@ class LinearStage : public Stage {
       const int64_t next = task + 1 < blocks * columns ? (task + 1) % columns : columns;
       const Terms terms = expand_adapters(launch, column, block, scratch);
       claim_outputs(column, block);
-      column.joined->product.run(block, panels_of(task % columns), panels_of(next), scratch,
-                                 [&](Range done) {
-                                   write_out(column, done, terms, scratch);
-                                   claim_outputs(column, {done.end, block.end});
-                                 });
+      const auto finish = [&](Range done) {
+        write_out(column, done, terms, scratch);
+        claim_outputs(column, {done.end, block.end});
+      };
+      column.joined->product.run(block, panels_of(task % columns), panels_of(next), scratch, finish,
+                                 scratch + kJoined * (kTileFloats + term_floats_));
     });
   }
 
@@ -89,12 +99,10 @@ class LinearStage : public Stage {
     int64_t panel;
   };
 
-  std::array<Bytes, kJoined> panels_of(size_t index) const {
-    std::array<Bytes, kJoined> panels{afterwards_};
-    for (size_t i = 0; index < columns_.size() && i < kJoined; ++i) {
-      const Resolved& one = columns_[index].joined[i];
-      panels[i] = one.product.panel(one.weights, columns_[index].panel);
-    }
+  std::array<Panel, kJoined> panels_of(size_t index) const {
+    std::array<Panel, kJoined> panels{Panel{afterwards_}};
+    for (size_t i = 0; index < columns_.size() && i < kJoined; ++i)
+      panels[i] = columns_[index].joined[i].weights.panel(columns_[index].panel);
     return panels;
   }
 
@@ -149,6 +157,7 @@ class LinearStage : public Stage {
   const KernelSet& kernels_;
   std::vector<Resolved> resolved_;
   size_t term_floats_;
+  size_t room_floats_ = 0;
   std::vector<Column> columns_;
   Bytes afterwards_;
 };

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/os/float_mode.h"
 #include "engine/align/op_runner.h"
+#include "engine/align/requantizer.h"
 #include "engine/align/scorer.h"
 #include "engine/setup/platforms.h"
 
@@ -35,6 +36,7 @@ class ModelOps::Impl {
   std::string kernel_set;
   engine::RecordedModel model;
   engine::OpRunner runner;
+  std::optional<engine::Requantizer> requantizer;
   std::optional<engine::Scorer> scorer;
 };
 
@@ -53,6 +55,14 @@ void ModelOps::run(size_t op, const Call& call, const TensorView& output) {
   const std::scoped_lock lock(impl_->mutex);
   const DefaultFloatMode float_mode;
   impl_->runner.run(op, call, output);
+}
+
+void ModelOps::quantize(const std::string& parameter, const TensorView& values,
+                        const TensorView& output) {
+  const std::scoped_lock lock(impl_->mutex);
+  const DefaultFloatMode float_mode;
+  if (!impl_->requantizer) impl_->requantizer.emplace(*impl_->platform, impl_->model);
+  impl_->requantizer->run(parameter, values, output);
 }
 
 std::vector<float> ModelOps::score(const TensorView& logits, std::span<const TokenId> tokens,

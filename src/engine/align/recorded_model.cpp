@@ -34,10 +34,14 @@ TensorView transposed(TensorView matrix) {
 
 RecordedModel::RecordedModel(const ModelOps::Options& options, const Platform& platform)
     : spec_(models::read_model_spec(options.folder)),
+      precision_(spec_.precision({.dtype = options.dtype, .quantization = options.quantization})),
       context_(platform,
                {.dtype = options.dtype,
                 .max_model_len = spec_.has_long_rope ? options.max_model_len : std::nullopt},
-               0, {}, models::name_rules(spec_.expert_layout)) {
+               0, {}, models::name_rules(spec_.expert_layout),
+               {options.dtype, Quantization::kNone}) {
+  if (precision_.is_int8)
+    fail<InvalidArgument>("an int8 engine quantises its activations too, which align does not");
   if (spec_.has_long_rope) longest_ = options.max_model_len.value_or(spec_.positions);
   const Value hidden = record();
   index_parameters(options.parameters);
@@ -88,11 +92,12 @@ void RecordedModel::describe(std::vector<Op> recorded, bool is_in_head) {
   std::vector<size_t>& own_parts = parts_.emplace_back();
   for (const Weight* weight : parts.weights) {
     own_parts.push_back(part_at_.at(weight->location.offset));
-    const std::string& name = context_.table().parts()[own_parts.back()].name;
+    const auto& [name, shape, box] = context_.table().parts()[own_parts.back()];
     const auto holder = holders_.find(name);
     if (holder == holders_.end()) fail<InvalidArgument>("the model lacks the parameter {}", name);
-    if (std::ranges::count(op.parameters, holder->second) == 0)
-      op.parameters.push_back(holder->second);
+    if (std::ranges::count(op.parameters, holder->second) > 0) continue;
+    if (coding(name, shape) != Coding::kNone) op.quantized.push_back(op.parameters.size());
+    op.parameters.push_back(holder->second);
   }
   if (recorded[0].is<op::Linear>())
     op.first_row = context_.table().parts()[own_parts[0]].box.offset[0];

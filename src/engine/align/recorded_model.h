@@ -20,6 +20,12 @@ class RecordedModel {
   const std::vector<Op>& recorded(size_t op) const { return recorded_[op]; }
   const ValueType& type(Value value) const { return program_.type(value); }
   Dtype compute() const { return context_.table().precision().compute; }
+  /// Its weights are plain, since they give the bits of coded ones that have the same values.
+  const weights::WeightTable& table() const { return context_.table(); }
+  /// Of a tensor in an engine.
+  Coding coding(std::string_view name, const Shape& shape) const {
+    return precision_.coding(table().rules(), name, shape);
+  }
 
   /// Throws InvalidArgument for a sequence that an engine with these ops would refuse.
   void check_length(int length) const;
@@ -34,6 +40,7 @@ class RecordedModel {
 
   models::ModelSpec spec_;
   std::optional<int> longest_;  // Past it, an engine would have other angles.
+  weights::Precision precision_;
   layers::Context context_;
   Program program_;
   std::vector<ModelOps::Op> ops_;

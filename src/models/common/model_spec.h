@@ -67,6 +67,7 @@ struct ModelSpec {
   int experts_per_token = 0;
   bool drafter_has_experts = false;
   weights::ExpertLayout expert_layout = weights::ExpertLayout::kStacked;
+  weights::QuantizationConfig quantization;
   bool is_recurrent = false;
   /// Whether its arithmetic changes once max_model_len is past `positions`.
   bool has_long_rope = false;
@@ -85,6 +86,12 @@ struct ModelSpec {
   EngineOptions resolved(EngineOptions options) const {
     options.max_model_len = options.max_model_len.value_or(positions);
     return options;
+  }
+
+  weights::Precision precision(const EngineOptions& options) const {
+    if (options.quantization == Quantization::kMxfp4 && !uses_experts(options))
+      throw InvalidArgument("mxfp4 quantises only experts, and this " + architecture + " has none");
+    return {options.dtype, options.quantization, quantization};
   }
 
   int tile_tokens() const { return vision ? vision->tokens() : 0; }

@@ -34,7 +34,7 @@ Family gpt_oss_family() {
   return {.architecture = "GptOssForCausalLM",
           .model_type = "gpt_oss",
           .read = read_gpt_oss,
-          .names = {.never_int8 = {".router.weight"}}};
+          .names = {.never_quantized = {".router.weight"}}};
 }
 
 }  // namespace lockstep::models

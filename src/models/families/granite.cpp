@@ -81,7 +81,7 @@ Family granite_moe_family() {
   return {.architecture = "GraniteMoeForCausalLM",
           .model_type = "granitemoe",
           .read = read_granite_moe,
-          .names = {.renames = renames, .never_int8 = {".router.weight"}}};
+          .names = {.renames = renames, .never_quantized = {".router.weight"}}};
 }
 
 }  // namespace lockstep::models

@@ -80,8 +80,8 @@ Family qwen3_next_family() {
   return {.architecture = "Qwen3NextForCausalLM",
           .model_type = "qwen3_next",
           .read = read_qwen3_next,
-          .names = {.never_int8 = {".in_proj_ba.weight", ".in_proj_a.weight", ".in_proj_b.weight",
-                                   ".shared_expert_gate.weight"}}};
+          .names = {.never_quantized = {".in_proj_ba.weight", ".in_proj_a.weight",
+                                        ".in_proj_b.weight", ".shared_expert_gate.weight"}}};
 }
 
 Family qwen3_5_text_family() {

@@ -11,11 +11,12 @@ namespace {
 Dtype parse_weight_dtype(const Json& given) {
   std::string_view name = given.as_string();
   if (name.starts_with("torch.")) name.remove_prefix(name.find('.') + 1);
-  for (const Dtype dtype : {Dtype::kBF16, Dtype::kF16, Dtype::kF32, Dtype::kF64}) {
+  for (const Dtype dtype : {Dtype::kBF16, Dtype::kF16, Dtype::kF32, Dtype::kF64, Dtype::kF8}) {
     if (to_string(dtype) == name) return dtype;
   }
-  fail<InvalidArgument>("its dtype is {}; it must be bfloat16, float16, float32 or float64",
-                        given.excerpt());
+  fail<InvalidArgument>(
+      "its dtype is {}; it must be bfloat16, float16, float32, float64 or float8_e4m3fn",
+      given.excerpt());
 }
 
 Shape parse_weight_shape(const Json& given, Dtype dtype) {

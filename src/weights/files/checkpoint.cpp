@@ -147,9 +147,10 @@ void Checkpoint::add_shard(const fs::path& path) {
   shards_.push_back({path, std::move(file), stamp});
 
   for (const HeaderEntry& entry : header.entries) {
-    if (entry.dtype != Dtype::kBF16 && entry.dtype != Dtype::kF16 && entry.dtype != Dtype::kF32) {
-      fail<ModelError>("{}: tensor {} is {}; weights must be BF16, F16 or F32", path.string(),
-                       entry.name, to_string(entry.dtype));
+    constexpr Dtype kStored[] = {Dtype::kBF16, Dtype::kF16, Dtype::kF32, Dtype::kF8, Dtype::kU8};
+    if (std::ranges::count(kStored, entry.dtype) == 0) {
+      fail<ModelError>("{}: tensor {} is {}; weights must be BF16, F16, F32, FP8 or MXFP4",
+                       path.string(), entry.name, to_string(entry.dtype));
     }
     const StoredTensor tensor{entry.dtype, entry.shape, shard, header.data_offset + entry.begin};
     const auto [stored, is_new] = tensors_.emplace(entry.name, tensor);

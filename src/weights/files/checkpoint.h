@@ -22,7 +22,7 @@ inline constexpr const char* kShardIndexFile = "model.safetensors.index.json";
 
 /// A row-major tensor in a checkpoint.
 struct StoredTensor {
-  Dtype dtype = Dtype::kF32;  ///< kBF16, kF16 or kF32.
+  Dtype dtype = Dtype::kF32;  ///< kBF16, kF16 or kF32, or for codes and scales kF8 or kU8.
   Shape shape;
   int shard = 0;
   int64_t offset = 0;  ///< In bytes from the start of its file.

@@ -13,13 +13,16 @@ namespace {
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 
 Dtype parse_dtype(const Json& json) {
-  constexpr std::pair<std::string_view, Dtype> kDtypes[] = {
-      {"BF16", Dtype::kBF16}, {"F16", Dtype::kF16}, {"F32", Dtype::kF32}, {"F64", Dtype::kF64},
-      {"I8", Dtype::kI8},     {"U8", Dtype::kU8},   {"I32", Dtype::kI32}, {"I64", Dtype::kI64}};
+  constexpr std::pair<std::string_view, Dtype> kDtypes[] =
+      {
+          {"BF16", Dtype::kBF16}, {"F16", Dtype::kF16}, {"F32", Dtype::kF32},
+          {"F64", Dtype::kF64},   {"I8", Dtype::kI8},   {"U8", Dtype::kU8},
+          {"I32", Dtype::kI32},   {"I64", Dtype::kI64}, {"F8_E4M3", Dtype::kF8},
+          {"F8_E8M0", Dtype::kU8}};  // The last is an exponent's byte, as MXFP4's scales are.
   for (const auto& [name, dtype] : kDtypes) {
     if (name == json.as_string()) return dtype;
   }
-  fail<InvalidArgument>("the dtype {} is not supported; weights must be BF16, F16 or F32",
+  fail<InvalidArgument>("the dtype {} is not supported; weights must be BF16, F16, F32 or F8_E4M3",
                         json.excerpt());
 }
 

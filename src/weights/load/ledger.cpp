@@ -4,6 +4,8 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "weights/files/coded_tensor.h"
+#include "weights/table/arriving_codes.h"
 #include "weights/table/fused_experts.h"
 
 namespace lockstep::weights {
@@ -40,7 +42,9 @@ std::string Ledger::describe_lacking() const {
   if (!is_open()) return "";
   return describe_needed([&](const std::string& name) {
     const std::string* twin = twin_of(name);
-    return !is_complete(name) && (twin == nullptr || !is_complete(*twin));
+    if (is_complete(name))
+      return received_.at(name).has_codes && !is_complete(fp8_scales_name(name));
+    return twin == nullptr || !is_complete(*twin);
   });
 }
 
@@ -63,13 +67,21 @@ const std::string& Ledger::stored_name(const std::string& name) const {
 }
 
 void Ledger::check_part(const TensorPart& part, const NameRules& rules) const {
-  const auto found = shapes_.find(stored_name(part.name));
-  const Shape shape = found != shapes_.end() ? found->second : fused_shape(part, rules);
+  Shape shape = shape_of(part.name);
+  if (shape.ndim() == 0) shape = fused_shape(part, rules);
   if (shape.ndim() == 0) fail<InvalidArgument>("the model has no tensor {}", part.name);
   if (shape != part.shape) {
     fail<InvalidArgument>("{} has the shape {}, but the model's is {}", part.name,
                           to_string(part.shape), to_string(shape));
   }
+}
+
+// Of one of the model's tensors or of a matrix's scales in FP8, or no shape.
+Shape Ledger::shape_of(const std::string& name) const {
+  const std::optional<std::string> codes = fp8_codes_name(name);
+  const auto found = shapes_.find(stored_name(codes.value_or(name)));
+  if (found == shapes_.end() || (codes && found->second.ndim() != 2)) return {};
+  return codes ? fp8_scales_of({*codes, found->second}).shape : found->second;
 }
 
 // What the model's experts would have under that name, or no shape.
@@ -115,7 +127,11 @@ std::vector<size_t> Ledger::receive(std::span<const Offer> offers) {
 }
 
 void Ledger::add(const Offer& offer) {
-  Received& received = received_[offer.part.name];
+  const bool has_codes = offer.dtype == Dtype::kF8;
+  Received& received =
+      received_.try_emplace(offer.part.name, Received{.has_codes = has_codes}).first->second;
+  if (received.has_codes != has_codes)
+    fail<InvalidArgument>("the update holds only a part of {} in FP8", offer.part.name);
   const Box& box = offer.part.box;
   if (box.numel() == 0) return;
   if (std::ranges::any_of(received.boxes,
@@ -139,9 +155,15 @@ void Ledger::check_ties() const {
 void Ledger::check_complete() const {
   if (received_.empty()) fail<InvalidArgument>("the update is empty");
   for (const auto& [name, received] : received_) {
-    if (is_complete(name)) continue;
-    fail<InvalidArgument>("the update holds only {} of the {} elements of {}", received.elements,
-                          shapes_.at(stored_name(name)).numel(), name);
+    if (!is_complete(name)) {
+      fail<InvalidArgument>("the update holds only {} of the {} elements of {}", received.elements,
+                            shape_of(name).numel(), name);
+    }
+    if (received.has_codes && !received_.contains(fp8_scales_name(name)))
+      fail<InvalidArgument>("{} is in FP8, but the update lacks {}", name, fp8_scales_name(name));
+    const std::optional<std::string> codes = fp8_codes_name(name);
+    if (codes && !(received_.contains(*codes) && received_.at(*codes).has_codes))
+      fail<InvalidArgument>("the update holds {}, but not {} in FP8", name, *codes);
   }
 }
 
@@ -176,8 +198,7 @@ void Ledger::discard_all() {
 
 bool Ledger::is_complete(const std::string& name) const {
   const auto received = received_.find(name);
-  return received != received_.end() &&
-         received->second.elements == shapes_.at(stored_name(name)).numel();
+  return received != received_.end() && received->second.elements == shape_of(name).numel();
 }
 
 const std::string* Ledger::twin_of(const std::string& name) const {

@@ -50,7 +50,8 @@ class Ledger {
   std::vector<bool> needs_fingerprints(std::span<const Offer> offers) const;
   /// Adds a batch to the open update. Returns the indices of the offers that bring something new.
   std::vector<size_t> receive(std::span<const Offer> offers);
-  /// Throws unless the update has at least one tensor, and has each of its tensors whole.
+  /// Throws unless the update has at least one tensor, and has each of its tensors whole, with
+  /// the scales of those in FP8 and no others.
   void check_complete() const;
   /// A short text that differs if the open update has brought other names or sizes.
   std::string summary() const;
@@ -68,10 +69,12 @@ class Ledger {
     std::vector<Box> boxes;
     int64_t elements = 0;
     uint64_t fingerprint = 0;
+    bool has_codes = false;
   };
 
   std::string describe_needed(const std::function<bool(const std::string&)>& is_listed) const;
   Shape fused_shape(const TensorPart& part, const NameRules& rules) const;
+  Shape shape_of(const std::string& name) const;
   bool is_complete(const std::string& name) const;
   const std::string* twin_of(const std::string& name) const;
   void add(const Offer& offer);

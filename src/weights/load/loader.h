@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "weights/table/weight_table.h"
+#include "weights/table/weight_io.h"
 
 namespace lockstep::weights {
 
@@ -20,6 +20,8 @@ class Staging {
     return {bytes_.data(), bytes};
   }
 
+  std::vector<float> scales;
+
  private:
   std::vector<std::byte> bytes_;
 };
@@ -33,6 +35,13 @@ class WeightSource {
   /// Puts `count` entries of an offer's first axis into `staging`.
   virtual TensorView read_rows(size_t offer, int64_t first, int64_t count,
                                Staging& staging) const = 0;
+
+  /// An offer that has one is read with read_codes() instead, from a row that starts a block.
+  virtual Coding coding(size_t /*offer*/) const { return Coding::kNone; }
+  virtual CodedValues read_codes(size_t /*offer*/, int64_t /*first*/, int64_t /*count*/,
+                                 Staging& /*staging*/) const {
+    return {};
+  }
 };
 
 /// The checkpoint must outlive it. Throws ModelError if that has differing copies of a tied tensor.
@@ -42,13 +51,11 @@ std::unique_ptr<WeightSource> make_checkpoint_source(const Checkpoint& checkpoin
 /// Random values that depend on a tensor's name and shape alone.
 std::unique_ptr<WeightSource> make_dummy_source(const WeightTable& table);
 
-using SlabConsumer = std::function<void(size_t part, const Box&, const TensorView&)>;
-
-/// Reads this rank's share on the platform's loaders. Each hands over a slab at a time, with its
-/// box in the tensor. Throws ModelError for the first NaN or infinity, and before the first slab
-/// unless the source has exactly the model's tensors.
+/// Reads this rank's share on the platform's loaders. Each calls `poll`, which may throw, and
+/// writes a slab to `io`, unless that is null. Throws ModelError for the first NaN or infinity, and
+/// before the first slab unless the source has exactly the model's tensors.
 void read_weights(const WeightTable& table, const WeightSource& source, Platform& platform,
-                  const SlabConsumer& consume);
+                  WeightIo* io, const std::function<void()>& poll);
 
 /// One of `readers` shares of the fingerprint of each of table.tensors(), as it would be stored.
 /// The shares add up to that of every value. `poll` is called often, on several threads, and may
@@ -58,7 +65,7 @@ std::vector<uint64_t> fingerprint_share(const WeightTable& table, const WeightSo
                                         const std::function<void()>& poll);
 
 /// Runs of rows that are small enough to be packed from the cache, or on a device large enough to
-/// outweigh a launch.
-std::vector<Box> cut_into_slabs(const Box& box, bool is_on_device = false);
+/// outweigh a launch. Those of a coded tensor end where its cells do.
+std::vector<Box> cut_into_slabs(const Box& box, bool is_on_device = false, bool is_coded = false);
 
 }  // namespace lockstep::weights

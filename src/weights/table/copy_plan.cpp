@@ -7,17 +7,6 @@
 namespace lockstep::weights {
 namespace {
 
-// Adds the pieces of `box` that lie outside `hole`, which is inside it.
-void subtract(Box box, const Box& hole, std::vector<Box>& pieces) {
-  for (int axis = 0; axis < box.extent.ndim(); ++axis) {
-    const int64_t before = hole.offset[axis] - box.offset[axis];
-    const int64_t past = before + hole.extent[axis];
-    if (before > 0) pieces.push_back(box.narrow(axis, 0, before));
-    if (past < box.extent[axis]) pieces.push_back(box.narrow(axis, past, box.extent[axis] - past));
-    box = box.narrow(axis, before, hole.extent[axis]);
-  }
-}
-
 // Copies what the offered box has of the missing ones, and returns what is missing then.
 std::vector<Box> take_from(const Copy& offered, const std::vector<Box>& missing, CopyPlan& plan) {
   std::vector<Box> rest;
@@ -33,6 +22,16 @@ std::vector<Box> take_from(const Copy& offered, const std::vector<Box>& missing,
 }
 
 }  // namespace
+
+void subtract(Box box, const Box& hole, std::vector<Box>& pieces) {
+  for (int axis = 0; axis < box.extent.ndim(); ++axis) {
+    const int64_t before = hole.offset[axis] - box.offset[axis];
+    const int64_t past = before + hole.extent[axis];
+    if (before > 0) pieces.push_back(box.narrow(axis, 0, before));
+    if (past < box.extent[axis]) pieces.push_back(box.narrow(axis, past, box.extent[axis] - past));
+    box = box.narrow(axis, before, hole.extent[axis]);
+  }
+}
 
 CopyPlan plan_copies(std::span<const TensorPart> needs, std::span<const TensorPart> offers) {
   std::multimap<std::string_view, size_t> needs_by_name;

@@ -28,6 +28,9 @@ struct CopyPlan {
   std::vector<size_t> incomplete;
 };
 
+/// Adds the pieces of `box` that lie outside `hole`, which is inside it.
+void subtract(Box box, const Box& hole, std::vector<Box>& pieces);
+
 /// Intersects what the layers need with what a source has. Throws ModelError for an offer whose
 /// name no need has, or whose tensor has another shape.
 CopyPlan plan_copies(std::span<const TensorPart> needs, std::span<const TensorPart> offers);

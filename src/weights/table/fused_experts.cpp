@@ -34,6 +34,12 @@ std::vector<std::string> expert_tensors(std::string_view block, int64_t expert, 
   return names;
 }
 
+std::optional<std::string_view> experts_module(std::string_view name) {
+  const size_t at = name.rfind(kExperts);
+  if (at == std::string_view::npos) return std::nullopt;
+  return name.substr(0, at + kExperts.size() - 1);
+}
+
 bool FusedExperts::is_fused(std::string_view name) {
   return is_gate_and_up(name) || without_bias(name).ends_with(".experts.down_proj");
 }

@@ -16,6 +16,9 @@ namespace lockstep::weights {
 /// are the matrices of the gate, up and down, and then their biases.
 std::vector<std::string> expert_tensors(std::string_view block, int64_t expert, bool has_bias);
 
+/// Such as "model.layers.1.mlp.experts", if the tensor is one of a routed expert.
+std::optional<std::string_view> experts_module(std::string_view name);
+
 /// A matrix or a bias of one expert, and where its outputs lie among that expert's in a fused
 /// tensor.
 struct ExpertTensor {

@@ -7,7 +7,10 @@
 #include "base/hash.h"
 #include "tensor/floats.h"
 #include "tensor/int8.h"
+#include "tensor/quantizer.h"
+#include "weights/files/coded_tensor.h"
 #include "weights/table/names.h"
+#include "weights/table/weight_io.h"
 
 namespace lockstep::weights {
 namespace {
@@ -91,23 +94,57 @@ bool lies_inside(const Box& box, const Shape& whole) {
   return box.numel() == 0 || intersect(box, Box::whole(whole)) == box;
 }
 
-}  // namespace
-
-TensorPart describe(const NameRules& rules, const NamedTensor& tensor) {
+// It takes any dtype.
+TensorPart locate(std::string canonical, const NamedTensor& tensor) {
   const auto& [name, values, shard] = tensor;
-  if (!is_floating(values.dtype)) {
-    fail<InvalidArgument>("{} is {}, but a weight is float64, float32, float16 or bfloat16", name,
-                          to_string(values.dtype));
-  }
   if (values.ndim() == 0) fail<InvalidArgument>("{} has the shape [], which no weight has", name);
-  if (!shard) return {rules.canonical(name), values.shape, Box::whole(values.shape)};
+  if (!shard) return {std::move(canonical), values.shape, Box::whole(values.shape)};
   const Box box{shard->offset, values.shape};
   if (!lies_inside(box, shard->whole)) {
     fail<InvalidArgument>("a shard {} at {} lies outside {}, which has the shape {}",
                           to_string(box.extent), to_string(box.offset), name,
                           to_string(shard->whole));
   }
-  return {rules.canonical(name), shard->whole, box};
+  return {std::move(canonical), shard->whole, box};
+}
+
+}  // namespace
+
+TensorPart describe(const NameRules& rules, const NamedTensor& tensor) {
+  const auto& [name, values, shard] = tensor;
+  if (is_fp8_offer(name, values.dtype) || is_mxfp4_name(name)) {
+    fail<InvalidArgument>(
+        "{} is part of a quantised tensor, which is not taken here; give the values that it was "
+        "made from",
+        name);
+  }
+  if (!is_floating(values.dtype)) {
+    fail<InvalidArgument>("{} is {}, but a weight is float64, float32, float16 or bfloat16", name,
+                          to_string(values.dtype));
+  }
+  return locate(rules.canonical(name), tensor);
+}
+
+bool is_fp8_offer(std::string_view name, Dtype dtype) {
+  return dtype == Dtype::kF8 || fp8_codes_name(name);
+}
+
+TensorPart describe_offer(const NameRules& rules, const NamedTensor& tensor) {
+  if (tensor.values.ndim() != 2) return describe(rules, tensor);
+  const std::optional<std::string> codes = fp8_codes_name(tensor.name);
+  if (codes && is_floating(tensor.values.dtype))
+    return locate(fp8_scales_name(rules.canonical(*codes)), tensor);
+  if (!codes && tensor.values.dtype == Dtype::kF8)
+    return locate(rules.canonical(tensor.name), tensor);
+  return describe(rules, tensor);
+}
+
+uint64_t hash_rows(const TensorView& matrix, uint64_t seed) {
+  for (int64_t i = 0; i < matrix.shape[0]; ++i) {
+    const TensorView row = matrix.narrow(0, i, 1);
+    seed = hash_bytes({static_cast<const char*>(row.data), row.nbytes()}, {seed}).low;
+  }
+  return seed;
 }
 
 Inspection inspect(const TensorView& values, const Shape& offset, Dtype dtype,
@@ -145,6 +182,20 @@ uint64_t stored_fingerprint(const TensorView& values, const Shape& offset, Dtype
     for (int64_t k = 0; k < width; ++k) row[k] = static_cast<float>(levels[k]) * scale;
     sum += stored_fingerprint(TensorView::contiguous(row.data(), Dtype::kF32, {1, width}),
                               {offset[0] + i, 0}, Dtype::kF32);
+  }
+  return sum;
+}
+
+uint64_t coded_fingerprint(const TensorView& values, Dtype dtype, Coding coding,
+                           Platform* platform) {
+  BlockQuantizer quantizer;
+  std::vector<BFloat16> room;
+  uint64_t sum = 0;
+  for (int64_t top = 0; top < values.shape[0]; top += kCellSide) {
+    TensorView rows = values.narrow(0, top, std::min<int64_t>(kCellSide, values.shape[0] - top));
+    if (platform != nullptr) rows = on_host(*platform, rows, room);
+    const TensorView held = quantizer.dequantize(quantizer.quantize(coding, rows));
+    sum += stored_fingerprint(held, {top, 0}, dtype);
   }
   return sum;
 }

@@ -42,6 +42,7 @@ void apply(const Rename& rename, std::string& name) {
 
 void NameRules::add(const NameRules& other) {
   std::ranges::copy(other.renames, std::back_inserter(renames));
+  std::ranges::copy(other.never_quantized, std::back_inserter(never_quantized));
   std::ranges::copy(other.never_int8, std::back_inserter(never_int8));
   std::ranges::copy(other.always_float32, std::back_inserter(always_float32));
   std::ranges::copy(other.embeddings, std::back_inserter(embeddings));

@@ -26,7 +26,8 @@ enum class ExpertLayout : uint8_t {
 /// a trainer's tensors needs no model.
 struct NameRules {
   std::vector<Rename> renames;
-  /// Endings of the matrices that an int8 engine does not quantise.
+  /// Endings of the matrices that no engine quantises, and of those that only an int8 one doesn't.
+  std::vector<std::string_view> never_quantized;
   std::vector<std::string_view> never_int8;
   /// Endings of the tensors that are float32 in every engine.
   std::vector<std::string_view> always_float32;

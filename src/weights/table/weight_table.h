@@ -14,7 +14,7 @@ namespace lockstep::weights {
 /// tensor of the model has at least one part, which may be empty.
 class WeightTable {
  public:
-  /// How a part of a matrix lies in its Weight.
+  /// How a part of a matrix lies in its Weight. A transposed part is held dequantised.
   enum class Layout : uint8_t { kAsStored, kTransposed };
 
   WeightTable(const Platform& platform, const Precision& precision, Location start,
@@ -37,6 +37,17 @@ class WeightTable {
   const std::vector<TensorPart>& parts() const { return parts_; }
   const Weight& weight(size_t part) const { return weights_[part]; }
   Layout layout(size_t part) const { return layouts_[part]; }
+  /// What a part's values depend on: the part, and the rest of the blocks that it lies in.
+  Box cover(size_t part) const;
+  /// The parts, each with its cover for a box.
+  std::vector<TensorPart> covers() const;
+  /// Of a part's tensor, even if the part is held dequantised.
+  Coding coding(size_t part) const { return codings_[part]; }
+  Coding coding(std::string_view name, const Shape& shape) const {
+    return precision_.coding(rules_, name, shape);
+  }
+  /// Of a tensor of the model, or no shape.
+  Shape shape_of(const std::string& name) const;
   /// Each tensor of the model once, whole, in the same order on every rank.
   std::vector<TensorPart> tensors() const;
   const std::map<std::string, std::string>& aliases() const { return aliases_; }
@@ -45,6 +56,10 @@ class WeightTable {
   const NameRules& rules() const { return rules_; }
   Dtype stored_dtype(std::string_view name, const Shape& shape) const {
     return precision_.stored(rules_, name, shape);
+  }
+  /// What a tensor's values are rounded to first.
+  Dtype rounded_dtype(std::string_view name, const Shape& shape) const {
+    return coding(name, shape) != Coding::kNone ? Dtype::kBF16 : stored_dtype(name, shape);
   }
   size_t bytes() const { return bytes_; }
   /// Of the whole model, not of this rank's share.
@@ -58,6 +73,7 @@ class WeightTable {
   std::vector<TensorPart> parts_;
   std::vector<Weight> weights_;
   std::vector<Layout> layouts_;
+  std::vector<Coding> codings_;
   std::map<std::string, Shape> shapes_;
   std::map<std::string, std::string> aliases_;
   std::vector<std::string> ignored_;

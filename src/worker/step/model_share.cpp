@@ -28,7 +28,7 @@ ModelShare::ModelShare(const models::ModelSpec& spec, const EngineOptions& optio
           sched::ImageTilePool::slots_for(spec.tile_tokens(), max_tokens_, options.max_num_seqs)),
       hidden_(memory.value_or(Memory()).hidden),
       context_(platform, spec.resolved(options), rank, memory.value_or(Memory()).layers,
-               models::name_rules(spec.expert_layout),
+               models::name_rules(spec.expert_layout), spec.precision(options),
                memory ? layers::Context::Listing::kAll : layers::Context::Listing::kOwn),
       target_(spec.build(context_)),
       drafter_(context_.wants_drafts() ? spec.build_drafter(context_, draft_states()) : nullptr),

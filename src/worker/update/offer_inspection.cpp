@@ -60,7 +60,9 @@ void for_each_in_parallel(size_t count, int threads, const std::function<void(si
 Inspection inspect_offer(const HeldOffer& held, bool wants_fingerprint,
                          const weights::WeightTable& table, Platform& platform) {
   const auto& [name, shape, box] = held.offer.part;
-  const Dtype dtype = table.stored_dtype(name, shape);
+  if (weights::is_fp8_offer(name, held.offer.dtype))
+    return weights::inspect_fp8(platform, held.values);
+  const Dtype dtype = table.rounded_dtype(name, shape);
   return held.offer.is_on_device
              ? weights::inspect_on(platform, held.values, box.offset, dtype, wants_fingerprint)
              : weights::inspect(held.values, box.offset, dtype, wants_fingerprint);

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "weights/files/coded_tensor.h"
 #include "weights/load/loader.h"
+#include "weights/table/inspection.h"
 #include "worker/peers/agreement.h"
 #include "worker/peers/messages.h"
 
@@ -11,6 +13,22 @@ namespace lockstep::worker {
 namespace {
 
 using weights::Copy;
+
+// The covers of the table's parts, and then, if the update has any scales, those of each part.
+std::vector<weights::TensorPart> list_needs(const weights::WeightTable& table,
+                                            std::span<const weights::TensorPart> offers) {
+  std::vector<weights::TensorPart> needs = table.covers();
+  const auto has_scales = [](const auto& offer) {
+    return weights::fp8_codes_name(offer.name).has_value();
+  };
+  if (std::ranges::none_of(offers, has_scales)) return needs;
+  for (size_t part = 0; part < table.parts().size(); ++part) {
+    const Shape none{0};
+    needs.push_back(is_fp8(table.coding(part)) ? weights::fp8_scales_of(needs[part])
+                                               : weights::TensorPart{"", none, Box::whole(none)});
+  }
+  return needs;
+}
 
 // The slabs that this rank wants. It takes from itself what it can, and otherwise from the next
 // rank that has it, which spreads the sending among replicas.
@@ -26,10 +44,13 @@ std::vector<Copy> plan_slabs(const comm::Group& group, std::span<const HeldOffer
   for (const size_t i : order) parts.push_back(offers[i].offer.part);
 
   std::vector<Copy> slabs;
-  for (const Copy& copy : weights::plan_copies(table.parts(), parts).copies) {
+  for (const Copy& copy : weights::plan_copies(list_needs(table, parts), parts).copies) {
     const size_t offer = order[copy.offer];
-    for (const Box& slab : weights::cut_into_slabs(copy.box, offers[offer].offer.is_on_device))
-      slabs.push_back({copy.need, offer, slab});
+    const size_t part = copy.need % table.parts().size();
+    const bool is_on_device = offers[offer].offer.is_on_device;
+    const bool is_coded = table.coding(part) != Coding::kNone;
+    for (const Box& slab : weights::cut_into_slabs(copy.box, is_on_device, is_coded))
+      slabs.push_back({part, offer, slab});
   }
   return slabs;
 }
@@ -71,7 +92,11 @@ class Rounds {
       for (int peer = 0; peer < group_.size(); ++peer) {
         if (round >= incoming_[peer].size()) continue;
         const Copy& slab = incoming_[peer][round];
-        io.write(slab.need, slab.box, arrived[peer]);
+        if (weights::is_fp8_offer(offers_[slab.offer].offer.part.name, dtype_)) {
+          io.write_fp8(slab.need, slab.box, arrived[peer]);
+        } else {
+          io.write(slab.need, slab.box, arrived[peer]);
+        }
       }
     }
   }
@@ -123,7 +148,8 @@ void exchange_weights(comm::Group& group, DeviceRoute& device_route,
                       std::span<const HeldOffer> offers, const weights::WeightTable& table,
                       weights::WeightIo& io) {
   const auto wanted = all_gather_value(group, plan_slabs(group, offers, table));
-  for (const Dtype dtype : {Dtype::kBF16, Dtype::kF16, Dtype::kF32, Dtype::kF64}) {
+  // Codes come last, so that they need not wait for their scales.
+  for (const Dtype dtype : {Dtype::kBF16, Dtype::kF16, Dtype::kF32, Dtype::kF64, Dtype::kF8}) {
     Rounds(group, offers, wanted, dtype, /*is_on_device=*/false).run(group.backend(), io);
     Rounds on_devices(group, offers, wanted, dtype, /*is_on_device=*/true);
     Backend& backend = on_devices.need_backend() ? device_route.among(group) : group.backend();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/os/log.h"
+#include "weights/files/coded_tensor.h"
 #include "weights/files/model_folder.h"
 #include "weights/table/fused_experts.h"
 #include "weights/table/inspection.h"
@@ -47,11 +48,7 @@ WeightStore::WeightStore(Platform& platform, Region& memory, const weights::Weig
 
 void WeightStore::write_all(const weights::WeightSource& source) {
   wake();
-  const auto write = [&](size_t part, const Box& box, const TensorView& values) {
-    poll_();
-    io_.write(part, box, values);
-  };
-  weights::read_weights(table_, source, platform_, write);
+  weights::read_weights(table_, source, platform_, &io_, poll_);
   platform_.synchronize();
 }
 
@@ -69,7 +66,7 @@ void WeightStore::update_from_disk(const control::LoadWeights& request) {
   // Read all of it once without writing. That costs far less than losing the old weights to a file
   // that turns out to be bad halfway.
   run_together(peers_, [&] {
-    weights::read_weights(table_, checkpoint.source(), platform_, [&](auto&&...) { poll_(); });
+    weights::read_weights(table_, checkpoint.source(), platform_, nullptr, poll_);
   });
   // The files are open, so only a write into them could still change what we read. Leases make
   // such a writer wait.
@@ -119,13 +116,15 @@ std::vector<HeldOffer> WeightStore::collect_offers(comm::Group& group, const Loc
     if (call.abandoned) fail<InvalidArgument>("the update was abandoned: {}", *call.abandoned);
     for (const NamedTensor& tensor : call.tensors) {
       if (table_.ignores(tensor.name)) continue;
-      ledger_.check_part(weights::describe(table_.rules(), tensor), table_.rules());
-      for (const NamedTensor& one : weights::unfuse(table_.rules(), tensor)) {
+      ledger_.check_part(weights::describe_offer(table_.rules(), tensor), table_.rules());
+      const bool is_fp8 = weights::is_fp8_offer(tensor.name, tensor.values.dtype);
+      for (const NamedTensor& one :
+           is_fp8 ? std::vector{tensor} : weights::unfuse(table_.rules(), tensor)) {
         const bool is_on_device = !one.values.device.is_host();
         if (is_on_device) check_device(one);
-        own.push_back(
-            {{weights::describe(table_.rules(), one), one.values.dtype, group.rank(), is_on_device},
-             one.values});
+        own.push_back({{weights::describe_offer(table_.rules(), one), one.values.dtype,
+                        group.rank(), is_on_device},
+                       one.values});
       }
     }
   });
@@ -139,9 +138,18 @@ std::vector<HeldOffer> WeightStore::collect_offers(comm::Group& group, const Loc
   }
   // The holders may belong to engines of another model.
   run_together(group, [&] {
-    for (const HeldOffer& held : all) ledger_.check_part(held.offer.part);
+    for (const HeldOffer& held : all) check_offer(held.offer);
   });
   return all;
+}
+
+void WeightStore::check_offer(const Offer& offer) const {
+  const std::string& name = offer.part.name;
+  ledger_.check_part(offer.part);
+  if (!weights::is_fp8_offer(name, offer.dtype)) return;
+  const std::string matrix = weights::fp8_codes_name(name).value_or(name);
+  if (is_fp8(table_.coding(matrix, table_.shape_of(matrix)))) return;
+  fail<InvalidArgument>("{} comes in FP8, but the engine does not hold it so", matrix);
 }
 
 void WeightStore::check_device(const NamedTensor& tensor) const {
@@ -150,7 +158,7 @@ void WeightStore::check_device(const NamedTensor& tensor) const {
     fail<InvalidArgument>("{} is on {}, but the engine runs on {}; copy it to the host",
                           tensor.name, to_string(tensor.values.device), to_string(own));
   }
-  const auto [name, shape, box] = weights::describe(table_.rules(), tensor);
+  const auto [name, shape, box] = weights::describe_offer(table_.rules(), tensor);
   const bool is_int8 = table_.stored_dtype(name, shape) == Dtype::kI8;
   if (is_int8 && box.numel() > 0 && box.extent[1] != shape[1]) {
     fail<InvalidArgument>(
@@ -212,7 +220,10 @@ std::optional<std::string> WeightStore::find_changed(std::span<const NamedTensor
     for (const NamedTensor& tensor : tensors) {
       const auto [name, shape, box] = weights::describe(table_.rules(), tensor);
       const Dtype dtype = table_.stored_dtype(ledger_.stored_name(name), shape);
-      given[name] = weights::stored_fingerprint(tensor.values, box.offset, dtype);
+      const Coding coding = table_.coding(name, shape);
+      given[name] = coding == Coding::kNone
+                        ? weights::stored_fingerprint(tensor.values, box.offset, dtype)
+                        : weights::coded_fingerprint(tensor.values, dtype, coding);
     }
   });
   for (auto& others : all_gather_value(peers_, given)) given.merge(others);

@@ -49,6 +49,7 @@ class WeightStore {
  private:
   void write_all(const weights::WeightSource& source);
   std::vector<HeldOffer> collect_offers(comm::Group& group, const LocalCall& call, bool commits);
+  void check_offer(const weights::Offer& offer) const;
   void check_device(const NamedTensor& tensor) const;
   std::vector<HeldOffer> admit(std::vector<HeldOffer> offers, bool commits);
   std::string compare_digests();

@@ -14,7 +14,7 @@ _ONLY = {
     "over_sample_rate": (0, "only SGLang ends a batch early"),
     "do_sample": (True, "for greedy rollouts, set temperature to 0"),
     "repetition_penalty": (1, "verl's agent loops override it with 1; pass it from your own loop"),
-    "quantization_config_file": (None, "the only quantization is int8, which has no settings"),
+    "quantization_config_file": (None, "the model's own quantization_config has the settings"),
 }
 
 _IS_DUMMY = {"auto": False, "hf": False, "safetensors": False, "dummy": True}

@@ -70,14 +70,15 @@ def test_any_placement_in_any_order(engine, from_disk, seed):
     assert identity(engine) == from_disk
 
 
-def test_int8_rows_that_come_in_pieces():
+@pytest.mark.parametrize("quantization", ["int8", "fp8"])
+def test_rows_and_blocks_that_come_in_pieces(quantization):
     state = {
         name: distribute_tensor(tensor, MESH, [Shard(tensor.ndim - 1)], src_data_rank=None)
         for name, tensor in checkpoint().items()
     }
-    with start(MESH, load_format="dummy", quantization="int8") as engine:
+    with start(MESH, load_format="dummy", quantization=quantization) as engine:
         engine.update_weights_from_tensor(state)
-        assert engine.weights_digest() == lockstep.digest(checkpoint(), quantization="int8")
+        assert engine.weights_digest() == lockstep.digest(checkpoint(), quantization=quantization)
 
 
 def test_ranks_that_hold_nothing(engine, from_disk):
