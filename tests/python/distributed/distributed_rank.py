@@ -87,10 +87,6 @@ def check_objects(group):
 def check_mesh(rank):
     with pytest.raises(InvalidArgument, match="the world has 4 ranks"):
         ours.initialize_model_parallel(3)
-    ours.initialize_model_parallel(2, 2)
-    assert ours.get_pp_group().ranks == [rank % 2, rank % 2 + 2]
-    assert ours.get_mc2_group().ranks == ours.get_tp_group().ranks
-    ours.destroy_model_parallel()
     ours.initialize_model_parallel(2, expert_tensor_parallel_size=2)
     ours.ensure_model_parallel_initialized(2)
     row, column = [rank // 2 * 2, rank // 2 * 2 + 1], [rank % 2, rank % 2 + 2]
@@ -114,6 +110,13 @@ def check_mesh(rank):
     return tp.unique_name
 
 
+def check_stages(rank):
+    ours.initialize_model_parallel(2, 2)
+    assert ours.get_pp_group().ranks == [rank % 2, rank % 2 + 2]
+    assert ours.get_mc2_group().ranks == ours.get_tp_group().ranks
+    ours.destroy_model_parallel()
+
+
 def main():
     dist.init_process_group("gloo")
     rank, port = dist.get_rank(), int(os.environ["MASTER_PORT"])
@@ -126,6 +129,7 @@ def main():
         for kind in (torch.clone, as_numpy):
             check_collectives(ours.get_world_group(), getattr(torch, name), kind)
     assert [check_mesh(rank), check_mesh(rank)] == ["tp:0", "tp:1"]
+    check_stages(rank)
 
     hosts_only = ours.GroupCoordinator([[0, 3], [1, 2]], rank, "auto", False)
     assert (hosts_only.unique_name, hosts_only.device_group) == ("anonymous:0", None)

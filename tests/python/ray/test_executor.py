@@ -51,9 +51,12 @@ def check_same_bytes(cluster, model, *layout, tokens=8):
     assert not workers(cluster)
 
 
-@pytest.mark.parametrize("axis", ["--tp", "--pp"])
-def test_two_nodes_give_the_bytes_of_one_process(cluster, worded, axis):
-    check_same_bytes(cluster, worded, axis, 2)
+def test_tp_across_two_nodes_gives_the_bytes_of_one_process(cluster, worded):
+    check_same_bytes(cluster, worded, "--tp", 2)
+
+
+def test_so_does_a_stage_on_each(cluster, default_model):
+    check_same_bytes(cluster, default_model, "--pp", 2, tokens=2)
 
 
 @pytest.mark.long

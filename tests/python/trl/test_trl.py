@@ -53,8 +53,12 @@ def test_a_trainer_in_one_process(worded, tiny, tmp_path):
     assert_passed(outcomes, checks_in("one_process.py"))
 
 
-def test_a_trainer_in_two_processes(worded, tmp_path):
-    outcomes = outcomes_of("two_processes.py", tmp_path, 2, ["--tp", 2], model=worded)
+def test_a_trainer_in_two_processes(worded, default_model, tmp_path):
+    (tmp_path / "deeper").mkdir()
+    deeper = save_worded_model(tmp_path / "deeper", default_model, num_hidden_layers=2)
+    outcomes = outcomes_of(
+        "two_processes.py", tmp_path, 2, ["--tp", 2], model=worded, deeper=deeper
+    )
     assert_passed(outcomes, checks_in("two_processes.py"))
 
 

@@ -21,14 +21,12 @@ def check_every_layout_gives_the_same_run():
         assert train(make_trainer("server", lora=lora, **SPLIT)) == run
 
 
-def check_two_stages_give_that_run_too():
-    run = train(make_trainer("colocate", **SPLIT))
+def check_so_do_two_stages():
+    settings = SPLIT | {"model": GIVEN["deeper"]}
+    run = train(make_trainer("colocate", **settings))
     enable(pipeline_parallel_size=2)
-    trainer = make_trainer("colocate", **SPLIT)
-    assert [rank["first_layer"] > 0 for rank in trainer.vllm_generation.llm.plan()["ranks"]] == [
-        False,
-        True,
-    ]
+    trainer = make_trainer("colocate", **settings)
+    assert [rank["first_layer"] for rank in trainer.vllm_generation.llm.plan()["ranks"]] == [0, 1]
     assert train(trainer) == run
 
 

@@ -55,8 +55,9 @@ GROUPS = []
         ((2,), {}, 2),
         ((2,), {"data_parallel_size": 2}, 1),
         ((1, 1), {"tensor_model_parallel_size": 2}, 1),
+        ((1, 1), {"pipeline_model_parallel_size": 2}, 1),
     ],
-    ids=["two replicas", "data parallel", "two nodes"],
+    ids=["two replicas", "data parallel", "two nodes", "a stage on each node"],
 )
 def test_layouts_hold_the_trainers_weights_and_draw_the_same_groups(start, gpus, layout, replicas):
     if len(gpus) == 2:  # Or Ray could put both workers on the head, which has two GPUs.
