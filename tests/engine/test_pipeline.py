@@ -42,6 +42,21 @@ def test_an_update_reaches_both_copies_of_a_tied_matrix(platform, tmp_path):
         assert llm.weights_digest() == lockstep.digest(tensors, "float32")
 
 
+def test_an_update_finds_each_stages_experts_where_they_have_moved(tiny):
+    model = tiny("deepseek-v3")
+    tensors = {name: -value for name, value in load_file(model / "model.safetensors").items()}
+    with start(model) as llm:
+        llm.update_weights(tensors)
+        wanted = bits(llm), llm.weights_digest()
+    with start(
+        model, dp=2, pp=3, enable_eplb=True, eplb_interval=2, num_redundant_experts=3
+    ) as llm:
+        rollouts(llm)
+        assert llm.stats()["moved_experts"] > 0
+        llm.update_weights(tensors)
+        assert (bits(llm), llm.weights_digest()) == wanted
+
+
 @each_platform
 def test_a_logits_processor_runs_in_the_callers_process_beside_other_requests(platform, tiny):
     callers = set()
