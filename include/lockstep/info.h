@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -74,7 +75,8 @@ struct EnginePlan {
   /// These are 0 unless some layers have a window that is shorter than max_model_len.
   int sliding_window = 0;
   int64_t window_cache_tokens = 0;
-  int recurrent_states = 0;  ///< If not 0, no more samples than this run at once.
+  int recurrent_states = 0;
+  int max_running_samples = 0;  ///< In a replica: max_num_seqs, unless fewer states fit.
   int threads = 0;
   int ranks_per_device = 1;  ///< They divide its memory.
   bool takes_images = false;
@@ -145,8 +147,9 @@ struct EngineStats {
   int64_t running_samples = 0;
   int64_t waiting_samples = 0;
   int64_t kv_tokens_in_use = 0;
-  int64_t peak_kv_tokens = 0;      ///< The sum of the replicas' peaks.
-  int64_t peak_window_tokens = 0;  ///< Likewise, in the layers that have a sliding window.
+  int64_t peak_kv_tokens = 0;        ///< The sum of the replicas' peaks.
+  int64_t window_tokens_in_use = 0;  ///< Likewise, in the layers that have a sliding window.
+  int64_t peak_window_tokens = 0;
   int64_t peak_recurrent_states = 0;
   int64_t accepted_drafts = 0;
   int64_t rejected_drafts = 0;
@@ -155,6 +158,17 @@ struct EngineStats {
   std::vector<int64_t> requests_per_replica;
   ExpertStats experts;
   std::vector<OpTime> op_times;
+
+  /// The share in use of the fuller kind of KV cache, over all replicas.
+  double kv_usage(const EnginePlan& plan) const {
+    const auto share = [&](int64_t used, int64_t room) {
+      return room > 0 ? static_cast<double>(used) /
+                            static_cast<double>(room * std::ssize(requests_per_replica))
+                      : 0;
+    };
+    return std::max(share(kv_tokens_in_use, plan.kv_cache_tokens),
+                    share(window_tokens_in_use, plan.window_cache_tokens));
+  }
 
   /// The share of the drafts that were accepted, if there were any.
   std::optional<double> acceptance_rate() const {

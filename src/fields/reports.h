@@ -52,6 +52,7 @@ inline constexpr std::tuple kEnginePlan{
     reported("sliding_window", &EnginePlan::sliding_window),
     reported("window_cache_tokens", &EnginePlan::window_cache_tokens),
     reported("recurrent_states", &EnginePlan::recurrent_states),
+    reported("max_running_samples", &EnginePlan::max_running_samples),
     reported("threads", &EnginePlan::threads),
     reported("available_bytes", &EnginePlan::available_bytes),
     reported("ranks_per_device", &EnginePlan::ranks_per_device),

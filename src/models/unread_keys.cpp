@@ -17,7 +17,8 @@ constexpr std::string_view kHarmless =
     // Where the file comes from, and how other programs run the model.
     "_* architectures attn_implementation auto_map base_model_* chunk_size_feed_forward dtype "
     "ep_size experts_implementation finetuning_task is_llama_config model_type name_or_path "
-    "output_* pretraining_tp pruned_heads return_dict* task_specific_params tf_legacy_loss "
+    "output_attentions output_hidden_states output_past output_router_logits output_scores "
+    "pretraining_tp pruned_heads return_dict* task_specific_params tf_legacy_loss "
     "tokenizer_class torch_dtype torchscript transformers.js_config transformers_version unsloth_* "
     "use_bfloat16 use_cache cache_implementation mamba_ssm_dtype "
     // Training, and heads for other tasks.

@@ -17,10 +17,31 @@ constexpr double kDefaultUtilization = 0.9;
 
 std::string gibibytes(double bytes) { return fmt::format("{:.2f} GiB", bytes / (1 << 30)); }
 
+bool has_only_windows(const EnginePlan& plan) {
+  return plan.sliding_window > 0 && std::ranges::none_of(plan.ranks, &RankPlan::kv_bytes_per_token);
+}
+
 // Of the caches whose size does not grow with a sequence's length.
 int64_t bounded_bytes(const EnginePlan& plan, const RankPlan& rank) {
   return plan.window_cache_tokens * rank.window_bytes_per_token +
          plan.recurrent_states * rank.state_bytes;
+}
+
+// What the caches may take of a rank's memory together.
+int64_t room_for_caches(const EnginePlan& plan, const RankPlan& rank, const EngineOptions& options,
+                        const PlatformTraits& traits) {
+  const bool has_default_share = traits.commits_at_start && !options.kv_cache_tokens;
+  const double share =
+      options.gpu_memory_utilization.value_or(has_default_share ? kDefaultUtilization : 1);
+  return static_cast<int64_t>(share * static_cast<double>(plan.available_bytes)) -
+         rank.weight_bytes - rank.adapter_bytes - rank.scratch_bytes;
+}
+
+// What they take of that unless they need more.
+int64_t usual_room(const EnginePlan& plan, const RankPlan& rank, const EngineOptions& options,
+                   const PlatformTraits& traits) {
+  const bool fills_share = traits.commits_at_start || options.gpu_memory_utilization;
+  return room_for_caches(plan, rank, options, traits) / (fills_share ? 1 : kDefaultKvDivisor);
 }
 
 // How many KV blocks fit beside the weights and the scratch memory on every rank, in a share of
@@ -55,6 +76,12 @@ int64_t advisable_tokens(int64_t fitting_blocks) {
   return (fitting_blocks - fitting_blocks / 20) * kBlockTokens;
 }
 
+[[noreturn]] void refuse_cache_size(int64_t tokens, int64_t fitting_blocks) {
+  fail<ModelError>(
+      "a KV cache of {} tokens does not fit in memory; set kv_cache_tokens to {} at most", tokens,
+      advisable_tokens(fitting_blocks));
+}
+
 // What the cache has if gpu_memory_utilization leaves room for it.
 int64_t wanted_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
                          const PlatformTraits& traits) {
@@ -62,9 +89,7 @@ int64_t wanted_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
   if (options.kv_cache_tokens) {
     if (*options.kv_cache_tokens <= fitting * kBlockTokens)
       return ceil_div(*options.kv_cache_tokens, kBlockTokens);
-    fail<ModelError>(
-        "a KV cache of {} tokens does not fit in memory; set kv_cache_tokens to {} at most",
-        *options.kv_cache_tokens, advisable_tokens(fitting));
+    refuse_cache_size(*options.kv_cache_tokens, fitting);
   }
   if (traits.commits_at_start) {
     const std::optional<double> share = options.gpu_memory_utilization;
@@ -77,8 +102,17 @@ int64_t wanted_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
     fail<ModelError>("the KV of {} tokens does not fit in memory; set max_model_len to {} at most",
                      plan.max_model_len, advisable_tokens(fitting));
   }
-  const bool fills_share = traits.commits_at_start || options.gpu_memory_utilization;
-  const int64_t usual = fills_share ? fitting : fitting / kDefaultKvDivisor;
+  int64_t usual = fitting;
+  for (const RankPlan& rank : plan.ranks) {
+    const int64_t rest = usual_room(plan, rank, options, traits) - bounded_bytes(plan, rank);
+    if (rank.kv_bytes_per_token > 0)
+      usual = std::min(usual, rest / rank.kv_bytes_per_token / kBlockTokens);
+  }
+  if (has_only_windows(plan)) {
+    // The full pool takes no memory, so it says how many tokens the windows stand for.
+    usual = longest * plan.window_cache_tokens / kBlockTokens /
+            sched::blocks_in_window(plan.sliding_window);
+  }
   return std::clamp(usual, longest, options.max_num_seqs * longest);
 }
 
@@ -89,31 +123,19 @@ int64_t resolve_kv_blocks(const EnginePlan& plan, const EngineOptions& options,
   return std::min(wanted, blocks_that_fit<InvalidArgument>(plan, *options.gpu_memory_utilization));
 }
 
-// What the caches may take of a rank's memory together.
-int64_t room_for_caches(const EnginePlan& plan, const RankPlan& rank, const EngineOptions& options,
-                        const PlatformTraits& traits) {
-  const bool has_default_share = traits.commits_at_start && !options.kv_cache_tokens;
-  const double share =
-      options.gpu_memory_utilization.value_or(has_default_share ? kDefaultUtilization : 1);
-  return static_cast<int64_t>(share * static_cast<double>(plan.available_bytes)) -
-         rank.weight_bytes - rank.adapter_bytes - rank.scratch_bytes;
-}
-
 // The pool of windows or of states gets what it wants, up to half of the caches' room. The best
 // division depends on the sequences' lengths, and this one serves at least half as many of any.
 int64_t size_bounded_pool(const EnginePlan& plan, const EngineOptions& options,
                           const PlatformTraits& traits, int64_t RankPlan::* bytes, int64_t wanted) {
-  const bool leaves_half =
-      !traits.commits_at_start && !options.gpu_memory_utilization && !options.kv_cache_tokens;
-  const int64_t full_tokens =
-      round_up(options.kv_cache_tokens.value_or(plan.max_model_len), kBlockTokens);
   for (const RankPlan& rank : plan.ranks) {
-    if (rank.*bytes == 0) continue;
-    const int64_t room = room_for_caches(plan, rank, options, traits) - bounded_bytes(plan, rank);
-    const int64_t own =
-        room / (leaves_half ? kDefaultKvDivisor : 1) / (rank.kv_bytes_per_token > 0 ? 2 : 1);
-    wanted = std::min(wanted,
-                      std::min(own, room - full_tokens * rank.kv_bytes_per_token) / (rank.*bytes));
+    const int64_t own = rank.*bytes;
+    const int64_t full = rank.kv_bytes_per_token;
+    if (own == 0) continue;
+    // Even half would be too much for windows that are cheaper than the full layers' same tokens.
+    const int64_t beside = full > 0 ? std::max(own, full) : 0;
+    wanted = std::min(wanted, usual_room(plan, rank, options, traits) / (own + beside));
+    const int64_t given = round_up(options.kv_cache_tokens.value_or(0), kBlockTokens) * full;
+    wanted = std::min(wanted, (room_for_caches(plan, rank, options, traits) - given) / own);
   }
   return wanted;
 }
@@ -128,21 +150,44 @@ int64_t size_window_pool(const EnginePlan& plan, const EngineOptions& options,
   const int64_t one = int64_t{sched::blocks_in_window(plan.sliding_window)} * kBlockTokens;
   const int64_t wanted =
       wanted_shares(options) * one + round_up(step_tokens(options, traits), kBlockTokens);
+  const int64_t most =
+      std::min(wanted, round_up(options.kv_cache_tokens.value_or(wanted), kBlockTokens));
+  if (options.kv_cache_tokens && has_only_windows(plan)) {
+    int64_t fitting = most;
+    for (const RankPlan& rank : plan.ranks) {
+      if (rank.window_bytes_per_token > 0)
+        fitting = std::min(
+            fitting, room_for_caches(plan, rank, options, traits) / rank.window_bytes_per_token);
+    }
+    const bool has_share = options.gpu_memory_utilization.has_value();
+    if (0 < fitting && fitting < most && !has_share)
+      refuse_cache_size(*options.kv_cache_tokens, fitting / kBlockTokens);
+    if (fitting == most) return most;
+  }
   const int64_t tokens =
-      size_bounded_pool(plan, options, traits, &RankPlan::window_bytes_per_token, wanted);
-  const int64_t most = round_up(options.kv_cache_tokens.value_or(wanted), kBlockTokens);
+      size_bounded_pool(plan, options, traits, &RankPlan::window_bytes_per_token, most);
   return std::min(std::max(tokens / kBlockTokens * kBlockTokens, one), most);
+}
+
+// A running sequence holds a block at least, so a given KV cache has no use for more states.
+int size_state_pool(const EnginePlan& plan, const EngineOptions& options,
+                    const PlatformTraits& traits) {
+  int64_t wanted = wanted_shares(options);
+  if (options.kv_cache_tokens)
+    wanted = std::min(wanted, ceil_div(*options.kv_cache_tokens, kBlockTokens));
+  const int64_t states = size_bounded_pool(plan, options, traits, &RankPlan::state_bytes, wanted);
+  return static_cast<int>(std::max<int64_t>(states, 1));
 }
 
 }  // namespace
 
 void size_caches(EnginePlan& plan, const EngineOptions& options, const PlatformTraits& traits) {
   plan.window_cache_tokens = plan.recurrent_states = 0;
+  plan.max_running_samples = options.max_num_seqs;
   if (plan.sliding_window > 0) plan.window_cache_tokens = size_window_pool(plan, options, traits);
   if (std::ranges::any_of(plan.ranks, &RankPlan::state_bytes)) {
-    const int64_t states =
-        size_bounded_pool(plan, options, traits, &RankPlan::state_bytes, wanted_shares(options));
-    plan.recurrent_states = static_cast<int>(std::max<int64_t>(states, 1));
+    plan.recurrent_states = size_state_pool(plan, options, traits);
+    plan.max_running_samples = std::min(options.max_num_seqs, plan.recurrent_states);
   }
   plan.kv_cache_tokens = resolve_kv_blocks(plan, options, traits) * kBlockTokens;
   plan.window_cache_tokens = std::min(plan.window_cache_tokens, plan.kv_cache_tokens);

@@ -125,6 +125,10 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
     log::info("the platform {} does not keep the same bits: outputs vary with the batch and layout",
               options_.platform);
   }
+  if (plan_.max_running_samples < options_.max_num_seqs && world_.rank() == 0) {
+    log::info("the caches have room for the recurrent state of {} samples, so no more run at once",
+              plan_.max_running_samples);
+  }
   groups_.emplace(world_, everyone_, options_, spec_.uses_experts(options_), *platform_,
                   platform_options.local_rank);
 
@@ -244,10 +248,9 @@ void Rank::agree_on_plan(const AdapterConfigs& adapters) {
 
 sched::Scheduler::Limits Rank::scheduler_limits() const {
   const PlatformTraits traits = platform_->traits();
-  const int states = plan_.recurrent_states;
   const int stages = options_.pipeline_parallel_size;
   return {
-      .max_sequences = states > 0 ? std::min(options_.max_num_seqs, states) : options_.max_num_seqs,
+      .max_sequences = plan_.max_running_samples,
       .max_tokens = step_tokens(options_, traits),
       .blocks = static_cast<int>(plan_.kv_cache_tokens / kBlockTokens),
       .spare_blocks = spare_blocks(plan_, options_, traits),
@@ -258,7 +261,7 @@ sched::Scheduler::Limits Rank::scheduler_limits() const {
                     stages == 1,
       .window = plan_.sliding_window,
       .window_blocks = static_cast<int>(plan_.window_cache_tokens / kBlockTokens),
-      .states = states,
+      .states = plan_.recurrent_states,
       .stages = stages};
 }
 

@@ -7,8 +7,6 @@ from support.layouts import Layout, check_layouts, check_scoring
 from support.paths import LONG
 from support.tiny_models import CONFIGS
 
-from lockstep import LLM
-
 # The other tiny models only vary the configs of these.
 FAMILIES = [
     *("mistral-window", "mixtral", "gemma2", "gemma3", "gpt-oss", "glm4-moe", "olmo2", "olmo3"),
@@ -54,17 +52,3 @@ def test_experts_move_with_their_biases(tiny, tmp_path):
 def test_a_recurrent_model_refuses_drafts(tiny):
     refusal = lockstep("info", "-m", tiny("qwen3.5"), "--speculative-method", "ngram", status=2)
     assert "cannot take back a wrong draft" in refusal.stderr
-
-
-@pytest.mark.parametrize("name", EACH_CACHE)
-def test_the_caches_together_stay_within_their_share_of_the_memory(name, tiny):
-    with LLM(tiny(name), gpu_memory_utilization=0.001, max_num_seqs=4096) as llm:
-        planned = llm.plan()
-    (rank,) = planned["ranks"]
-    caches = (
-        planned["kv_cache_tokens"] * rank["kv_bytes_per_token"]
-        + planned["window_cache_tokens"] * rank["window_bytes_per_token"]
-        + planned["recurrent_states"] * rank["state_bytes"]
-    )
-    room = 0.001 * planned["available_bytes"] - rank["weight_bytes"] - rank["scratch_bytes"]
-    assert 0.95 * room < caches <= room

@@ -1,7 +1,7 @@
 """Sliding windows: what configs mean by them, and the memory that they save."""
 
 import pytest
-from support.cli import plan
+from support.cli import lockstep, plan
 from support.reference import errors, run_tiny
 from support.tiny_models import edit_config, load_model, random_tokens, save_model, shape
 
@@ -31,6 +31,22 @@ def test_a_window_means_what_it_does_to_transformers(name, change, tiny_copy, tm
     edit_config(tmp_path, lambda config: config.update(change))
     assert plan(tmp_path)["sliding_window"] == change.get("sliding_window", 45)
     assert errors(load_model(tmp_path), run_tiny(tmp_path, "--dtype", "float32")).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type is sigmoid"),
+        ("gemma3", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping is not supported"),
+        ("olmo3", {"rope_parameters": {"rope_theta": 5.0}}, "move its keys into an object"),
+        ("granite4", {"layer_types": ["mamba"] * 3}, "Mamba layers are not supported"),
+        ("qwen3", {"sliding_window": 20} | MIDDLE_SLIDES, "use_sliding_window is not set"),
+    ],
+)
+def test_what_programs_read_differently_is_refused(name, change, cause, tiny_copy, tmp_path):
+    tiny_copy(name)
+    edit_config(tmp_path, lambda config: config.update(change))
+    assert cause in lockstep("info", "-m", tmp_path, status=2).stderr
 
 
 def test_mistral_has_a_window_by_default(tmp_path):

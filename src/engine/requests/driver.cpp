@@ -18,8 +18,8 @@ Driver::Driver(const EngineOptions& options, worker::TokenizerSource tokenizer)
   try {
     start_job(options);
     const int64_t cached_tokens = options.enable_prefix_caching ? plan_.kv_cache_tokens : 0;
-    dispatcher_.emplace(
-        port_, ReplicaRouter::Room{options.max_num_seqs, plan_.kv_cache_tokens, cached_tokens});
+    dispatcher_.emplace(port_, ReplicaRouter::Room{plan_.max_running_samples, plan_.kv_cache_tokens,
+                                                   cached_tokens});
     delivery_thread_ = std::jthread(
         [this] { dispatcher_->deliver_reports([this] { return job_->explain_failure(); }); });
   } catch (...) {

@@ -1,7 +1,3 @@
-constexpr const char* kName = "rope_parameters";
-
-// The arithmetic is float32 in transformers' order: the position multiplies a frequency's error.
-
 #include "models/common/rope.h"
 
 #include <algorithm>
@@ -12,6 +8,8 @@ constexpr const char* kName = "rope_parameters";
 
 namespace lockstep::models {
 namespace {
+
+constexpr const char* kName = "rope_parameters";
 
 std::vector<float> periods_of(double theta, int head_dim) {
   std::vector<float> periods;
@@ -184,8 +182,8 @@ RopePair read_rope_pair(const Config& config, int head_dim, int max_positions, d
   for (const char* key : {"rope_type", "type", "rope_theta"}) {
     if (!both.has(key)) continue;
     fail<InvalidArgument>(
-        "in this architecture rope_parameters has one object for full_attention and one for "
-        "sliding_attention, and no {}",
+        "rope_parameters has a {}, which may be meant for all layers or only the full ones; move "
+        "its keys into an object for full_attention and one for sliding_attention",
         key);
   }
   const auto read = [&](const Config& rope, double theta) {

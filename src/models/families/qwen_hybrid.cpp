@@ -34,6 +34,10 @@ LlamaConfig read_hybrid(const Config& config, int kv_heads, std::optional<int> m
   if (!config.unrecorded().flag("attn_output_gate", true))
     fail<InvalidArgument>(
         "attn_output_gate is false, which transformers ignores and vLLM does not");
+  if (const std::string gate = config.unrecorded().text("output_gate_type", "silu");
+      gate != "silu" && gate != "swish")
+    fail<InvalidArgument>("output_gate_type is {}, which transformers ignores and vLLM does not",
+                          gate);
   const int interval = config.unrecorded().size("full_attention_interval", 4);
   read_layer_types(config, qwen, LayerType::kLinear,
                    [&](int layer) { return (layer + 1) % interval != 0; });

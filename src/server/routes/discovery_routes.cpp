@@ -49,7 +49,7 @@ Json describe_server(const Services& services, const std::string& version) {
                       {"dtype", plan.dtype},
                       {"context_length", plan.max_model_len},
                       {"max_total_num_tokens", plan.kv_cache_tokens},
-                      {"max_running_requests", engine.max_num_seqs},
+                      {"max_running_requests", plan.max_running_samples},
                       {"tp_size", engine.tensor_parallel_size},
                       {"dp_size", engine.data_parallel_size},
                       {"pp_size", engine.pipeline_parallel_size},

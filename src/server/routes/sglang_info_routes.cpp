@@ -12,15 +12,14 @@ Json describe_load(const Services& services) {
   const int64_t samples = std::max(services.metrics.queued_samples, stats.running_samples);
   const int64_t room =
       services.engine.plan().kv_cache_tokens * std::ssize(stats.requests_per_replica);
-  return Json::Object{
-      {"dp_rank", 0},
-      {"num_reqs", samples},
-      {"num_running_reqs", stats.running_samples},
-      {"num_waiting_reqs", samples - stats.running_samples},
-      {"num_tokens", stats.kv_tokens_in_use},
-      {"num_used_tokens", stats.kv_tokens_in_use},
-      {"max_total_num_tokens", room},
-      {"token_usage", static_cast<double>(stats.kv_tokens_in_use) / static_cast<double>(room)}};
+  return Json::Object{{"dp_rank", 0},
+                      {"num_reqs", samples},
+                      {"num_running_reqs", stats.running_samples},
+                      {"num_waiting_reqs", samples - stats.running_samples},
+                      {"num_tokens", stats.kv_tokens_in_use},
+                      {"num_used_tokens", stats.kv_tokens_in_use},
+                      {"max_total_num_tokens", room},
+                      {"token_usage", stats.kv_usage(services.engine.plan())}};
 }
 
 Json describe_version(const Services& services) {

@@ -344,6 +344,7 @@ void Replica::report(int most_unreported_steps) {
       .running_samples = scheduler_.running(),
       .kv_tokens_in_use = int64_t{pool(CacheKind::kFull).in_use()} * kBlockTokens,
       .peak_kv_tokens = int64_t{pool(CacheKind::kFull).peak_in_use()} * kBlockTokens,
+      .window_tokens_in_use = int64_t{pool(CacheKind::kWindow).in_use()} * kBlockTokens,
       .peak_window_tokens = int64_t{pool(CacheKind::kWindow).peak_in_use()} * kBlockTokens,
       .peak_recurrent_states = pool(CacheKind::kState).peak_in_use(),
       .accepted_drafts = counters.accepted_drafts,
