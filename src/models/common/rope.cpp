@@ -1,3 +1,5 @@
+// The arithmetic is float32 in transformers' order: the position multiplies a frequency's error.
+
 #include "models/common/rope.h"
 
 #include <algorithm>
