@@ -64,6 +64,8 @@ struct EnginePlan {
   std::string tokenizer_path;  ///< The same, unless the option `tokenizer` names another.
   std::string architecture;    ///< Such as "LlamaForCausalLM".
   std::string dtype;
+  /// As the option names it, also if it is the checkpoint that is quantised.
+  std::string quantization;
   std::string platform;  ///< Never "auto".
   std::string kernel_set;
   bool keeps_same_bits = true;  ///< If not, outputs vary with the batch and the layout.

@@ -46,11 +46,12 @@ std::string model_text(const EnginePlan& plan) {
   return fmt::format(
       "\nmodel          {}\n"
       "architecture   {}, {} parameters, {} tokens\n"
-      "dtype          {}\n"
+      "dtype          {}{}\n"
       "platform       {}, which {} the same bits\n"
       "max model len  {}\n",
       plan.model_path, plan.architecture, plan.parameters, plan.vocab_size, plan.dtype,
-      plan.platform, plan.keeps_same_bits ? "keeps" : "does not keep", plan.max_model_len);
+      plan.quantization == "none" ? "" : ", with weights in " + plan.quantization, plan.platform,
+      plan.keeps_same_bits ? "keeps" : "does not keep", plan.max_model_len);
 }
 
 std::string caches_text(const EnginePlan& plan) {

@@ -211,7 +211,8 @@ inline constexpr std::tuple kEngineOptions{
              .ranks_must_agree = false}),
     unwalked(&EngineOptions::rendezvous),  // The binding has a class for it.
     setting("timeout", &EngineOptions::timeout,
-            {.help = "Wait this many seconds in a collective for a living peer.",
+            {.help = "Wait this many seconds in a collective for a living peer. In a pipeline, "
+                     "that wait lasts for a whole step.",
              .range = {.above = 0, .max = 1e8},
              .ranks_must_agree = false}),
     setting(

@@ -44,6 +44,7 @@ inline constexpr std::tuple kEnginePlan{
     reported("vocab_size", &EnginePlan::vocab_size),
     reported("takes_images", &EnginePlan::takes_images),
     reported("dtype", &EnginePlan::dtype),
+    reported("quantization", &EnginePlan::quantization),
     reported("platform", &EnginePlan::platform),
     reported("kernel_set", &EnginePlan::kernel_set),
     reported("keeps_same_bits", &EnginePlan::keeps_same_bits),

@@ -103,7 +103,11 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, const std::string
   const bool found = with_config(folder / "config.json", overrides, [&](const Json& json) {
     const Config config(json);
     const Family& family = find_family(config.unrecorded());
-    weights::QuantizationConfig quantization = read_quantization(config);
+    // transformers looks in the text model's config too.
+    const bool is_inside =
+        !config.has("quantization_config") && (family.text_model_type || config.has("text_config"));
+    weights::QuantizationConfig quantization =
+        read_quantization(is_inside ? config.section("text_config") : config);
     spec = family.text_model_type ? read_text_model(family, config) : family.read(config);
     spec.architecture = family.architecture;
     spec.quantization = std::move(quantization);

@@ -48,7 +48,7 @@ weights::QuantizationConfig read_quantization_section(const Config& section) {
   std::ranges::move(section.texts("ignored_layers"), std::back_inserter(skipped));
   const bool dequantizes = section.flag("dequantize", false);
   for (const Config::UnreadKey& unread : section.unread_keys()) {
-    if (unread.prefix.starts_with(kQuantizationKey))
+    if (unread.prefix.find(kQuantizationKey) != std::string::npos)
       fail<InvalidArgument>("{} is not supported", unread.key);
   }
   return {dequantizes ? Coding::kNone : coding, skipped, name_rules()};

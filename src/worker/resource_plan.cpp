@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/os/host.h"
+#include "fields/enum_names.h"
 #include "weights/files/adapter_folder.h"
 #include "weights/files/model_folder.h"
 #include "weights/hub/hub.h"
@@ -109,7 +110,8 @@ void plan_ranks(const models::ModelSpec& spec, const EngineOptions& options,
     }
     return one;
   };
-  plan.traffic.exchanges = options.pipeline_parallel_size - 1;
+  // A pipeline's tokens also return from its last stage.
+  plan.traffic.exchanges = options.pipeline_parallel_size > 1 ? options.pipeline_parallel_size : 0;
   for (int rank = 0; rank < options.replica_size(); ++rank)
     plan.ranks.push_back(plan_one(rank, plan.traffic));
   std::map<decltype(kind_of(0)), int> first_of_kind;
@@ -192,6 +194,7 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
                   .tokenizer_path = weights::tokenizer_folder(options),
                   .architecture = spec.architecture,
                   .dtype = std::string(to_string(weights::Precision(options).compute)),
+                  .quantization = std::string(name_of(spec.precision(options).method())),
                   .platform = options.platform,
                   .keeps_same_bits = traits.keeps_same_bits,
                   .available_bytes = available_bytes,

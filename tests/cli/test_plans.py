@@ -85,7 +85,7 @@ def test_the_traffic_is_that_of_the_models_dimensions():
     ends = 2 * 4 * hidden + 4 * vocabulary // 2
     assert found == {
         (2, 1, 1): nothing,
-        (1, 2, 1): nothing | {"pipeline_bytes": 4 * hidden, "exchanges": 1},
+        (1, 2, 1): nothing | {"pipeline_bytes": 4 * hidden, "exchanges": 2},
         (1, 1, 2): nothing | {"tensor_bytes": gathered + ends, "exchanges": 4 * layers + 2},
     }
     # In each of two layers, half of a token's 6 experts are on the other rank.

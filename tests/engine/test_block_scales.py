@@ -213,6 +213,7 @@ def test_only_the_config_decides_the_size(quantized, tmp_path):
         ({"scale_fmt": "half"}, "scale_fmt is half"),
         ({"kv_cache_scheme": "fp8"}, "kv_cache_scheme is not supported"),
         ({"ignored_layers": ["(q|k)_proj"]}, "is a regular expression"),
+        ({"ignored_layers": ["model.layers.0.mlp.experts.3.up_proj"]}, "exempt all together"),
         ({"quant_method": "mxfp4"}, "activation_scheme is not supported"),
     ],
 )
@@ -261,3 +262,15 @@ def test_a_faulty_checkpoint_is_refused_and_nothing_is_lost(spoil, cause, quanti
         with pytest.raises(ModelError, match=f"up_proj.weight.*{cause}"):
             llm.update_weights_from_disk(tmp_path)
         assert identity(llm) == before
+
+
+@pytest.mark.parametrize(
+    ("config", "saturated"),
+    [(FP8 | {"scale_fmt": "ue8m0"}, 3.1e38), ({"quant_method": "mxfp4"}, 2.6e38)],
+)
+def test_the_largest_finite_weight_does_not_round_up_to_infinity(config, saturated):
+    def digest_of(value):
+        name = "model.layers.0.mlp.experts.0.down_proj.weight"
+        return digest({name: torch.full((32, 32), value)}, quantization=config)
+
+    assert digest_of(3.38e38) == digest_of(saturated) != digest_of(1e38)

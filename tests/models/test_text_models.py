@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import tiny_models
-from support.cli import generate
+from support.cli import generate, plan
 from support.llm import bits
 from support.reference import errors, run_tiny
 from support.tiny_adapters import load_adapted, save_adapters
@@ -112,3 +112,17 @@ def test_gemmas_published_names_and_keys(model, tmp_path):
     save_file(renamed, tmp_path / "model.safetensors")
     edit_config(tmp_path, respell)
     assert run_tiny(tmp_path) == expected
+
+
+@pytest.mark.parametrize("model", ["qwen3.5-moe"], indirect=True)
+def test_the_quantization_may_stand_in_either_config(model, tmp_path):
+    fp8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    assert plan(tmp_path)["quantization"] == "none"
+    expected = run_tiny(tmp_path, "--quantization", "fp8")
+    edit_config(tmp_path, lambda config: config["text_config"].update(fp8))
+    assert plan(tmp_path)["quantization"] == "fp8"
+    assert (
+        run_tiny(tmp_path, "--tp", 3)
+        == expected
+        != run_tiny(tmp_path, "--hf-overrides", '{"text_config": {"quantization_config": null}}')
+    )

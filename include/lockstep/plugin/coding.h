@@ -107,7 +107,10 @@ LOCKSTEP_PORTABLE inline BlockScale block_scale(Coding coding, float largest) {
   }
   const float least = is_fp8(coding) ? largest / E4m3::kLargest : largest / E2m1::kLargest;
   const auto power = std::bit_cast<float>((std::bit_cast<uint32_t>(least) + 0x7FFFFF) & 0x7F800000);
-  return {power, 1 / power};
+  // Beyond this, the largest code times the scale would be infinite.
+  const float most = is_fp8(coding) ? 0x1p119F : 0x1p125F;
+  const float scale = power < most ? power : most;
+  return {scale, 1 / scale};
 }
 
 }  // namespace lockstep

@@ -25,7 +25,8 @@ from lockstep.sampling_params import SamplingParams
 def _describe_model(model: Any, processing_class: Any, folder: str) -> None:
     """The model's checkpoint lacks what the trainer changed, such as new tokens."""
     config = copy.deepcopy(model.config)
-    vars(config).pop("quantization_config", None)  # TRL sends such weights dequantised.
+    if (config.to_dict().get("quantization_config") or {}).get("quant_method") == "bitsandbytes":
+        del config.quantization_config  # TRL sends those weights dequantised.
     config.save_pretrained(folder)
     model.generation_config.to_json_file(Path(folder, "generation_config.json"))
     processing_class.save_pretrained(folder)
@@ -75,6 +76,7 @@ class ColocatedEngine:
 
         plan = self.llm.plan()
         self.dtype: str = plan["dtype"]
+        self.quantization: str = plan["quantization"]
         self.max_model_len: int = plan["max_model_len"]
         self._is_on_host = plan["platform"] == "cpu"
         # TRL's tool loop reads this of vLLM's class.

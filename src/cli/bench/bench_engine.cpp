@@ -147,7 +147,7 @@ Json report_json(const Engine& engine, const EngineOptions& options, double load
       {"model", options.model},
       {"platform", options.platform},
       {"dtype", plan.dtype},
-      {"quantization", name_of(options.quantization)},
+      {"quantization", plan.quantization},
       {"kernel_set", plan.kernel_set},
       {"tensor_parallel_size", options.tensor_parallel_size},
       {"data_parallel_size", options.data_parallel_size},
@@ -172,8 +172,10 @@ void add_workload_rooflines(const ModelCost& cost, const Roofline& limits, Json&
     result.set("roofline_tokens_per_second", cost.best_rate(work, limits));
     const Json rate = result["tokens_per_second"];
     if (work.measure == Measure::kDecoding && work.prompts == 1 && !rate.is_null()) {
-      const double one_replica = limits.bytes_per_second / report["data_parallel_size"].as_double();
-      result.set("bandwidth_share", rate.as_double() * cost.step_bytes() / one_replica);
+      // One stream uses one stage of one replica at a time.
+      const double one_stage = limits.bytes_per_second / report["data_parallel_size"].as_double() /
+                               report["pipeline_parallel_size"].as_double();
+      result.set("bandwidth_share", rate.as_double() * cost.step_bytes() / one_stage);
     }
     results.set(work.name, std::move(result));
   }

@@ -9,8 +9,8 @@ namespace lockstep::cli {
 std::optional<ModelCost> ModelCost::of(const EnginePlan& plan, const EngineOptions& options) {
   const auto has_experts = [](const RankPlan& rank) { return rank.expert_bytes > 0; };
   if (std::ranges::any_of(plan.ranks, has_experts) || plan.takes_images ||
-      plan.sliding_window > 0 || plan.recurrent_states > 0 ||
-      options.quantization != Quantization::kNone || !options.hf_overrides.empty()) {
+      plan.sliding_window > 0 || plan.recurrent_states > 0 || plan.quantization != "none" ||
+      !options.hf_overrides.empty()) {
     return std::nullopt;
   }
   const Json config = read_model_json(plan.model_path + "/config.json").value();

@@ -12,13 +12,15 @@ constexpr std::string_view kVllmVersion = "0.32.0";
 Json describe_model(const Services& services) {
   const EnginePlan& plan = services.engine.plan();
   const EngineOptions& engine = services.options.engine;
-  return Json::Object{{"model", engine.model},
-                      {"served_model_name", services.options.model_name},
-                      {"dtype", "torch." + plan.dtype},
-                      {"max_model_len", plan.max_model_len},
-                      {"max_logprobs", services.options.limits.max_logprobs},
-                      {"logprobs_mode", name_of(engine.logprobs_mode)},
-                      {"return_sampling_mask", engine.logprobs_mode == LogprobsMode::kProcessed}};
+  return Json::Object{
+      {"model", engine.model},
+      {"served_model_name", services.options.model_name},
+      {"dtype", "torch." + plan.dtype},
+      {"quantization", plan.quantization == "none" ? Json() : Json(plan.quantization)},
+      {"max_model_len", plan.max_model_len},
+      {"max_logprobs", services.options.limits.max_logprobs},
+      {"logprobs_mode", name_of(engine.logprobs_mode)},
+      {"return_sampling_mask", engine.logprobs_mode == LogprobsMode::kProcessed}};
 }
 
 // A null tells a trainer that the server cannot take adapters or weights.

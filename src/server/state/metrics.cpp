@@ -42,11 +42,12 @@ void print_engine(const Engine& engine, std::string& out) {
   };
   const EngineStats stats = engine.stats();
 
+  const int64_t kv_tokens = engine.plan().kv_cache_tokens * std::ssize(stats.requests_per_replica);
+  const double kv_usage = stats.kv_usage(engine.plan());
   fields::for_each_row(fields::kCounters, stats, [&](const auto& row, auto value) {
     if (!row.metric.empty()) add(row.metric, value, row.help);
   });
-  add("kv_cache_usage_ratio", stats.kv_usage(engine.plan()),
-      "The KV that is in use, over the room of all replicas.");
+  add("kv_cache_usage_ratio", kv_usage, "The KV that is in use, over the room of all replicas.");
   add("weight_version", engine.weight_version(), "0 at the start, and one more with each update.");
   add("sleeping", int{engine.is_sleeping()}, "1 while the engine sleeps.");
   add("paused", int{engine.is_paused()}, "1 while the engine is paused.");

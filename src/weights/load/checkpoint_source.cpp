@@ -153,7 +153,7 @@ class CheckpointSource : public WeightSource {
       if (table.coding(name, shape) == Coding::kNone) continue;
       fail<ModelError>(
           "{} is not quantised in the checkpoint, though others are; add its module to "
-          "modules_to_not_convert in the config's quantization_config",
+          "modules_to_not_convert in the quantization_config that the engine starts with",
           name);
     }
   }

@@ -134,8 +134,10 @@ TensorPart describe_offer(const NameRules& rules, const NamedTensor& tensor) {
   const std::optional<std::string> codes = fp8_codes_name(tensor.name);
   if (codes && is_floating(tensor.values.dtype))
     return locate(fp8_scales_name(rules.canonical(*codes)), tensor);
-  if (!codes && tensor.values.dtype == Dtype::kF8)
-    return locate(rules.canonical(tensor.name), tensor);
+  if (codes)
+    fail<InvalidArgument>("{} is {}; send scales as float32", tensor.name,
+                          to_string(tensor.values.dtype));
+  if (tensor.values.dtype == Dtype::kF8) return locate(rules.canonical(tensor.name), tensor);
   return describe(rules, tensor);
 }
 

@@ -72,6 +72,11 @@ Coding Precision::coding(const NameRules& rules, std::string_view name, const Sh
   return coding_;
 }
 
+Quantization Precision::method() const {
+  if (coding_ == Coding::kNone) return is_int8 ? Quantization::kInt8 : Quantization::kNone;
+  return is_fp8(coding_) ? Quantization::kFp8 : Quantization::kMxfp4;
+}
+
 std::string Precision::describe() const {
   return fmt::format("{}{}", to_string(compute), is_int8 ? " with int8" : "");
 }

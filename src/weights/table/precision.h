@@ -21,6 +21,8 @@ struct Precision {
   Dtype stored(const NameRules& rules, std::string_view name, const Shape& shape) const;
   /// Throws InvalidArgument for a matrix that its coding's blocks don't fit.
   Coding coding(const NameRules& rules, std::string_view name, const Shape& shape) const;
+  /// The option's, or else the checkpoint's.
+  Quantization method() const;
   /// Adapters are never quantised.
   Precision for_adapters() const { return {to_string(compute), Quantization::kNone}; }
   /// Such as "bfloat16" or "bfloat16 with int8". A coding changes weights and no arithmetic, so it

@@ -28,6 +28,14 @@ QuantizationConfig::QuantizationConfig(Coding coding, const std::vector<std::str
           "the module {:?} is a regular expression, of which only .* is supported", pattern);
     }
     std::string name = canonical_module(rules, pattern);
+    if (name.find(".experts.") != std::string::npos && !name.ends_with(".experts.") &&
+        !name.ends_with(".experts.*") && !is_unused(name)) {
+      fail<InvalidArgument>(
+          "the module {:?} is among a layer's routed experts, which can only be exempt all "
+          "together, as .experts",
+          pattern);
+    }
+    if (name.ends_with(".experts.*") || name.ends_with(".experts.")) name.erase(name.rfind('.'));
     if (name.find('*') == std::string::npos) {
       names_.insert(std::move(name));
       continue;

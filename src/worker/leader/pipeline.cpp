@@ -20,6 +20,29 @@ void merge_routes(RoutedExperts& all, const RoutedExperts& more) {
   std::ranges::transform(more.ids, all.ids, all.ids.begin(), std::plus<int16_t>());
 }
 
+// `reported` is what the leader has, and is brought up to date.
+StageResult result_of(Samples samples, ExpertStats experts, ExpertStats& reported) {
+  StageResult result{std::move(samples)};
+  const auto& loads = experts.load_per_expert;
+  for (int layer = 0; layer < std::ssize(loads); ++layer) {
+    for (int expert = 0; expert < std::ssize(loads[layer]); ++expert) {
+      if (loads[layer][expert] != reported.load_per_expert[layer][expert])
+        result.changed_loads.push_back(
+            {static_cast<int16_t>(layer), static_cast<int16_t>(expert), loads[layer][expert]});
+    }
+  }
+  reported.load_per_expert = std::exchange(experts.load_per_expert, {});
+  result.experts = std::move(experts);
+  return result;
+}
+
+void take_expert_stats(StageResult& result, ExpertStats& known) {
+  result.experts.load_per_expert = std::move(known.load_per_expert);
+  known = std::move(result.experts);
+  for (const auto [layer, expert, load] : result.changed_loads)
+    known.load_per_expert[layer][expert] = load;
+}
+
 }  // namespace
 
 Pipeline::Pipeline(comm::World& world, const std::vector<int>& firsts, Stage& own) : own_(own) {
@@ -83,7 +106,7 @@ Samples Pipeline::collect(ModelRunner::Ticket ticket, const ProcessLogits& proce
     StageResult result = await_result(process);
     all.append(result.samples);
     merge_routes(all.routes, result.samples.routes);
-    experts = std::move(result.experts);
+    take_expert_stats(result, experts);
   }
   return all;
 }
@@ -125,6 +148,7 @@ void Pipeline::serve() {
   const auto process = [this](size_t first, const TensorView& logits) {
     have_processed(first, logits);
   };
+  ExpertStats reported = own_.expert_stats();
   while (const std::optional<std::string> message = orders_->read()) {
     const auto order = wire::decode<Order>(*message);
     if (const auto* control = std::get_if<Control>(&order)) {
@@ -133,7 +157,7 @@ void Pipeline::serve() {
     }
     Samples samples = own_.collect(own_.submit(std::get<sched::StepPlan>(order), process, {}));
     results_.front().write(
-        wire::encode(StageMessage(StageResult{std::move(samples), own_.expert_stats()})));
+        wire::encode(StageMessage(result_of(std::move(samples), own_.expert_stats(), reported))));
   }
   own_.close();
 }

@@ -78,10 +78,18 @@ struct Samples {
   }
 };
 
+struct ExpertLoad {
+  int16_t layer = 0;
+  int16_t expert = 0;
+  int64_t load = 0;
+};
+
 /// What a later stage has made of a step.
 struct StageResult {
   Samples samples;  ///< Of all but the last stage, only the routes.
+  /// Its load_per_expert is empty. A step of few tokens changes few of those, and the link is slow.
   ExpertStats experts;
+  std::vector<ExpertLoad> changed_loads;
 };
 
 /// Some rows of a step's processor_samples, from `first` on. The leader answers with the values.
