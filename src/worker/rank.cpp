@@ -249,20 +249,19 @@ void Rank::agree_on_plan(const AdapterConfigs& adapters) {
 sched::Scheduler::Limits Rank::scheduler_limits() const {
   const PlatformTraits traits = platform_->traits();
   const int stages = options_.pipeline_parallel_size;
-  return {
-      .max_sequences = plan_.max_running_samples,
-      .max_tokens = step_tokens(options_, traits),
-      .blocks = static_cast<int>(plan_.kv_cache_tokens / kBlockTokens),
-      .spare_blocks = spare_blocks(plan_, options_, traits),
-      .prefix_caching = options_.enable_prefix_caching,
-      .tile_tokens = spec_.tile_tokens(),
-      // Drafts are made from the last step's tokens.
-      .runs_ahead = traits.runs_ahead && options_.speculative_method == SpeculativeMethod::kNone &&
-                    stages == 1,
-      .window = plan_.sliding_window,
-      .window_blocks = static_cast<int>(plan_.window_cache_tokens / kBlockTokens),
-      .states = plan_.recurrent_states,
-      .stages = stages};
+  return {.max_sequences = plan_.max_running_samples,
+          .max_tokens = step_tokens(options_, traits),
+          .blocks = static_cast<int>(plan_.kv_cache_tokens / kBlockTokens),
+          .spare_blocks = spare_blocks(plan_, options_, traits),
+          .prefix_caching = options_.enable_prefix_caching,
+          .tile_tokens = spec_.tile_tokens(),
+          // Drafts are made from the last step's tokens.
+          .runs_ahead = traits.runs_ahead &&
+                        options_.speculative_method == SpeculativeMethod::kNone && stages == 1,
+          .window = plan_.sliding_window,
+          .window_blocks = static_cast<int>(plan_.window_cache_tokens / kBlockTokens),
+          .states = plan_.recurrent_states,
+          .stages = stages};
 }
 
 void Rank::add_stats(EngineStats& stats) {
