@@ -63,7 +63,8 @@ def test_a_failure_a_hang_and_a_missing_program_stop_no_later_stage(tmp_path):
     flags = ["--build", tmp_path / "build", "--logs", tmp_path, "--seconds", 5]
     printed = gpu_check(*flags, "sanitizer", "build", status=1, env=env).stdout
     found = [verdict for _, verdict in verdicts(tmp_path)]
-    assert found == ["FAILED", "FAILED", "TIMED OUT", "holds", "FAILED", "holds", "holds"]
+    memcheck, racecheck = ["FAILED", "holds", "TIMED OUT", "holds"], ["FAILED", *["holds"] * 3]
+    assert found == ["FAILED", *memcheck, *racecheck]
     assert "1 x Mock GPU" in printed and "a race" in printed
     wait_until(lambda: not is_alive(int((tmp_path / "pid").read_text())))
 

@@ -24,7 +24,7 @@ MODELS = {
     "heads-of-96": ("phi3", {"hidden_size": 384, "num_attention_heads": 4}),
 }
 if IS_REHEARSAL:
-    MODELS = {"tiny": ("qwen2", shape(32, 48, 3, 1, 16) | {"num_hidden_layers": 1})}
+    MODELS = {"tiny": ("qwen2", shape(32, 48, 3, 1, 16) | {"num_hidden_layers": 2})}
 
 ROUTED = {"experts", "latent-attention", "delta-net", "sinks"}
 RECURRENT = {"delta-net"}  # A state cannot go back to before a rejected draft.

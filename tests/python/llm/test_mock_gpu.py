@@ -66,7 +66,7 @@ def test_a_digest_of_device_tensors_needs_the_plugin(tmp_path, monkeypatch):
     program = f"""
 from lockstep import _core
 view = _core.Tensor.on_device(object(), 4096, "float32", [2, 2], [2, 1], ({CUDA}, 0))
-_core.digest([_core.NamedTensor("lm_head.weight", view)], "auto", "none", {{}})
+_core.digest([_core.NamedTensor("lm_head.weight", view)], "auto", "none", "null", {{}})
 """
     errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert "lm_head.weight is on CUDA device 0, but this build lacks the plugin cuda" in errors
