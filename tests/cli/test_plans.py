@@ -49,7 +49,7 @@ def test_the_planned_weights_have_the_published_size(name):
 @pytest.mark.long
 @pytest.mark.serial
 @pytest.mark.parametrize("name", CUTS)
-def test_a_cut_at_full_width_runs_with_the_same_bits_in_two_stages(name):
+def test_a_cut_at_full_width_runs_with_the_same_bits_on_two_ranks(name):
     """DeepSeek's takes 17 GB."""
     flags = [
         "-m",
@@ -63,7 +63,9 @@ def test_a_cut_at_full_width_runs_with_the_same_bits_in_two_stages(name):
     rows = [{"prompt_token_ids": list(range(5, 45)), "n": 2, "max_tokens": 3, "logprobs": 0}]
     (whole,) = generate(rows, *flags, "--ignore-eos", timeout=1800)
     assert [len(sample["token_logprobs"]) for sample in whole["outputs"]] == [3, 3]
-    assert generate(rows, *flags, "--ignore-eos", "--pp", 2, timeout=1800) == [whole]
+    # Ranks on one host get equal shares of its memory, and DeepSeek's two layers are far from equal.
+    layout = "--tp" if name == "deepseek-v3" else "--pp"
+    assert generate(rows, *flags, "--ignore-eos", layout, 2, timeout=1800) == [whole]
 
 
 def test_stages_divide_the_layers_and_the_head_counts_with_the_last():
