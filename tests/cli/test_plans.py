@@ -63,7 +63,7 @@ def test_a_cut_at_full_width_runs_with_the_same_bits_on_two_ranks(name):
     rows = [{"prompt_token_ids": list(range(5, 45)), "n": 2, "max_tokens": 3, "logprobs": 0}]
     (whole,) = generate(rows, *flags, "--ignore-eos", timeout=1800)
     assert [len(sample["token_logprobs"]) for sample in whole["outputs"]] == [3, 3]
-    # Ranks on one host get equal shares of its memory, and DeepSeek's two layers are far from equal.
+    # Ranks on one host get equal shares of its memory, and DeepSeek's two layers differ widely.
     layout = "--tp" if name == "deepseek-v3" else "--pp"
     assert generate(rows, *flags, "--ignore-eos", layout, 2, timeout=1800) == [whole]
 

@@ -161,7 +161,10 @@ def _clamped_expert(
 
 def experts(context: Context, x: Tensor, routes: Tensor, *fused: Tensor) -> Tensor:
     products = context.products
-    expert = _clamped_expert if "limit" in context.settings else _stacked_expert
+    expert: Callable[..., Tensor] = _stacked_expert
+    if "limit" in context.settings:
+        # Rounded as the kernel had them, or the clamp would cut in other places than it did there.
+        expert, fused = _clamped_expert, tuple(tensor.to(x.dtype) for tensor in fused)
     chosen, weights = routes.chunk(2, -1)
     order = chosen.flatten().argsort()
     rows = order // chosen.shape[1]

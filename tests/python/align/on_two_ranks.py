@@ -50,6 +50,8 @@ def check_two_steps(engine, model, whole):
 
 def check(folder, mesh):
     whole = load_model(folder)
+    for parameter in whole.parameters():  # As FSDP's backward pass sees them.
+        parameter.data = parameter.data.bfloat16().float()
     lockstep.align(whole)
     with VerlEngine(mesh, model_path=folder, load_format="dummy", max_model_len=64) as engine:
         check_two_steps(engine, sharded(folder, mesh, param_dtype=torch.bfloat16), whole)

@@ -149,6 +149,15 @@ def test_of_sequences_that_the_backward_pass_takes_in_many_pieces(name, tiny, mo
     assert_equal_in_float32(load_model(tiny(name)))
 
 
+def test_a_clamp_cuts_the_gradient_where_it_cut_the_rounded_forward_pass(tiny):
+    model = load_model(tiny("gpt-oss"))
+    rounded = copy.deepcopy(model)
+    for parameter in rounded.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    found = errors(aligned_gradients(model, "bfloat16"), aligned_gradients(rounded, "bfloat16"))
+    assert max(found.values()) < 0.02
+
+
 def test_of_the_distribution_that_was_drawn_from(tiny):
     """The likeliest token is scored, since a random one could seldom have been drawn."""
     model, ids = load_model(tiny("llama")), IDS[:, :20].clone()
