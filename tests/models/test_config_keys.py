@@ -144,3 +144,19 @@ def test_an_update_compares_the_encoder_and_the_image_processor(vlm, tmp_path):
         edit_config(folder, lambda config: config["vision_config"].update(layer_norm_eps=0.1))
         with pytest.raises(ModelError, match="vision_config.layer_norm_eps is 0.1"):
             llm.update_weights_from_disk(folder)
+
+
+def test_kimi_k2_is_deepseek_v3_with_one_group_and_no_prediction_layer(tmp_path):
+    model = save_model("deepseek-v3", tmp_path, n_group=1, topk_group=1)
+    published = {
+        "model_type": "kimi_k2",
+        "auto_map": {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"},
+        "aux_loss_alpha": 0.001,
+        "moe_layer_freq": 1,
+        "num_nextn_predict_layers": 0,
+        "scoring_func": "sigmoid",
+        "seq_aux": True,
+        "topk_method": "noaux_tc",
+    }
+    edit_config(tmp_path, lambda config: config.update(published))
+    assert errors(model, run_tiny(tmp_path, "--dtype", "float32", "--pp", 2)).max() < 1e-4
