@@ -8,6 +8,7 @@ import re
 import select
 import signal
 import socket
+import time
 import urllib.request
 from pathlib import Path
 
@@ -150,10 +151,15 @@ def test_an_unread_log_does_not_stop_the_server(model, kind):
             for _ in range(times):
                 assert urllib.request.urlopen(f"{url}/v1/models", timeout=10).status == 200
 
-        while select.select([], [stream], [], 0)[1]:
+        # A terminal also has no room while the server is in a write to it.
+        while select.select([], [stream], [], 0.5)[1]:
             os.write(stream, b"." * 64)
         ask(400)
-        while select.select([log], [], [], 0.1)[0]:
-            os.read(log, 1 << 16)
-        ask(1)
-        read_until(b"messages were dropped")
+        # The last reply is logged after it was sent, so its line may already bring the notice.
+        text, deadline = b"", time.monotonic() + 60
+        while b"messages were dropped" not in text:
+            assert time.monotonic() < deadline, text[-200:]
+            if select.select([log], [], [], 0.1)[0]:
+                text += os.read(log, 1 << 16)
+            else:
+                ask(1)
