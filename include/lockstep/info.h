@@ -66,7 +66,8 @@ struct EnginePlan {
   std::string dtype;
   /// As the option names it, also if it is the checkpoint that is quantised.
   std::string quantization;
-  std::string platform;  ///< Never "auto".
+  std::string kv_cache_dtype;  ///< "fp8", or the same as `dtype`.
+  std::string platform;        ///< Never "auto".
   std::string kernel_set;
   bool keeps_same_bits = true;  ///< If not, outputs vary with the batch and the layout.
   int64_t available_bytes = 0;  ///< For each rank, before it has taken any.
@@ -146,6 +147,7 @@ struct EngineStats {
   int64_t cached_tokens = 0;     ///< Prompt tokens found in the prefix cache.
   int64_t prefill_chunks = 0;    ///< Times that a prompt was cut short by a step's token limit.
   int64_t preemptions = 0;
+  int64_t moved_samples = 0;  ///< From one replica to another.
   int64_t running_samples = 0;
   int64_t waiting_samples = 0;
   int64_t kv_tokens_in_use = 0;
@@ -157,6 +159,7 @@ struct EngineStats {
   int64_t rejected_drafts = 0;
   int64_t encoded_tiles = 0;      ///< Tiles of images that went through the vision encoder.
   double collective_seconds = 0;  ///< Of the first rank, where its platform times its ops.
+  double scheduling_seconds = 0;  ///< That leaders spent outside the steps, and not waiting.
   std::vector<int64_t> requests_per_replica;
   ExpertStats experts;
   std::vector<OpTime> op_times;

@@ -28,7 +28,13 @@ enum class LoadFormat : uint8_t {
 
 enum class Quantization : uint8_t { kNone, kInt8, kFp8, kMxfp4 };
 
+enum class KvCacheDtype : uint8_t {
+  kAuto,  ///< The engine's dtype.
+  kFp8,
+};
+
 enum class SpeculativeMethod : uint8_t {
+  kAuto,  ///< Drafts come from samples of the same prompt, and only in steps where they pay.
   kNone,
   kMtp,    ///< Drafts come from the model's multi-token-prediction layer.
   kNgram,  ///< Drafts are what followed the last few tokens earlier in the sequence.
@@ -70,6 +76,7 @@ struct EngineOptions {
   bool skip_tokenizer_init = false;  ///< Take and give token ids only.
   std::string dtype = "auto";        ///< "bfloat16" (which is "auto") or "float32".
   Quantization quantization = Quantization::kNone;
+  KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;
   LoadFormat load_format = LoadFormat::kAuto;
   std::optional<int64_t> seed;  ///< By default random, and logged.
   /// Engines with one seed and different streams give their unseeded requests different seeds. By
@@ -86,6 +93,7 @@ struct EngineOptions {
   int data_parallel_size = 1;
   int pipeline_parallel_size = 1;       ///< Stages of a replica, each with some of the layers.
   int expert_tensor_parallel_size = 1;  ///< Ranks that share each expert.
+  bool move_samples = true;             ///< From a busy replica to an idle one.
   std::optional<int> threads;  ///< Per rank. By default the allowed CPUs, shared among ranks.
 
   std::optional<int> max_model_len;  ///< By default the model's own limit.
@@ -102,7 +110,7 @@ struct EngineOptions {
   int num_redundant_experts = 0;
   std::optional<int> eplb_interval;  ///< Steps between rebalancings; by default 1,000.
   bool enable_return_routed_experts = false;
-  SpeculativeMethod speculative_method = SpeculativeMethod::kNone;
+  SpeculativeMethod speculative_method = SpeculativeMethod::kAuto;
   std::optional<int> num_speculative_tokens;  ///< By default 1 for kMtp and 3 for kNgram.
 
   /// Adapters to load at the start: for each name, a PEFT folder or a hub name.
@@ -135,6 +143,12 @@ struct EngineOptions {
   bool external_launcher = false;  ///< Take rank and world from torchrun, mpirun or srun.
   std::optional<Rendezvous> rendezvous;
   double timeout = 300;  ///< Seconds that a collective waits for a living peer.
+
+  /// Whether every step has drafts, whatever they cost.
+  bool always_speculates() const {
+    return speculative_method == SpeculativeMethod::kMtp ||
+           speculative_method == SpeculativeMethod::kNgram;
+  }
 
   /// The number of ranks in one replica, and in all.
   int replica_size() const { return pipeline_parallel_size * tensor_parallel_size; }

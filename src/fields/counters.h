@@ -37,6 +37,9 @@ inline constexpr std::tuple kCounters{
     counter(
         "preemptions", &EngineStats::preemptions,
         {.help = "A sample had to give up its KV this many times.", .metric = "preemptions_total"}),
+    counter("moved_samples", &EngineStats::moved_samples,
+            {.help = "A sample has moved to another replica this many times.",
+             .metric = "moved_samples_total"}),
     counter("kv_tokens_in_use", &EngineStats::kv_tokens_in_use,
             {.help = "Unfinished requests hold the KV of this many tokens.",
              .metric = "kv_cache_tokens_in_use"}),
@@ -63,6 +66,10 @@ inline constexpr std::tuple kCounters{
     counter("collective_seconds", &EngineStats::collective_seconds,
             {.help = "The first rank has spent this many seconds in collectives.",
              .metric = "collective_seconds_total",
+             .is_in_stats = false}),
+    counter("scheduling_seconds", &EngineStats::scheduling_seconds,
+            {.help = "The leaders have spent this many seconds on all that lies between steps.",
+             .metric = "scheduling_seconds_total",
              .is_in_stats = false}),
     // These are no sums. Dispatcher::stats() fills them in.
     unwalked(&EngineStats::requests_per_replica),

@@ -58,6 +58,10 @@ inline constexpr std::tuple kEngineOptions{
             {.help = "Quantise the matrices while loading and updating. A quantised checkpoint "
                      "needs no flag.",
              .changes_outputs = true}),
+    setting("kv_cache_dtype", &EngineOptions::kv_cache_dtype,
+            {.help = "Keep keys and values in this type; auto is the engine's dtype.",
+             .details = "See [the KV cache in FP8](quantization.md#the-kv-cache-in-fp8).",
+             .changes_outputs = true}),
     setting("load_format", &EngineOptions::load_format,
             {.help = "With dummy, make up random weights.",
              .details = "They are the same on every layout, and need only `config.json`.",
@@ -121,6 +125,9 @@ inline constexpr std::tuple kEngineOptions{
              .range = {.min = 1, .max = kMaxRanks}}),
     setting("expert_tensor_parallel_size", &EngineOptions::expert_tensor_parallel_size,
             {.help = "Split each expert among this many ranks.", .alias = "etp"}),
+    setting("move_samples", &EngineOptions::move_samples,
+            {.help = "Move running samples from a busy replica to an idle one.",
+             .ranks_must_agree = false}),
     setting("threads", &EngineOptions::threads,
             {.help = "Give each rank this many threads.",
              .details = "The CPUs that count are those that affinity and cgroup allow.",
@@ -178,12 +185,11 @@ inline constexpr std::tuple kEngineOptions{
             {.help = "Keep the experts that each token chose, for requests that ask for them."}),
     setting("speculative_method", &EngineOptions::speculative_method,
             {.help = "Draft tokens in this way, and verify them.",
-             .details = "`mtp` uses the model's multi-token-prediction layer. `ngram` proposes "
-                        "what followed the last few tokens earlier in the sequence."}),
+             .details = "[Speculation](../guides/speculation.md) describes each."}),
     setting("num_speculative_tokens", &EngineOptions::num_speculative_tokens,
             {.help = "Draft this many tokens in each step.",
-             .details = "It needs `speculative_method`.",
-             .if_unset = "1 for mtp, 3 for ngram",
+             .details = "With `auto`, it is the most.",
+             .if_unset = "1 for mtp, 3 for ngram, 8 for auto",
              .range = {.min = 1, .max = 64}}),
 
     // Devices and processes.

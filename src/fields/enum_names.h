@@ -36,7 +36,15 @@ inline constexpr auto kNames<Quantization> = std::to_array<Named<Quantization>>(
 });
 
 template <>
+inline constexpr auto kNames<KvCacheDtype> = std::to_array<Named<KvCacheDtype>>({
+    {"auto", KvCacheDtype::kAuto},
+    {"fp8", KvCacheDtype::kFp8},
+    {"fp8_e4m3", KvCacheDtype::kFp8},
+});
+
+template <>
 inline constexpr auto kNames<SpeculativeMethod> = std::to_array<Named<SpeculativeMethod>>({
+    {"auto", SpeculativeMethod::kAuto},
     {"none", SpeculativeMethod::kNone},
     {"mtp", SpeculativeMethod::kMtp},
     {"ngram", SpeculativeMethod::kNgram},

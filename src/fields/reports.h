@@ -45,6 +45,7 @@ inline constexpr std::tuple kEnginePlan{
     reported("takes_images", &EnginePlan::takes_images),
     reported("dtype", &EnginePlan::dtype),
     reported("quantization", &EnginePlan::quantization),
+    reported("kv_cache_dtype", &EnginePlan::kv_cache_dtype),
     reported("platform", &EnginePlan::platform),
     reported("kernel_set", &EnginePlan::kernel_set),
     reported("keeps_same_bits", &EnginePlan::keeps_same_bits),

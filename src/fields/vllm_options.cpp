@@ -50,7 +50,7 @@ constexpr VllmOption kVllmOptions[] = {
     {"runner", R"(["auto", "generate"])", "Lockstep only generates and scores tokens"},
     {"task", R"(["auto", "generate"])", "Lockstep only generates and scores tokens"},
     {"tokenizer_mode", R"(["auto", "hf"])", "Lockstep reads tokenizer.json, so use auto"},
-    {"kv_cache_dtype", R"(["auto"])", "the KV cache has the engine's dtype, so use auto"},
+
     {"lora_dtype", R"(["auto"])", "adapters have the engine's dtype, so use auto"},
     {"cpu_offload_gb", "[0, 0.0]", "to fit a larger model, use tensor_parallel_size or int8"},
     {"kv_cache_memory_bytes", kNone, "use kv_cache_tokens or gpu_memory_utilization"},

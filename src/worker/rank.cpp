@@ -256,8 +256,7 @@ sched::Scheduler::Limits Rank::scheduler_limits() const {
           .prefix_caching = options_.enable_prefix_caching,
           .tile_tokens = spec_.tile_tokens(),
           // Drafts are made from the last step's tokens.
-          .runs_ahead = traits.runs_ahead &&
-                        options_.speculative_method == SpeculativeMethod::kNone && stages == 1,
+          .runs_ahead = traits.runs_ahead && !options_.always_speculates() && stages == 1,
           .window = plan_.sliding_window,
           .window_blocks = static_cast<int>(plan_.window_cache_tokens / kBlockTokens),
           .states = plan_.recurrent_states,
@@ -274,8 +273,7 @@ Replica::Config Rank::replica_config(std::function<void(Report)> report) {
           .limits = scheduler_limits(),
           .rules = {spec_.vocab_size, spec_.eos_token_ids, options_.logprobs_mode},
           .max_model_len = plan_.max_model_len,
-          .speculative_method = options_.speculative_method,
-          .drafts = drafts_per_step(options_),
+          .drafting = {options_.speculative_method, drafts_per_step(options_)},
           .resets_alone = options_.rendezvous.has_value(),
           .tokenizer = tokenizer_,
           .image_processor = image_processor(),

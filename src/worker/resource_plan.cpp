@@ -134,6 +134,11 @@ void check_dtypes(const EngineOptions& options, const PlatformTraits& traits) {
   const weights::Precision precision(options);
   require(precision.compute, "dtype");
   if (precision.is_int8) require(Dtype::kI8, "quantization");
+  if (options.kv_cache_dtype == KvCacheDtype::kFp8 && !traits.has_fp8_kv) {
+    fail<InvalidArgument>(
+        "the platform {} has no KV cache in fp8; leave out kv_cache_dtype, or use the platform cpu",
+        options.platform);
+  }
 }
 
 void check_options_apply(const models::ModelSpec& spec, const EngineOptions& options) {
@@ -143,7 +148,7 @@ void check_options_apply(const models::ModelSpec& spec, const EngineOptions& opt
                           shares_experts ? "expert_tensor_parallel_size" : "enable_eplb",
                           spec.architecture);
   }
-  if (options.speculative_method != SpeculativeMethod::kNone && spec.is_recurrent) {
+  if (options.always_speculates() && spec.is_recurrent) {
     fail<InvalidArgument>(
         "this {} has recurrent layers, which cannot take back a wrong draft; leave out "
         "speculative_method",
@@ -190,11 +195,13 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
   if (!options.trace.empty() && !traits.times_ops)
     fail<InvalidArgument>("the platform {} times no ops, so it has no trace", options.platform);
   check_options_apply(spec, options);
+  const std::string dtype(to_string(weights::Precision(options).compute));
   EnginePlan plan{.model_path = options.model,
                   .tokenizer_path = weights::tokenizer_folder(options),
                   .architecture = spec.architecture,
-                  .dtype = std::string(to_string(weights::Precision(options).compute)),
+                  .dtype = dtype,
                   .quantization = std::string(name_of(spec.precision(options).method())),
+                  .kv_cache_dtype = options.kv_cache_dtype == KvCacheDtype::kFp8 ? "fp8" : dtype,
                   .platform = options.platform,
                   .keeps_same_bits = traits.keeps_same_bits,
                   .available_bytes = available_bytes,

@@ -36,6 +36,8 @@ struct PlatformTraits {
   std::string backend = "auto";
   /// The dtypes that its matrices may have. An engine refuses the others by name.
   std::vector<Dtype> dtypes = {Dtype::kF32, Dtype::kBF16, Dtype::kI8};
+  /// Whether it honours KvShape::is_fp8. If not, the engine refuses such a cache.
+  bool has_fp8_kv = false;
   /// Equal on the ranks that share one device, and with it its memory. Empty if none do.
   std::string device_id;
   /// How many devices this process sees, if ranks beyond the last share them. Otherwise 0.

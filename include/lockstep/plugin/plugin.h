@@ -15,7 +15,7 @@ class Platform;
 struct PlatformOptions;
 
 /// Rises with every change to the headers in this folder that a built plugin would notice.
-inline constexpr uint32_t kPluginInterfaceVersion = 6;
+inline constexpr uint32_t kPluginInterfaceVersion = 7;
 
 /// Something that a plugin can make, and the name by which users ask for it.
 template <typename Product, typename Request>

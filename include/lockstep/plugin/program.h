@@ -44,6 +44,8 @@ struct KvShape {
   int head_dim = 0;
   /// If not 0, no values are stored: they are the first `latent_dim` elements of the keys.
   int latent_dim = 0;
+  /// Each element is kept as its nearest E4m3, without a scale, and read as that value in `dtype`.
+  bool is_fp8 = false;
 };
 
 /// One layer's keys and values. Block b starts at `location + b * block_stride`, is

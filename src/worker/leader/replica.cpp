@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "sched/drafting.h"
-
 namespace lockstep::worker {
 namespace {
 
@@ -194,6 +192,7 @@ void Replica::follow_adapters() {
 // If this replica has no work, its step is empty, and only runs its experts on the other replicas'
 // tokens.
 void Replica::step(bool has_work) {
+  drafter_.begin_step();
   sched::ScheduledStep step = has_work ? scheduler_.schedule() : sched::ScheduledStep();
   cut_tiles(step);
   auto ticket = pipeline_.submit(step.plan, processor_for(step), [&] {
@@ -209,7 +208,7 @@ void Replica::collect_until(size_t steps_in_flight) {
   for (; in_flight_.size() > steps_in_flight; in_flight_.pop_front()) {
     auto& [step, ticket, delivered] = in_flight_.front();
     commit_all(step, pipeline_.collect(std::move(ticket), processor_for(step)));
-    draft(step);
+    drafter_.end_step(step, status_);
     ++unreported_steps_;
     for (const RequestId id : delivered) requests_.erase(id);
   }
@@ -238,16 +237,6 @@ void Replica::commit_all(const sched::ScheduledStep& step, const Samples& sample
   };
   commit_rows(step.plan.samples, step.owners);
   commit_rows(step.plan.processor_samples, step.processor_owners);
-}
-
-void Replica::draft(const sched::ScheduledStep& step) {
-  if (config_.speculative_method == SpeculativeMethod::kNgram)
-    return sched::draft_by_lookup(step, config_.drafts);
-  if (config_.speculative_method != SpeculativeMethod::kMtp || !status_.has_draft_weights) return;
-  // Even an empty pass runs, since the layer has experts that other replicas need.
-  sched::DraftPasses passes(scheduler_, step);
-  for (int pass = 0; pass < config_.drafts; ++pass)
-    passes.take(pipeline_.collect(pipeline_.submit(passes.plan_next())).results);
 }
 
 ProcessLogits Replica::processor_for(const sched::ScheduledStep& step) {

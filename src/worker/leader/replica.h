@@ -9,6 +9,7 @@
 #include "image/prompt.h"
 #include "sched/route_cache.h"
 #include "worker/leader/active_request.h"
+#include "worker/leader/drafter.h"
 #include "worker/leader/masks.h"
 #include "worker/leader/pipeline.h"
 #include "worker/leader/replica_sync.h"
@@ -25,8 +26,7 @@ class Replica {
     sched::Scheduler::Limits limits;
     sched::SamplingRules rules;
     int max_model_len = 0;
-    SpeculativeMethod speculative_method = SpeculativeMethod::kNone;
-    int drafts = 0;
+    Drafter::Config drafting;
     bool resets_alone = false;  ///< No other replica hears of its reset_prefix_cache.
     std::shared_ptr<const text::Tokenizer> tokenizer;
     const image::Processor* image_processor = nullptr;
@@ -38,6 +38,7 @@ class Replica {
       : config_(std::move(config)),
         pipeline_(pipeline),
         scheduler_(config_.limits),
+        drafter_(config_.drafting, config_.limits, scheduler_, pipeline_),
         compiler_(config_.tokenizer, config_.rules.vocab_size) {}
 
   /// Once the mailbox is closed it aborts and reports all requests, and returns when `sync` says
@@ -71,7 +72,7 @@ class Replica {
   void collect_until(size_t steps_in_flight);
   void cut_tiles(sched::ScheduledStep& step);
   void commit_all(const sched::ScheduledStep& step, const Samples& samples);
-  void draft(const sched::ScheduledStep& step);
+
   ProcessLogits processor_for(const sched::ScheduledStep& step);
   void process_logits(std::span<sched::Sequence* const> owners, const TensorView& logits);
   bool commit(const sched::StepPlan& plan, sched::Sequence& sequence, const SampleRow& row,
@@ -82,6 +83,7 @@ class Replica {
   Config config_;
   Pipeline& pipeline_;
   sched::Scheduler scheduler_;
+  Drafter drafter_;
   std::function<void()> wake_;
   BackgroundCompiler compiler_;
   sched::RouteCache routes_;
