@@ -30,29 +30,62 @@ std::optional<ModelCost> ModelCost::of(const EnginePlan& plan, const EngineOptio
   cost.element_bytes_ = plan.dtype == "float32" ? 4 : 2;
   cost.head_ = plan.vocab_size * hidden;
   cost.body_ = static_cast<double>(plan.parameters) - (is_tied ? 1 : 2) * cost.head_;
-  cost.kv_bytes_ = 2 * cost.element_bytes_ * number_or("num_key_value_heads", heads) * head_dims;
+  const double kv_element_bytes = plan.kv_cache_dtype == "fp8" ? 1 : cost.element_bytes_;
+  cost.kv_bytes_ = 2 * kv_element_bytes * number_or("num_key_value_heads", heads) * head_dims;
   cost.query_width_ = heads * head_dims;
   return cost;
 }
 
-double ModelCost::best_rate(const Workload& work, const Roofline& limits) const {
-  const auto pass = [&](double rows, double outputs, double context, double cached) {
-    const double flops = 2 * (rows * body_ + outputs * head_) + 4 * rows * context * query_width_;
-    const double bytes = step_bytes() + cached * kv_bytes_;
+ModelCost::Step ModelCost::prefill_step(const Workload& work, int turn) {
+  const double prompts = work.prompts;
+  const double system = work.system_tokens;
+  // A later turn also computes the last token that the turn before it drew.
+  const double rows = work.prompt_tokens + (turn > 0 ? 1 : 0);
+  const double own = turn > 0 ? turn * (work.prompt_tokens + work.new_tokens) - 1 : 0;
+  Step step{.rows = prompts * rows,
+            .outputs = prompts,
+            .pairs = prompts * rows * (system + own + rows / 2),
+            .cached = system + prompts * own};
+  if (turn == 0) {
+    step.rows += system;
+    step.pairs += system * system / 2;
+    step.cached = 0;
+  }
+  return step;
+}
+
+std::vector<ModelCost::Step> ModelCost::decode_steps(const Workload& work, int turn) {
+  const std::vector<int> lengths = work.lengths();
+  const double prompt = work.prompt_tokens + turn * (work.prompt_tokens + work.new_tokens);
+  std::vector<Step> steps;
+  for (int drawn = 1; drawn < work.new_tokens; ++drawn) {
+    Step step{.cached = static_cast<double>(work.system_tokens)};
+    for (auto first = lengths.begin(); first != lengths.end(); first += work.samples) {
+      const double running =
+          std::count_if(first, first + work.samples, [&](int length) { return length > drawn; });
+      step.rows += running;
+      if (running > 0) step.cached += prompt + running * drawn;
+    }
+    step.outputs = step.rows;
+    step.pairs = step.rows * (work.system_tokens + prompt + drawn);
+    steps.push_back(step);
+  }
+  return steps;
+}
+
+double ModelCost::least_seconds(const Workload& work, const Roofline& limits) const {
+  const auto seconds_of = [&](const Step& step) {
+    const double flops =
+        2 * (step.rows * body_ + step.outputs * head_) + 4 * step.pairs * query_width_;
+    const double bytes = step_bytes() + step.cached * kv_bytes_;
     return std::max(flops / limits.flops, bytes / limits.bytes_per_second);
   };
-  const double prompt_rows = work.prompts * work.prompt_tokens;
-  const double streams = work.prompts * work.samples;
-  const double prefill = pass(prompt_rows, work.prompts, work.prompt_tokens / 2.0, 0);
-  double decoding = 0;
-  for (int i = 1; i < work.new_tokens; ++i)
-    decoding += pass(streams, streams, work.prompt_tokens + i, prompt_rows + streams * i);
-  switch (work.measure) {
-    case Measure::kPromptTokens: return prompt_rows / (prefill + decoding);
-    case Measure::kNewTokens: return streams * work.new_tokens / (prefill + decoding);
-    case Measure::kDecoding: break;
+  double seconds = 0;
+  for (int turn = 0; turn < work.turns; ++turn) {
+    if (work.measure != Measure::kDecoding) seconds += seconds_of(prefill_step(work, turn));
+    for (const Step& step : decode_steps(work, turn)) seconds += seconds_of(step);
   }
-  return streams * (work.new_tokens - 1) / decoding;
+  return seconds;
 }
 
 }  // namespace lockstep::cli

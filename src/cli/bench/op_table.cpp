@@ -9,19 +9,7 @@ namespace {
 
 constexpr const char* kRow = "  {:<8} {:<17} {:>8} {:>6} {:>8} {:>6} {:>9}\n";
 
-// The share of its time that an op would need at the tighter of the two limits.
-std::string share_of_roofline(const Json& op, const Json& report) {
-  const Json& roofline = report["roofline"];
-  if (roofline.is_null() || op["flops"].as_double() == 0) return "";
-  const double ranks = report["tensor_parallel_size"].as_double() *
-                       report["data_parallel_size"].as_double() *
-                       report["pipeline_parallel_size"].as_double();
-  const double least = std::max(op["flops"].as_double() / roofline["flops"].as_double(),
-                                op["bytes"].as_double() / roofline["bytes_per_second"].as_double());
-  return fmt::format("{:.0f}%", 100 * ranks * least / op["seconds"].as_double());
-}
-
-std::string op_table(const Json& workload, const Json& report) {
+std::string op_table(const Json& workload) {
   const std::vector<Json>& ops = workload["ops"].as_array();
   const double total = workload["mean_seconds"].as_double();
   const auto row = [&](std::string_view phase, std::string_view name, double seconds,
@@ -38,8 +26,10 @@ std::string op_table(const Json& workload, const Json& report) {
       return op[key].as_double() > 0 ? fmt::format("{:.0f}", op[key].as_double() / seconds / 1e9)
                                      : "";
     };
-    text += row(op["phase"].as_string(), op["op"].as_string(), seconds, rate("flops"),
-                rate("bytes"), share_of_roofline(op, report));
+    const Json& share = op["roofline_share"];
+    text +=
+        row(op["phase"].as_string(), op["op"].as_string(), seconds, rate("flops"), rate("bytes"),
+            share.is_null() ? "" : fmt::format("{:.0f}%", 100 * share.as_double()));
     rest -= seconds;
   }
   return text + row("", "outside the ops", rest, "", "", "");
@@ -69,11 +59,23 @@ Json ops_between(const EngineStats& before, const EngineStats& after, int runs) 
   return ops;
 }
 
+Json with_roofline_shares(const Json& ops, const Roofline& limits, int ranks) {
+  Json::Array shared = ops.as_array();
+  for (Json& op : shared) {
+    const double flops = op["flops"].as_double();
+    if (flops == 0) continue;
+    const double least =
+        std::max(flops / limits.flops, op["bytes"].as_double() / limits.bytes_per_second);
+    op.set("roofline_share", ranks * least / op["seconds"].as_double());
+  }
+  return shared;
+}
+
 std::string op_tables(const Json& report) {
   std::string text;
   for (const auto& [name, workload] : report["workloads"].as_object()) {
     if (workload["ops"].as_array().empty()) continue;
-    text += fmt::format("\n{}, on rank 0\n{}", name, op_table(workload, report));
+    text += fmt::format("\n{}, on rank 0\n{}", name, op_table(workload));
   }
   return text;
 }
