@@ -2,10 +2,11 @@
 
 All take turns on each workload, with the same CPUs and a random model of the same shape. A figure
 is the median of the rounds. llama.cpp gets its best setting for each workload, and does no
-sampling. The other peers run the rollout and group jobs in BF16, sampling as Lockstep does.
+sampling. The other peers run the rollout and group jobs in BF16, sampling as Lockstep does, and
+vLLM also runs reasoning, agent and long.
 
-It needs the peers from bench/install_peers, and gguf, matplotlib, torch and transformers in this
-Python.
+It needs the peers from bench/install_peers, a C++ compiler, and gguf, matplotlib, torch and
+transformers in this Python.
 """
 
 import argparse
@@ -26,14 +27,14 @@ from harness.models import CACHE
 from harness.programs import BENCH
 from harness.report import describe_machine
 from harness.rounds import program_parser
-from harness.workloads import START, WORKLOADS
+from harness.workloads import LONG_WORKLOADS, START, WORKLOADS, read_workloads
 
 PEERS = [LlamaCpp.name, *PYTHON_PEERS]
 DEFAULT_SHAPES = [BENCH / "shapes/smollm2-135m", BENCH / "shapes/qwen2.5-0.5b"]
 VARIANT_WORKLOADS = {
     "bf16": WORKLOADS,
     "int8": [workload for workload in WORKLOADS if workload != START],
-    "avx2": ["rollout"],
+    "avx2": ["rollout", *LONG_WORKLOADS],
 }
 
 # By workload, those who take turns on it. Lockstep in one process is the first.
@@ -50,9 +51,12 @@ def make_schedule(args: argparse.Namespace, match: Match, workers: ExitStack) ->
     ours = Lockstep(match, args.lockstep)
     schedule: Schedule = {}
     for workload in VARIANT_WORKLOADS[match.variant]:
-        rivals = [contender for contender in others if contender.takes(workload)]
-        if rivals and workload in args.workloads:
+        if workload not in args.workloads:
+            continue
+        if rivals := [contender for contender in others if contender.takes(workload)]:
             schedule[workload] = [ours, *rivals]
+        if absent := [peer.name for peer in others[len(args.layouts) :] if peer not in rivals]:
+            print(f"{match.variant} {workload} runs without {', '.join(absent)}", file=sys.stderr)
     for contender in [ours, *others]:
         if workloads := [name for name, field in schedule.items() if contender in field]:
             contender.prepare(workloads)
@@ -65,28 +69,31 @@ def pair_up(match: Match, workload: str, runs: dict[str, list[Measurement]]) -> 
     machine = describe_machine()
     for other in others:
         first, baseline = (other, ours) if other.name in layout_names else (ours, other)
-        yield Result(match.shape.name, match.variant, workload, first, baseline, machine)
+        yield Result(
+            match.shape.name, match.variant, workload, first, baseline, machine, match.scale
+        )
 
 
 def take_turns(match: Match, schedule: Schedule, rounds: int) -> Iterator[list[Result]]:
-    """Yields a workload's results so far after each of its rounds."""
+    """Yields a workload's results so far after each measurement."""
     runs: dict[str, dict[str, list[Measurement]]] = {name: defaultdict(list) for name in schedule}
     for turn in range(1, rounds + 1):
         for workload, field in schedule.items():
             for contender in field:
-                run = contender.measure(workload, turn)
+                run = contender.measure(workload)
                 runs[workload][contender.name].append(run)
                 label = f"{match.shape.name} {match.variant} {workload} {turn}/{rounds}"
                 print(f"{label}: {contender.name} {run.value:.4g}", file=sys.stderr)
-            yield list(pair_up(match, workload, runs[workload]))
+                yield list(pair_up(match, workload, runs[workload]))
 
 
 def compare(args: argparse.Namespace) -> Iterator[list[Result]]:
     # Every program inherits these CPUs, so a busy neighbour competes for the same ones.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
+    workloads = read_workloads(args.lockstep, args.scale)
     for shape in args.shapes:
         for variant in args.precisions:
-            match = Match(shape, variant, args.threads)
+            match = Match(shape, variant, args.threads, args.scale, workloads)
             with ExitStack() as workers:
                 schedule = make_schedule(args, match, workers)
                 yield from take_turns(match, schedule, 0 if args.prepare else args.rounds)
@@ -105,6 +112,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--peers-folder", type=Path, default=CACHE / "peers", help="see bench/install_peers")
     add("--shapes", nargs="+", type=shape_folder, default=DEFAULT_SHAPES, help="names or folders")
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    add("--scale", type=float, default=1, help="shorten prompts and samples to this share")
     add("--precisions", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     add("--peers", nargs="*", choices=PEERS, default=PEERS)
     add(

@@ -11,14 +11,15 @@ from comparison.ours import Lockstep
 from harness.programs import BENCH
 from harness.report import report
 from harness.rounds import Figures, medians, program_parser
-from harness.workloads import JOBS
+from harness.workloads import JOBS, LONG_WORKLOADS
 
 
 def main() -> None:
     parser = program_parser(__doc__, rounds=5)
     parser.add_argument("other", type=Path, help="the other build's program")
     parser.add_argument("--shape", type=Path, default=BENCH / "shapes/smollm2-135m")
-    parser.add_argument("--workloads", nargs="+", choices=JOBS, default=["prefill", "decode1"])
+    names = [*JOBS, "decode4096", *LONG_WORKLOADS]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=["prefill", "decode1"])
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
 

@@ -14,7 +14,7 @@ from comparison.tables import order
 
 
 def label(result: Result) -> str:
-    return f"{result.workload}, {VARIANTS[result.variant]}, over {result.baseline.name}"
+    return f"{result.title}, {VARIANTS[result.variant]}, over {result.baseline.name}"
 
 
 def draw(all_results: list[Result], path: Path) -> None:

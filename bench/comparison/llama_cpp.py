@@ -1,23 +1,29 @@
-"""llama.cpp as a peer, through llama-batched-bench. Its times include no sampling."""
+"""llama.cpp as a peer, through llama_driver.cpp. Its times include no sampling."""
 
-import json
+import hashlib
 import re
 import sys
+import tempfile
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from harness.models import gguf_model
 from harness.programs import installed, output_of, seconds_until
 from harness.report import FEATURES
-from harness.workloads import JOBS, START, START_PROMPT_TOKENS, Job
+from harness.workloads import START, START_PROMPT_TOKENS, Workload
 
 from comparison.contender import Match, Measurement
+from comparison.llama_script import Chunk, Step, counted, sampled, steps_of
 
-SETTINGS = ["-fa on", "-fa off"]
-UNIFIED_CACHE = "-fa on -kvu"  # Samples read one copy of their prompt's KV.
-PILOT_STEPS = 4
-PILOT_STREAMS = 64  # Smaller batches are cheap enough to run whole with each setting.
+DRIVER = Path(__file__).with_name("llama_driver.cpp")
+WARM_UP = Step(True, [Chunk(0, 0, 16, True)], ["drop 0"])
+CONTEXT_MULTIPLE = 256  # Of llama.cpp's caches.
+KV_TYPES = ["f16", "bf16", "f32"]
+UBATCHES = [256, 512, 1024]
 
 # ggml prints its features only when asked, and two builds cannot share a process.
 PRINT_FEATURES = """import ctypes, sys
@@ -27,62 +33,51 @@ print(describe().decode())"""
 
 
 @dataclass(frozen=True)
-class Batch:
-    """A run of llama-batched-bench."""
+class Setting:
+    has_flash_attention: bool = True
+    kv_type: str = "f16"
+    is_unified: bool = False  # Sequences then read one copy of the KV that they share.
+    ubatch: int = 512
 
-    prompt_tokens: int
-    streams: int
-    steps: int
-    shares_prompt: bool
-
-
-@dataclass(frozen=True)
-class Timing:
-    prompt_token_seconds: float
-    step_seconds: float
+    def __str__(self) -> str:
+        """As the flags of llama.cpp's own tools."""
+        flags = f"-fa {'on' if self.has_flash_attention else 'off'} -ub {self.ubatch}"
+        return f"{flags} -ctk {self.kv_type} -ctv {self.kv_type}{' -kvu' * self.is_unified}"
 
 
-def batch_of(job: Job) -> Batch:
-    """The tool can share only one prompt, so all of a group job's streams decode behind one.
-
-    That is no more work than ours. The rollout job gets the batch of decode64, and one run
-    serves both.
-    """
-    return Batch(job.prompt_tokens, job.streams, 128 if job.new_tokens > 1 else 1, job.samples > 1)
+def context_of(steps: list[Step], sequences: int, setting: Setting) -> int:
+    if setting.is_unified:
+        return sum(step.rows for step in steps)
+    longest = max(chunk.position + chunk.rows for step in steps for chunk in step.chunks)
+    return sequences * (longest + -longest % CONTEXT_MULTIPLE)
 
 
-def pilot_of(batch: Batch) -> Batch:
-    """A few steps from the middle of the batch. Copies of one prompt fill the cache cheaply."""
-    prompt_tokens = batch.prompt_tokens + batch.steps // 2
-    return replace(batch, prompt_tokens=prompt_tokens, steps=PILOT_STEPS, shares_prompt=True)
+def build_driver(library: Path) -> Path:
+    """Beside the libraries that it loads, once for each version of its source."""
+    program = library.with_name(f"driver-{hashlib.sha256(DRIVER.read_bytes()).hexdigest()[:8]}")
+    if not program.exists():
+        source = library.parents[2] / "llama-source"
+        command = ["c++", "-std=c++20", "-O2", DRIVER, "-o", program]
+        command += [f"-I{source / 'include'}", f"-I{source / 'ggml/include'}"]
+        output_of([*command, f"-L{library.parent}", "-lllama", "-lggml-base", "-Wl,-rpath,$ORIGIN"])
+    return program
 
 
-def tokens_per_second(workload: str, timing: Timing) -> float:
-    job = JOBS[workload]
-    if workload == "prefill":
-        return 1 / timing.prompt_token_seconds
-    if workload.startswith("decode"):
-        return job.streams / timing.step_seconds
-    prefill = job.prompts * job.prompt_tokens * timing.prompt_token_seconds
-    return job.streams * job.new_tokens / (prefill + (job.new_tokens - 1) * timing.step_seconds)
-
-
-def check_features(program: Path, variant: str) -> None:
+def check_features(library: Path, variant: str) -> None:
     """A build for a generic CPU is many times slower, and no fair peer."""
-    library = program.with_name("libllama.so")
     features = output_of([sys.executable, "-c", PRINT_FEATURES, library])
     cpu_flags = Path("/proc/cpuinfo").read_text().split()
     needed = ["avx2"] if variant == "avx2" else FEATURES
     for feature in needed:
         if feature in cpu_flags and f"{feature.upper().removesuffix('F')} = 1" not in features:
-            sys.exit(f"{program} does not use this CPU's {feature}; see bench/install_peers")
+            sys.exit(f"{library} does not use this CPU's {feature}; see bench/install_peers")
     if variant == "avx2" and "AVX512" in features:
-        sys.exit(f"{program} uses AVX-512, so it is no AVX2 build")
+        sys.exit(f"{library} uses AVX-512, so it is no AVX2 build")
 
 
-def library_version(program: Path) -> str:
+def library_version(library: Path) -> str:
     """The source package has no build number, so the archive's version names it best."""
-    archives = sorted(program.parents[2].glob("llama_cpp_python-*.tar.gz"))
+    archives = sorted(library.parents[2].glob("llama_cpp_python-*.tar.gz"))
     release = re.search(r"-([\d.]+)\.tar", archives[-1].name) if archives else None
     return f"from llama-cpp-python {release[1]}" if release else "of unknown version"
 
@@ -93,70 +88,71 @@ class LlamaCpp:
     def __init__(self, match: Match, peers: Path) -> None:
         build = "llama-avx2" if match.variant == "avx2" else "llama-native"
         self.match = match
-        self.program = installed(peers / build / "bin/llama-batched-bench")
-        check_features(self.program, match.variant)
-        self.version = library_version(self.program)
-        self.timings: dict[tuple[Batch, str, int], Timing] = {}
-        self.best: dict[str, str] = {}
+        self.library = installed(peers / build / "bin/libllama.so")
+        check_features(self.library, match.variant)
+        self.version = library_version(self.library)
+        self.best: dict[str, Setting] = {}
 
     def takes(self, workload: str) -> bool:
         return True
 
     def prepare(self, workloads: list[str]) -> None:
+        self.program = build_driver(self.library)
         self.model = gguf_model(
             self.match.shape, "Q8_0" if self.match.variant == "int8" else "BF16"
         )
 
-    def measure(self, workload: str, turn: int) -> Measurement:
+    def measure(self, workload: str) -> Measurement:
         if workload == START:
             return self.time_start()
-        settings = [self.best[workload]] if workload in self.best else self.finalists(workload)
-        rates = self.rates(workload, batch_of(JOBS[workload]), settings, turn)
-        best = self.best[workload] = max(rates, key=rates.__getitem__)
-        return Measurement(rates[best], self.version, best)
+        work = self.match.workloads[workload]
+        if workload not in self.best:
+            self.best[workload] = self.choose_setting(workload, work)
+        setting = self.best[workload]
+        return Measurement(self.rate(work, setting, is_pilot=False), self.version, str(setting))
 
-    def finalists(self, workload: str) -> list[str]:
-        """The settings that get a full run in the first round. Later rounds use the best."""
-        batch = batch_of(JOBS[workload])
-        if batch.streams < PILOT_STREAMS:
-            return SETTINGS
-        settings = [*SETTINGS, UNIFIED_CACHE] if batch.shares_prompt else SETTINGS
-        rates = self.rates(workload, pilot_of(batch), settings, turn=0)
-        shown = ", ".join(f"{setting}: {rate:.0f}" for setting, rate in rates.items())
-        print(f"llama.cpp's pilot of {workload}: {shown}", file=sys.stderr)
-        winner, runner_up = sorted(rates, key=rates.__getitem__, reverse=True)[:2]
-        already_timed = [setting for timed, setting, _ in self.timings if timed == batch]
-        # A pilot flatters the unified cache, whose steps slow down as all the streams add to it.
-        return [winner, runner_up] if winner == UNIFIED_CACHE else [winner, *already_timed]
+    def choose_setting(self, name: str, work: Workload) -> Setting:
+        """Pilots choose the kind of attention, and then the size of a prompt's batches."""
 
-    def rates(
-        self, workload: str, batch: Batch, settings: list[str], turn: int
-    ) -> dict[str, float]:
-        rates = {}
-        for setting in settings:
-            key = (batch, setting, turn)
-            if key not in self.timings:
-                self.timings[key] = self.time_batch(batch, setting)
-            rates[setting] = tokens_per_second(workload, self.timings[key])
-        return rates
+        @cache
+        def pilot(setting: Setting) -> float:
+            rate = self.rate(work, setting, is_pilot=True)
+            print(f"llama.cpp's pilot of {name} with {setting}: {rate:.4g}", file=sys.stderr)
+            return rate
 
-    def command(self, batch: Batch, setting: str) -> list[Any]:
-        prompt_copies = 1 if setting == UNIFIED_CACHE else batch.streams
-        context = prompt_copies * batch.prompt_tokens + batch.streams * batch.steps
-        command: list[Any] = [self.program, "-m", self.model, "--offline", "-c", context]
-        command += ["-t", self.match.threads, "-tb", self.match.threads, *setting.split()]
-        command += ["-npp", batch.prompt_tokens, "-ntg", batch.steps, "-npl", batch.streams]
-        return [*command, "-pps"] if batch.shares_prompt else command
+        kinds = [Setting(flash, kv_type) for flash in (True, False) for kv_type in KV_TYPES]
+        if work.samples > 1 or work.system_tokens:
+            # Without flash attention, each row would multiply with the keys of all sequences.
+            flash = max((kind for kind in kinds if kind.has_flash_attention), key=pilot)
+            kinds.append(replace(flash, is_unified=True))
+        best = max(kinds, key=pilot)
+        if work.times_only_decoding:
+            return best
+        return max((replace(best, ubatch=ubatch) for ubatch in UBATCHES), key=pilot)
 
-    def time_batch(self, batch: Batch, setting: str) -> Timing:
-        output = output_of([*self.command(batch, setting), "--output-format", "jsonl"])
-        lines = [line for line in output.splitlines() if "t_pp" in line]
-        if not lines:
-            sys.exit(f"{self.program} gave no result for {batch}; build it with install_peers")
-        result = json.loads(lines[0])
-        return Timing(1 / result["speed_pp"], result["t_tg"] / batch.steps)
+    def rate(self, work: Workload, setting: Setting, is_pilot: bool) -> float:
+        steps = steps_of(work, setting.ubatch)
+        weights = sampled(work, steps) if is_pilot else counted(work, steps)
+        script = [WARM_UP, *steps[: max(weights) + 1]]
+        skipped = {i + 1 for i in range(len(steps)) if is_pilot and i not in weights}
+        with self.command(script, work.streams, setting, skipped) as command:
+            _, *seconds = map(float, re.findall(r"seconds (\S+)", output_of(command)))
+        return work.counted_tokens / sum(seconds[i] * weight for i, weight in weights.items())
+
+    @contextmanager
+    def command(
+        self, steps: list[Step], sequences: int, setting: Setting, skipped: Container[int] = ()
+    ) -> Iterator[list[Any]]:
+        with tempfile.NamedTemporaryFile("w") as script:
+            for i, step in enumerate(steps):
+                print(*step.lines(i not in skipped), sep="\n", file=script)
+            script.flush()
+            command = [self.program, self.model, script.name, self.match.threads, sequences]
+            command += [context_of(steps, sequences, setting), int(setting.has_flash_attention)]
+            yield [*command, setting.kv_type, int(setting.is_unified), setting.ubatch]
 
     def time_start(self) -> Measurement:
-        """The tool prints its header after a 16-token prompt, without the output layer."""
-        command = self.command(Batch(START_PROMPT_TOKENS, 1, 1, False), SETTINGS[0])
-        return Measurement(seconds_until("n_kv_max", command), self.version, SETTINGS[0])
+        """The clock stops before the output layer."""
+        prompt = Step(True, [Chunk(0, 0, START_PROMPT_TOKENS, False)])
+        with self.command([prompt], 1, Setting()) as command:
+            return Measurement(seconds_until("seconds", command), self.version, str(Setting()))

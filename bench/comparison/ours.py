@@ -53,7 +53,7 @@ class Lockstep:
         if START in workloads:
             checkpoint(self.match.shape)
 
-    def measure(self, workload: str, turn: int) -> Measurement:
+    def measure(self, workload: str) -> Measurement:
         with busy_neighbour() if self.layout.has_neighbour else nullcontext():
             return self.time_start() if workload == START else self.time_job(workload)
 
@@ -64,14 +64,17 @@ class Lockstep:
 
     def time_job(self, workload: str) -> Measurement:
         command = [self.program, "bench", "engine", "--json", "--workloads", workload]
-        command += ["--no-roofline", "--repeats", "1"]
+        command += ["--repeats", "1"]
+        if self.match.scale < 1:  # compare_builds.py may run a build that lacks the flag.
+            command += ["--scale", self.match.scale]
         command += ["-m", self.match.shape, "--load-format", "dummy"]
         env = {"LOCKSTEP_CPU_ISA": "avx2"} if self.match.variant == "avx2" else None
         report = json.loads(output_of([*command, *self.engine_flags()], env))
-        rate = report["workloads"][workload]["tokens_per_second"]
+        result = report["workloads"][workload]
+        rate, share = result["tokens_per_second"], result.get("roofline_share")
         if rate is None:
             sys.exit(f"{workload} has no rate, since its streams never all ran at once")
-        return Measurement(rate, self.version, report["kernel_set"], memory_ratio(report))
+        return Measurement(rate, self.version, report["kernel_set"], memory_ratio(report), share)
 
     def time_start(self) -> Measurement:
         """The weights come from a file, as the peer's do."""

@@ -4,6 +4,7 @@ import json
 import sys
 from contextlib import ExitStack
 from ctypes.util import find_library
+from dataclasses import asdict
 from pathlib import Path
 from subprocess import Popen
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from harness.models import OFFLINE, checkpoint, openvino_model, read_config
 from harness.programs import installed, read_until, running
 from harness.random_gguf import is_deepseek
+from harness.workloads import LONG_WORKLOADS
 
 from comparison.contender import Match, Measurement
 from comparison.worker import REPLY
@@ -24,6 +26,7 @@ class PythonPeer:
     title: str
     module: str
     takes_deepseek = False
+    workloads: tuple[str, ...] = ("rollout", "group")
 
     def __init__(self, match: Match, peers: Path, dtype: str, workers: ExitStack) -> None:
         self.name = self.title if dtype == "bfloat16" else f"{self.title} in {dtype}"
@@ -44,7 +47,7 @@ class PythonPeer:
     def takes(self, workload: str) -> bool:
         if is_deepseek(read_config(self.match.shape)) and not self.takes_deepseek:
             return False
-        return self.match.variant == "bf16" and workload in ("rollout", "group")
+        return self.match.variant == "bf16" and workload in self.workloads
 
     def prepare(self, workloads: list[str]) -> None:
         command = [self.python(), "-m", f"comparison.{self.module}_worker"]
@@ -52,8 +55,10 @@ class PythonPeer:
         self.worker = self.workers.enter_context(running(command, self.environment()))
         self.version, self.setting = read_reply(self.worker)
 
-    def measure(self, workload: str, turn: int) -> Measurement:
-        print(workload, file=self.worker.stdin, flush=True)
+    def measure(self, workload: str) -> Measurement:
+        print(
+            json.dumps(asdict(self.match.workloads[workload])), file=self.worker.stdin, flush=True
+        )
         return Measurement(read_reply(self.worker), self.version, self.setting)
 
 
@@ -77,6 +82,7 @@ class OpenVino(PythonPeer):
 class Vllm(PythonPeer):
     title = "vLLM"
     module = "vllm"
+    workloads = (*PythonPeer.workloads, *LONG_WORKLOADS)
 
     def environment(self) -> dict[str, str]:
         allocator = find_library("tcmalloc_minimal")

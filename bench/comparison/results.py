@@ -16,11 +16,14 @@ class Side:
     setting: str
     runs: list[float]
     memory: float | None
+    roofline_share: float | None = None
 
     @classmethod
     def of(cls, name: str, runs: list[Measurement]) -> "Side":
         memory = max((run.memory for run in runs if run.memory is not None), default=None)
-        return cls(name, runs[-1].version, runs[-1].setting, [run.value for run in runs], memory)
+        shares = [run.roofline_share for run in runs if run.roofline_share is not None]
+        values, share = [run.value for run in runs], median(shares) if shares else None
+        return cls(name, runs[-1].version, runs[-1].setting, values, memory, share)
 
     @property
     def median(self) -> float:
@@ -37,10 +40,17 @@ class Result:
     ours: Side
     baseline: Side
     machine: str
+    scale: float = 1
+
+    @property
+    def title(self) -> str:
+        return (
+            self.workload if self.scale == 1 else f"{self.workload} at {self.scale:g} of its size"
+        )
 
     @property
     def key(self) -> tuple[str, ...]:
-        return (self.shape, self.variant, self.workload, self.ours.name, self.baseline.name)
+        return (self.shape, self.variant, self.title, self.ours.name, self.baseline.name)
 
     @property
     def ratio(self) -> float:

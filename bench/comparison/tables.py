@@ -6,6 +6,7 @@ from harness import report
 from harness.workloads import START, WORKLOADS
 
 from comparison.contender import VARIANTS
+from comparison.cpu_targets import verdict
 from comparison.ours import LOCKSTEP
 from comparison.results import Result
 
@@ -17,7 +18,8 @@ MATCH: Columns = {
 }
 RATIO: Columns = {
     "Ratio": lambda result: f"{result.ratio:.2f}x",
-    "Rounds": lambda result: len(result.ours.runs),
+    "Target": verdict,
+    "Rounds": lambda result: min(len(result.ours.runs), len(result.baseline.runs)),
 }
 
 
@@ -26,14 +28,26 @@ def table(caption: str, columns: Columns, results: list[Result]) -> str:
     return f"{caption}\n\n{report.table(list(columns), rows)}"
 
 
+def roofline_share(result: Result) -> str:
+    share = result.ours.roofline_share
+    return "" if share is None else f"{share:.0%}"
+
+
+def ratio_at_roofline(result: Result) -> str:
+    share = result.ours.roofline_share
+    return "" if share is None else f"{result.ratio / share:.2f}x"
+
+
 def peer_table(peer: str, results: list[Result]) -> str:
     versions = ", ".join(sorted({result.baseline.version for result in results}))
     columns: Columns = {
         **MATCH,
-        "Workload": lambda result: result.workload,
+        "Workload": lambda result: result.title,
         LOCKSTEP: lambda result: f"{result.ours.median:.1f}",
         peer: lambda result: f"{result.baseline.median:.1f}",
         **RATIO,
+        "Share of roofline": roofline_share,
+        "Ratio at roofline": ratio_at_roofline,
         "Its setting": lambda result: f"`{result.baseline.setting}`",
         "Memory": lambda result: f"{result.ours.memory:.2f}",
     }
@@ -47,6 +61,7 @@ def layout_table(results: list[Result]) -> str:
         "Tokens/s": lambda result: f"{result.ours.median:.1f}",
         "One process, alone": lambda result: f"{result.baseline.median:.1f}",
         **RATIO,
+        "Share of roofline": roofline_share,
         "Memory": lambda result: f"{result.ours.memory:.2f}",
     }
     return table("Lockstep's layouts on the rollout job:", columns, results)
@@ -70,7 +85,8 @@ def markdown(results: list[Result]) -> str:
     machines = "; ".join(sorted({result.machine for result in results}))
     sections = [
         f"{machines}. Each figure is the median of its rounds.\n"
-        "Memory is Lockstep's highest peak over (weights + KV in use + 100 MB)."
+        "Memory is Lockstep's highest peak over (weights + KV in use + 100 MB).\n"
+        "The roofline is that of Lockstep's whole job, and no ratio can pass the one at it."
     ]
     by_baseline: dict[str, list[Result]] = {result.baseline.name: [] for result in results}
     starts: list[Result] = []

@@ -1,6 +1,10 @@
 """The work that `lockstep bench engine` times, for the peers to repeat."""
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
+
+from harness.programs import output_of
 
 TEMPERATURE = 0.8
 TOP_P = 0.95
@@ -18,6 +22,23 @@ class Job:
         return self.prompts * self.samples
 
 
+@dataclass(frozen=True)
+class Workload(Job):
+    """As the program defines it. Each turn adds `prompt_tokens`, and then a stream's length."""
+
+    system_tokens: int
+    turns: int
+    lengths: list[int]  # Of each stream, prompt by prompt. The longest is `new_tokens`.
+    counted_tokens: int  # What the rate counts.
+    times_only_decoding: bool
+
+
+def read_workloads(program: Path, scale: float = 1) -> dict[str, Workload]:
+    listed = json.loads(output_of([program, "bench", "engine", "--list", "--scale", scale]))
+    return {name: Workload(**fields) for name, fields in listed.items()}
+
+
+# These are for the benchmarks that run without the program, and a test holds them to its list.
 # A stream's first token comes from its prefill, so 128 decode steps make 129.
 JOBS = {
     "prefill": Job(1, 512, 1, 1),
@@ -40,4 +61,5 @@ GPU_JOBS = {
 START = "start"
 START_PROMPT_TOKENS = 16
 
-WORKLOADS = [*JOBS, START]
+LONG_WORKLOADS = ["reasoning", "agent", "long"]
+WORKLOADS = [*JOBS, *LONG_WORKLOADS, START]
