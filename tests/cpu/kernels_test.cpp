@@ -1,11 +1,14 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numbers>
+#include <numeric>
 #include <random>
 
-#include "cpu/kernels/kernel_set.h"
-#include "cpu/runtime/thread_team.h"
+#include "cpu/each_kernel_set.h"
+#include "cpu/layout/coded_panel.h"
 #include "lockstep/plugin/scalar_math.h"
 #include "tensor/half.h"
 
@@ -13,9 +16,20 @@ namespace lockstep::cpu {
 namespace {
 
 class Kernels : public testing::TestWithParam<KernelSet> {};
+FOR_EACH_KERNEL_SET(Kernels);
 
-INSTANTIATE_TEST_SUITE_P(, Kernels, testing::ValuesIn(available_kernel_sets()),
-                         [](const auto& set) { return std::string(set.param.name); });
+// No set's vectors divide it.
+constexpr size_t kLength = 38;
+
+std::vector<float> normal_values(size_t n, uint32_t seed) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal;
+  std::vector<float> values(n);
+  for (float& value : values) value = normal(random);
+  return values;
+}
+
+double logistic(double x) { return 1 / (1 + std::exp(-x)); }
 
 TEST_P(Kernels, ExpIsWithinTwoUlp) {
   std::vector<float> x = {0, -INFINITY, -81};
@@ -77,31 +91,167 @@ TEST_P(Kernels, MaxFindsANanAnywhere) {
   }
 }
 
+TEST_P(Kernels, ElementwiseKernelsFollowTheirFormulasAndWriteNoFurther) {
+  const KernelSet& set = GetParam();
+  const std::vector<float> a = normal_values(kLength, 1);
+  const std::vector<float> b = normal_values(kLength, 2);
+  std::vector<float> out(kLength + 1, 3);
+  const auto check = [&](const char* name, const auto& formula) {
+    for (size_t i = 0; i < kLength; ++i) EXPECT_NEAR(out[i], formula(a[i], b[i]), 2e-6) << name;
+    EXPECT_EQ(out.back(), 3) << name;
+    std::ranges::fill(out, 3);
+  };
+  set.add(out.data(), a.data(), b.data(), kLength);
+  check("add", [](double x, double y) { return x + y; });
+  set.add_scaled(out.data(), a.data(), 0.75F, kLength);
+  check("add_scaled", [](double x, double) { return 3 + x * 0.75; });
+  set.add_products(out.data(), a.data(), b.data(), kLength);
+  check("add_products", [](double x, double y) { return 3 + x * y; });
+  set.scale(out.data(), 0.5F, kLength);
+  check("scale", [](double, double) { return 1.5; });
+  set.sigmoid(out.data(), a.data(), kLength);
+  check("sigmoid", [](double x, double) { return logistic(x); });
+  set.sigmoid_gate(out.data(), a.data(), b.data(), kLength);
+  check("sigmoid_gate", [](double x, double y) { return logistic(x) * y; });
+  set.soft_cap(out.data(), a.data(), 1.5F, 2, kLength);
+  check("soft_cap", [](double x, double) { return 2 * std::tanh(x * 1.5 / 2); });
+  set.gated_clamped(out.data(), a.data(), b.data(), 1.5F, 1, kLength);
+  check("gated_clamped", [](double x, double y) {
+    return std::min(x, 1.0) * logistic(1.5 * std::min(x, 1.0)) * (std::clamp(y, -1.0, 1.0) + 1);
+  });
+
+  const double mean = std::accumulate(a.begin(), a.end(), 0.0) / kLength;
+  set.center(out.data(), a.data(), kLength);
+  check("center", [&](double x, double) { return x - mean; });
+  const double square = std::inner_product(a.begin(), a.end(), a.begin(), 0.0) / kLength;
+  set.rms_norm(out.data(), a.data(), {.scale = b.data(), .epsilon = 0.5F, .offset = 1}, kLength);
+  check("rms_norm", [&](double x, double y) { return x / std::sqrt(square + 0.5) * (y + 1); });
+}
+
+TEST_P(Kernels, RotateTurnsEachPair) {
+  constexpr size_t kHalf = kLength / 2;
+  const std::vector<float> x = normal_values(kLength, 1);
+  const std::vector<float> angles = normal_values(kLength, 2);
+  std::vector<float> out(kLength);
+  GetParam().rotate(out.data(), x.data(), angles.data(), kLength);
+  for (size_t i = 0; i < kHalf; ++i) {
+    EXPECT_EQ(out[i], x[i] * angles[i] - x[kHalf + i] * angles[kHalf + i]);
+    EXPECT_EQ(out[kHalf + i], x[kHalf + i] * angles[i] + x[i] * angles[kHalf + i]);
+  }
+}
+
+TEST_P(Kernels, ADeltaStepFollowsTheRule) {
+  constexpr size_t kKeys = 5;
+  const std::vector<float> before = normal_values(kKeys * kPanelWidth, 1);
+  const std::vector<float> values = normal_values(kPanelWidth, 2);
+  const std::vector<float> key = normal_values(kKeys, 3);
+  const std::vector<float> query = normal_values(kKeys, 4);
+  std::vector<float> state = before;
+  std::vector<float> out = values;
+  GetParam().delta_step({state.data(), query.data(), key.data(), kKeys, 0.5F, 0.25F, out.data()});
+  for (size_t i = 0; i < kPanelWidth; ++i) {
+    double error = values[i];
+    for (size_t k = 0; k < kKeys; ++k) error -= 0.5 * before[k * kPanelWidth + i] * key[k];
+    double output = 0;
+    for (size_t k = 0; k < kKeys; ++k) {
+      const double next = 0.5 * before[k * kPanelWidth + i] + 0.25 * error * key[k];
+      EXPECT_NEAR(state[k * kPanelWidth + i], next, 1e-5);
+      output += next * query[k];
+    }
+    EXPECT_NEAR(out[i], output, 1e-5);
+  }
+}
+
+TEST_P(Kernels, ScoresBecomeWeightsAndThenZeros) {
+  const std::vector<float> scores = normal_values(size_t{2} * kPanelWidth, 1);
+  const double max = *std::max_element(scores.begin(), scores.begin() + kLength);
+  for (const Dtype dtype : {Dtype::kF32, Dtype::kBF16}) {
+    Softmaxes rows{.count = 1, .visible = {kLength}, .max = {-1}, .total = {2}};
+    std::vector<float> weights = scores;
+    GetParam().weigh_scores(rows, weights.data(), weights.size(), 0.5F, dtype);
+    std::vector<BFloat16> narrow(weights.size());
+    std::memcpy(static_cast<void*>(narrow.data()), weights.data(),
+                narrow.size() * sizeof(BFloat16));
+    double total = 2 * std::exp((-1 - max) / 2);
+    for (size_t i = 0; i < scores.size(); ++i) {
+      const double exact = i < kLength ? std::exp((scores[i] - max) / 2) : 0;
+      total += exact;
+      if (dtype == Dtype::kF32) {
+        EXPECT_NEAR(weights[i], exact, exact * 1e-6);
+      } else {
+        EXPECT_NEAR(static_cast<float>(narrow[i]), exact, exact * 0x1p-8);
+      }
+    }
+    EXPECT_EQ(rows.max[0], max);
+    EXPECT_NEAR(rows.total[0], total, 1e-5);
+  }
+}
+
+TEST_P(Kernels, SelectionsAgreeWithTheStandardAlgorithms) {
+  const KernelSet& set = GetParam();
+  const std::vector<float> x = normal_values(kLength, 1);
+  for (const float pivot : x) {
+    std::vector<float> above = x;
+    std::erase_if(above, [&](float value) { return value <= pivot; });
+    std::vector<float> kept(kLength + kVectorSlack);
+    kept.resize(set.keep_side(kept.data(), x.data(), pivot, true, kLength));
+    EXPECT_EQ(kept, above);
+
+    const Tally tally = set.tally(x.data(), pivot, kLength);
+    EXPECT_EQ(tally.above, std::ssize(above));
+    EXPECT_EQ(tally.equal, 1);
+    EXPECT_NEAR(tally.sum_above, std::accumulate(above.begin(), above.end(), 0.0), 1e-5);
+
+    const auto first = std::ranges::find_if(x, [&](float value) { return value >= pivot; });
+    EXPECT_EQ(set.find_at_least(x.data(), pivot, kLength), static_cast<size_t>(first - x.begin()));
+
+    std::vector<float> replaced = x;
+    set.replace_below(replaced.data(), pivot, 9, kLength);
+    for (size_t i = 0; i < kLength; ++i) EXPECT_EQ(replaced[i], x[i] < pivot ? 9 : x[i]);
+  }
+}
+
+TEST_P(Kernels, EveryCodeDecodesToItsValueTimesItsScale) {
+  constexpr int64_t kLines = 4;
+  alignas(kLineBytes) uint8_t codes[kLines * kLineBytes];
+  alignas(kLineBytes) BFloat16 out[2 * sizeof codes];
+  const auto decode = [&](auto kernel, const void* scales) {
+    const auto* bytes = reinterpret_cast<const std::byte*>(codes);
+    return kernel({bytes, kLines, static_cast<const std::byte*>(scales),
+                   reinterpret_cast<std::byte*>(out), bytes});
+  };
+  const auto check = [&](Coding coding, const auto& value_of) {
+    const int64_t depth = kLines * CodedLayout(coding, 0).line_depth();
+    for (int64_t output = 0; output < kPanelWidth; ++output) {
+      for (int64_t k = 0; k < depth; ++k) {
+        const uint8_t code = codes[CodedLayout(coding, depth).code_offset(output, k)];
+        ASSERT_EQ(static_cast<float>(out[panel_index<BFloat16>(output, k)]),
+                  static_cast<float>(BFloat16(value_of(code, output, k))));
+      }
+    }
+  };
+
+  std::iota(std::begin(codes), std::end(codes), 0);
+  uint8_t exponents[kPanelWidth];
+  std::iota(std::begin(exponents), std::end(exponents), 110);
+  ASSERT_TRUE(decode(GetParam().decode_mxfp4, exponents));
+  check(Coding::kMxfp4, [&](uint8_t both, int64_t output, int64_t k) {
+    return std::ldexp(E2m1::decode(k % 8 < 4 ? both & 15 : both >> 4), exponents[output] - 127);
+  });
+
+  // No weight has the codes of NaN.
+  std::ranges::replace_if(codes, [](uint8_t code) { return (code & 0x7F) == 0x7F; }, 0);
+  const float scale = 0.37F;
+  ASSERT_TRUE(decode(GetParam().decode_fp8, &scale));
+  check(Coding::kFp8, [&](uint8_t code, int64_t, int64_t) { return E4m3::decode(code) * scale; });
+}
+
 TEST(ScalarMath, AgreesWithLibm) {
   for (int i = 0; i < 3000; ++i) {
     const double x = std::pow(1.01, i - 1330);  // Up to 2^24.
     EXPECT_NEAR(natural_log(x), std::log(x), 1e-13);
     EXPECT_NEAR(cosine_sine(x).cosine, std::cos(x), 1e-12);
     EXPECT_NEAR(cosine_sine(x).sine, std::sin(x), 1e-12);
-  }
-}
-
-TEST(ThreadTeam, RunsEachTaskOnceAndPhasesInOrder) {
-  for (const int size : {1, 2, 7}) {
-    ThreadTeam team(size);
-    for (int tasks = 0; tasks < 30; ++tasks) {
-      std::vector<int> even(tasks, 0);
-      std::vector<int> odd(tasks, 0);
-      team.run([&](ThreadTeam::Member& member) {
-        for (int round = 0; round < 5; ++round) {
-          member.for_each(tasks, [&](int64_t i) { odd[i] += even[tasks - 1 - i] + 1; });
-          member.barrier();
-          member.for_each(tasks, [&](int64_t i) { even[i] = odd[tasks - 1 - i]; });
-          member.barrier();
-        }
-      });
-      EXPECT_EQ(even, std::vector<int>(tasks, 31));
-    }
   }
 }
 

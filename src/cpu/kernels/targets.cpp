@@ -99,6 +99,16 @@ KernelSet avx512f_kernels(bool has_vnni) {
 KernelSet avx512_kernels() {
   return N_AVX3::make_kernel_set("avx512", bfloat16_dot_tiles(), int8_dot_tiles());
 }
+
+KernelSet amx_kernels() {
+  const DotTiles tiles = amx_tiles();
+  return N_AVX3::make_kernel_set("amx", tiles.bfloat16, tiles.int8);
+}
+#elif defined(__aarch64__)
+KernelSet neon_bf16_kernels() {
+  const DotTiles tiles = neon_dot_tiles();
+  return HWY_NAMESPACE::make_kernel_set("neon_bf16", tiles.bfloat16, tiles.int8);
+}
 #endif
 
 }  // namespace lockstep::cpu

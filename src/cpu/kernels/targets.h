@@ -5,6 +5,11 @@
 /// Each may be called only on a CPU that has its instructions.
 namespace lockstep::cpu {
 
+struct DotTiles {
+  TileKernels bfloat16;
+  TileKernels int8;
+};
+
 KernelSet portable_kernels();
 
 #if defined(__x86_64__)
@@ -14,6 +19,13 @@ KernelSet avx512f_kernels(bool has_vnni);
 KernelSet avx512_kernels();
 TileKernels bfloat16_dot_tiles();
 TileKernels int8_dot_tiles();
+/// These need what avx512 needs. They ask Linux for AMX, and throw if it refuses. AMX rounds a sum
+/// after each 16 lines, so a depth that is cut anywhere else gives other bits.
+KernelSet amx_kernels();
+DotTiles amx_tiles();
+#elif defined(__aarch64__)
+KernelSet neon_bf16_kernels();
+DotTiles neon_dot_tiles();
 #endif
 
 }  // namespace lockstep::cpu
