@@ -69,8 +69,7 @@ inline constexpr std::tuple kCounters{
              .is_in_stats = false}),
     counter("scheduling_seconds", &EngineStats::scheduling_seconds,
             {.help = "The leaders have spent this many seconds on all that lies between steps.",
-             .metric = "scheduling_seconds_total",
-             .is_in_stats = false}),
+             .metric = "scheduling_seconds_total"}),
     // These are no sums. Dispatcher::stats() fills them in.
     unwalked(&EngineStats::requests_per_replica),
     unwalked(&EngineStats::experts),

@@ -35,11 +35,23 @@ void Scheduler::add(std::span<Sequence> samples, std::span<const TokenId> prompt
     if (i % limits_.max_sequences == 0) {
       parent = &samples[i];
       start(*parent, prompt);
-      waiting_.insert(std::ranges::upper_bound(waiting_, parent, is_more_urgent), parent);
+      waiting_.push_back(*parent);
     } else {
       parent->forks.push_back(&samples[i]);
     }
   }
+}
+
+void Scheduler::resume(Sequence& sample, std::span<const TokenId> prompt,
+                       std::span<const TokenId> output) {
+  start(sample, prompt);
+  for (const TokenId token : output) sample.append(token);
+  sample.cached_tokens = 0;  // Its prompt has been counted where it began.
+  waiting_.push_back(sample);
+}
+
+void Scheduler::withdraw(Sequence& sample) {
+  if (!waiting_.erase(sample)) finish(sample);
 }
 
 ScheduledStep Scheduler::schedule() {
@@ -108,7 +120,7 @@ int64_t Scheduler::count_prefill_rows() const {
   for (const Sequence* sequence : running_) {
     if (sequence->pending_rows() > 1) rows += sequence->pending_rows();
   }
-  for (const Sequence* sequence : waiting_) {
+  for (const Sequence* sequence : waiting_.in_order()) {
     if (rows >= int64_t{limits_.stages} * limits_.max_tokens || !has_room_for(*sequence)) break;
     rows += sequence->length();
   }
@@ -125,7 +137,7 @@ bool Scheduler::can_plan_ahead() {
   if (!ready.empty()) return cache_.has_room_for_next(ready);
   if (waiting_.empty()) return false;
   cache_.begin_step(running_);  // It may change which prefix is found.
-  Sequence& next = *waiting_.front();
+  Sequence& next = waiting_.front();
   return has_room_for(next) && cache_.fits(next, cache_.find_prefix(next));
 }
 
@@ -150,7 +162,7 @@ bool Scheduler::make_room(Sequence& sequence, StepPlan& plan) {
 void Scheduler::requeue(Sequence& sequence) {
   check_invariant(sequence.awaited == 0, "no token is on its way to a sequence that waits");
   finish(sequence);
-  waiting_.insert(std::ranges::lower_bound(waiting_, &sequence, is_more_urgent), &sequence);
+  waiting_.push_front(sequence);
 }
 
 bool Scheduler::has_room_for(const Sequence& sequence) const {
@@ -160,9 +172,10 @@ bool Scheduler::has_room_for(const Sequence& sequence) const {
 // A sequence whose prefix will be longer in the next step waits for that, and lets others pass.
 void Scheduler::admit_waiting(ScheduledStep& step) {
   int passed = 0;
-  while (has_budget(step.plan) &&
-         passed < std::min<int64_t>(std::ssize(waiting_), limits_.max_sequences)) {
-    Sequence& sequence = *waiting_[passed];
+  const auto waiting = waiting_.in_order();
+  auto next = waiting.begin();
+  while (next != waiting.end() && has_budget(step.plan) && passed < limits_.max_sequences) {
+    Sequence& sequence = **next++;
     if (!has_room_for(sequence)) return;
     const Cache::Prefix prefix = cache_.find_prefix(sequence);
     if (cache_.will_grow(sequence, prefix)) {
@@ -170,7 +183,7 @@ void Scheduler::admit_waiting(ScheduledStep& step) {
       continue;
     }
     if (!cache_.fits(sequence, prefix)) return;
-    waiting_.erase(waiting_.begin() + passed);
+    waiting_.erase(sequence);
     admit(sequence, prefix, step.plan);
     advance(running_.size() - 1, step);
   }
@@ -324,7 +337,7 @@ void Scheduler::remove(RequestId request) {
     if (belongs(sequence)) release_blocks(*sequence);
   }
   std::erase_if(running_, belongs);
-  std::erase_if(waiting_, belongs);
+  waiting_.erase(request);
 }
 
 void Scheduler::change_adapter(std::span<Sequence> samples, int32_t adapter) {

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <deque>
 #include <span>
 #include <vector>
 
 #include "sched/cache.h"
+#include "sched/waiting_queue.h"
 
 namespace lockstep::sched {
 
@@ -47,6 +47,10 @@ class Scheduler {
 
   /// Queues the samples of one prompt. Each must fit the KV cache alone, at its full length.
   void add(std::span<Sequence> samples, std::span<const TokenId> prompt);
+  /// Queues a sample that has drawn `output` on another replica.
+  void resume(Sequence& sample, std::span<const TokenId> prompt, std::span<const TokenId> output);
+  /// Drops a sample that has drawn a token and awaits none, whether it runs or waits.
+  void withdraw(Sequence& sample);
   bool has_work() const { return !running_.empty() || !waiting_.empty(); }
 
   /// Plans the next step, which must then be run. Before this, the caller must append each token
@@ -112,7 +116,7 @@ class Scheduler {
   Cache cache_;
   ImageTilePool tiles_;
   std::vector<Sequence*> running_;  // By priority, and then oldest first.
-  std::deque<Sequence*> waiting_;
+  WaitingQueue waiting_;
   int running_sequences_ = 0;  // Counts the forks that have not begun yet too.
   int32_t slot_extent_ = 0;
   std::vector<int32_t> free_slots_;

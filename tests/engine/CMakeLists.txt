@@ -1,6 +1,6 @@
 lockstep_test(engine SERIAL
-  SOURCES adapter_test.cpp control_test.cpp device_test.cpp engine_test.cpp replica_router_test.cpp
-          schedule_test.cpp
+  SOURCES adapter_test.cpp control_test.cpp device_test.cpp engine_test.cpp moving_test.cpp
+          replica_router_test.cpp schedule_test.cpp
   DEPENDS lockstep_engine)
 add_dependencies(engine_test lockstep-worker strict_platform)
 

@@ -65,6 +65,81 @@ TEST_F(RouterTest, AnAbortFollowsItsRequest) {
   EXPECT_EQ(sent_, "1>0 2>1 abort 2>1 3>0 abort 3>0 ");
 }
 
+class MovingRouterTest : public testing::Test {
+ protected:
+  using Outputs = std::vector<RequestOutput>;
+
+  MovingRouterTest() {
+    router_.submit(request_);
+    router_.take_report({.stats = {.steps = 1}});
+  }
+
+  /// Replica 0 gives the second of its two samples away. Returns the new part.
+  RequestId hand_over(Outputs outputs = {}) {
+    EXPECT_TRUE(router_.awaits_samples());
+    delivered_ = router_.take_report({.outputs = std::move(outputs),
+                                      .ended_samples = 1,
+                                      .handovers = {{{request_, {{1, {7}}}}}}});
+    EXPECT_FALSE(router_.awaits_samples());
+    return last_sent<worker::Handover>(1).request.id;
+  }
+
+  template <typename Kind>
+  const Kind& last_sent(int replica) {
+    return std::get<Kind>(sent_[replica].back());
+  }
+
+  const worker::Submit request_{.id = 1, .prompt = {0}, .params = {.n = 2}};
+  std::map<int, std::vector<worker::Command>> sent_;
+  Outputs delivered_;
+  ReplicaRouter router_{2,
+                        {.samples = 4, .prompt_tokens = 100, .cached_tokens = 64 * kBlockTokens},
+                        [this](int replica, worker::Command command) {
+                          sent_[replica].push_back(std::move(command));
+                        },
+                        sched::StepCosts()};
+};
+
+TEST_F(MovingRouterTest, AsksAgainOnlyAfterAnAnswerAndSomeSteps) {
+  router_.take_report({.stats = {.steps = 100}});
+  router_.take_report({.stats = {.steps = 100}, .handovers = std::vector<worker::Handover>()});
+  router_.take_report({.stats = {.steps = 101}});
+  EXPECT_EQ(sent_[0].size(), 2);
+  router_.take_report({.stats = {.steps = 200}});
+  EXPECT_EQ(sent_[0].size(), 3);
+}
+
+TEST_F(MovingRouterTest, APartThatFailsTakesTheOthersWithIt) {
+  const RequestId part = hand_over({{.id = 1, .outputs = {{0, "a"}, {1, "b"}}}});
+  EXPECT_TRUE(delivered_.empty());
+  const RequestOutput failed{
+      .id = part, .status = RequestStatus::kFailed, .error = "NaN", .outputs = {{1, "c"}}};
+  EXPECT_TRUE(router_.take_report({.replica = 1, .outputs = {failed}, .ended_samples = 1}).empty());
+  EXPECT_EQ(last_sent<worker::Abort>(0).error, "NaN");
+
+  // The abort comes too late for the first part.
+  const RequestOutput finished{.id = 1, .status = RequestStatus::kFinished, .outputs = {{0, "d"}}};
+  const RequestOutput last = router_.take_report({.outputs = {finished}, .ended_samples = 2}).at(0);
+  EXPECT_EQ(std::tie(last.id, last.status, last.error),
+            std::tuple(request_.id, RequestStatus::kFailed, "NaN"));
+  EXPECT_TRUE(last.outputs == (std::vector<CompletionOutput>{{0, "ad"}, {1, "bc"}}));
+  EXPECT_EQ(router_.unfinished_samples(), 0);
+  EXPECT_EQ(router_.requests_per_replica(), (std::vector<int64_t>{1, 0}));
+}
+
+TEST_F(MovingRouterTest, ATurnFollowsASampleThatHasMoved) {
+  std::vector<TokenId> tokens(2 * kBlockTokens, 7);
+  const RequestOutput rest{
+      .id = hand_over(),
+      .status = RequestStatus::kFinished,
+      .outputs = {{.index = 1, .token_ids = tokens, .finish_reason = FinishReason::kStop}}};
+  router_.take_report({.replica = 1, .outputs = {rest}, .ended_samples = 1});
+  router_.submit({.id = 2, .prompt = {5}, .params = {.n = 3}});
+  tokens.insert(tokens.begin(), {0, 7});
+  router_.submit({.id = 3, .prompt = tokens});
+  EXPECT_EQ(last_sent<worker::Submit>(1).id, 3) << "though it is the busier";
+}
+
 /// Each letter of a text stands for a block of tokens.
 class AffinityTest : public testing::Test {
  protected:

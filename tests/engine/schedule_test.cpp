@@ -87,6 +87,7 @@ struct Tally {
   int aborted = 0;
   int failed = 0;
   int refused = 0;
+  int moved = 0;
 };
 
 class Schedule {
@@ -134,6 +135,7 @@ class Schedule {
       }
       for (const CompletionOutput& sample : sent.output.outputs) check_tokens(sent, sample);
     }
+    tally_.moved += static_cast<int>(engine_.stats().moved_samples);
   }
 
  private:
@@ -141,7 +143,7 @@ class Schedule {
   std::string any_name() { return below(2) == 0 ? "x" : "y"; }
 
   void submit() {
-    Request request = request_of(1 + below(70), 1 + below(80), 1 + below(2));
+    Request request = request_of(1 + below(70), 1 + below(80), below(6) == 0 ? 6 : 1 + below(2));
     request.stream = true;
     request.lora = below(2) == 0 ? "" : any_name();
     if (!rules_.can_serve() || !rules_.loaded.contains(request.lora)) {
@@ -363,6 +365,7 @@ class ScheduleTest : public EngineTest {
     chosen.max_model_len = 200;
     chosen.kv_cache_tokens = 320;  // Some requests wait, and some are preempted.
     chosen.max_num_batched_tokens = 48;
+    if (dp > 1) chosen.max_num_seqs = 3;  // So that it pays to move samples.
     return chosen;
   }
 };
@@ -386,11 +389,13 @@ TEST_P(ScheduleTest, EachReplyIsAFreshEnginesOrANamedError) {
     if (tp * dp * pp > 1 && seed % 3 != 1) schedule.kill_a_rank();
     schedule.check_replies();
   }
-  const auto [whole, across_versions, aborted, failed, refused] = tally;
+  const auto [whole, across_versions, aborted, failed, refused, moved] = tally;
   std::printf(
-      "samples: %d whole, %d aborted, %d changes of version; requests: %d failed, %d refused\n",
-      whole, aborted, across_versions, failed, refused);
+      "samples: %d whole, %d aborted, %d moved, %d changes of version; "
+      "requests: %d failed, %d refused\n",
+      whole, aborted, moved, across_versions, failed, refused);
   EXPECT_GT(std::min({whole, across_versions, aborted, failed, refused}), 0);
+  EXPECT_EQ(moved > 0, GetParam() == "cpu") << "replicas that share a device move nothing";
 }
 
 }  // namespace

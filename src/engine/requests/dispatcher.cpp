@@ -28,12 +28,15 @@ double collective_seconds(const std::vector<OpTime>& times) {
 
 }  // namespace
 
-Dispatcher::Dispatcher(DriverPort& port, ReplicaRouter::Room room)
+Dispatcher::Dispatcher(DriverPort& port, ReplicaRouter::Room room,
+                       std::optional<sched::StepCosts> costs)
     : port_(port),
-      router_(static_cast<int>(port.commands.size()), room,
-              [&port](int replica, worker::Command command) {
-                port.commands[replica].push(std::move(command));
-              }),
+      router_(
+          static_cast<int>(port.commands.size()), room,
+          [&port](int replica, worker::Command command) {
+            port.commands[replica].push(std::move(command));
+          },
+          costs),
       replica_stats_(port.commands.size(), port.first_stats) {}
 
 RequestId Dispatcher::submit(worker::Submit request, OutputCallback on_output) {
@@ -64,9 +67,12 @@ void Dispatcher::abort_from(RequestId first, RequestId end, const std::string& e
   }
 }
 
-bool Dispatcher::has_earlier_requests(const std::string& adapter) const {
-  return std::any_of(pending_.begin(), pending_.lower_bound(first_held_),
-                     [&](const auto& entry) { return entry.second.is_concerned_by(adapter); });
+// Or the next id, if no such request is pending.
+RequestId Dispatcher::first_pending(RequestId from, const std::string& adapter) const {
+  const auto found =
+      std::find_if(pending_.lower_bound(from), pending_.end(),
+                   [&](const auto& entry) { return entry.second.is_concerned_by(adapter); });
+  return found != pending_.end() ? found->first : next_id_;
 }
 
 EngineStats Dispatcher::stats() const {
@@ -148,7 +154,11 @@ void Dispatcher::begin_turn(const ControlOptions& options, const std::string& ad
   const bool cannot_end = options.running == RunningRequests::kFinish && !status_.can_serve();
   if (options.running == RunningRequests::kKeep || cannot_end) return;
   try {
-    wait(lock, options, [&] { return !has_earlier_requests(adapter); });
+    RequestId awaited = 0;  // So that no wakeup walks the other adapters' requests again.
+    wait(lock, options, [&] {
+      awaited = first_pending(awaited, adapter);
+      return awaited >= first_held_;
+    });
   } catch (...) {
     if (lock) lock.unlock();
     end_turn();
@@ -189,6 +199,10 @@ worker::Outcome Dispatcher::call(const worker::LocalCall& call) {
   const bool had_weights = status_.missing_weights.empty();
   status_ = outcome->status;
   if (status_.missing_weights.empty()) cause_of_loss_.clear();
+  // Those that are on no replica now would miss the removal if the name were soon loaded again.
+  const auto* removal = std::get_if<worker::control::RemoveAdapter>(&call.control);
+  if (removal != nullptr && !outcome->refusal)
+    abort_from(0, first_held_, worker::describe_removed_adapter(removal->name), removal->name);
   if (!outcome->refusal) return *outcome;
   try {
     std::rethrow_exception(outcome->refusal);
@@ -210,10 +224,11 @@ void Dispatcher::end_turn() {
 }
 
 void Dispatcher::close() {
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
   if (!end_) end_ = kShutDown;
-  router_.send_all_waiting();
+  router_.close();
   changed_.notify_all();
+  changed_.wait(lock, [&] { return !router_.awaits_samples() || have_reports_ended_; });
 }
 
 void Dispatcher::check_not_delivering() const {
@@ -231,14 +246,16 @@ void Dispatcher::deliver_reports(
   while (std::optional<worker::Report> report = port_.reports.pop()) {
     lock.lock();
     replica_stats_[report->replica] = report->stats;
-    router_.take_report(*report);
+    if (report->handovers) changed_.notify_all();
+    std::vector<RequestOutput> outputs = router_.take_report(std::move(*report));
     lock.unlock();
-    for (RequestOutput& output : report->outputs) deliver(std::move(output));
+    for (RequestOutput& output : outputs) deliver(std::move(output));
   }
 
   const std::optional<std::string> failure = explain_failure();
   lock.lock();
   end_ = failure ? "the engine failed: " + *failure : kShutDown;
+  have_reports_ended_ = true;
   changed_.notify_all();
   while (!pending_.empty()) {
     RequestOutput last{

@@ -16,7 +16,7 @@ namespace lockstep::engine {
 /// after it. Every request that it takes gets a last output. Any thread may call any method.
 class Dispatcher {
  public:
-  Dispatcher(DriverPort& port, ReplicaRouter::Room room);
+  Dispatcher(DriverPort& port, ReplicaRouter::Room room, std::optional<sched::StepCosts> costs);
 
   RequestId submit(worker::Submit request, OutputCallback on_output);
   void abort(RequestId id);
@@ -39,7 +39,8 @@ class Dispatcher {
   /// The delivery thread's loop, which passes the replicas' outputs to the callbacks. When the
   /// reports end, it fails the requests that remain.
   void deliver_reports(const std::function<std::optional<std::string>()>& explain_failure);
-  /// Refuses further calls, and sends the waiting requests to the replicas, which abort them.
+  /// Refuses further calls, and sends the waiting requests to the replicas, which abort them. It
+  /// returns once no sample is between two replicas.
   void close();
   /// Throws InvalidArgument in an output callback.
   void check_not_delivering() const;
@@ -61,7 +62,7 @@ class Dispatcher {
   void wait(Lock& lock, const ControlOptions& options, const std::function<bool()>& is_ready);
   void abort_from(RequestId first, RequestId end, const std::string& error,
                   const std::string& adapter = "");
-  bool has_earlier_requests(const std::string& adapter) const;
+  RequestId first_pending(RequestId from, const std::string& adapter) const;
   void deliver(RequestOutput output);
 
   DriverPort& port_;
@@ -76,6 +77,7 @@ class Dispatcher {
   std::set<std::thread::id> turn_owners_;  // An open update may be handed from thread to thread.
   RequestId first_held_ = 0;
   std::thread::id delivery_thread_;
+  bool have_reports_ended_ = false;
   std::optional<std::string> end_;  // Why no more calls are taken.
 };
 

@@ -9,6 +9,30 @@ int replicas_to_drive(const EngineOptions& options) {
   return leads ? 1 : 0;
 }
 
+// Nothing where moving cannot pay. Replicas that share experts wait for each other in every step,
+// and those that share a device take turns on it.
+std::optional<sched::StepCosts> costs_for_moving(const EngineOptions& options,
+                                                 const EnginePlan& plan, bool shares_experts) {
+  // About the rows whose products take as long as reading the weights does.
+  constexpr int kFreeRowsOfCpu = 16;
+  constexpr int kFreeRowsOfGpu = 128;
+  if (!options.move_samples || !plan.keeps_same_bits) return std::nullopt;
+  if (shares_experts || plan.ranks_per_device > 1) return std::nullopt;
+  RankPlan sum;
+  for (const RankPlan& rank : plan.ranks) {
+    sum.query_heads += rank.query_heads;
+    sum.kv_heads += rank.kv_heads;
+    sum.weight_bytes += rank.weight_bytes;
+    sum.kv_bytes_per_token += rank.kv_bytes_per_token;
+  }
+  // The stages of a pipeline work on different samples at once.
+  const double stages = options.pipeline_parallel_size;
+  return sched::StepCosts{
+      .free_rows = stages * (plan.platform == "cpu" ? kFreeRowsOfCpu : kFreeRowsOfGpu),
+      .kv_token = static_cast<double>(sum.kv_bytes_per_token) / sum.weight_bytes / stages,
+      .heads_per_kv = sum.query_heads / std::max(sum.kv_heads, 1)};
+}
+
 }  // namespace
 
 Driver::Driver(const EngineOptions& options, worker::TokenizerSource tokenizer)
@@ -18,8 +42,9 @@ Driver::Driver(const EngineOptions& options, worker::TokenizerSource tokenizer)
   try {
     start_job(options);
     const int64_t cached_tokens = options.enable_prefix_caching ? plan_.kv_cache_tokens : 0;
-    dispatcher_.emplace(port_, ReplicaRouter::Room{plan_.max_running_samples, plan_.kv_cache_tokens,
-                                                   cached_tokens});
+    dispatcher_.emplace(
+        port_, ReplicaRouter::Room{plan_.max_running_samples, plan_.kv_cache_tokens, cached_tokens},
+        costs_for_moving(options, plan_, port_.shares_experts));
     delivery_thread_ = std::jthread(
         [this] { dispatcher_->deliver_reports([this] { return job_->explain_failure(); }); });
   } catch (...) {

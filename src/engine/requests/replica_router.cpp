@@ -1,9 +1,9 @@
 #include "engine/requests/replica_router.h"
 
 #include <algorithm>
-#include <limits>
 #include <tuple>
 
+#include "base/range.h"
 #include "lockstep/plugin/batch.h"
 
 namespace lockstep::engine {
@@ -15,6 +15,8 @@ constexpr int64_t kMaxIndexedBlocks = 1 << 18;
 constexpr int kForksOfSharedPrefix = 4;
 // A turn waits behind one whole batch for its replica. Past that, a replica that has room takes it.
 constexpr int kBatchesForOwnPrefix = 2;
+// After a leader has found nothing worth moving.
+constexpr int kStepsBetweenAsks = 8;
 
 // The end of a finished sample is indexed too, as a path of one block under a hash of its own.
 PrefixIndex::Path end_of_sample(uint64_t last_block, std::span<const TokenId> rest) {
@@ -40,44 +42,66 @@ std::optional<RequestId> take_over_sample(PrefixIndex& index, uint64_t last_bloc
 
 }  // namespace
 
-ReplicaRouter::ReplicaRouter(int replicas, Room room, Send send)
-    : room_(room), send_(std::move(send)), loads_(replicas) {
+ReplicaRouter::ReplicaRouter(int replicas, Room room, Send send,
+                             std::optional<sched::StepCosts> costs)
+    : room_(room), send_(std::move(send)), costs_(costs), loads_(replicas) {
   const int64_t blocks = std::min(room.cached_tokens / kBlockTokens, kMaxIndexedBlocks);
   if (replicas > 1 && blocks > 0) indexes_.resize(replicas, PrefixIndex(blocks));
 }
 
 void ReplicaRouter::submit(worker::Submit request) {
   const RequestId id = request.id;
-  queue_.emplace(request.priority, id);
+  if (!is_held(id)) queue_.emplace(request.priority, id);
+  waiting_samples_ += request.params.n;
   waiting_.emplace(id, std::move(request));
   fill_replicas();
 }
 
 void ReplicaRouter::abort(const worker::Abort& abort) {
-  const RequestId id = abort.id;
-  if (const auto waiting = waiting_.find(id); waiting != waiting_.end()) send(waiting);
-  if (const auto sent = sent_.find(id); sent != sent_.end()) send_(sent->second.replica, abort);
+  if (const auto waiting = waiting_.find(abort.id); waiting != waiting_.end()) send(waiting);
+  for (const RequestId part : splits_.parts_of(abort.id)) {
+    const auto sent = sent_.find(part);
+    if (sent == sent_.end() || sent->second.abort_error) continue;
+    sent->second.abort_error = abort.error;
+    send_(sent->second.replica, worker::Abort{part, abort.error});
+  }
 }
 
 void ReplicaRouter::hold_from(std::optional<RequestId> id) {
+  for (auto last = waiting_.rbegin(); last != waiting_.rend() && is_held(last->first); ++last)
+    queue_.emplace(last->second.priority, last->first);
   first_held_ = id;
+  for (auto last = waiting_.rbegin(); last != waiting_.rend() && is_held(last->first); ++last)
+    queue_.erase({last->second.priority, last->first});
   fill_replicas();
 }
 
-void ReplicaRouter::send_all_waiting() {
+void ReplicaRouter::close() {
+  costs_.reset();
   while (!waiting_.empty()) send(waiting_.begin());
 }
 
-void ReplicaRouter::take_report(const worker::Report& report) {
+bool ReplicaRouter::awaits_samples() const { return std::ranges::any_of(loads_, &Load::is_asked); }
+
+std::vector<RequestOutput> ReplicaRouter::take_report(worker::Report report) {
   Load& load = loads_[report.replica];
   load.ended_samples = report.ended_samples;
-  for (const RequestOutput& output : report.outputs) {
-    if (!indexes_.empty()) note_tokens(output);
-    if (output.status == RequestStatus::kRunning) continue;
-    load.prompt_tokens -= sent_.at(output.id).prompt_tokens;
-    sent_.erase(output.id);
+  load.steps = report.stats.steps;
+  if (report.handovers) pass_on(std::move(*report.handovers), report.replica);
+  std::vector<RequestOutput> outputs;
+  for (RequestOutput& piece : report.outputs) {
+    if (!indexes_.empty()) note_tokens(piece);
+    if (piece.status != RequestStatus::kRunning) {
+      load.prompt_tokens -= sent_.at(piece.id).prompt_tokens;
+      sent_.erase(piece.id);
+    }
+    // The other parts fail with it.
+    if (piece.status == RequestStatus::kFailed) abort({splits_.request_of(piece.id), piece.error});
+    if (auto output = splits_.join(std::move(piece))) outputs.push_back(std::move(*output));
   }
   fill_replicas();
+  ask_for_samples();
+  return outputs;
 }
 
 std::vector<int64_t> ReplicaRouter::requests_per_replica() const {
@@ -87,9 +111,8 @@ std::vector<int64_t> ReplicaRouter::requests_per_replica() const {
 }
 
 int64_t ReplicaRouter::unfinished_samples() const {
-  int64_t samples = 0;
+  int64_t samples = waiting_samples_;
   for (const Load& load : loads_) samples += load.live_samples();
-  for (const auto& [id, request] : waiting_) samples += request.params.n;
   return samples;
 }
 
@@ -153,32 +176,74 @@ void ReplicaRouter::note_tokens(const RequestOutput& output) {
   }
 }
 
+ReplicaRouter::Sent& ReplicaRouter::note_sent(const worker::Submit& request, int replica,
+                                              int64_t samples) {
+  Sent& sent = sent_[request.id] = {replica, std::ssize(request.prompt)};
+  if (!indexes_.empty()) {
+    indexes_[replica].add(path_of(request), request.id);
+    sent.prompt_tip = path_of(request).tip;
+  }
+  Load& load = loads_[replica];
+  if (load.live_samples() == 0) load.next_ask = load.steps + 1;  // It has nothing to give before.
+  load.samples += samples;
+  load.prompt_tokens += sent.prompt_tokens;
+  return sent;
+}
+
 void ReplicaRouter::send(Waiting::iterator request) {
   worker::Submit submit = std::move(waiting_.extract(request).mapped());
   queue_.erase({submit.priority, submit.id});
-  Sent sent{choose(submit).replica, std::ssize(submit.prompt)};
-  if (!indexes_.empty()) {
-    indexes_[sent.replica].add(path_of(submit), submit.id);
-    sent.prompt_tip = path_of(submit).tip;
-  }
-  Load& load = loads_[sent.replica];
-  ++load.requests;
-  load.samples += submit.params.n;
-  load.prompt_tokens += sent.prompt_tokens;
-  sent_.emplace(submit.id, sent);
-  send_(sent.replica, std::move(submit));
+  waiting_samples_ -= submit.params.n;
+  const int replica = choose(submit).replica;
+  note_sent(submit, replica, submit.params.n);
+  ++loads_[replica].requests;
+  send_(replica, std::move(submit));
 }
 
 void ReplicaRouter::fill_replicas() {
-  for (auto next = queue_.begin(); next != queue_.end();) {
-    const auto [priority, id] = *next++;
-    if (first_held_ && id >= *first_held_) {  // And so are the rest of its priority.
-      next = queue_.upper_bound({priority, std::numeric_limits<RequestId>::max()});
-      continue;
-    }
-    const auto request = waiting_.find(id);
+  while (!queue_.empty()) {
+    const auto request = waiting_.find(queue_.begin()->second);
     if (!choose(request->second).can_take_it) return;
     send(request);
+  }
+}
+
+// Each idle replica has one busy one asked for it, and the busiest is asked first.
+void ReplicaRouter::ask_for_samples() {
+  if (!costs_) return;
+  const int64_t idle = std::ranges::count(loads_, 0, &Load::live_samples);
+  const auto on_offer = [](const Load& load) {
+    return !load.is_asked && load.steps >= load.next_ask ? load.live_samples() : 0;
+  };
+  for (int64_t asks = std::ranges::count(loads_, true, &Load::is_asked); asks < idle; ++asks) {
+    const auto busiest = std::ranges::max_element(loads_, {}, on_offer);
+    if (on_offer(*busiest) < 2) return;
+    busiest->is_asked = true;
+    const auto its_share = static_cast<int>(ceil_div(idle, std::ssize(loads_) - idle));
+    send_(static_cast<int>(busiest - loads_.begin()), worker::AskForSamples{*costs_, its_share});
+  }
+}
+
+// If new requests have come since the ask, the least busy replica is no longer idle.
+void ReplicaRouter::pass_on(std::vector<worker::Handover> handovers, int giver) {
+  Load& given = loads_[giver];
+  given.is_asked = false;
+  if (handovers.empty()) given.next_ask = given.steps + kStepsBetweenAsks;
+  const auto least = std::ranges::min_element(
+      loads_, {}, [&](const Load& load) { return std::pair(&load == &given, busyness(load)); });
+  const auto taker = static_cast<int>(least - loads_.begin());
+  for (worker::Handover& handover : handovers) {
+    worker::Submit& request = handover.request;
+    handover.abort_error = sent_.at(request.id).abort_error;
+    request.id = splits_.split(request.id, request.stream);
+    Sent& sent = note_sent(request, taker, std::ssize(handover.samples));
+    sent.abort_error = handover.abort_error;
+    for (const worker::MovedSample& sample : handover.samples) {
+      if (indexes_.empty()) break;
+      PrefixIndex::Tip& tip = sent.sample_tips[sample.index] = sent.prompt_tip;
+      indexes_[taker].extend(tip, sample.tokens, request.id);
+    }
+    send_(taker, std::move(handover));
   }
 }
 

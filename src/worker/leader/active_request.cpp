@@ -39,21 +39,24 @@ bool completes_reply(text::OutputText& text, text::ReplyParser& reply) {
 
 }  // namespace
 
-ActiveRequest::ActiveRequest(Submit submit, const LoadedAdapter* adapter,
-                             const sched::SamplingRules& rules, int max_model_len,
-                             const text::Tokenizer* tokenizer)
+ActiveRequest::ActiveRequest(Submit submit, std::vector<MovedSample> arrivals,
+                             const LoadedAdapter* adapter, const sched::SamplingRules& rules,
+                             int max_model_len, const text::Tokenizer* tokenizer)
     : submit_(std::move(submit)),
+      arrivals_(std::move(arrivals)),
       rules_(rules),
       adapter_version_(adapter != nullptr ? adapter->info.version : 0),
       token_limit_(std::min<int>(submit_.params.max_tokens, max_model_len - submit_.prompt.size())),
-      unfinished_(submit_.params.n),
+      unfinished_(arrivals_.empty() ? submit_.params.n : static_cast<int>(arrivals_.size())),
       tiles_(tiles_of(submit_.images)),
-      samples_(submit_.params.n) {
+      samples_(unfinished_),
+      is_prompt_delivered_(!arrivals_.empty()) {
   const SamplingParams& params = submit_.params;
-  for (int index = 0; index < params.n; ++index) {
-    const auto seed = static_cast<int64_t>(static_cast<uint64_t>(*params.seed) + index);
+  for (int index = 0; index < unfinished_; ++index) {
     Sample& sample = samples_[index];
-    sample.undelivered.index = index;
+    sample.undelivered.index = arrivals_.empty() ? index : arrivals_[index].index;
+    const auto seed =
+        static_cast<int64_t>(static_cast<uint64_t>(*params.seed) + sample.undelivered.index);
     if (params.temperature > 0) sample.undelivered.seed = seed;
     if (tokenizer != nullptr) sample.text.emplace(*tokenizer, submit_.prompt, params);
     // A request that only scores its prompt runs one sequence, and discards the token it draws.
@@ -68,6 +71,19 @@ ActiveRequest::ActiveRequest(Submit submit, const LoadedAdapter* adapter,
   }
   use_filter(submit_.filter);
   if (submit_.reply && tokenizer != nullptr) start_replies();
+  for (size_t i = 0; i < arrivals_.size(); ++i) replay(samples_[i], arrivals_[i]);
+}
+
+// Brings its text and its reply to where they were, and drops what has been reported of them.
+void ActiveRequest::replay(Sample& sample, const MovedSample& arrival) {
+  int generated = 0;
+  for (const TokenId token : arrival.tokens) check_stop(sample, token, ++generated);
+  check_invariant(!sample.has_ended(), "a sample that has moved is unfinished");
+  sample.has_tokens = true;
+  sample.routed_tokens = static_cast<int>(prompt().size()) + generated - 1;
+  sample.undelivered.weight_version = arrival.weight_version;
+  sample.undelivered.adapter_version = arrival.adapter_version;
+  take_news(sample, arrival.weight_version);
 }
 
 void ActiveRequest::start_replies() {
@@ -87,6 +103,12 @@ bool ActiveRequest::lacks_filter() const {
 void ActiveRequest::use_filter(std::shared_ptr<const sched::TokenFilter> filter) {
   submit_.filter = std::move(filter);
   for (sched::Sequence& sequence : sequences_) sequence.sampling.use_filter(submit_.filter.get());
+}
+
+void ActiveRequest::add_to(sched::Scheduler& scheduler) {
+  if (arrivals_.empty()) return scheduler.add(sequences_, prompt());
+  for (sched::Sequence& sequence : sequences_)
+    scheduler.resume(sequence, prompt(), arrivals_[sequence.index].tokens);
 }
 
 LogitsRow ActiveRequest::logits_row(const sched::Sequence& sequence) const {
@@ -169,7 +191,7 @@ void ActiveRequest::finish(Sample& sample, FinishReason reason, StopReason stop_
 
 void ActiveRequest::finish_all(FinishReason reason) {
   for (Sample& sample : samples_) {
-    if (sample.undelivered.finish_reason == FinishReason::kUnfinished) finish(sample, reason);
+    if (!sample.has_ended()) finish(sample, reason);
   }
 }
 
@@ -191,8 +213,51 @@ void ActiveRequest::follow_adapter(const LoadedAdapter& adapter, sched::Schedule
   restart_scoring();
 }
 
+void ActiveRequest::list_progress(std::vector<sched::Progress>& list) const {
+  for (const sched::Sequence& sequence : sequences_) {
+    if (has_ended(sequence)) continue;
+    const int generated = sequence.length() - sequence.prompt_length;
+    list.push_back({.request = submit_.id,
+                    .index = sequence.index,
+                    .prompt = static_cast<int>(prompt().size()),
+                    .generated = generated,
+                    .remaining = sched::expect_remaining(params(), generated, token_limit_),
+                    .most_remaining = token_limit_ - generated,
+                    .tiles = static_cast<int>(tiles_.size()),
+                    .may_move = may_move(sequence.index, generated)});
+  }
+}
+
+// The prompt has been scored once the first sample has a token. A sample that has moved stays until
+// its output has doubled, so all its moves together compute its output again less than twice.
+bool ActiveRequest::may_move(int index, int generated) const {
+  const int64_t least = arrivals_.empty() ? 1 : 2 * std::ssize(arrivals_[index].tokens);
+  return processor() == nullptr && samples_[0].has_tokens && generated >= least;
+}
+
+Handover ActiveRequest::hand_over(std::span<const int> indices, sched::Scheduler& scheduler) {
+  Handover handover{submit_};
+  for (const int index : indices) {
+    sched::Sequence& sequence = sequences_[index];
+    const CompletionOutput& output = samples_[index].undelivered;
+    handover.samples.push_back(
+        {output.index,
+         {sequence.tokens.begin() + sequence.prompt_length, sequence.tokens.end()},
+         output.weight_version,
+         output.adapter_version});
+    scheduler.withdraw(sequence);
+    sequence.sampling.end();
+    samples_[index].has_left = true;
+    --unfinished_;
+  }
+  std::ranges::sort(handover.samples, {}, &MovedSample::index);
+  has_handed_over_ = true;
+  return handover;
+}
+
 std::optional<RequestOutput> ActiveRequest::take_output(int64_t weight_version) {
-  if (unfinished_ > 0 && !submit_.stream) return std::nullopt;
+  const bool is_due = std::exchange(has_handed_over_, false);
+  if (unfinished_ > 0 && !submit_.stream && !is_due) return std::nullopt;
   RequestOutput output{.id = submit_.id, .error = error_};
   if (unfinished_ == 0)
     output.status = error_.empty() ? RequestStatus::kFinished : RequestStatus::kFailed;
@@ -200,7 +265,7 @@ std::optional<RequestOutput> ActiveRequest::take_output(int64_t weight_version) 
     if (std::exchange(sample.has_news, false))
       output.outputs.push_back(take_news(sample, weight_version));
   }
-  if (output.outputs.empty()) return std::nullopt;
+  if (output.outputs.empty() && !is_due) return std::nullopt;
 
   if (!std::exchange(is_prompt_delivered_, true)) {
     output.prompt_token_ids = submit_.prompt;

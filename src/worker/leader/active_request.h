@@ -15,8 +15,10 @@ namespace lockstep::worker {
 class ActiveRequest {
  public:
   /// Without a tokenizer there is no text. `adapter` is null unless the request names a loaded one.
-  ActiveRequest(Submit submit, const LoadedAdapter* adapter, const sched::SamplingRules& rules,
-                int max_model_len, const text::Tokenizer* tokenizer);
+  /// If there are `arrivals`, it has only those of the request's samples.
+  ActiveRequest(Submit submit, std::vector<MovedSample> arrivals, const LoadedAdapter* adapter,
+                const sched::SamplingRules& rules, int max_model_len,
+                const text::Tokenizer* tokenizer);
   ActiveRequest(const ActiveRequest&) = delete;
   ActiveRequest& operator=(const ActiveRequest&) = delete;
 
@@ -27,7 +29,7 @@ class ActiveRequest {
   int samples() const { return submit_.params.n; }
   int unfinished() const { return unfinished_; }
   bool has_ended(const sched::Sequence& sequence) const {
-    return samples_[sequence.index].undelivered.finish_reason != FinishReason::kUnfinished;
+    return samples_[sequence.index].has_ended();
   }
   bool may_generate() const { return token_limit_ > 0; }
   const LogitsProcessor* processor() const { return submit_.processor.get(); }
@@ -35,6 +37,7 @@ class ActiveRequest {
   /// It has constraints, and cannot be scheduled before use_filter().
   bool lacks_filter() const;
   void use_filter(std::shared_ptr<const sched::TokenFilter> filter);
+  void add_to(sched::Scheduler& scheduler);
   LogitsRow logits_row(const sched::Sequence& sequence) const;
 
   void add_prompt_logprobs(PositionLogprobs logprobs);
@@ -53,7 +56,12 @@ class ActiveRequest {
   /// Goes on with that version of its adapter, if it is another.
   void follow_adapter(const LoadedAdapter& adapter, sched::Scheduler& scheduler);
 
-  /// What is ready to be delivered: all at the end, and before that the news of a stream.
+  /// Appends its unfinished samples to the list.
+  void list_progress(std::vector<sched::Progress>& list) const;
+  /// Gives up the sequences of these indices, which then count as ended here.
+  Handover hand_over(std::span<const int> indices, sched::Scheduler& scheduler);
+
+  /// What is ready to be delivered: all at the end or after a handover, and the news of a stream.
   std::optional<RequestOutput> take_output(int64_t weight_version);
 
  private:
@@ -64,14 +72,22 @@ class ActiveRequest {
     int routed_tokens = 0;
     bool has_news = false;
     bool has_tokens = false;
+    bool has_left = false;
+
+    bool has_ended() const {
+      return has_left || undelivered.finish_reason != FinishReason::kUnfinished;
+    }
   };
 
   void start_replies();
+  void replay(Sample& sample, const MovedSample& arrival);
+  bool may_move(int index, int generated) const;
   void check_stop(Sample& sample, TokenId token, int generated);
   void finish(Sample& sample, FinishReason reason, StopReason stop_reason = {});
   CompletionOutput take_news(Sample& sample, int64_t weight_version) const;
 
   Submit submit_;
+  std::vector<MovedSample> arrivals_;
   const sched::SamplingRules& rules_;
   int64_t adapter_version_;
   int token_limit_;
@@ -82,6 +98,7 @@ class ActiveRequest {
   std::vector<Sample> samples_;
   std::vector<PositionLogprobs> prompt_logprobs_;
   bool is_prompt_delivered_ = false;
+  bool has_handed_over_ = false;  // Since its last output.
   std::string error_;
 };
 

@@ -39,7 +39,8 @@ void Replica::serve(Mailbox<Command>& commands, ReplicaSync& sync) {
     queue_compiled_requests();
     const bool has_step = prepare_step();
     report(kStepsPerReport);
-    const ReplicaSync::Next next = sync.decide({has_step, call_.has_value(), is_closed_ && !call_});
+    const ReplicaSync::Vote vote{has_step, call_.has_value(), is_closed_ && !call_};
+    const ReplicaSync::Next next = scheduling_.leave_out([&] { return sync.decide(vote); });
     if (next == ReplicaSync::Next::kWait && has_rows_in_flight()) {
       collect_until(in_flight_.size() - 1);
       continue;
@@ -89,8 +90,9 @@ void Replica::take_commands(Mailbox<Command>& commands) {
 
 void Replica::wait(Mailbox<Command>& commands, ReplicaSync& sync) {
   report(0);
-  if (is_closed_) return sync.wait_for_wakeup();
-  if (std::optional<Command> command = commands.pop()) dispatch(std::move(*command));
+  if (is_closed_) return scheduling_.leave_out([&] { sync.wait_for_wakeup(); });
+  std::optional<Command> command = scheduling_.leave_out([&] { return commands.pop(); });
+  if (command) dispatch(std::move(*command));
 }
 
 void Replica::dispatch(Command command) {
@@ -99,11 +101,8 @@ void Replica::dispatch(Command command) {
 
 void Replica::execute(Submit&& submit) {
   const RequestId id = submit.id;
-  const LoadedAdapter* adapter = find_adapter(submit.lora);
   const std::optional<std::string> lost = why_adapter_is_lost(submit);
-  const auto added = requests_.try_emplace(id, std::move(submit), adapter, config_.rules,
-                                           config_.max_model_len, config_.tokenizer.get());
-  ActiveRequest& request = added.first->second;
+  ActiveRequest& request = add_request(std::move(submit));
   prompt_tokens_ += std::ssize(request.prompt());
   if (lost) {
     execute(Abort{id, *lost});
@@ -111,11 +110,23 @@ void Replica::execute(Submit&& submit) {
     request.finish_all(FinishReason::kLength);
     ended_samples_ += request.samples();
     changed_.push_back(id);
-  } else if (request.lacks_filter()) {
-    compiler_.start(id, request.params(), wake_);
   } else {
-    scheduler_.add(request.sequences(), request.prompt());
+    start(id, request);
   }
+}
+
+ActiveRequest& Replica::add_request(Submit submit, std::vector<MovedSample> arrivals) {
+  const RequestId id = submit.id;
+  const LoadedAdapter* adapter = find_adapter(submit.lora);
+  const auto added =
+      requests_.try_emplace(id, std::move(submit), std::move(arrivals), adapter, config_.rules,
+                            config_.max_model_len, config_.tokenizer.get());
+  return added.first->second;
+}
+
+void Replica::start(RequestId id, ActiveRequest& request) {
+  if (request.lacks_filter()) return compiler_.start(id, request.params(), wake_);
+  request.add_to(scheduler_);
 }
 
 void Replica::queue_compiled_requests() {
@@ -127,7 +138,7 @@ void Replica::queue_compiled_requests() {
       continue;
     }
     found->second.use_filter(std::move(compiled->filter));
-    scheduler_.add(found->second.sequences(), found->second.prompt());
+    found->second.add_to(scheduler_);
   }
 }
 
@@ -149,7 +160,7 @@ void Replica::execute(const Control& control) {
 void Replica::make_call(const Control& control) {
   collect_until(0);
   const int64_t version = status_.weight_version;
-  status_ = pipeline_.execute(control);
+  status_ = scheduling_.leave_out([&] { return pipeline_.execute(control); });
   const bool has_new_weights = status_.weight_version != version;
   if (has_new_weights || status_.asleep.kv_cache || resets_cache(control)) scheduler_.forget_kv();
   ++unreported_steps_;  // The KV in use may have changed.
@@ -184,7 +195,7 @@ void Replica::follow_adapters() {
     if (const LoadedAdapter* adapter = find_adapter(request.lora())) {
       request.follow_adapter(*adapter, scheduler_);
     } else {
-      execute(Abort{id, fmt::format("the adapter \"{}\" was removed", request.lora())});
+      execute(Abort{id, describe_removed_adapter(request.lora())});
     }
   }
 }
@@ -195,10 +206,12 @@ void Replica::step(bool has_work) {
   drafter_.begin_step();
   sched::ScheduledStep step = has_work ? scheduler_.schedule() : sched::ScheduledStep();
   cut_tiles(step);
-  auto ticket = pipeline_.submit(step.plan, processor_for(step), [&] {
+  const auto await_masks = [&] {
     collect_until(0);
     return write_deferred_masks(step);
-  });
+  };
+  auto ticket = scheduling_.leave_out(
+      [&] { return pipeline_.submit(step.plan, processor_for(step), await_masks); });
   const bool is_awaited = config_.limits.stages > 1 && !step.processor_owners.empty();
   in_flight_.push_back({std::move(step), std::move(ticket)});
   collect_until(is_awaited ? 0 : config_.limits.steps_in_flight() - 1);
@@ -206,12 +219,21 @@ void Replica::step(bool has_work) {
 
 void Replica::collect_until(size_t steps_in_flight) {
   for (; in_flight_.size() > steps_in_flight; in_flight_.pop_front()) {
-    auto& [step, ticket, delivered] = in_flight_.front();
-    commit_all(step, pipeline_.collect(std::move(ticket), processor_for(step)));
-    drafter_.end_step(step, status_);
+    StepInFlight& oldest = in_flight_.front();
+    const auto collect = [&] {
+      return pipeline_.collect(std::move(oldest.ticket), processor_for(oldest.step));
+    };
+    commit_all(oldest.step, scheduling_.leave_out(collect));
+    draft_after(oldest.step);
     ++unreported_steps_;
-    for (const RequestId id : delivered) requests_.erase(id);
+    for (const RequestId id : oldest.delivered) requests_.erase(id);
   }
+}
+
+void Replica::draft_after(const sched::ScheduledStep& step) {
+  std::optional<Stopwatch::Pause> runs_model;
+  if (config_.drafting.method == SpeculativeMethod::kMtp) runs_model.emplace(scheduling_);
+  drafter_.end_step(step, status_);
 }
 
 void Replica::cut_tiles(sched::ScheduledStep& step) {
@@ -306,7 +328,9 @@ void Replica::drop(RequestId id) {
 }
 
 void Replica::report(int most_unreported_steps) {
-  Report report{.replica = config_.index, .ended_samples = ended_samples_};
+  Report report{.replica = config_.index,
+                .ended_samples = ended_samples_,
+                .handovers = std::exchange(handovers_, {})};
   for (const RequestId id : std::exchange(changed_, {})) {
     const auto found = requests_.find(id);
     if (found == requests_.end()) continue;
@@ -318,7 +342,7 @@ void Replica::report(int most_unreported_steps) {
   const sched::Scheduler::Counters& counters = scheduler_.counters();
   const bool has_more_room =
       std::exchange(reported_ended_samples_, ended_samples_) != ended_samples_;
-  const bool is_due = unreported_steps_ > most_unreported_steps;
+  const bool is_due = unreported_steps_ > most_unreported_steps || report.handovers;
   if (report.outputs.empty() && !has_more_room && !is_due) return;
   unreported_steps_ = 0;
   const auto pool = [&](CacheKind kind) -> auto& { return scheduler_.cache().pool(kind); };
@@ -330,6 +354,7 @@ void Replica::report(int most_unreported_steps) {
       .cached_tokens = counters.cached_tokens,
       .prefill_chunks = counters.prefill_chunks,
       .preemptions = counters.preemptions,
+      .moved_samples = moved_samples_,
       .running_samples = scheduler_.running(),
       .kv_tokens_in_use = int64_t{pool(CacheKind::kFull).in_use()} * kBlockTokens,
       .peak_kv_tokens = int64_t{pool(CacheKind::kFull).peak_in_use()} * kBlockTokens,
@@ -338,7 +363,8 @@ void Replica::report(int most_unreported_steps) {
       .peak_recurrent_states = pool(CacheKind::kState).peak_in_use(),
       .accepted_drafts = counters.accepted_drafts,
       .rejected_drafts = counters.rejected_drafts,
-      .encoded_tiles = counters.encoded_tiles};
+      .encoded_tiles = counters.encoded_tiles,
+      .scheduling_seconds = scheduling_.seconds()};
   config_.add_rank_stats(report.stats);
   config_.report(std::move(report));
 }

@@ -13,6 +13,7 @@
 #include "worker/leader/masks.h"
 #include "worker/leader/pipeline.h"
 #include "worker/leader/replica_sync.h"
+#include "worker/leader/stopwatch.h"
 
 namespace lockstep::worker {
 
@@ -60,6 +61,8 @@ class Replica {
   void wait(Mailbox<Command>& commands, ReplicaSync& sync);
   void dispatch(Command command);
   void execute(Submit&& submit);
+  ActiveRequest& add_request(Submit submit, std::vector<MovedSample> arrivals = {});
+  void start(RequestId id, ActiveRequest& request);
   void queue_compiled_requests();
   void execute(const Abort& abort);
   void execute(const Control& control);
@@ -70,8 +73,14 @@ class Replica {
   void follow_adapters();
   void step(bool has_work);
   void collect_until(size_t steps_in_flight);
+  void draft_after(const sched::ScheduledStep& step);
   void cut_tiles(sched::ScheduledStep& step);
   void commit_all(const sched::ScheduledStep& step, const Samples& samples);
+
+  // These three are in replica_moving.cpp.
+  std::vector<sched::Progress> choose_moves(const AskForSamples& ask) const;
+  void execute(const AskForSamples& ask);
+  void execute(Handover&& handover);
 
   ProcessLogits processor_for(const sched::ScheduledStep& step);
   void process_logits(std::span<sched::Sequence* const> owners, const TensorView& logits);
@@ -92,8 +101,11 @@ class Replica {
   std::optional<Control> call_;  // Waits here until the other replicas make the same call.
   bool is_closed_ = false;
   std::map<RequestId, ActiveRequest> requests_;
-  std::vector<RequestId> changed_;  // Since the last report.
+  std::vector<RequestId> changed_;                  // Since the last report.
+  std::optional<std::vector<Handover>> handovers_;  // For the next report.
   std::deque<StepInFlight> in_flight_;
+  Stopwatch scheduling_;  // It leaves out the model's steps, control calls and all waits.
+  int64_t moved_samples_ = 0;
   int64_t prompt_tokens_ = 0;
   int64_t generated_tokens_ = 0;
   int64_t ended_samples_ = 0;

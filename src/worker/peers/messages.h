@@ -8,6 +8,7 @@
 #include "image/prompt.h"
 #include "lockstep/info.h"
 #include "lockstep/request.h"
+#include "sched/moving.h"
 #include "sched/step_plan.h"
 #include "sched/token_filter.h"
 #include "text/reply/reply_rules.h"
@@ -41,11 +42,36 @@ struct Abort {
   std::string error;  ///< If there is one, the request fails with it.
 };
 
+/// The error of a request that was kept while its adapter was removed.
+inline std::string describe_removed_adapter(const std::string& name) {
+  return "the adapter \"" + name + "\" was removed";
+}
+
+/// Other replicas are idle. The leader's next report has the samples that are worth moving to one.
+struct AskForSamples {
+  sched::StepCosts costs;
+  int idle_replicas = 1;
+};
+
+struct MovedSample {
+  int index = 0;
+  std::vector<TokenId> tokens;  ///< Its output so far, all of which has been reported.
+  int64_t weight_version = 0;   ///< These two are of the last token.
+  int64_t adapter_version = 0;
+};
+
+/// Some samples of a request, on their way from one leader through the driver to another.
+struct Handover {
+  Submit request;  ///< The driver gives it a new id.
+  std::vector<MovedSample> samples;
+  std::optional<std::string> abort_error;  ///< Of an Abort that came too late for the first leader.
+};
+
 /// Only wakes the leader.
 struct Nudge {};
 
 /// To a replica's leader. The end of the commands aborts all requests and ends the replica.
-using Command = std::variant<Submit, Abort, Control, Nudge>;
+using Command = std::variant<Submit, Abort, Control, Nudge, AskForSamples, Handover>;
 
 /// Asks for the results of the oldest step in flight, on a platform that runs ahead.
 struct Collect {};
@@ -64,6 +90,8 @@ struct Report {
   std::vector<RequestOutput> outputs;
   EngineStats stats;          ///< Of this replica.
   int64_t ended_samples = 0;  ///< Since the start; tells the driver how much room there is.
+  /// The answer to AskForSamples. `outputs` has all that these samples have made here.
+  std::optional<std::vector<Handover>> handovers;
 };
 
 /// The results of a step's samples, and their rooms for log-probabilities one after another.
