@@ -33,6 +33,10 @@ class SamplingState {
   /// Frees the filter of a sample that has ended.
   void end() { filter_ = {}; }
 
+  /// A greedy sample has none.
+  std::optional<int64_t> seed() const {
+    return params_->temperature > 0 ? std::optional(seed_) : std::nullopt;
+  }
   /// The position from which the prompt is scored, if it is.
   std::optional<int> first_scored() const;
   /// Whether a draw can be planned only once all earlier tokens have been appended.

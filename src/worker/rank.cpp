@@ -24,10 +24,21 @@ struct Introduction {
   std::vector<std::string> kernel_sets;
 };
 
-int drafts_per_step(const EngineOptions& options) {
+int default_drafts(SpeculativeMethod method) {
+  if (method == SpeculativeMethod::kAuto) return 8;
   // A looked-up draft is free but for its row, while each predicted one takes a pass.
-  const bool is_looked_up = options.speculative_method == SpeculativeMethod::kNgram;
-  return options.num_speculative_tokens.value_or(is_looked_up ? 3 : 1);
+  return method == SpeculativeMethod::kNgram ? 3 : 1;
+}
+
+// `auto` judges drafts by the time of a step, which says little if steps overlap or wait for other
+// replicas. Nor may that time choose the batch where the batch changes the bits.
+Drafter::Config drafting_config(const EngineOptions& options, const EnginePlan& plan,
+                                const sched::Limits& limits, bool shares_experts) {
+  const SpeculativeMethod method = options.speculative_method;
+  const bool suits_auto = limits.steps_in_flight() == 1 && !shares_experts &&
+                          plan.keeps_same_bits && limits.states == 0;
+  if (method == SpeculativeMethod::kAuto && !suits_auto) return {};
+  return {method, options.num_speculative_tokens.value_or(default_drafts(method))};
 }
 
 std::string setting_text(const Json& value) {
@@ -273,7 +284,7 @@ Replica::Config Rank::replica_config(std::function<void(Report)> report) {
           .limits = scheduler_limits(),
           .rules = {spec_.vocab_size, spec_.eos_token_ids, options_.logprobs_mode},
           .max_model_len = plan_.max_model_len,
-          .drafting = {options_.speculative_method, drafts_per_step(options_)},
+          .drafting = drafting_config(options_, plan_, scheduler_limits(), shares_experts()),
           .resets_alone = options_.rendezvous.has_value(),
           .tokenizer = tokenizer_,
           .image_processor = image_processor(),

@@ -217,7 +217,8 @@ def test_rows_that_may_hold_gigabytes_of_logprobs_run_two_at_a_time(model):
 
 def test_stats_count_the_job(model):
     rows = [{"prompt_token_ids": [7] * 40, "max_tokens": 3, "ignore_eos": True}] * 2
-    generate([*rows, {}], "-m", model, "--max-num-seqs", 1, "--stats", "stats.json", status=1)
+    flags = ("--max-num-seqs", 1, "--speculative-method", "none")
+    generate([*rows, {}], "-m", model, *flags, "--stats", "stats.json", status=1)
     stats = json.loads(Path("stats.json").read_text())
     assert (stats["rows"], stats["failed_rows"], stats["requests_per_replica"]) == (3, 1, [2])
     assert (stats["steps"], stats["prompt_tokens"], stats["generated_tokens"]) == (6, 80, 6)

@@ -78,7 +78,7 @@ def test_a_logits_processor_runs_in_the_callers_process_beside_other_requests(pl
 def test_every_stage_reports_its_experts_routes_and_loads(tiny):
     params = SamplingParams(seed=1, max_tokens=5, ignore_eos=True, return_routed_experts=True)
     results = []
-    for layout in ({}, {"pp": 3, "dp": 2}):
+    for layout in ({"speculative_method": "none"}, {"pp": 3, "dp": 2}):
         options = {"enable_return_routed_experts": True, "enable_prefix_caching": False} | layout
         with start(tiny("deepseek-v3"), **options) as llm:
             assert len(llm.stats()["expert_load"]) == 2

@@ -65,7 +65,7 @@ def test_a_checkpoint_that_lacks_another_ranks_expert_is_refused(tiny_copy, tmp_
         ("deepseek-v2", "--tp 2 --eplb-interval 5", "needs enable_eplb"),
         ("deepseek-v2", "--speculative-method mtp", "no multi-token-prediction layer"),
         ("llama", "--speculative-method mtp", "no multi-token-prediction layer"),
-        ("llama", "--num-speculative-tokens 2", "needs speculative_method"),
+        ("llama", "--speculative-method none --num-speculative-tokens 2", "does not go with"),
     ],
 )
 def test_impossible_options_are_refused_with_the_reason(name, flags, cause, tiny_copy, tmp_path):

@@ -78,6 +78,6 @@ def test_the_kv_stops_growing_past_the_window(tiny):
             + stats["peak_window_tokens"] * rank["window_bytes_per_token"]
         )
 
-    with LLM(tiny("mistral-window")) as llm:
+    with LLM(tiny("mistral-window"), speculative_method="none") as llm:
         short, past, far_past = (peak_bytes(llm, tokens) for tokens in (20, 150, 1000))
     assert 0 < short < past == far_past

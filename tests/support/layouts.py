@@ -27,9 +27,12 @@ class Layout:
     etp: int = 1
     eplb_interval: int = 0
     redundant_experts: int = 0
-    speculation: str = ""
+    speculation: str = ""  # The default, `auto`, whose drafts depend on the times of the steps.
     drafts: int = 1
     pp: int = 1
+
+    def always_drafts(self):
+        return self.speculation in ("mtp", "ngram")
 
     def flags(self):
         yield from ("--tp", self.tp, "--dp", self.dp, "--pp", self.pp, "--etp", self.etp)
@@ -46,6 +49,7 @@ class Layout:
             yield from ("--num-redundant-experts", self.redundant_experts)
         if self.speculation:
             yield from ("--speculative-method", self.speculation)
+        if self.always_drafts():
             yield from ("--num-speculative-tokens", self.drafts)
 
     def check_counters(self, stats):
@@ -59,8 +63,9 @@ class Layout:
             assert (stats["prefill_chunks"] > 0) == (self.chunk < 4096)
         assert len(stats["requests_per_replica"]) == self.dp
         assert min(stats["requests_per_replica"]) > 0
-        assert (stats["accepted_drafts"] > 0) == bool(self.speculation)
-        assert (stats["rejected_drafts"] > 0) == bool(self.speculation)
+        if self.speculation:
+            assert (stats["accepted_drafts"] > 0) == self.always_drafts()
+            assert (stats["rejected_drafts"] > 0) == self.always_drafts()
         assert (stats["rebalances"] > 0) == bool(self.eplb_interval)
         assert (stats["moved_experts"] > 0) == bool(self.eplb_interval)
         if self.batch == 1:
@@ -104,7 +109,7 @@ def check_layouts(model, dtype, kernel_set, layouts, folder, rows=None, flags=()
         layout.check_counters(json.loads((folder / "stats.json").read_text()))
         return folder / name
 
-    first = run(Layout(), "first.jsonl")
+    first = run(Layout(speculation="none"), "first.jsonl")
     assert len(from_jsonl(first.read_text())) == len(rows)
     for layout in layouts:
         assert filecmp.cmp(first, run(layout, "other.jsonl"), shallow=False), layout

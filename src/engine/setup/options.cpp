@@ -71,7 +71,7 @@ void validate_experts(const EngineOptions& options) {
 
 void validate_speculation(const EngineOptions& options) {
   if (options.num_speculative_tokens && options.speculative_method == SpeculativeMethod::kNone)
-    fail<InvalidArgument>("num_speculative_tokens needs speculative_method");
+    fail<InvalidArgument>("num_speculative_tokens does not go with speculative_method none");
 }
 
 void resolve_chat_options(EngineOptions& options) {

@@ -4,9 +4,13 @@
 
 namespace lockstep::worker {
 
-void Drafter::begin_step() {}
+void Drafter::begin_step() { step_start_ = Clock::now(); }
 
 void Drafter::end_step(const sched::ScheduledStep& step, const Status& status) {
+  if (config_.method == SpeculativeMethod::kAuto) {
+    const std::chrono::duration<double> taken = Clock::now() - step_start_;
+    return auto_.end_step(step, scheduler_.running(), taken.count());
+  }
   if (config_.method == SpeculativeMethod::kNgram)
     return sched::draft_by_lookup(step, config_.drafts);
   if (config_.method != SpeculativeMethod::kMtp || !status.has_draft_weights) return;

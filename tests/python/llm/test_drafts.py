@@ -56,7 +56,7 @@ def test_processors_stop_strings_and_the_length_limit(folder, method):
         processed = samples(llm, logits_processors=[shun_the_token_before_last])
         return stopped, processed, samples(llm, max_tokens=None)
 
-    with LLM(folder, max_model_len=128) as plain:
+    with LLM(folder, max_model_len=128, speculative_method="none") as plain:
         expected = outcomes(plain)
     with speculating(folder, method, max_model_len=128, tensor_parallel_size=2) as llm:
         assert outcomes(llm) == expected
@@ -65,7 +65,7 @@ def test_processors_stop_strings_and_the_length_limit(folder, method):
 
 def test_without_mtp_the_layer_is_ignored_in_files_and_updates(folder, drafter):
     state = drafter.model.state_dict()
-    with LLM(folder) as llm:
+    with LLM(folder, speculative_method="none") as llm:
         expected = samples(llm)
         assert llm.weights_digest() == digest(state)
         llm.sleep(level=2)
@@ -76,7 +76,7 @@ def test_without_mtp_the_layer_is_ignored_in_files_and_updates(folder, drafter):
 
 
 def test_drafts_pause_while_the_layer_lacks_its_weights(folder, drafter):
-    with LLM(folder) as plain:
+    with LLM(folder, speculative_method="none") as plain:
         expected = samples(plain)
     with speculating(folder, tensor_parallel_size=2) as llm:
         counts = drafts_of_a_run(llm, expected)
