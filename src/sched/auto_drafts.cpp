@@ -1,6 +1,7 @@
 #include "sched/auto_drafts.h"
 
 #include <algorithm>
+#include <cmath>
 #include <queue>
 
 namespace lockstep::sched {
@@ -8,6 +9,8 @@ namespace {
 
 // Where a draft must be surer than this, so little can be gained that nothing is even indexed.
 constexpr double kSurestGuess = 0.95;
+// The most that a step's drafts may lose if rows cost more than they seem to. It pays for learning.
+constexpr double kMostRisk = 1.015;
 // A long prompt may come from the prefix cache in less time than indexing it would take.
 constexpr size_t kMostIndexedPromptTokens = 4096;
 
@@ -167,11 +170,14 @@ void AutoDrafts::give_drafts(std::span<const Tracked> tracked, int plain_rows) {
   for (const Tracked& owner : tracked) offer(owner, owner.track->context, 1);
 
   double tokens = plain_rows;
+  double longest_time = plain_rows;  // In units of a plain step's time for one token.
   for (int rows = plain_rows; rows < limits_.max_tokens && !offers.empty(); ++rows) {
     Offer best = offers.top();
     if (best.chance <= least_chance(plain_rows, rows, tokens)) return;
-    offers.pop();
     tokens += best.chance;
+    longest_time *= std::pow(1 + 1.0 / rows, cost_.highest_elasticity(rows));
+    if (longest_time > kMostRisk * tokens) return;
+    offers.pop();
     best.owner.sequence->drafts.push_back(best.token);
     best.context.append(best.token);
     offer(best.owner, best.context, best.chance);

@@ -24,6 +24,11 @@ StepCost::Estimate StepCost::prior(int octave) {
   return {rows / (rows + kFixedCostInRows), kDeviation * kDeviation};
 }
 
+double StepCost::highest_elasticity(int rows) const {
+  const Estimate& estimate = octaves_[octave_of(rows)];
+  return std::min(estimate.mean + std::sqrt(estimate.variance), 1.0);
+}
+
 void StepCost::add_step(int rows, double seconds) {
   if (rows <= 0 || seconds <= 0) return skip_step();
   // Too high an estimate would stop the very drafts that could correct it, so it fades.

@@ -19,6 +19,8 @@ class StepCost {
   void skip_step() { last_.reset(); }
   /// The relative growth of the time over that of the rows, for one more than `rows`.
   double elasticity(int rows) const { return octaves_[octave_of(rows)].mean; }
+  /// The most that it may plausibly be, which is far more until such steps have been seen.
+  double highest_elasticity(int rows) const;
 
  private:
   static constexpr int kOctaves = 12;

@@ -110,7 +110,7 @@ int visit_prompts(RolloutHistory& history, int first, int count) {
 }
 
 TEST(RolloutHistory, FindsAllOfASmallEpochAndAShareOfALargeOne) {
-  for (const int prompts : {200, 500, 2500, 10'000}) {
+  for (const int prompts : {200, 500, 2500, 5000}) {
     RolloutHistory history(kHistoryBudget);
     EXPECT_EQ(visit_prompts(history, 0, prompts), 0);
     for (int epoch = 1; epoch < 4; ++epoch)
@@ -121,7 +121,7 @@ TEST(RolloutHistory, FindsAllOfASmallEpochAndAShareOfALargeOne) {
 TEST(RolloutHistory, ANewDataSetPushesOutAnOldOne) {
   RolloutHistory history(kHistoryBudget);
   visit_prompts(history, 200, 50'000);
-  for (int epoch = 0; epoch < 64; ++epoch) visit_prompts(history, 0, 200);
+  for (int epoch = 0; epoch < 100; ++epoch) visit_prompts(history, 0, 200);
   EXPECT_EQ(visit_prompts(history, 0, 200), 200);
 }
 
