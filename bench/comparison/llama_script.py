@@ -91,10 +91,11 @@ def counted(work: Workload, steps: list[Step]) -> dict[int, float]:
 
 
 def sampled(work: Workload, steps: list[Step]) -> dict[int, float]:
-    """A few of those for a pilot, with the weights by which their times add up to the job's.
+    """A few of those for a pilot, with the weights by which they stand for all the rows.
 
     They are the prompts' middle rows, and decode steps that are evenly spaced among the decoded
-    rows, so that the pilot meets the contexts and the batches that the job does.
+    rows, so that the pilot meets the contexts and the batches that the job does. It only ranks
+    settings: the last steps of a draining batch are rare among the rows, so its rate is too high.
     """
     weights: dict[int, float] = {}
     if prefills := [i for i in counted(work, steps) if steps[i].is_prefill]:

@@ -86,7 +86,7 @@ def markdown(results: list[Result]) -> str:
     sections = [
         f"{machines}. Each figure is the median of its rounds.\n"
         "Memory is Lockstep's highest peak over (weights + KV in use + 100 MB).\n"
-        "The roofline is that of Lockstep's whole job, and no ratio can pass the one at it."
+        "The roofline is of the whole job; the ratio at it is what Lockstep would have at 100%."
     ]
     by_baseline: dict[str, list[Result]] = {result.baseline.name: [] for result in results}
     starts: list[Result] = []

@@ -9,9 +9,6 @@ from harness.workloads import TEMPERATURE, TOP_P, Workload
 
 from comparison.worker import Prompts, random_tokens, serve
 
-# Its prefix cache keeps only whole blocks, and by default they have 128 tokens.
-BLOCK_TOKENS = 32
-
 
 class Vllm:
     def __init__(self, model: Path, threads: int, dtype: str) -> None:
@@ -20,13 +17,12 @@ class Vllm:
             dtype=dtype,
             skip_tokenizer_init=True,
             max_model_len=-1,  # As much as the model and the cache allow.
-            block_size=BLOCK_TOKENS,
             enable_prefix_caching=True,
             kv_cache_memory_bytes=2 << 30,
         )
         torch.set_num_threads(threads)
         self.version = f"{vllm.__version__} on torch {torch.__version__}"
-        self.setting = f"compiled, prefix caching, blocks of {BLOCK_TOKENS}"
+        self.setting = "compiled, prefix caching"
         self.vocab_size = self.llm.llm_engine.model_config.get_vocab_size()
         self.ids = map(str, itertools.count())
 
