@@ -73,6 +73,23 @@ RC_GTEST_PROP(CpuPlatform, AWeightWrittenInBoxesReadsBackWhole, (uint32_t seed))
   RC_ASSERT(back.values == matrix.values);
 }
 
+// Whole panels of values that need no conversion have a faster way of their own.
+RC_GTEST_PROP(CpuPlatform, RowsOfAWiderMatrixReadBackAsTheyWere, (uint32_t seed)) {
+  std::mt19937 random(seed);
+  const auto up_to = [&](int64_t limit) { return 1 + static_cast<int64_t>(random() % limit); };
+  const Shape shape{31 + up_to(100), 4 * up_to(40)};
+  const Matrix wider(random, {shape[0], shape[1] + up_to(9)});
+  const TensorView values = wider.view().narrow(1, 1, shape[1]);
+  Device device(2);
+  const Matrix back(random, shape);
+  device.platform->read_weight(device.upload(Dtype::kF32, values), Box::whole(shape), back.view());
+  for (int64_t row = 0; row < shape[0]; ++row) {
+    const auto written = std::span(wider.values).subspan(row * wider.shape[1] + 1, shape[1]);
+    RC_ASSERT(
+        std::ranges::equal(written, std::span(back.values).subspan(row * shape[1], shape[1])));
+  }
+}
+
 // Runs a program whose rows start as those of `input`, and returns what `record` makes of them.
 template <typename Record>
 std::vector<float> run(Device& device, Dtype compute, const TensorView& input, int64_t width,

@@ -3,6 +3,10 @@
 #include <cstring>
 #include <vector>
 
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
 #include "cpu/layout/coded_panel.h"
 #include "tensor/floats.h"
 #include "tensor/int8.h"
@@ -89,6 +93,62 @@ void transpose_squares(std::byte* to, const std::byte* from, int64_t stride, int
   }
 }
 
+#if defined(__x86_64__)
+// Four lanes of eight rows become eight lanes of four lines.
+[[gnu::target("avx2"), gnu::always_inline]] inline void transpose_two_squares(__m256i* lines,
+                                                                              const std::byte* from,
+                                                                              int64_t stride) {
+  __m256i rows[kSquare];
+  for (int64_t i = 0; i < kSquare; ++i) {
+    rows[i] = _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(from + (i + kSquare) * stride),
+                                  reinterpret_cast<const __m128i*>(from + i * stride));
+  }
+  const __m256i low01 = _mm256_unpacklo_epi32(rows[0], rows[1]);
+  const __m256i low23 = _mm256_unpacklo_epi32(rows[2], rows[3]);
+  const __m256i high01 = _mm256_unpackhi_epi32(rows[0], rows[1]);
+  const __m256i high23 = _mm256_unpackhi_epi32(rows[2], rows[3]);
+  lines[0] = _mm256_unpacklo_epi64(low01, low23);
+  lines[1] = _mm256_unpackhi_epi64(low01, low23);
+  lines[2] = _mm256_unpacklo_epi64(high01, high23);
+  lines[3] = _mm256_unpackhi_epi64(high01, high23);
+}
+
+// It writes whole cache lines past the cache, so the old weights are not read first. Meanwhile it
+// prefetches the next panel's rows, in the order in which they lie.
+[[gnu::target("avx2")]] void stream_panel_avx2(std::byte* to, const std::byte* from, int64_t stride,
+                                               int64_t lines) {
+  constexpr int64_t kCacheLineBytes = 64;
+  constexpr int64_t kRows = kCacheLineBytes / kLaneBytes;
+  const std::byte* ahead = from + kPanelWidth * stride;
+  for (int64_t line = 0; line < lines; line += kSquare) {
+    for (int64_t row = 0; row < kPanelWidth; row += kRows) {
+      __m256i left[kSquare];
+      __m256i right[kSquare];
+      const std::byte* corner = from + row * stride + line * kLaneBytes;
+      transpose_two_squares(left, corner, stride);
+      transpose_two_squares(right, corner + kRows / 2 * stride, stride);
+      for (int64_t i = 0; i < kSquare; ++i, ahead += kCacheLineBytes) {
+        __builtin_prefetch(ahead, 0, 2);
+        auto* out = reinterpret_cast<__m256i*>(to + (line + i) * kLineBytes + row * kLaneBytes);
+        _mm256_stream_si256(out, left[i]);
+        _mm256_stream_si256(out + 1, right[i]);
+      }
+    }
+  }
+  _mm_sfence();
+}
+#endif
+
+void transpose_rows(std::byte* to, const std::byte* from, int64_t stride, int64_t rows,
+                    int64_t lines) {
+#if defined(__x86_64__)
+  const bool is_aligned = reinterpret_cast<uintptr_t>(to) % sizeof(__m256i) == 0;
+  if (rows == kPanelWidth && is_aligned && __builtin_cpu_supports("avx2"))
+    return stream_panel_avx2(to, from, stride, lines);
+#endif
+  transpose_squares(to, from, stride, rows, lines);
+}
+
 // The usual case needs no conversion: it transposes whole lanes.
 bool transpose_lanes(std::byte* storage, const Weight& weight, const Box& box,
                      const TensorView& values) {
@@ -107,7 +167,7 @@ bool transpose_lanes(std::byte* storage, const Weight& weight, const Box& box,
         storage + row / kPanelWidth * lines * kLineBytes + row % kPanelWidth * kLaneBytes;
     const std::byte* from = static_cast<const std::byte*>(values.data) + done * stride;
     const int64_t square_rows = lines % kSquare == 0 ? rows - rows % kSquare : 0;
-    transpose_squares(to, from, stride, square_rows, lines);
+    transpose_rows(to, from, stride, square_rows, lines);
     for (int64_t i = square_rows; i < rows; ++i) {
       for (int64_t line = 0; line < lines; ++line) {
         std::memcpy(to + line * kLineBytes + i * kLaneBytes, from + i * stride + line * kLaneBytes,

@@ -35,25 +35,68 @@ void for_each_row(const TensorView& values, const Shape& offset, const Visit& vi
   }
 }
 
+// Signed, because the baseline of x86 has a vector maximum only for those.
+template <typename Stored>
+using BitsOf = std::conditional_t<sizeof(Stored) == 2, int16_t, int32_t>;
+
+[[gnu::always_inline]] inline int16_t bits_of(const BFloat16& value) {
+  return static_cast<int16_t>(value.bits);
+}
+[[gnu::always_inline]] inline int32_t bits_of(float value) { return std::bit_cast<int32_t>(value); }
+
+// The fingerprint is that of the row alone, and 0 if there are no keys.
+template <typename Stored>
+[[gnu::always_inline]] inline Inspection scan_row_any(std::span<const Stored> row,
+                                                      std::span<const uint32_t> keys) {
+  using Bits = BitsOf<Stored>;
+  constexpr Bits kMagnitude = std::numeric_limits<Bits>::max();
+  constexpr Bits kInfinity = 0x7F800000 >> (32 - 8 * sizeof(Bits));
+  Bits largest = 0;
+  const size_t width = row.size();  // GCC ignores the pragma before a call.
+#pragma GCC unroll 8
+  for (size_t i = 0; i < width; ++i)
+    largest = std::max<Bits>(largest, bits_of(row[i]) & kMagnitude);
+  uint64_t sum = 0;
+  for (size_t i = 0; i < keys.size(); ++i)
+    sum += uint64_t{static_cast<std::make_unsigned_t<Bits>>(bits_of(row[i]))} * keys[i];
+  return {largest < kInfinity, sum};
+}
+
+#if defined(__x86_64__)
+template <typename Stored>
+[[gnu::target("avx2")]] Inspection scan_row_avx2(std::span<const Stored> row,
+                                                 std::span<const uint32_t> keys) {
+  return scan_row_any(row, keys);
+}
+#endif
+
+template <typename Stored>
+Inspection scan_row(std::span<const Stored> row, std::span<const uint32_t> keys) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2")) return scan_row_avx2(row, keys);
+#endif
+  return scan_row_any(row, keys);
+}
+
 template <typename Stored, typename Given>
 class Inspector {
  public:
   Inspector(const TensorView& values, const Shape& offset, bool wants_fingerprint)
       : width_(values.shape[values.ndim() - 1]), stride_(values.strides[values.ndim() - 1]) {
+    if (std::is_same_v<Stored, Given> && !wants_fingerprint && values.is_contiguous()) {
+      result_ = scan_row<Stored>(
+          {static_cast<const Stored*>(values.data), static_cast<size_t>(values.numel())}, {});
+      return;
+    }
     if (wants_fingerprint) column_keys_ = column_keys(values, offset);
     for_each_row(values, offset, [&](int64_t first, uint64_t key) {
       add_row(as_stored(static_cast<const Given*>(values.data) + first), key);
     });
   }
 
-  Inspection result() const { return {largest_ < kInfinity, fingerprint_}; }
+  Inspection result() const { return result_; }
 
  private:
-  // Signed, because the baseline of x86 has a vector maximum only for those.
-  using Bits = std::conditional_t<sizeof(Stored) == 2, int16_t, int32_t>;
-  static constexpr Bits kMagnitude = std::numeric_limits<Bits>::max();
-  static constexpr Bits kInfinity = 0x7F800000 >> (32 - 8 * sizeof(Bits));
-
   const Stored* as_stored(const Given* row) {
     if constexpr (std::is_same_v<Stored, Given>) {
       if (stride_ == 1) return row;
@@ -65,28 +108,16 @@ class Inspector {
   }
 
   void add_row(const Stored* row, uint64_t row_key) {
-    Bits largest = largest_;
-#pragma GCC unroll 8
-    for (size_t i = 0; i < width_; ++i)
-      largest = std::max<Bits>(largest, bits_of(row[i]) & kMagnitude);
-    largest_ = largest;
-
-    uint64_t sum = 0;
-    for (size_t i = 0; i < column_keys_.size(); ++i) {
-      sum += uint64_t{static_cast<std::make_unsigned_t<Bits>>(bits_of(row[i]))} * column_keys_[i];
-    }
-    fingerprint_ += sum * row_key;
+    const Inspection found = scan_row<Stored>({row, width_}, column_keys_);
+    result_.is_finite = result_.is_finite && found.is_finite;
+    result_.fingerprint += found.fingerprint * row_key;
   }
-
-  static Bits bits_of(const BFloat16& value) { return static_cast<Bits>(value.bits); }
-  static Bits bits_of(float value) { return std::bit_cast<int32_t>(value); }
 
   size_t width_;
   int64_t stride_;
   std::vector<uint32_t> column_keys_;
   std::vector<Stored> converted_;
-  Bits largest_ = 0;
-  uint64_t fingerprint_ = 0;
+  Inspection result_;
 };
 
 bool lies_inside(const Box& box, const Shape& whole) {
