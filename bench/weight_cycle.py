@@ -2,6 +2,7 @@
 
 speed   a full update from BF16 tensors beside a one-thread memcpy of them, and waking from level 1
 memory  the resident memory of all the engine's processes, as Linux counts it, over sleep cycles
+share   the memory that the weights take with --dp replicas, over what they take with one
 """
 
 import argparse
@@ -102,22 +103,47 @@ def measure_memory(llm: LLM, tensors: Tensors, args: argparse.Namespace) -> Figu
     return result
 
 
+def weights_mib(model: str, tp: int, dp: int) -> Figures:
+    """The weights take what sleep gives back for them, once each replica has read them."""
+    before = resident_mib()
+    with LLM(
+        model, load_format="dummy", max_num_seqs=8, tensor_parallel_size=tp, data_parallel_size=dp
+    ) as llm:
+        llm.weights_digest()
+        engine = resident_mib() - before
+        llm.sleep(level=2, tags=["kv_cache"])
+        awake = resident_mib()
+        llm.sleep(level=2, tags=["weights"])
+        return {"weights_mib": awake - resident_mib(), "engine_mib": engine}
+
+
+def measure_sharing(tp: int, args: argparse.Namespace) -> Figures:
+    one, many = (weights_mib(args.model, tp, dp) for dp in (1, args.dp))
+    ratios = {name.replace("mib", "over_dp1"): many[name] / one[name] for name in one}
+    return {"dp": args.dp} | many | ratios
+
+
 MEASURES = {"speed": measure_speed, "memory": measure_memory}
+
+
+def measure_cycle(tp: int, args: argparse.Namespace) -> Figures:
+    tensors = random_tensors(args.model)
+    with LLM(args.model, tensor_parallel_size=tp, load_format="dummy", max_num_seqs=8) as llm:
+        return MEASURES[args.measure](llm, tensors, args)
 
 
 def main() -> None:
     parser = argument_parser(__doc__, rounds=7)
-    parser.add_argument("measure", choices=MEASURES)
+    parser.add_argument("measure", choices=[*MEASURES, "share"])
     parser.add_argument("model", help="a folder or hub name; only its config.json is read")
     parser.add_argument("--tp", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--dp", type=int, default=4, help="for share")
     parser.add_argument("--cycles", type=int, default=100)
     parser.add_argument("--kv-tokens", type=int, default=2048, help="filled before the first sleep")
     args = parser.parse_args()
 
-    tensors = random_tensors(args.model)
     for tp in args.tp:
-        with LLM(args.model, tensor_parallel_size=tp, load_format="dummy", max_num_seqs=8) as llm:
-            figures = MEASURES[args.measure](llm, tensors, args)
+        figures = measure_sharing(tp, args) if args.measure == "share" else measure_cycle(tp, args)
         rounded = {name: round(value, 3) for name, value in figures.items()}
         print(json.dumps({"tp": tp} | rounded), flush=True)
 

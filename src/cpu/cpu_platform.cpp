@@ -10,13 +10,14 @@
 #include "cpu/layout/kv_layout.h"
 #include "cpu/layout/packing.h"
 #include "cpu/scratch_plan.h"
+#include "lockstep/plugin/sharing.h"
 #include "tensor/floats.h"
 
 namespace lockstep::cpu {
 namespace {
 
 // Every call is complete when it returns.
-class CpuPlatform : public Platform {
+class CpuPlatform : public Platform, public MemorySharing {
  public:
   CpuPlatform(const PlatformOptions& options, PlatformTraits traits)
       : traits_(std::move(traits)), local_size_(options.local_size), team_(options.threads) {}
@@ -40,7 +41,14 @@ class CpuPlatform : public Platform {
   Buffer reserve(MemoryTag /*tag*/, size_t bytes) override { return memory_.reserve(bytes); }
 
   void commit(Location start, size_t bytes) override {
-    memory_.mapping(start.buffer).commit(start.offset, bytes);
+    Mapping& mapping = memory_.mapping(start.buffer);
+    mapping.commit(start.offset, bytes);
+    mapping.populate(start.offset, bytes, team_);
+  }
+
+  bool can_share() const override { return Mapping::can_share(); }
+  void share(Buffer buffer, const SharedFile& file) override {
+    memory_.mapping(buffer).share(file);
   }
 
   void decommit(Buffer buffer) override { memory_.mapping(buffer).decommit(); }

@@ -29,7 +29,8 @@ class Planner {
       : options_(engine::resolve_options(options, weights::ModelFiles::kConfig)),
         spec_(models::read_model_spec(options_.model, options_.hf_overrides)),
         adapters_(worker::read_adapter_configs(options_)),
-        ranks_(ranks) {
+        ranks_(ranks),
+        has_own_devices_(device_bytes.has_value()) {
     if (device_bytes && *device_bytes < 1) fail<InvalidArgument>("a device needs some memory");
     open_platform(/*may_be_absent=*/device_bytes.has_value());
     if (!device_bytes) sharers_ = count_sharers();
@@ -38,7 +39,10 @@ class Planner {
 
   EnginePlan plan(const LayoutPlan& layout) {
     const EngineOptions options = with_layout(options_, layout);
-    EnginePlan plan = worker::plan_memory(spec_, options, adapters_, *platform_, available_bytes_);
+    const bool shares = !has_own_devices_ && worker::can_share_weights(spec_, options, *platform_);
+    const std::vector<int> weight_sharers(ranks_, shares ? options.data_parallel_size : 1);
+    EnginePlan plan = worker::plan_memory(spec_, options, adapters_, *platform_, available_bytes_,
+                                          weight_sharers);
     if (parameters_ == 0) {
       const worker::ModelShare share(spec_, options, 0, *platform_, worker::ModelShare::Memory());
       parameters_ = share.weights().parameters();
@@ -79,6 +83,7 @@ class Planner {
   models::ModelSpec spec_;
   worker::AdapterConfigs adapters_;
   int ranks_;
+  bool has_own_devices_;
   std::unique_ptr<Platform> platform_;
   std::string kernel_set_;
   int sharers_ = 1;

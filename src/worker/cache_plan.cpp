@@ -198,8 +198,8 @@ int64_t cache_bytes(const EnginePlan& plan, const RankPlan& rank) {
 }
 
 // Unless the cache's size is settled, prefixes that nobody uses add little to the memory.
-int spare_blocks(const EnginePlan& plan, const EngineOptions& options,
-                 const PlatformTraits& traits) {
+int spare_blocks(const EnginePlan& plan, const EngineOptions& options, const PlatformTraits& traits,
+                 int weight_sharers) {
   constexpr int64_t kSpareBytes = 16 << 20;
   int64_t blocks = plan.kv_cache_tokens / kBlockTokens;
   const bool is_sized =
@@ -208,7 +208,8 @@ int spare_blocks(const EnginePlan& plan, const EngineOptions& options,
     const int64_t block_bytes =
         (rank.kv_bytes_per_token + rank.window_bytes_per_token) * kBlockTokens;
     if (!is_sized && block_bytes > 0)
-      blocks = std::min(blocks, (kSpareBytes + rank.weight_bytes / 20) / block_bytes);
+      blocks =
+          std::min(blocks, (kSpareBytes + rank.weight_bytes * weight_sharers / 20) / block_bytes);
   }
   return static_cast<int>(blocks);
 }

@@ -15,7 +15,7 @@ void size_caches(EnginePlan& plan, const EngineOptions& options, const PlatformT
 int64_t cache_bytes(const EnginePlan& plan, const RankPlan& rank);
 
 /// How many blocks a pool may keep for prefixes that nobody uses.
-int spare_blocks(const EnginePlan& plan, const EngineOptions& options,
-                 const PlatformTraits& traits);
+int spare_blocks(const EnginePlan& plan, const EngineOptions& options, const PlatformTraits& traits,
+                 int weight_sharers = 1);
 
 }  // namespace lockstep::worker

@@ -155,7 +155,9 @@ Rank::Rank(comm::World& world, EngineOptions options, const PlatformFactory& mak
     runner_.emplace(spec_, options_, plan_, *platform_, *groups_, image_processor());
   });
   plan_.parameters = runner_->weight_table().parameters();
-  weights_.emplace(*platform_, runner_->weight_memory(), runner_->weight_table(), groups, poll);
+  sharing_->back(*platform_, runner_->weight_memory());
+  weights_.emplace(*platform_, runner_->weight_memory(), runner_->weight_table(), groups, poll,
+                   sharing_->portion());
   adapters_.emplace(*platform_, *runner_, *weights_, groups,
                     room_for_adapters(plan_, world_.rank()));
   controller_.emplace(*runner_, *weights_, *adapters_, driven(), groups.peers, caller);
@@ -248,13 +250,21 @@ void Rank::agree_on_plan(const AdapterConfigs& adapters) {
   check_settings(ranks);
   const std::string kernel_set = best_common_kernel_set(ranks);
   run_together(everyone_, [&] { platform_->use_kernel_set(kernel_set); });
+  find_weight_sharers();
   const int sharers = count_sharers(everyone_, *platform_);
   const auto memory = static_cast<int64_t>(platform_->available_memory() / sharers);
   plan_ = plan_memory(spec_, options_, adapters, *platform_,
-                      std::ranges::min(all_gather_value(everyone_, memory)));
+                      std::ranges::min(all_gather_value(everyone_, memory)), sharing_->sharers());
   plan_.ranks_per_device = sharers;
   plan_.kernel_set = kernel_set;
   plan_.chat_template_time = agree_on_chat_time(everyone_, options_.chat_template_time);
+}
+
+void Rank::find_weight_sharers() {
+  std::optional<WeightSharing::Holding> holding;
+  if (can_share_weights(spec_, options_, *platform_))
+    holding = {world_.local_ranks().front(), world_.rank() % options_.replica_size()};
+  sharing_.emplace(everyone_, holding);
 }
 
 sched::Scheduler::Limits Rank::scheduler_limits() const {
@@ -263,7 +273,7 @@ sched::Scheduler::Limits Rank::scheduler_limits() const {
   return {.max_sequences = plan_.max_running_samples,
           .max_tokens = step_tokens(options_, traits),
           .blocks = static_cast<int>(plan_.kv_cache_tokens / kBlockTokens),
-          .spare_blocks = spare_blocks(plan_, options_, traits),
+          .spare_blocks = spare_blocks(plan_, options_, traits, sharing_->portion().sharers),
           .prefix_caching = options_.enable_prefix_caching,
           .tile_tokens = spec_.tile_tokens(),
           // Drafts are made from the last step's tokens.

@@ -10,6 +10,7 @@
 #include "worker/peers/agreement.h"
 #include "worker/resource_plan.h"
 #include "worker/update/controller.h"
+#include "worker/update/weight_sharing.h"
 
 namespace lockstep::worker {
 
@@ -45,6 +46,7 @@ class Rank {
   PlatformOptions share_host();
   AdapterConfigs agree_on_adapters(bool has_engine);
   void agree_on_plan(const AdapterConfigs& adapters);
+  void find_weight_sharers();
   void add_tokenizer_eos();
   void join_pipeline();
   void start_trace();
@@ -66,6 +68,7 @@ class Rank {
   EnginePlan plan_;
   std::shared_ptr<const text::Tokenizer> tokenizer_;
   std::unique_ptr<Platform> platform_;
+  std::optional<WeightSharing> sharing_;
   std::optional<RankGroups> groups_;
   std::optional<ModelRunner> runner_;
   std::optional<WeightStore> weights_;

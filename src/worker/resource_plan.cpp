@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/os/host.h"
 #include "fields/enum_names.h"
+#include "lockstep/plugin/sharing.h"
 #include "weights/files/adapter_folder.h"
 #include "weights/files/model_folder.h"
 #include "weights/hub/hub.h"
@@ -187,9 +188,19 @@ AdapterConfigs read_adapter_configs(const EngineOptions& options) {
   return configs;
 }
 
+// Under a rendezvous each replica has its own updates. Experts differ from replica to replica, and
+// lie among the other weights.
+bool can_share_weights(const models::ModelSpec& spec, const EngineOptions& options,
+                       const Platform& platform) {
+  if (options.data_parallel_size == 1 || options.rendezvous || spec.uses_experts(options))
+    return false;
+  const auto* sharing = dynamic_cast<const MemorySharing*>(&platform);
+  return sharing != nullptr && sharing->can_share();
+}
+
 EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& options,
                        const AdapterConfigs& adapters, const Platform& platform,
-                       int64_t available_bytes) {
+                       int64_t available_bytes, std::span<const int> weight_sharers) {
   const PlatformTraits traits = platform.traits();
   check_dtypes(options, traits);
   if (!options.trace.empty() && !traits.times_ops)
@@ -209,6 +220,10 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
                   .max_model_len = resolve_max_model_len(spec, options),
                   .takes_images = spec.vision.has_value()};
   plan_ranks(spec, options, adapters, platform, plan);
+  for (size_t rank = 0; rank < weight_sharers.size(); ++rank) {
+    int64_t& bytes = plan.ranks[rank].weight_bytes;
+    bytes = ceil_div(bytes, weight_sharers[rank]);
+  }
   size_caches(plan, options, traits);
   return plan;
 }

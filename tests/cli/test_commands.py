@@ -161,7 +161,9 @@ def test_bench_engine_counts_the_memory_of_its_workers():
         "-m", shape, "--workloads", "decode1", "--repeats", 1, "--dp", 2, "--no-roofline"
     )
     assert report["workloads"]["decode1"]["tokens_per_second"] > 0
-    assert report["weight_bytes"] >= 2 * 2 * 134_515_008
+    assert report["weight_bytes"] == pytest.approx(
+        2 * 134_515_008, rel=0.01
+    )  # They share one copy.
     assert report["peak_kv_bytes"] >= 256 * 30 * 2 * 3 * 64 * 2
     assert report["peak_resident_bytes"] > report["weight_bytes"]
 

@@ -18,8 +18,22 @@ using Run = std::vector<Copy>;
 // Several huge pages: two threads that fault on the same one would both clear it.
 constexpr int64_t kRunElements = 1 << 22;
 
+// A need goes whole to the sharer in whose share of the elements its middle lies, since the pieces
+// of a quantised cell must meet in one process.
+std::vector<int> choose_writers(std::span<const TensorPart> needs, int sharers) {
+  int64_t total = 1;
+  for (const TensorPart& need : needs) total += need.box.numel();
+  std::vector<int> writers;
+  int64_t before = 0;
+  for (const TensorPart& need : needs) {
+    writers.push_back(static_cast<int>((before + need.box.numel() / 2) * sharers / total));
+    before += need.box.numel();
+  }
+  return writers;
+}
+
 std::vector<Run> plan_runs(const WeightTable& table, std::span<const TensorPart> needs,
-                           const WeightSource& source) {
+                           const WeightSource& source, Portion portion = {}) {
   const CopyPlan plan = plan_copies(needs, source.offers());
   if (!plan.incomplete.empty()) {
     const size_t others = plan.incomplete.size() - 1;
@@ -28,7 +42,9 @@ std::vector<Run> plan_runs(const WeightTable& table, std::span<const TensorPart>
   }
   std::vector<Run> runs;
   int64_t room = 0;
+  const std::vector<int> writers = choose_writers(needs, portion.sharers);
   for (const Copy& copy : plan.copies) {
+    if (writers[copy.need] != portion.place) continue;
     const bool is_coded =
         source.coding(copy.offer) != Coding::kNone ||
         table.coding(needs[copy.need].name, needs[copy.need].shape) != Coding::kNone;
@@ -129,8 +145,8 @@ std::vector<uint64_t> fingerprint_share(const WeightTable& table, const WeightSo
 }
 
 void read_weights(const WeightTable& table, const WeightSource& source, Platform& platform,
-                  WeightIo* io, const std::function<void()>& poll) {
-  for_each_slab(plan_runs(table, table.covers(), source), platform,
+                  WeightIo* io, const std::function<void()>& poll, Portion portion) {
+  for_each_slab(plan_runs(table, table.covers(), source, portion), platform,
                 [&](const Copy& slab, Staging& staging) {
                   poll();
                   load_slab(table, source, slab, staging, io);

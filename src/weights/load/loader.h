@@ -51,11 +51,18 @@ std::unique_ptr<WeightSource> make_checkpoint_source(const Checkpoint& checkpoin
 /// Random values that depend on a tensor's name and shape alone.
 std::unique_ptr<WeightSource> make_dummy_source(const WeightTable& table);
 
+/// One of the ranks that hold a copy of the weights between them.
+struct Portion {
+  int place = 0;
+  int sharers = 1;
+};
+
 /// Reads this rank's share on the platform's loaders. Each calls `poll`, which may throw, and
 /// writes a slab to `io`, unless that is null. Throws ModelError for the first NaN or infinity, and
-/// before the first slab unless the source has exactly the model's tensors.
+/// before the first slab unless the source has exactly the model's tensors. Sharers divide the
+/// table's parts among them.
 void read_weights(const WeightTable& table, const WeightSource& source, Platform& platform,
-                  WeightIo* io, const std::function<void()>& poll);
+                  WeightIo* io, const std::function<void()>& poll, Portion portion = {});
 
 /// One of `readers` shares of the fingerprint of each of table.tensors(), as it would be stored.
 /// The shares add up to that of every value. `poll` is called often, on several threads, and may

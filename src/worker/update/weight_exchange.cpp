@@ -83,7 +83,7 @@ class Rounds {
   /// The same on all ranks.
   bool need_backend() const { return shared_rounds_ > 0; }
 
-  void run(Backend& backend, weights::WeightIo& io) {
+  void run(Backend& backend, weights::WeightIo* io) {
     const std::vector<Copy>& own = incoming_[group_.rank()];
     for (size_t round = 0; round < std::max(shared_rounds_, own.size()); ++round) {
       std::vector<TensorView> arrived =
@@ -93,9 +93,9 @@ class Rounds {
         if (round >= incoming_[peer].size()) continue;
         const Copy& slab = incoming_[peer][round];
         if (weights::is_fp8_offer(offers_[slab.offer].offer.part.name, dtype_)) {
-          io.write_fp8(slab.need, slab.box, arrived[peer]);
+          io->write_fp8(slab.need, slab.box, arrived[peer]);
         } else {
-          io.write(slab.need, slab.box, arrived[peer]);
+          io->write(slab.need, slab.box, arrived[peer]);
         }
       }
     }
@@ -146,8 +146,9 @@ Backend& DeviceRoute::among(comm::Group& holders) {
 
 void exchange_weights(comm::Group& group, DeviceRoute& device_route,
                       std::span<const HeldOffer> offers, const weights::WeightTable& table,
-                      weights::WeightIo& io) {
-  const auto wanted = all_gather_value(group, plan_slabs(group, offers, table));
+                      weights::WeightIo* io) {
+  const auto wanted = all_gather_value(
+      group, io != nullptr ? plan_slabs(group, offers, table) : std::vector<Copy>());
   // Codes come last, so that they need not wait for their scales.
   for (const Dtype dtype : {Dtype::kBF16, Dtype::kF16, Dtype::kF32, Dtype::kF64, Dtype::kF8}) {
     Rounds(group, offers, wanted, dtype, /*is_on_device=*/false).run(group.backend(), io);

@@ -32,9 +32,10 @@ class DeviceRoute {
 
 /// Writes what the offers have of this rank's weights. All members of the group call it with the
 /// same list. Only the overlaps that a rank lacks travel, a slab at a time, so nobody ever holds a
-/// whole tensor that it didn't have before. What is on a device stays on devices.
+/// whole tensor that it didn't have before. What is on a device stays on devices. A
+/// member whose `io` is null only sends.
 void exchange_weights(comm::Group& group, DeviceRoute& device_route,
                       std::span<const HeldOffer> offers, const weights::WeightTable& table,
-                      weights::WeightIo& io);
+                      weights::WeightIo* io);
 
 }  // namespace lockstep::worker

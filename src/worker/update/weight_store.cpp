@@ -33,7 +33,7 @@ void warn_of_float16(const weights::Checkpoint& checkpoint) {
 }  // namespace
 
 WeightStore::WeightStore(Platform& platform, Region& memory, const weights::WeightTable& table,
-                         const Groups& groups, std::function<void()> poll)
+                         const Groups& groups, std::function<void()> poll, weights::Portion portion)
     : platform_(platform),
       memory_(memory),
       table_(table),
@@ -42,13 +42,14 @@ WeightStore::WeightStore(Platform& platform, Region& memory, const weights::Weig
       holders_(groups.holders),
       replica_size_(groups.replica_size),
       host_(groups.host),
+      portion_(portion),
       poll_(std::move(poll)),
       ledger_(table.tensors(), table.aliases(), table.draft_prefix()),
       device_route_(groups.device) {}
 
 void WeightStore::write_all(const weights::WeightSource& source) {
-  wake();
-  weights::read_weights(table_, source, platform_, &io_, poll_);
+  run_together(peers_, [&] { wake(); });  // Each sharer commits a part of the memory.
+  weights::read_weights(table_, source, platform_, &io_, poll_, portion_);
   platform_.synchronize();
 }
 
@@ -66,7 +67,7 @@ void WeightStore::update_from_disk(const control::LoadWeights& request) {
   // Read all of it once without writing. That costs far less than losing the old weights to a file
   // that turns out to be bad halfway.
   run_together(peers_, [&] {
-    weights::read_weights(table_, checkpoint.source(), platform_, nullptr, poll_);
+    weights::read_weights(table_, checkpoint.source(), platform_, nullptr, poll_, portion_);
   });
   // The files are open, so only a write into them could still change what we read. Leases make
   // such a writer wait.
@@ -100,7 +101,8 @@ void WeightStore::put(const LocalCall& call, bool commits) {
   if (std::ranges::any_of(offers, has_values)) ledger_.begin_writing();
   wake();
   run_together(peers_, [&] {
-    exchange_weights(holders, device_route_, offers, table_, io_);
+    // To send another sharer some of the values would take as long as to write them.
+    exchange_weights(holders, device_route_, offers, table_, portion_.place == 0 ? &io_ : nullptr);
     platform_.synchronize();
   });
   if (!commits) return;

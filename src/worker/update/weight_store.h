@@ -13,6 +13,10 @@ namespace lockstep::worker {
 
 /// One rank's weights, and the updates that replace them. The ranks of `peers` make the same calls
 /// and throw the same errors. After an error the caller must call abandon().
+///
+/// Some peers may share the memory. None of them steps while another writes, since a control call
+/// begins and ends with all peers in it, and their ledgers agree on whether they can serve after
+/// it.
 class WeightStore {
  public:
   struct Groups {
@@ -25,7 +29,7 @@ class WeightStore {
 
   /// `poll` is called often while loading, on several threads at once, and may throw.
   WeightStore(Platform& platform, Region& memory, const weights::WeightTable& table,
-              const Groups& groups, std::function<void()> poll);
+              const Groups& groups, std::function<void()> poll, weights::Portion portion = {});
 
   const weights::Ledger& ledger() const { return ledger_; }
 
@@ -63,6 +67,7 @@ class WeightStore {
   comm::Group& holders_;
   int replica_size_;
   int host_;
+  weights::Portion portion_;
   bool is_awake_ = false;
   std::function<void()> poll_;
   weights::Ledger ledger_;
