@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
+#include <limits>
 #include <numeric>
 #include <random>
 
@@ -95,6 +96,21 @@ RC_GTEST_PROP(Fingerprint, AddsUpOverAnyCutAndSeesAnySwap, (uint32_t seed)) {
   RC_ASSERT(sum == fingerprint(Box::whole(kShape)));
   std::swap(values[random() % 30], values[30 + random() % 30]);
   RC_ASSERT(sum != fingerprint(Box::whole(kShape)));
+}
+
+TEST(Inspection, FindsAnInfinityAtEveryPlaceOfEveryLength) {
+  for (int64_t length = 1; length < 100; ++length) {
+    std::vector<float> values(length, -1.0F);
+    const TensorView view = TensorView::contiguous(values.data(), Dtype::kF32, {length});
+    for (const Dtype dtype : {Dtype::kF32, Dtype::kBF16}) {
+      EXPECT_TRUE(inspect(view, {0}, dtype, false).is_finite);
+      for (float& value : values) {
+        value = -std::numeric_limits<float>::infinity();
+        EXPECT_FALSE(inspect(view, {0}, dtype, false).is_finite);
+        value = -1;
+      }
+    }
+  }
 }
 
 TEST(Ledger, TakesATiedTensorUnderEitherNameButNotTwoValues) {

@@ -52,10 +52,13 @@ template <typename Stored>
   constexpr Bits kMagnitude = std::numeric_limits<Bits>::max();
   constexpr Bits kInfinity = 0x7F800000 >> (32 - 8 * sizeof(Bits));
   Bits largest = 0;
-  const size_t width = row.size();  // GCC ignores the pragma before a call.
-#pragma GCC unroll 8
-  for (size_t i = 0; i < width; ++i)
-    largest = std::max<Bits>(largest, bits_of(row[i]) & kMagnitude);
+  // A core reads two streams from memory faster than one.
+  const size_t half = (row.size() + 1) / 2;
+  const std::span<const Stored> back = row.last(half);
+  for (size_t i = 0; i < half; ++i) {
+    const Bits larger = std::max<Bits>(bits_of(row[i]) & kMagnitude, bits_of(back[i]) & kMagnitude);
+    largest = std::max(largest, larger);
+  }
   uint64_t sum = 0;
   for (size_t i = 0; i < keys.size(); ++i)
     sum += uint64_t{static_cast<std::make_unsigned_t<Bits>>(bits_of(row[i]))} * keys[i];

@@ -1,9 +1,14 @@
 #include "worker/update/offer_inspection.h"
 
+#include <pthread.h>
+#include <sched.h>
+
 #include <algorithm>
 #include <atomic>
 #include <future>
+#include <mutex>
 #include <set>
+#include <thread>
 
 #include "base/os/float_mode.h"
 #include "base/os/host.h"
@@ -45,16 +50,35 @@ int inspecting_threads(std::span<const HeldOffer> offers) {
   return std::clamp(allowed_cpus() / static_cast<int>(holders.size()), 1, kEnoughForTheMemory);
 }
 
+// Ranks that wait for this one keep yielding, so their CPUs look busy, and Linux may leave a new
+// thread queued behind the one that made it.
+void keep_off_this_cpu(std::jthread& thread) {
+  cpu_set_t others;
+  if (::sched_getaffinity(0, sizeof others, &others) != 0) return;
+  CPU_CLR(::sched_getcpu(), &others);
+  ::pthread_setaffinity_np(thread.native_handle(), sizeof others, &others);
+}
+
 void for_each_in_parallel(size_t count, int threads, const std::function<void(size_t)>& task) {
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     const DefaultFloatMode float_mode;
     for (size_t i = next++; i < count; i = next++) task(i);
   };
-  std::vector<std::future<void>> helpers;
-  for (int i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
+  std::vector<std::future<void>> results;
+  std::mutex placing;  // To place a thread that has ended would place this one instead.
+  std::vector<std::jthread> helpers;
+  for (int i = 1; i < threads; ++i) {
+    std::packaged_task<void()> help(work);
+    results.push_back(help.get_future());
+    const std::scoped_lock lock(placing);
+    keep_off_this_cpu(helpers.emplace_back([&placing, help = std::move(help)]() mutable {
+      help();
+      const std::scoped_lock placed(placing);
+    }));
+  }
   work();
-  for (std::future<void>& helper : helpers) helper.get();
+  for (std::future<void>& result : results) result.get();
 }
 
 Inspection inspect_offer(const HeldOffer& held, bool wants_fingerprint,
