@@ -1,5 +1,7 @@
 #include "worker/update/weight_sharing.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
