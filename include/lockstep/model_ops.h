@@ -31,6 +31,7 @@ class LOCKSTEP_API ModelOps {
     /// The engine's. It matters only to a model with LongRoPE, whose angles it chooses.
     std::optional<int> max_model_len;
     Quantization quantization = Quantization::kNone;  ///< The engine's, which is not int8.
+    KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;  ///< The engine's.
   };
 
   /// Its output is a matrix with a row for each token.

@@ -21,10 +21,11 @@ std::vector<TensorView> views_of(const std::vector<Array>& arrays) {
 std::unique_ptr<ModelOps> make_ops(std::string folder, const Shapes& shapes, std::string dtype,
                                    std::string platform, int device, int threads,
                                    std::optional<int> max_model_len,
-                                   std::string_view quantization) {
+                                   std::string_view quantization, std::string_view kv_cache_dtype) {
   ModelOps::Options options{
       std::move(folder), {}, std::move(dtype), std::move(platform), device, threads, max_model_len};
   options.quantization = parse_named<Quantization>("quantization", quantization);
+  options.kv_cache_dtype = parse_named<KvCacheDtype>("kv_cache_dtype", kv_cache_dtype);
   for (const auto& [name, shape] : shapes) options.parameters[name] = Shape(shape);
   return without_gil([&] { return std::make_unique<ModelOps>(options); });
 }
@@ -69,7 +70,7 @@ void bind_model_ops(nb::module_& module) {
 
   nb::class_<ModelOps>(module, "ModelOps")
       .def(nb::new_(&make_ops), "folder"_a, "shapes"_a, "dtype"_a, "platform"_a, "device"_a,
-           "threads"_a, "max_model_len"_a.none(), "quantization"_a)
+           "threads"_a, "max_model_len"_a.none(), "quantization"_a, "kv_cache_dtype"_a)
       .def_prop_ro("ops", &ModelOps::ops, nb::rv_policy::copy)
       .def_prop_ro("kernel_set", &ModelOps::kernel_set)
       .def("run", run_op, "op"_a, "inputs"_a, "parameters"_a, "lengths"_a, "adapter"_a.none(),

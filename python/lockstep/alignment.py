@@ -62,12 +62,13 @@ def align(
     platform: str | None = None,
     max_model_len: int | None = None,
     quantization: Quantization = None,
+    kv_cache_dtype: str = "auto",
 ) -> None:
     """Makes the model's forward pass run the engine's kernels, or with enabled=False its own again.
 
-    `dtype` is the engine's. So is `max_model_len`, which matters only to a model with LongRoPE. By
-    default the platform is that of the device of the model's inputs. `quantization` is the engine's
-    option, or the quantization_config of its checkpoint.
+    `dtype` and `kv_cache_dtype` are the engine's. So is `max_model_len`, which matters only to a
+    model with LongRoPE. By default the platform is that of the device of the model's inputs.
+    `quantization` is the engine's option, or the quantization_config of its checkpoint.
     """
     inner = _language_model(model)
     _undo(inner)
@@ -79,7 +80,7 @@ def align(
     config = inner.config.to_json_string()
     if published is not None:
         config = json.dumps(json.loads(config) | {"quantization_config": published})
-    alignment = Alignment(Description(config, shapes, dtype, platform, max_model_len, method))
+    alignment = Alignment(Description(config, shapes, dtype, platform, max_model_len, method, kv_cache_dtype))
     alignment.kernels(torch.device("cpu"))  # So that a model that cannot be aligned fails here.
     _install(inner, alignment)
 

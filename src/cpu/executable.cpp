@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "cpu/runtime/prefetch.h"
 #include "cpu/scratch_plan.h"
 #include "cpu/stages/stage.h"
 
@@ -39,7 +40,7 @@ class CpuExecutable : public Executable {
         max_rows_(program.max_rows),
         rank_(program.rank),
         group_size_(program.group_size),
-        index_(max_rows_, kernels.float32_tiles.max_rows) {
+        index_(max_rows_, kernels.float32_tiles.max_rows, team.size()) {
     const std::vector<OpGroup> groups = group_ops(program, eager_);
     const ScratchPlan plan = plan_scratch(program, groups);
     const std::vector<Matrix> matrices = allocate_values(program, plan);
@@ -89,9 +90,8 @@ class CpuExecutable : public Executable {
 
   void allocate_thread_scratch() {
     // A page apart, or one core's hardware prefetcher would pull in another's lines.
-    constexpr size_t kPage = 4096;
     for (const StagePtr& stage : stages_) {
-      const size_t bytes = round_up(stage->scratch_floats() * sizeof(float), kPage);
+      const size_t bytes = round_up(stage->scratch_floats() * sizeof(float), kPageBytes);
       thread_scratch_stride_ = std::max(thread_scratch_stride_, bytes);
     }
     const size_t bytes = thread_scratch_stride_ * team_.size();

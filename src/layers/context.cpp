@@ -5,6 +5,18 @@
 #include "base/error.h"
 
 namespace lockstep::layers {
+namespace {
+
+void check_fp8_cache(const Platform& platform, std::string_view name, Dtype dtype) {
+  if (!platform.traits().has_fp8_kv) {
+    fail<InvalidArgument>(
+        "the platform {} has no KV cache in fp8; leave out kv_cache_dtype, or use the platform cpu",
+        name);
+  }
+  if (dtype != Dtype::kBF16) fail<InvalidArgument>("kv_cache_dtype fp8 needs the dtype bfloat16");
+}
+
+}  // namespace
 
 Split Split::among(int ranks, int rank, int64_t total, int64_t granule) {
   Split split{.total = total};
@@ -105,6 +117,8 @@ KvCache Context::kv_cache(KvShape shape, int window) {
   if (options_.max_model_len && window >= *options_.max_model_len) window = 0;
   check_invariant(window == 0 || window_ == 0 || window == window_, "a model has one window");
   window_ = std::max(window_, window);
+  shape.is_fp8 = options_.kv_cache_dtype == KvCacheDtype::kFp8;
+  if (shape.is_fp8) check_fp8_cache(platform_, options_.platform, shape.dtype);
   const CacheKind kind = window > 0 ? CacheKind::kWindow : CacheKind::kFull;
   const Location start = memory_.caches[kind] + block_bytes_[kind];
   block_bytes_[kind] += platform_.kv_block_bytes(shape);

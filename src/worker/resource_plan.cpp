@@ -135,11 +135,7 @@ void check_dtypes(const EngineOptions& options, const PlatformTraits& traits) {
   const weights::Precision precision(options);
   require(precision.compute, "dtype");
   if (precision.is_int8) require(Dtype::kI8, "quantization");
-  if (options.kv_cache_dtype == KvCacheDtype::kFp8 && !traits.has_fp8_kv) {
-    fail<InvalidArgument>(
-        "the platform {} has no KV cache in fp8; leave out kv_cache_dtype, or use the platform cpu",
-        options.platform);
-  }
+  
 }
 
 void check_options_apply(const models::ModelSpec& spec, const EngineOptions& options) {
@@ -206,13 +202,13 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
   if (!options.trace.empty() && !traits.times_ops)
     fail<InvalidArgument>("the platform {} times no ops, so it has no trace", options.platform);
   check_options_apply(spec, options);
-  const std::string dtype(to_string(weights::Precision(options).compute));
+  
   EnginePlan plan{.model_path = options.model,
                   .tokenizer_path = weights::tokenizer_folder(options),
                   .architecture = spec.architecture,
-                  .dtype = dtype,
+                  .dtype = std::string(to_string(weights::Precision(options).compute)),
                   .quantization = std::string(name_of(spec.precision(options).method())),
-                  .kv_cache_dtype = options.kv_cache_dtype == KvCacheDtype::kFp8 ? "fp8" : dtype,
+                  .kv_cache_dtype = std::string(name_of(options.kv_cache_dtype)),
                   .platform = options.platform,
                   .keeps_same_bits = traits.keeps_same_bits,
                   .available_bytes = available_bytes,

@@ -93,7 +93,8 @@ RC_GTEST_PROP(CpuPlatform, RowsOfAWiderMatrixReadBackAsTheyWere, (uint32_t seed)
 // Runs a program whose rows start as those of `input`, and returns what `record` makes of them.
 template <typename Record>
 std::vector<float> run(Device& device, Dtype compute, const TensorView& input, int64_t width,
-                       std::span<const Chunk> chunks, const Record& record) {
+                       std::span<const Chunk> chunks, const Record& record,
+ std::span<const int32_t> block_table = {}) {
   const int rows = static_cast<int>(input.shape[0]);
   std::vector<float> result(rows * width);
   const Weight out = device.allocate(Dtype::kF32, {std::ssize(result)});
@@ -102,7 +103,7 @@ std::vector<float> run(Device& device, Dtype compute, const TensorView& input, i
            {record(r, r.record(op::Embed{device.upload(compute, input)}))});
   std::vector<TokenId> tokens(rows);
   std::iota(tokens.begin(), tokens.end(), 0);
-  device.platform->compile(std::move(r).finish(), {})->launch({.tokens = tokens, .chunks = chunks});
+  device.platform->compile(std::move(r).finish(), {})->launch({.tokens = tokens, .chunks = chunks, .block_table = block_table});
   device.platform->download(std::as_writable_bytes(std::span(result)), out.location);
   return result;
 }
@@ -231,6 +232,50 @@ RC_GTEST_PROP(CpuPlatform, FullAttentionSeesEveryRow, (uint32_t seed)) {
   }
   RC_ASSERT(std::abs(result[row * width + column] - sum / total) <
             (dtype == Dtype::kF32 ? 1e-5 : 0.03));
+}
+
+// Attention over one sequence, with a row of `x` for each token. It holds the queries of two heads,
+// and then the key and the value of one.
+std::vector<float> attend(Device& device, const Matrix& x, bool is_fp8) {
+  const auto rows = static_cast<int32_t>(x.shape[0]);
+  const int64_t dim = x.shape[1] / 4;
+  const KvShape shape{Dtype::kBF16, 1, static_cast<int>(dim), 0, is_fp8};
+  const size_t block_bytes = device.platform->kv_block_bytes(shape);
+  std::vector<int32_t> table(ceil_div(rows, kBlockTokens));
+  std::iota(table.rbegin(), table.rend(), 0);
+  const Weight room =
+      device.allocate(Dtype::kF32, {std::ssize(table) * static_cast<int64_t>(block_bytes / 4)});
+  const KvCache cache{shape, room.location, block_bytes};
+  std::vector<float> identity(4 * dim * dim);
+  for (int64_t i = 0; i < 2 * dim; ++i) identity[i * 2 * dim + i] = 1;
+  const op::Linear widen{device.upload(
+      Dtype::kBF16, TensorView::contiguous(identity.data(), Dtype::kF32, {2 * dim, 2 * dim}))};
+  const Chunk chunk{.rows = rows};
+  const auto record = [&](Recorder& r, Value all) {
+    const auto part = [&](int64_t first, int64_t heads) {
+      return r.record(op::Columns{first * dim, heads * dim, 4 * dim}, {all});
+    };
+    const Value q = r.record(op::RotaryKvWrite{cache}, {part(0, 2), part(2, 1), part(3, 1)});
+    return r.linear(r.record(op::PagedAttention{cache, 0, 2, 0.01F}, {q}), widen);
+  };
+  return run(device, Dtype::kBF16, x.view(), 2 * dim, {&chunk, 1}, record, table);
+}
+
+RC_GTEST_PROP(CpuPlatform, ACacheInFp8GivesTheBitsOfAPlainOneWithItsValues, (uint32_t seed)) {
+  std::mt19937 random(seed);
+  const auto below = [&](int64_t limit) { return static_cast<int32_t>(random() % limit); };
+  const int64_t dim = 1 + below(70);
+  Matrix x(random, {1 + below(300), 4 * dim});
+  Matrix rounded = x;
+  for (int64_t i = 0; i < std::ssize(x.values); ++i) {
+    if (i / dim % 4 < 2) continue;
+    x.values[i] = std::ldexp(x.values[i], below(20) - 10);  // From subnormal to saturated.
+    rounded.values[i] = E4m3::decode(E4m3::encode(x.values[i]));
+  }
+  Device device(1 + below(3));
+  const std::vector<std::string> sets = device.platform->kernel_sets();
+  device.platform->use_kernel_set(sets[below(std::ssize(sets))]);
+  RC_ASSERT(attend(device, x, true) == attend(device, rounded, false));
 }
 
 TEST(CpuPlatform, AHandleSurvivesDecommit) {

@@ -38,7 +38,7 @@ def test_a_tiny_model_is_near_transformers_but_not_the_same(name, dtype, tmp_pat
     assert exact < quantized < 0.05
 
 
-@pytest.mark.parametrize("method", ["int8", "fp8"])
+@pytest.mark.parametrize("method", ["quantization=int8", "quantization=fp8", "kv-cache-dtype=fp8"])
 def test_perplexity_stays_within_two_percent(method, default_model):
     # Python's reference manual is prose that we didn't write, and that every installation has.
     texts = [text[:2000] for _, text in sorted(topics.items()) if len(text) > 2000]
@@ -50,7 +50,7 @@ def test_perplexity_stays_within_two_percent(method, default_model):
         )
         return torch.tensor([value for row in scored for value in row["prompt_logprobs"][1:]])
 
-    exact, quantized = logprobs(), logprobs("--quantization", method)
+    exact, quantized = logprobs(), logprobs(f"--{method}")
     before, after = math.exp(-exact.mean()), math.exp(-quantized.mean())
     gap = (exact - quantized).abs().mean()
     print(

@@ -38,7 +38,7 @@ def test_the_command_line_of_trl(model, server):
     ("flags", "message"),
     [
         ("--cpu-offload-gb 2", "use tensor_parallel_size"),
-        ("--kv-cache-dtype fp8", 'kv_cache_dtype="fp8" is not supported'),
+        ("--kv-cache-dtype fp8_e5m2", "fp8_e4m3"),
         ("--dtype half", "use bfloat16, or float32"),
         ("--enable-log-requests", "never logs a request's text"),
         ("--hf-token secret", "hf_token is not supported; set the variable HF_TOKEN"),

@@ -36,6 +36,15 @@ def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cosines - second * sines, second * cosines + first * sines, rest], -1)
 
 
+def _as_cached(context: Context, x: Tensor) -> Tensor:
+    """FP8 moves a value too far for its gradient to be taken at the unrounded one."""
+    if not context.settings["is_fp8"]:
+        return x
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    rounded = x.detach().bfloat16().clamp(-largest, largest).to(torch.float8_e4m3fn)
+    return x + (rounded.to(x.dtype) - x.detach())
+
+
 def _attend(context: Context, *heads: Tensor, sinks: Tensor | None = None) -> Tensor:
     settings = context.settings
     window, soft_cap = int(settings["window"]), settings.get("soft_cap", 0)
@@ -78,7 +87,7 @@ def attention(context: Context, q: Tensor, k: Tensor, v: Tensor, *optional: Tens
         q = _normalise(context, q, rest.pop(), "query_")
     if rest:
         q, k = _rotate(q, rest[0]), _rotate(k, rest[0])
-    return _attend(context, q, k, v, sinks=sinks)
+    return _attend(context, q, _as_cached(context, k), _as_cached(context, v), sinks=sinks)
 
 
 def causal_convolution(context: Context, *tensors: Tensor) -> Tensor:
@@ -121,10 +130,10 @@ def latent_attention(
             part = torch.cat([part[..., 0::2], part[..., 1::2]], -1)
         return _rotate(part, angles)
 
-    latent = _normalise(context, kv[:, :latent_dim], norm)
+    latent = _as_cached(context, _normalise(context, kv[:, :latent_dim], norm))
     expanded = F.linear(latent.to(products), expansion.to(products))
     expanded = torch.unflatten(expanded, 1, (heads, -1))
-    shared_key = rotate(kv[:, None, latent_dim:]).expand(-1, heads, -1)
+    shared_key = _as_cached(context, rotate(kv[:, None, latent_dim:])).expand(-1, heads, -1)
     queries = torch.cat([q[..., :plain_dim], rotate(q[..., plain_dim:])], -1)
     keys = torch.cat([expanded[..., :plain_dim], shared_key], -1)
     return _attend(context, queries, keys, expanded[..., plain_dim:])

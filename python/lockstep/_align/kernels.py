@@ -24,6 +24,7 @@ class Description:
     platform: str | None
     max_model_len: int | None = None
     quantization: str = "none"
+    kv_cache_dtype: str = "auto"
 
 
 class Kernels:
@@ -43,6 +44,7 @@ class Kernels:
                 torch.get_num_threads(),
                 description.max_model_len,
                 description.quantization,
+                description.kv_cache_dtype,
             )
         self.ops = self._core.ops
         self.device = device

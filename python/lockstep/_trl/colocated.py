@@ -77,6 +77,7 @@ class ColocatedEngine:
         plan = self.llm.plan()
         self.dtype: str = plan["dtype"]
         self.quantization: str = plan["quantization"]
+        self.kv_cache_dtype: str = plan["kv_cache_dtype"]
         self.max_model_len: int = plan["max_model_len"]
         self._is_on_host = plan["platform"] == "cpu"
         # TRL's tool loop reads this of vLLM's class.

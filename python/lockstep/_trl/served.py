@@ -33,6 +33,7 @@ class ServedEngine:
         served = self._on_first(connect)
         self.dtype: str = served["dtype"].removeprefix("torch.")
         self.quantization: str = served["quantization"] or "none"
+        self.kv_cache_dtype: str = served["kv_cache_dtype"]
         self.max_model_len: int = served["max_model_len"]
 
     def update_weights(self, named_tensors: Iterator[Pair]) -> None:

@@ -22,7 +22,7 @@ def align(trainer: Any, enabled: bool = True, **options: Any) -> None:
     """Aligns a GRPOTrainer's models, and has it take its log-probabilities from them.
 
     TRL otherwise multiplies by the head's weight itself. The options are those of lockstep.align,
-    and after enable() dtype, max_model_len and quantization are the engine's.
+    and after enable() dtype, max_model_len, quantization and kv_cache_dtype are the engine's.
     """
     from lockstep import alignment
     from lockstep._trl.scoring import LOSS, SCORE, Hooks
@@ -38,6 +38,7 @@ def align(trainer: Any, enabled: bool = True, **options: Any) -> None:
     if is_ours:
         options.setdefault("max_model_len", generation.engine.max_model_len)
         options.setdefault("quantization", generation.engine.quantization)
+        options.setdefault("kv_cache_dtype", generation.engine.kv_cache_dtype)
     for model in (trainer.model, trainer.ref_model):
         if model is not None:
             alignment.align(model, enabled, **options)

@@ -29,7 +29,7 @@ struct LinePair {
 
 /// Sixteen values of 16 bits.
 struct HalfTable {
-  static HWY_INLINE HalfTable of(const uint16_t (&values)[16]) {
+  static HWY_INLINE HalfTable of(const uint16_t* values) {
     const hn::Full128<uint8_t> block;
     const auto* bytes = reinterpret_cast<const uint8_t*>(values);
     const auto first = hn::LoadU(block, bytes);
@@ -53,16 +53,27 @@ HWY_INLINE CodeVector load_codes(const std::byte* codes) {
   return hn::Load(kCodes, reinterpret_cast<const uint8_t*>(codes));
 }
 
+// The subnormal codes, and then the others as if their exponent were 0, in steps of 2^-10.
+constexpr uint16_t kFp8Steps[16] = {0, 2, 4, 6, 8, 10, 12, 14, 8, 9, 10, 11, 12, 13, 14, 15};
+
+constexpr std::array<uint16_t, 16> kUnscaledFp8 = [] {
+  std::array<uint16_t, 16> bits{};
+  for (size_t i = 0; i < bits.size(); ++i)
+    bits[i] = std::bit_cast<uint32_t>(static_cast<float>(kFp8Steps[i]) * 0x1p-10F) >> 16;
+  return bits;
+}();
+
 inline bool decode_fp8(const CodeLines& run) {
-  float scale = 0;
-  std::memcpy(&scale, run.scales, sizeof scale);
-  if (!(scale >= 0x1p-110F && scale <= 0x1p110F)) return false;
-  // The subnormal codes, and then the others as if their exponent were 0, in steps of 2^-10.
-  float values[16] = {0, 2, 4, 6, 8, 10, 12, 14, 8, 9, 10, 11, 12, 13, 14, 15};
-  for (float& value : values) value *= scale * 0x1p-10F;
   uint16_t rounded[16];
-  store_as(rounded, Dtype::kBF16, values, 16);
-  const HalfTable table = HalfTable::of(rounded);
+  if (run.scales != nullptr) {
+    float scale = 0;
+    std::memcpy(&scale, run.scales, sizeof scale);
+    if (!(scale >= 0x1p-110F && scale <= 0x1p110F)) return false;
+    float values[16];
+    for (size_t i = 0; i < 16; ++i) values[i] = static_cast<float>(kFp8Steps[i]) * (scale * 0x1p-10F);
+    store_as(rounded, Dtype::kBF16, values, 16);
+  }
+  const HalfTable table = HalfTable::of(run.scales != nullptr ? rounded : kUnscaledFp8.data());
 
   const HalfVector sign_and_exponent = hn::Set(kCodedHalves, static_cast<int16_t>(0x8780));
   const auto [codes, lines, scales, out, prefetch, prefetch_step] = run;

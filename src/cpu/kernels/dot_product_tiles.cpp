@@ -20,10 +20,7 @@ constexpr size_t kVectorFloats = 16;
 // Calls use(i, address of the tile's vector i). One walking pointer keeps the compiler from working
 // out all the addresses first and spilling them.
 template <int kRows, typename Use>
-[[gnu::target("avx512f"), gnu::always_inline]] inline void for_each_output(const Tile& tile,
-                                                                           const Use& use) {
-  float* out = tile.out;
-  const size_t stride = tile.out_stride;
+[[gnu::target("avx512f"), gnu::always_inline]] inline void for_each_output(float* out, size_t stride, const Use& use) {
 #pragma GCC unroll 12
   for (int row = 0; row < kRows; ++row, out += stride) {
     asm("" : "+r"(out));
@@ -38,42 +35,92 @@ template <int kRows, typename Use>
   return _mm512_set1_epi32(bits);
 }
 
-inline void prefetch_line(const std::byte* line) {
-  __builtin_prefetch(line, 0, 2);
-  __builtin_prefetch(line + kLineBytes / 2, 0, 2);
+enum Level : uint8_t { kL2 = 2, kL1 = 3 };
+
+// Unless it is inlined, g++ finds that it has no effect and drops the call.
+template <Level kLevel = kL2>
+[[gnu::always_inline]] inline void prefetch_line(const std::byte* line) {
+  __builtin_prefetch(line, 0, kLevel);
+  __builtin_prefetch(line + kLineBytes / 2, 0, kLevel);
 }
+
+#define LOCKSTEP_BF16_TARGET gnu::target("avx512f,avx512bw,avx512bf16")
 
 // 12 rows take 24 of the 32 registers, and load 14 times for 24 dot products.
 template <int kRows>
-[[gnu::target("avx512f,avx512bw,avx512bf16")]] void multiply_bfloat16(const Tile& tile) {
-  __m512 sums[kRows * 2];
-  if (tile.accumulate) {
-    for_each_output<kRows>(tile, [&](int i, const float* out)
-                                     LOCKSTEP_VECTOR_BODY { sums[i] = _mm512_loadu_ps(out); });
-  } else {
+struct Bfloat16Sums {
+  [[LOCKSTEP_BF16_TARGET, gnu::always_inline]] void clear() {
 #pragma GCC unroll 24
     for (__m512& sum : sums) sum = _mm512_setzero_ps();
   }
 
-  const std::byte* in = tile.in;
-  const size_t in_stride = tile.in_stride;
-  const std::byte* prefetch = tile.prefetch;
-  const size_t prefetch_step = tile.prefetch_step;
-  const std::byte* const end = tile.panel + tile.lines * kLineBytes;
-  for (const std::byte* line = tile.panel; line < end; line += kLineBytes, in += kLaneBytes) {
-    prefetch_line(prefetch);
-    prefetch += prefetch_step;
-    const __m512i low = _mm512_load_si512(line);
-    const __m512i high = _mm512_load_si512(line + kLineBytes / 2);
+  [[LOCKSTEP_BF16_TARGET, gnu::always_inline]] void load(float* first, size_t stride) {
+    for_each_output<kRows>(first, stride, [&](int i, const float* out) LOCKSTEP_VECTOR_BODY {
+      sums[i] = _mm512_loadu_ps(out);
+    });
+  }
+
+  [[LOCKSTEP_BF16_TARGET, gnu::always_inline]] void store(float* first, size_t stride) const {
+    for_each_output<kRows>(first, stride, [&](int i, float* out) LOCKSTEP_VECTOR_BODY {
+      _mm512_storeu_ps(out, sums[i]);
+    });
+  }
+
+  template <Level kLevel>
+  [[LOCKSTEP_BF16_TARGET, gnu::always_inline]] void add(const Tile& tile) {
+    const std::byte* in = tile.in;
+    const size_t in_stride = tile.in_stride;
+    const std::byte* prefetch = tile.prefetch;
+    const size_t prefetch_step = tile.prefetch_step;
+    const std::byte* const end = tile.panel + tile.lines * kLineBytes;
+    for (const std::byte* line = tile.panel; line < end; line += kLineBytes, in += kLaneBytes) {
+      prefetch_line<kLevel>(prefetch);
+      prefetch += prefetch_step;
+      const __m512i low = _mm512_load_si512(line);
+      const __m512i high = _mm512_load_si512(line + kLineBytes / 2);
 #pragma GCC unroll 12
-    for (int row = 0; row < kRows; ++row) {
-      const __m512i x = broadcast_lane(in + row * in_stride);
-      asm("vdpbf16ps %2, %1, %0" : "+v"(sums[2 * row]) : "v"(low), "v"(x));
-      asm("vdpbf16ps %2, %1, %0" : "+v"(sums[2 * row + 1]) : "v"(high), "v"(x));
+      for (int row = 0; row < kRows; ++row) {
+        const __m512i x = broadcast_lane(in + row * in_stride);
+        asm("vdpbf16ps %2, %1, %0" : "+v"(sums[2 * row]) : "v"(low), "v"(x));
+        asm("vdpbf16ps %2, %1, %0" : "+v"(sums[2 * row + 1]) : "v"(high), "v"(x));
+      }
     }
   }
-  for_each_output<kRows>(
-      tile, [&](int i, float* out) LOCKSTEP_VECTOR_BODY { _mm512_storeu_ps(out, sums[i]); });
+
+  __m512 sums[kRows * 2];
+};
+
+template <int kRows>
+[[LOCKSTEP_BF16_TARGET]] void multiply_bfloat16(const Tile& tile) {
+  Bfloat16Sums<kRows> sums;
+  tile.accumulate ? sums.load(tile.out, tile.out_stride) : sums.clear();
+  sums.template add<kL2>(tile);
+  sums.store(tile.out, tile.out_stride);
+}
+
+template <int kRows, Level kLevel>
+[[LOCKSTEP_BF16_TARGET]] void multiply_chain(const TileChain& chain) {
+  Tile tile = chain.tile;
+  tile.prefetch_step = kLineBytes;
+  const auto move_to = [&](size_t i) {
+    tile.panel = chain.panels[i] + chain.offset;
+    tile.prefetch = chain.prefetches[i] + chain.offset;
+  };
+  Bfloat16Sums<kRows> sums;
+  if (tile.accumulate) {
+    sums.load(tile.out, tile.out_stride);
+    for (size_t i = 0; i < chain.count; ++i, tile.in += tile.lines * kLaneBytes) {
+      move_to(i);
+      sums.template add<kLevel>(tile);
+    }
+    return sums.store(tile.out, tile.out_stride);
+  }
+  for (size_t i = 0; i < chain.count; ++i) {
+    move_to(i);
+    sums.clear();
+    sums.template add<kLevel>(tile);
+    sums.store(tile.out + i * kPanelWidth, tile.out_stride);
+  }
 }
 
 // A block's integer sums and the scaled sums of the earlier blocks both stay in registers. That
@@ -117,14 +164,19 @@ template <int kRows>
       totals[i] = _mm512_fmadd_ps(sum, _mm512_set1_ps(block(i / 2)->scale), totals[i]);
     }
   }
-  for_each_output<kRows>(tile, [&](int i, float* out) LOCKSTEP_VECTOR_BODY {
-    _mm512_storeu_ps(out, _mm512_mul_ps(totals[i], _mm512_load_ps(end + i % 2 * kLineBytes / 2)));
+  for_each_output<kRows>(tile.out, tile.out_stride, [&](int i, float* out) LOCKSTEP_VECTOR_BODY {
+ _mm512_storeu_ps(out, _mm512_mul_ps(totals[i], _mm512_load_ps(end + i % 2 * kLineBytes / 2)));
   });
 }
 
 template <int... kIndices>
 TileKernels make_bfloat16_tiles(std::integer_sequence<int, kIndices...> /*rows*/) {
   return {sizeof...(kIndices), {multiply_bfloat16<kIndices + 1>...}};
+}
+
+template <Level kLevel, int... kIndices>
+ChainKernels make_chains(std::integer_sequence<int, kIndices...> /*rows*/) {
+  return {multiply_chain<kIndices + 1, kLevel>...};
 }
 
 template <int... kIndices>
@@ -137,6 +189,13 @@ TileKernels make_int8_tiles(std::integer_sequence<int, kIndices...> /*rows*/) {
 TileKernels bfloat16_dot_tiles() {
   return make_bfloat16_tiles(std::make_integer_sequence<int, kMaxTileRows>());
 }
+
+// The next panel is needed at once. But Intel's L1 cache has too few misses in flight to fetch it.
+ChainKernels bfloat16_dot_chains() {
+  constexpr std::make_integer_sequence<int, kMaxTileRows> kRows;
+  return __builtin_cpu_is("amd") ? make_chains<kL1>(kRows) : make_chains<kL2>(kRows);
+}
+
 TileKernels int8_dot_tiles() {
   return make_int8_tiles(std::make_integer_sequence<int, kInt8Rows>());
 }

@@ -37,24 +37,37 @@ struct TileKernels {
   void operator()(int64_t rows, const Tile& tile) const { by_rows[rows - 1](tile); }
 };
 
+/// A tile for each of some panels, which lie anywhere in memory. If the tile accumulates, they
+/// continue one another's depth. Otherwise their outputs lie side by side.
+struct TileChain {
+  Tile tile;  ///< Without its panel and its prefetch.
+  const std::byte* const* panels = nullptr;
+  const std::byte* const* prefetches = nullptr;  ///< As many, and of the same size.
+  size_t count = 0;
+  size_t offset = 0;  ///< From each address in both lists.
+};
+
+/// One for each number of rows, with the bits of the tiles one by one.
+using ChainKernels = std::array<void (*)(const TileChain&), kMaxTileRows>;
+
 /// Lines of a coded panel, of one block in FP8 or of whole blocks in MXFP4; see coded_panel.h.
 struct CodeLines {
   const std::byte* codes = nullptr;
   int64_t lines = 0;
-  const std::byte* scales = nullptr;
+  const std::byte* scales = nullptr;  ///< FP8 may have none.
   std::byte* out = nullptr;             ///< Lines of bfloat16.
   const std::byte* prefetch = nullptr;  ///< As in Tile.
   size_t prefetch_step = 0;
 };
 
-/// The running softmaxes of a bundle of queries.
+/// The running softmaxes of some queries.
 struct Softmaxes {
   static constexpr int kCapacity = 2 * kMaxTileRows;
 
   int count = 0;
-  int visible[kCapacity];  ///< How many of the next scores each sees. It may be 0 or less.
-  float max[kCapacity];
-  float total[kCapacity];
+  int visible[kCapacity];  ///< How many of the next scores each sees.
+  float* max = nullptr;
+  float* total = nullptr;
   float decay[kCapacity];  ///< What the last scores have scaled the earlier weights by.
 };
 
@@ -91,6 +104,7 @@ struct KernelSet {
   TileKernels float32_tiles;
   TileKernels bfloat16_tiles;
   TileKernels int8_tiles;
+  ChainKernels bfloat16_chains{};  ///< Null unless they are faster than those tiles.
   /// These fail, and return false, at a scale near either end of bfloat16's range. The first gives
   /// all outputs the first scale.
   bool (*decode_fp8)(const CodeLines& run);

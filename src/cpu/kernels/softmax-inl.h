@@ -25,10 +25,15 @@ inline float exp_sum(float* out, const float* x, float shift, float factor, size
 }
 
 // A NaN score may be passed over here, but it reaches the total.
-HWY_INLINE float max_score(const float* scores, int visible, float earlier) {
+HWY_INLINE float max_score(const float* scores, size_t visible, float earlier) {
   Vector best = splat(earlier);
-  for_each_vector(std::max(visible, 0), [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
-    best = hn::Max(best, load(scores + i, count, -INFINITY));
+  size_t first = 0;
+  for (; first + 4 * kLanes <= visible; first += 4 * kLanes) {
+    const auto at = [&](size_t i) LOCKSTEP_LOOP_BODY { return load(scores + first + i * kLanes, kLanes); };
+    best = hn::Max(best, hn::Max(hn::Max(at(0), at(1)), hn::Max(at(2), at(3))));
+  }
+  for_each_vector(visible - first, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    best = hn::Max(best, load(scores + first + i, count, -INFINITY));
   });
   return hn::GetLane(hn::MaxOfLanes(kFloats, best));
 }
@@ -77,7 +82,7 @@ inline void weigh_scores(Softmaxes& rows, float* scores, size_t stride, float fa
   }
   exp_sum(rows.decay, rows.decay, 0, factor, rows.count);
   for (int row = 0; row < rows.count; ++row) {
-    if (rows.visible[row] <= 0) continue;
+    
     float* const own = scores + row * stride;
     const float more = dtype == Dtype::kBF16
                            ? weigh_row<uint16_t>(own, rows.visible[row], rows.max[row], factor)

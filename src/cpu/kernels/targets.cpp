@@ -3,6 +3,7 @@
 #include "cpu/kernels/targets.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <utility>
@@ -97,7 +98,9 @@ KernelSet avx512f_kernels(bool has_vnni) {
 }
 
 KernelSet avx512_kernels() {
-  return N_AVX3::make_kernel_set("avx512", bfloat16_dot_tiles(), int8_dot_tiles());
+  KernelSet set = N_AVX3::make_kernel_set("avx512", bfloat16_dot_tiles(), int8_dot_tiles());
+  set.bfloat16_chains = bfloat16_dot_chains();
+  return set;
 }
 
 KernelSet amx_kernels() {

@@ -18,6 +18,7 @@ KernelSet avx2_kernels();
 KernelSet avx512f_kernels(bool has_vnni);
 KernelSet avx512_kernels();
 TileKernels bfloat16_dot_tiles();
+ChainKernels bfloat16_dot_chains();
 TileKernels int8_dot_tiles();
 /// These need what avx512 needs. They ask Linux for AMX, and throw if it refuses. AMX rounds a sum
 /// after each 16 lines, so a depth that is cut anywhere else gives other bits.

@@ -66,8 +66,13 @@ HWY_INLINE Vector exp_nonpositive(Vector x) {
   for (const float coefficient : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
     series = hn::MulAdd(series, r, splat(coefficient));
   }
+  #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  const __mmask16 is_kept = _mm512_cmp_ps_mask(x.raw, splat(-80).raw, _CMP_NLT_UQ);
+  return {_mm512_maskz_scalef_ps(is_kept, series.raw, n.raw)};  // The same bits as below.
+#else
   const auto exponent = hn::ShiftLeft<23>(hn::BitCast(kWords, shifted) + hn::Set(kWords, 127));
   return hn::IfThenZeroElse(x < splat(-80), series * hn::BitCast(kFloats, exponent));
+#endif
 }
 
 }  // namespace lockstep::cpu::HWY_NAMESPACE

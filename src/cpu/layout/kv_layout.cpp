@@ -2,7 +2,9 @@
 
 #include <cstring>
 
+#include "cpu/layout/coded_panel.h"
 #include "cpu/runtime/prefetch.h"
+#include "tensor/half.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -14,6 +16,20 @@ void write_halves(std::byte* line, bool is_upper, const std::byte* values, size_
   const uint32_t kept = is_upper ? 0xFFFF : 0xFFFF0000;
   const int shift = is_upper ? 16 : 0;
   for (size_t i = 0; i < count; ++i) lanes[i] = (lanes[i] & kept) | uint32_t{halves[i]} << shift;
+}
+
+constexpr CodedLayout kFp8Lines(Coding::kFp8, 0);
+
+// Calls place(index, code) for each element of a row of bfloat16.
+template <typename Place>
+void encode_row(const std::byte* row, int64_t size, const Place& place) {
+  const auto* values = reinterpret_cast<const BFloat16*>(row);
+  for (int64_t first = 0; first < size; first += kPanelWidth) {
+    const int64_t count = std::min<int64_t>(kPanelWidth, size - first);
+    uint8_t codes[kPanelWidth];  // Apart from the scattering, this loop vectorises.
+    for (int64_t i = 0; i < count; ++i) codes[i] = E4m3::encode(float(values[first + i]));
+    for (int64_t i = 0; i < count; ++i) place(static_cast<size_t>(first + i), std::byte{codes[i]});
+  }
 }
 
 void transpose_float32(const std::byte* keys, size_t lines, std::byte* out) {
@@ -51,12 +67,17 @@ void KvLayout::clear_values(std::byte* head) const {
 
 void KvLayout::claim_slot(const std::byte* head, size_t slot) const {
   prefetch_for_writing(head + slot * kLaneBytes, key_bytes, kLineBytes);
-  const size_t line = slot * size_of(dtype) / kLaneBytes;
+  const size_t line = slot * value_panel_bytes / kBlockTokens / kLineBytes;
   for (size_t panel = key_bytes; panel < head_bytes(); panel += value_panel_bytes)
     prefetch_for_writing(head + panel + line * kLineBytes, kLineBytes);
 }
 
 void KvLayout::write_key(std::byte* head, size_t slot, const std::byte* key) const {
+  if (is_fp8) {
+    return encode_row(key, key_dim, [=](size_t i, std::byte code) {
+      head[kFp8Lines.code_offset(slot, i)] = code;
+    });
+  }
   const size_t bytes = row_bytes(dtype, key_dim);
   std::byte* lane = head + slot * kLaneBytes;
   for (size_t line = 0; line < bytes / kLaneBytes; ++line, lane += kLineBytes, key += kLaneBytes) {
@@ -69,6 +90,11 @@ void KvLayout::write_key(std::byte* head, size_t slot, const std::byte* key) con
 
 void KvLayout::write_value(std::byte* head, size_t slot, const std::byte* value) const {
   std::byte* panel = head + key_bytes;
+  if (is_fp8) {
+    return encode_row(value, value_dim, [=, size = value_panel_bytes](size_t i, std::byte code) {
+      panel[i / kPanelWidth * size + kFp8Lines.code_offset(i % kPanelWidth, slot)] = code;
+    });
+  }
   for (int64_t first = 0; first < value_dim; first += kPanelWidth, panel += value_panel_bytes) {
     const size_t count = std::min<size_t>(kPanelWidth, value_dim - first);
     const std::byte* part = value + first * size_of(dtype);
@@ -80,14 +106,11 @@ void KvLayout::write_value(std::byte* head, size_t slot, const std::byte* value)
   }
 }
 
-const std::byte* KvLayout::transpose_keys(const std::byte* head, size_t index,
-                                          std::byte* room) const {
-  const size_t start = index * value_panel_bytes;
-  const size_t lines = std::min(value_panel_bytes, key_bytes - start) / kLineBytes;
+const std::byte* KvLayout::transpose_keys(const std::byte* lines, size_t count, std::byte* room) const {
   if (dtype == Dtype::kBF16) {
-    transpose_bfloat16(head + start, lines, room);
+    transpose_bfloat16(lines, count, room);
   } else {
-    transpose_float32(head + start, lines, room);
+    transpose_float32(lines, count, room);
   }
   return room;
 }

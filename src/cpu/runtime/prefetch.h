@@ -6,6 +6,8 @@
 
 namespace lockstep::cpu {
 
+inline constexpr size_t kPageBytes = 4096;
+
 /// Claims cache lines that this core will soon write. Stores that miss fill the store buffer, and
 /// then hold up all that follows them.
 inline void prefetch_for_writing(const std::byte* first, size_t bytes, size_t step = kCacheLine) {
@@ -17,6 +19,14 @@ inline void prefetch_for_writing(const std::byte* first, size_t bytes, size_t st
     __builtin_prefetch(first + offset, 1);
 #endif
   }
+}
+
+/// Reads a line of each page, well before the rest is needed. A prefetch that first has to look its
+/// page up comes too late, most of all in a virtual machine. Unless this is inlined, g++ finds that it
+/// has no effect and drops the call.
+[[gnu::always_inline]] inline void touch_pages(const std::byte* first, size_t bytes) {
+  for (size_t offset = 0; offset < bytes; offset += kPageBytes)
+    __builtin_prefetch(first + offset, 0, 2);
 }
 
 }  // namespace lockstep::cpu

@@ -42,10 +42,8 @@ class AttentionStage : public Stage {
     const int64_t tasks = std::ssize(cohorts) * heads;
     member.for_each(tasks, [&](int64_t task) {
       const int64_t next = std::min(task + 1, tasks - 1);
-      const int32_t next_block =
-          launch.index.blocks(cohorts[next / heads].begin, kv_.cache.window)[0];
       attend(launch.index, cohorts[task / heads], task % heads,
-             cached(next % heads).block(next_block), scratch);
+             first_blocks(launch.index, cohorts[next / heads], next % heads), scratch);
     });
   }
 
@@ -61,20 +59,24 @@ class AttentionStage : public Stage {
     return {kv_.base + kv_head * kv_.layout.head_bytes(), kv_.cache.block_stride};
   }
 
-  void attend(const BatchIndex& index, Range rows, int64_t kv_head, const std::byte* afterwards,
+  HeadBlocks first_blocks(const BatchIndex& index, Range rows, int64_t kv_head) const {
+    const Sight sight = index.sight(rows.begin, kv_.cache.window);
+    return {cached(kv_head), sight.table, sight.blocks_in(sight.first / kSpanTokens)};
+  }
+
+  void attend(const BatchIndex& index, Range rows, int64_t kv_head, const HeadBlocks& afterwards,
               float* scratch) const {
     const Range heads = query_heads(kv_head);
     const int64_t queries = rows.size() * heads.size();
     const int64_t bundle_count = ceil_div(queries, QueryBundle::kCapacity);
     for (int64_t i = 0; i < bundle_count; ++i) {
       QueryBundle bundle(kernels_, kv_.layout,
-                         {attention_.scale, attention_.soft_cap, kv_.cache.window}, scratch);
+                         {attention_.scale, attention_.soft_cap}, scratch);
       const Range share = even_share(queries, bundle_count, i);
       for (int64_t query = share.begin; query < share.end; ++query) {
         const int64_t row = rows.begin + query / heads.size();
         const int64_t head = heads.begin + query % heads.size();
-        bundle.add_query(in_.at(row, head * kv_.cache.head_dim), index.position(row),
-                         index.blocks(row, kv_.cache.window),
+        bundle.add_query(in_.at(row, head * kv_.cache.head_dim), index.sight(row, kv_.cache.window),
                          out_.at(row, head * kv_.layout.value_dim));
         if (sinks_ != nullptr) bundle.add_sink(sinks_[head]);
       }

@@ -5,14 +5,13 @@
 namespace lockstep::cpu {
 namespace {
 
-// A larger cohort would leave too few tasks for a large team, and fill the bundles of queries no
-// better.
+// A larger cohort would fill the tiles no better.
 constexpr int64_t kMaxJoinedRows = 8;
 
 }  // namespace
 
-BatchIndex::BatchIndex(int max_rows, int tile_rows)
-    : tile_rows_(tile_rows), adapters_(max_rows), output_adapters_(max_rows) {
+BatchIndex::BatchIndex(int max_rows, int tile_rows, int threads)
+    : tile_rows_(tile_rows), threads_(threads), adapters_(max_rows), output_adapters_(max_rows) {
   tokens_.reserve(max_rows);
   segments_.reserve(max_rows);
   cohorts_.reserve(max_rows);
@@ -37,8 +36,9 @@ void BatchIndex::index(const Batch& batch) {
 
 void BatchIndex::add_segment(const Batch& batch, const Chunk& segment) {
   const auto table = batch.block_table.subspan(segment.table_offset);
+  const int64_t most = std::min(kMaxJoinedRows, ceil_div(std::ssize(batch.tokens), threads_));
   const bool joins = !cohorts_.empty() && !table.empty() &&
-                     cohorts_.back().size() + segment.rows <= kMaxJoinedRows &&
+                     cohorts_.back().size() + segment.rows <= most &&
                      tokens_.back().blocks[0] == table[0];
   if (!joins) cohorts_.push_back({segment.first_row, segment.first_row});
   cohorts_.back().end += segment.rows;

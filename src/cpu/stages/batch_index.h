@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/stages/adapter_rows.h"
+#include "cpu/stages/key_runs.h"
 #include "lockstep/plugin/program.h"
 
 namespace lockstep::cpu {
@@ -11,7 +12,7 @@ namespace lockstep::cpu {
 /// What all layers look up about a batch's rows, worked out once a launch and without allocating.
 class BatchIndex {
  public:
-  BatchIndex(int max_rows, int tile_rows);
+  BatchIndex(int max_rows, int tile_rows, int threads);
 
   /// The batch must outlive the next lookups.
   void index(const Batch& batch);
@@ -23,8 +24,10 @@ class BatchIndex {
   std::span<const Range> cohorts() const { return cohorts_; }
 
   int32_t position(int64_t row) const { return tokens_[row].position; }
-  const int32_t* blocks(int64_t row, int window) const {
-    return window > 0 ? tokens_[row].window_blocks : tokens_[row].blocks;
+  Sight sight(int64_t row, int window) const {
+    const Token& token = tokens_[row];
+    return {window > 0 ? token.window_blocks : token.blocks, first_key(token.position, window),
+            token.position};
   }
 
   const AdapterRows& adapter_rows(const ValueType& type) const {
@@ -43,6 +46,7 @@ class BatchIndex {
   void sort_by_adapter(const Batch& batch);
 
   int tile_rows_;
+  int threads_;
   std::vector<Token> tokens_;
   std::vector<Chunk> segments_;
   std::vector<Range> cohorts_;

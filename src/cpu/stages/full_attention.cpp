@@ -113,10 +113,11 @@ class FullAttentionStage : public Stage {
     const int64_t column = head * layout.key_dim;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       kernels_.store(rounded, layout.dtype, queries_.row(row) + column, layout.key_dim);
-      bundle.add_query(rounded, static_cast<int32_t>(keys - 1), table_.data(),
+      bundle.add_query(rounded, {table_.data(), 0, static_cast<int32_t>(keys - 1)},
                        out_.at(row, column));
     }
-    bundle.attend({blocks_.at(head, 0), layout.head_bytes()}, blocks_.at(head, 0));
+    const KvHead cached{blocks_.at(head, 0), layout.head_bytes()};
+    bundle.attend(cached, {cached, table_.data(), {0, 1}});
   }
 
   const KernelSet& kernels_;

@@ -24,6 +24,7 @@ struct Lister {
     set("head_dim", cache.head_dim);
     set("latent_dim", cache.latent_dim);
     set("window", cache.window);
+    set("is_fp8", cache.is_fp8);
   }
 
   void add(const std::string& prefix, op::RmsNorm& norm) const {

@@ -16,6 +16,7 @@ Json describe_model(const Services& services) {
       {"model", engine.model},
       {"served_model_name", services.options.model_name},
       {"dtype", "torch." + plan.dtype},
+      {"kv_cache_dtype", plan.kv_cache_dtype},
       {"quantization", plan.quantization == "none" ? Json() : Json(plan.quantization)},
       {"max_model_len", plan.max_model_len},
       {"max_logprobs", services.options.limits.max_logprobs},

@@ -34,8 +34,8 @@ def stock_gradients(model, ids=IDS, rows=slice(None)):
     return gradients_of(model, distribution.log_prob(ids[rows, 1:]), distribution.entropy(), rows)
 
 
-def aligned_gradients(model, dtype, micro_batches=(slice(None),), ids=IDS, **options):
-    lockstep.align(model, dtype=dtype)
+def aligned_gradients(model, dtype, micro_batches=(slice(None),), ids=IDS, kv_cache_dtype="auto", **options):
+    lockstep.align(model, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
     options |= {"temperature": TEMPERATURE, "entropy": True}
     for rows in micro_batches:
         found = lockstep.token_logprobs(model, ids[rows], MASK[rows], **options)
@@ -60,6 +60,23 @@ def assert_equal_in_float32(model, reference=None, **options):
 @pytest.mark.parametrize("name", tiny_models.CONFIGS)
 def test_in_float32_they_are_the_same(name, tiny):
     assert_equal_in_float32(load_model(tiny(name)))
+
+
+def attend_to_fp8(module, query, key, value, *args, **kwargs):
+    key, value = (x + (x.to(torch.float8_e4m3fn).to(x.dtype) - x).detach() for x in (key, value))
+    return transformers.AttentionInterface()["sdpa"](module, query, key, value, *args, **kwargs)
+
+
+def test_they_pass_through_a_cache_in_fp8(tiny):
+    transformers.AttentionInterface.register("fp8", attend_to_fp8)
+    model = load_model(tiny("llama"), torch.bfloat16)
+    plain, rounding = copy.deepcopy(model).float(), copy.deepcopy(model).float()
+    rounding.set_attn_implementation("fp8")
+    rows = slice(1)  # It has no padding, for which this attention gets no mask.
+    found = aligned_gradients(model, "bfloat16", [rows], kv_cache_dtype="fp8")
+    near, far = (errors(found, stock_gradients(one, rows=rows)) for one in (rounding, plain))
+    assert sum(near.values()) < sum(far.values())
+    assert max(near.values()) < 0.1
 
 
 def assert_as_near_as_transformers(folder, draws=(IDS,), rows=slice(None)):

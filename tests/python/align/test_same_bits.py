@@ -56,6 +56,14 @@ def test_every_layout_with_cache_hits_and_preemption(name, tp, tiny):
     assert_same_bits(aligned(tiny(name)), cached_and_preempted(tiny(name), prompts, tp))
 
 
+@pytest.mark.parametrize("name", EACH_KIND)
+def test_a_cache_in_fp8(name, tiny):
+    samples = samples_of(tiny(name), kv_cache_dtype="fp8")
+    assert_same_bits(aligned(tiny(name), kv_cache_dtype="fp8"), samples)
+    with pytest.raises(AssertionError):
+        assert_same_bits(aligned(tiny(name)), samples)
+
+
 @pytest.mark.parametrize("tp", [1, *(pytest.param(tp, marks=pytest.mark.long) for tp in (2, 3))])
 def test_the_trained_model(tp, default_model):
     text = "The lighthouse keeper had not seen a ship for three weeks, and " * 3

@@ -32,7 +32,7 @@ def options_for(*settings, is_standalone=False, **rollout):
         ("repetition_penalty", 1.1),
         ("load_format", "bitsandbytes"),
         ("scheduling_policy", "random"),
-        ("engine_kwargs.vllm", "{kv_cache_dtype:fp8}"),
+        ("engine_kwargs.vllm", "{cpu_offload_gb:2}"),
         ("engine_kwargs.lockstep.tp", 2),
         ("engine_kwargs.lockstep.pp", 2),
     ],
