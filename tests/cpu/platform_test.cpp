@@ -234,33 +234,62 @@ RC_GTEST_PROP(CpuPlatform, FullAttentionSeesEveryRow, (uint32_t seed)) {
             (dtype == Dtype::kF32 ? 1e-5 : 0.03));
 }
 
-// Attention over one sequence, with a row of `x` for each token. It holds the queries of two heads,
-// and then the key and the value of one.
-std::vector<float> attend(Device& device, const Matrix& x, bool is_fp8) {
-  const auto rows = static_cast<int32_t>(x.shape[0]);
-  const int64_t dim = x.shape[1] / 4;
-  const KvShape shape{Dtype::kBF16, 1, static_cast<int>(dim), 0, is_fp8};
+// Runs attention over one sequence, with a row of `x` for each token, and returns `width` columns.
+template <typename Record>
+std::vector<float> attend(Device& device, const Matrix& x, const KvShape& shape, int64_t width,
+                          const Record& record) {
+  const Chunk chunk{.rows = static_cast<int32_t>(x.shape[0])};
   const size_t block_bytes = device.platform->kv_block_bytes(shape);
-  std::vector<int32_t> table(ceil_div(rows, kBlockTokens));
+  std::vector<int32_t> table(ceil_div(chunk.rows, kBlockTokens));
   std::iota(table.rbegin(), table.rend(), 0);
   const Weight room =
       device.allocate(Dtype::kF32, {std::ssize(table) * static_cast<int64_t>(block_bytes / 4)});
-  const KvCache cache{shape, room.location, block_bytes};
-  std::vector<float> identity(4 * dim * dim);
-  for (int64_t i = 0; i < 2 * dim; ++i) identity[i * 2 * dim + i] = 1;
+  std::vector<float> identity(width * width);
+  for (int64_t i = 0; i < width; ++i) identity[i * width + i] = 1;
   const op::Linear widen{device.upload(
-      Dtype::kBF16, TensorView::contiguous(identity.data(), Dtype::kF32, {2 * dim, 2 * dim}))};
-  const Chunk chunk{.rows = rows};
-  const auto record = [&](Recorder& r, Value all) {
-    const auto part = [&](int64_t first, int64_t heads) {
-      return r.record(op::Columns{first * dim, heads * dim, 4 * dim}, {all});
+      Dtype::kBF16, TensorView::contiguous(identity.data(), Dtype::kF32, {width, width}))};
+  const auto record_all = [&](Recorder& r, Value all) {
+    const auto columns = [&](int64_t first, int64_t count) {
+      return r.record(op::Columns{first, count, x.shape[1]}, {all});
     };
-    const Value q = r.record(op::RotaryKvWrite{cache}, {part(0, 2), part(2, 1), part(3, 1)});
-    return r.linear(r.record(op::PagedAttention{cache, 0, 2, 0.01F}, {q}), widen);
+    return r.linear(record(r, KvCache{shape, room.location, block_bytes}, columns), widen);
   };
-  return run(device, Dtype::kBF16, x.view(), 2 * dim, {&chunk, 1}, record, table);
+  return run(device, Dtype::kBF16, x.view(), width, {&chunk, 1}, record_all, table);
 }
 
+// The latents are 1 or -1, which their norm leaves alone, and the angles are 0.
+RC_GTEST_PROP(CpuPlatform, ALatentCacheInFp8HoldsWhatFp8Can, (uint32_t seed)) {
+  std::mt19937 random(seed);
+  const auto below = [&](int64_t limit) { return static_cast<int32_t>(random() % limit); };
+  constexpr int kPlain = 8;
+  const int latent = 1 + below(70);
+  const int rotary = 2 + 2 * below(8);
+  Matrix x(random, {1 + below(300), kPlain + 2 * rotary + latent});
+  Matrix scales(random, {latent});
+  for (Matrix* matrix : {&x, &scales})
+    for (float& value : matrix->values) value = E4m3::decode(E4m3::encode(value));
+  for (int64_t i = 0; i < std::ssize(x.values); ++i) {
+    const int64_t column = i % x.shape[1] - kPlain - rotary;
+    if (column >= 0 && column < latent) x.values[i] = std::copysign(1.0F, x.values[i]);
+  }
+  Device device(1 + below(3));
+  op::LatentAttention attention{
+      .latent_norm = {device.upload(Dtype::kF32, scales.view())},
+      .heads = {{device.upload(Dtype::kBF16, Matrix(random, {latent, kPlain}).view()),
+                 device.upload(Dtype::kBF16, Matrix(random, {kPlain, latent}).view())}},
+      .scale = 0.05F};
+  const auto record = [&](Recorder& r, const KvCache& cache, const auto& columns) {
+    attention.cache = cache;
+    return r.record(attention, {columns(0, kPlain + rotary), columns(kPlain + rotary, latent + rotary),
+                                r.record(op::RotaryAngles{std::vector<float>(rotary / 2)})});
+  };
+  const auto with = [&](bool is_fp8) {
+    return attend(device, x, {Dtype::kBF16, 1, latent + rotary, latent, is_fp8}, kPlain, record);
+  };
+  RC_ASSERT(with(true) == with(false));
+}
+
+// A row holds the queries of two heads, and then the key and the value of one.
 RC_GTEST_PROP(CpuPlatform, ACacheInFp8GivesTheBitsOfAPlainOneWithItsValues, (uint32_t seed)) {
   std::mt19937 random(seed);
   const auto below = [&](int64_t limit) { return static_cast<int32_t>(random() % limit); };
@@ -275,7 +304,15 @@ RC_GTEST_PROP(CpuPlatform, ACacheInFp8GivesTheBitsOfAPlainOneWithItsValues, (uin
   Device device(1 + below(3));
   const std::vector<std::string> sets = device.platform->kernel_sets();
   device.platform->use_kernel_set(sets[below(std::ssize(sets))]);
-  RC_ASSERT(attend(device, x, true) == attend(device, rounded, false));
+  const auto record = [&](Recorder& r, const KvCache& cache, const auto& columns) {
+    const Value q = r.record(op::RotaryKvWrite{cache},
+                             {columns(0, 2 * dim), columns(2 * dim, dim), columns(3 * dim, dim)});
+    return r.record(op::PagedAttention{cache, 0, 2, 0.01F}, {q});
+  };
+  const auto with = [&](const Matrix& rows, bool is_fp8) {
+    return attend(device, rows, {Dtype::kBF16, 1, static_cast<int>(dim), 0, is_fp8}, 2 * dim, record);
+  };
+  RC_ASSERT(with(x, true) == with(rounded, false));
 }
 
 TEST(CpuPlatform, AHandleSurvivesDecommit) {

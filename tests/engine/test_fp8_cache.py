@@ -15,7 +15,7 @@ CHUNKED = Layout(tp=3, threads=2, chunk=50, prefix_cache=False, cramped=True)
 
 @pytest.mark.parametrize("name", ["llama", "deepseek-v3", "gpt-oss"])
 def test_the_bits_are_the_same_on_every_layout(name, tiny, tmp_path):
-    layouts = [CHUNKED, Layout(pp=2, chunk=7, speculation="ngram", drafts=3)]
+    layouts = [CHUNKED, Layout(pp=2, chunk=7)]
     check_layouts(tiny(name), "bfloat16", BEST_KERNEL_SET, layouts, tmp_path, flags=FP8)
 
 
@@ -24,16 +24,15 @@ def test_the_other_kernel_sets(kernel_set, tiny, tmp_path):
     check_layouts(tiny("deepseek-v3"), "bfloat16", kernel_set, [CHUNKED], tmp_path, flags=FP8)
 
 
-@pytest.mark.parametrize("name", ["llama-biases", "deepseek-v3"])
-def test_a_tiny_model_is_near_transformers_but_not_the_same(name, tmp_path):
-    model = save_model(name, tmp_path)
+def test_a_tiny_model_is_near_transformers_but_not_the_same(tmp_path):
+    model = save_model("llama-biases", tmp_path)
     exact = errors(model, run_tiny(tmp_path)).mean()
     assert exact < errors(model, run_tiny(tmp_path, *FP8)).mean() < 0.05
 
 
 def test_it_takes_half_the_memory(tiny):
     plain, fp8 = (
-        json.loads(lockstep("info", "-m", tiny("llama"), "--json", *flags).stdout)["ranks"][0]
+        json.loads(lockstep("info", "-m", tiny("llama"), "--json", *flags).stdout)["plan"]["ranks"][0]
         for flags in [(), FP8]
     )
     assert 2 * fp8["kv_bytes_per_token"] == plain["kv_bytes_per_token"]

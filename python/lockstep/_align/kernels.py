@@ -50,7 +50,7 @@ class Kernels:
         self.device = device
         self.compute = torch.float32 if description.dtype == "float32" else torch.bfloat16
         # On other CPUs torch has to emulate BF16 products, many times slower than float32 ones.
-        is_slow = device.type == "cpu" and self._core.kernel_set != "avx512"
+        is_slow = device.type == "cpu" and self._core.kernel_set not in ("avx512", "amx")
         self.products = torch.float32 if is_slow else self.compute
         self.handle = next(self._handles)
         self.by_handle[self.handle] = self

@@ -22,7 +22,9 @@ struct Tile {
   int64_t lines = 0;  ///< Without the line of an int8 panel's scales.
   float* out = nullptr;
   size_t out_stride = 0;    ///< In floats.
-  bool accumulate = false;  ///< Adds to the sums that are in `out`. Not for int8.
+  /// Adds to the sums that are in `out`. Not for int8. AMX sums 16 lines at a time, so a depth may
+  /// be cut elsewhere only if every layout cuts it there.
+  bool accumulate = false;
   /// Memory that is needed next, fetched `prefetch_step` bytes per line (at most a line's own
   /// size).
   const std::byte* prefetch = nullptr;
