@@ -66,7 +66,7 @@ struct EnginePlan {
   std::string dtype;
   /// As the option names it, also if it is the checkpoint that is quantised.
   std::string quantization;
-  std::string kv_cache_dtype;  ///< "fp8", or the same as `dtype`.
+  std::string kv_cache_dtype;  ///< As the option names it.
   std::string platform;        ///< Never "auto".
   std::string kernel_set;
   bool keeps_same_bits = true;  ///< If not, outputs vary with the batch and the layout.

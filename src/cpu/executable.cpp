@@ -81,10 +81,10 @@ class CpuExecutable : public Executable {
   }
 
   void chain_prefetches() {
-    std::span<const std::byte> next;
+    const Stage* next = nullptr;
     for (const StagePtr& stage : std::views::reverse(stages_)) {
-      stage->prefetch_afterwards(next);
-      if (!stage->first_weights().empty()) next = stage->first_weights();
+      if (next != nullptr) stage->prefetch_afterwards(*next);
+      if (!stage->first_weights(0).empty()) next = stage.get();
     }
   }
 

@@ -14,7 +14,7 @@ from lockstep import _core
 from lockstep._ray.placement import Needs, Seat, node_addresses
 
 _VISIBLE_DEVICES = {"GPU": "CUDA_VISIBLE_DEVICES", "NPU": "ASCEND_RT_VISIBLE_DEVICES"}
-_PASSED_ON = ("LOCKSTEP_LOG_LEVEL",)
+_PASSED_ON = ("LOCKSTEP_LOG_LEVEL", "LOCKSTEP_CPU_ISA")
 _LEAST_SECONDS_TO_START = 120  # A short timeout is meant for collectives, not for Python's start.
 _SECONDS_TO_EXIT = 3
 

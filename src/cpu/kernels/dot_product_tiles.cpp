@@ -68,21 +68,31 @@ struct Bfloat16Sums {
 
   template <Level kLevel>
   [[LOCKSTEP_BF16_TARGET, gnu::always_inline]] void add(const Tile& tile) {
-    const std::byte* in = tile.in;
+    // A pointer for each row would not fit the registers, so each serves three.
     const size_t in_stride = tile.in_stride;
+    constexpr int kPointers = (kRows + 2) / 3;
+    const std::byte* ins[kPointers];
+#pragma GCC unroll 4
+    for (int i = 0; i < kPointers; ++i) ins[i] = tile.in + in_stride * 3 * i;
     const std::byte* prefetch = tile.prefetch;
     const size_t prefetch_step = tile.prefetch_step;
     const std::byte* const end = tile.panel + tile.lines * kLineBytes;
-    for (const std::byte* line = tile.panel; line < end; line += kLineBytes, in += kLaneBytes) {
+    for (const std::byte* line = tile.panel; line < end; line += kLineBytes) {
       prefetch_line<kLevel>(prefetch);
       prefetch += prefetch_step;
       const __m512i low = _mm512_load_si512(line);
       const __m512i high = _mm512_load_si512(line + kLineBytes / 2);
 #pragma GCC unroll 12
       for (int row = 0; row < kRows; ++row) {
-        const __m512i x = broadcast_lane(in + row * in_stride);
+        const __m512i x = broadcast_lane(ins[row / 3] + row % 3 * in_stride);
         asm("vdpbf16ps %2, %1, %0" : "+v"(sums[2 * row]) : "v"(low), "v"(x));
         asm("vdpbf16ps %2, %1, %0" : "+v"(sums[2 * row + 1]) : "v"(high), "v"(x));
+      }
+#pragma GCC unroll 4
+      for (int i = 0; i < kPointers; ++i) {
+        const std::byte* next = ins[i] + kLaneBytes;
+        asm("" : "+r"(next));
+        ins[i] = next;
       }
     }
   }

@@ -65,7 +65,8 @@ void KvLayout::clear_values(std::byte* head) const {
   std::memset(head + value_offset(), 0, head_bytes() - value_offset());
 }
 
-void KvLayout::claim_slot(const std::byte* head, size_t slot) const {
+void KvLayout::claim_slots(const std::byte* head, size_t slot, int count) const {
+  if (count > kBlockTokens / 2) return prefetch_for_writing(head, head_bytes());
   prefetch_for_writing(head + slot * kLaneBytes, key_bytes, kLineBytes);
   const size_t line = slot * value_panel_bytes / kBlockTokens / kLineBytes;
   for (size_t panel = key_bytes; panel < head_bytes(); panel += value_panel_bytes)

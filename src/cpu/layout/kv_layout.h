@@ -36,8 +36,8 @@ struct KvLayout {
   /// Call it before a block's first token is written. Attention gives the unwritten slots the
   /// weight 0, and 0 times a stale NaN is NaN.
   void clear_values(std::byte* head) const;
-  /// Prefetches what writing that slot's key and value will touch.
-  void claim_slot(const std::byte* head, size_t slot) const;
+  /// Prefetches what writing the keys and values of some slots will touch.
+  void claim_slots(const std::byte* head, size_t slot, int count) const;
   /// These take a row in the cache's dtype.
   void write_key(std::byte* head, size_t slot, const std::byte* key) const;
   void write_value(std::byte* head, size_t slot, const std::byte* value) const;

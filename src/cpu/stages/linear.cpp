@@ -39,6 +39,7 @@ class LinearStage : public Stage {
  public:
   LinearStage(const StageContext& context, std::vector<Resolved> resolved, bool has_adapters)
       : kernels_(context.kernels),
+        threads_(context.threads),
         resolved_(std::move(resolved)),
         term_floats_(has_adapters ? context.program.max_rows * kPanelWidth : 0) {
     for (const Resolved& one : resolved_)
@@ -54,10 +55,11 @@ class LinearStage : public Stage {
     return kJoined * (kTileFloats + term_floats_ + room_floats_);
   }
   std::string_view name() const override { return kJoined == 1 ? "linear" : "gate and up"; }
-  Bytes first_weights() const override {
-    return columns_.empty() ? Bytes() : panels_of(0)[0].bytes;
+  Bytes first_weights(int member) const override {
+    const Range own = even_share(std::ssize(columns_), threads_, member);
+    return own.empty() ? Bytes() : panels_of(own.begin)[0].bytes;
   }
-  void prefetch_afterwards(Bytes weights) override { afterwards_ = weights; }
+  void prefetch_afterwards(const Stage& next) override { next_ = &next; }
 
   Work work(const Launch& launch) const override {
     Work total;
@@ -72,17 +74,19 @@ class LinearStage : public Stage {
     const int64_t rows = launch.rows_of(resolved_[0].product.in()).size();
     const int64_t blocks = ceil_div(rows, kBlockRows);
     const int64_t columns = std::ssize(columns_);
+    const int64_t last_own = even_share(blocks * columns, threads_, member.index()).end - 1;
+    const Panels afterwards{Panel{next_ != nullptr ? next_->first_weights(member.index()) : Bytes()}};
     member.for_each(blocks * columns, [&](int64_t task) {
       const Range block = even_share(rows, blocks, task / columns);
       const Column& column = columns_[task % columns];
-      const int64_t next = task + 1 < blocks * columns ? (task + 1) % columns : columns;
+      const Panels next = task == last_own ? afterwards : panels_of((task + 1) % columns);
       const Terms terms = expand_adapters(launch, column, block, scratch);
       claim_outputs(column, block);
       const auto finish = [&](Range done) {
         write_out(column, done, terms, scratch);
         claim_outputs(column, {done.end, block.end});
       };
-      column.joined->product.run(block, panels_of(task % columns), panels_of(next), scratch, finish,
+      column.joined->product.run(block, panels_of(task % columns), next, scratch, finish,
                                  scratch + kJoined * (kTileFloats + term_floats_));
     });
   }
@@ -94,14 +98,16 @@ class LinearStage : public Stage {
   // What adapters add to each row of each projection, or null.
   using Terms = std::array<const float*, kJoined>;
 
+  using Panels = std::array<Panel, kJoined>;
+
   struct Column {
     const Resolved* joined;
     int64_t panel;
   };
 
-  std::array<Panel, kJoined> panels_of(size_t index) const {
-    std::array<Panel, kJoined> panels{Panel{afterwards_}};
-    for (size_t i = 0; index < columns_.size() && i < kJoined; ++i)
+  Panels panels_of(size_t index) const {
+    Panels panels;
+    for (size_t i = 0; i < kJoined; ++i)
       panels[i] = columns_[index].joined[i].weights.panel(columns_[index].panel);
     return panels;
   }
@@ -155,11 +161,12 @@ class LinearStage : public Stage {
   }
 
   const KernelSet& kernels_;
+  int threads_;
   std::vector<Resolved> resolved_;
   size_t term_floats_;
   size_t room_floats_ = 0;
   std::vector<Column> columns_;
-  Bytes afterwards_;
+  const Stage* next_ = nullptr;
 };
 
 // `activated` takes the place of the ops' own outputs.

@@ -56,7 +56,7 @@ class Product {
       const Range tile_rows = even_share(rows.size(), tile_count, tile).shifted(rows.begin);
       for (size_t i = 0; i < kPanels; ++i) {
         const Range share = even_share(ahead[i].bytes.size(), tile_count, tile);
-        const Bytes next = ahead[i].bytes.subspan(share.begin, share.size());
+        const Bytes next = tile_count == 1 ? just_ahead(panels[i].bytes) : ahead[i].bytes.subspan(share.begin, share.size());
         if (panels[i].coding == Coding::kNone) {
           multiply(panels[i].bytes.data(), tile_rows, next, sums + i * kTileFloats);
         } else {
@@ -69,6 +69,10 @@ class Product {
   }
 
  private:
+  // A lone tile waits for memory, which is a fifth faster if the prefetch stays near the loads. A
+  // matrix's panels follow one another, and a prefetch past its end does no harm.
+  static Bytes just_ahead(Bytes panel) { return {panel.data() + (8 << 10), panel.size()}; }
+
   bool ends_in_half() const { return in_.type.dtype == Dtype::kBF16 && in_.type.width % 2 != 0; }
   void multiply(const std::byte* panel, Range rows, Bytes ahead, float* sums) const;
   void multiply_half_line(Tile tile, int64_t rows) const;

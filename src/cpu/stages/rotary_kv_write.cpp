@@ -25,13 +25,20 @@ class RotaryKvWriteStage : public Stage {
 
   void run(const Launch& launch, ThreadTeam::Member& member, float* scratch) override {
     const int heads = kv_.cache.heads;
-    member.for_each(launch.index.segments().size() * heads, [&](int64_t task) {
-      const Chunk& segment = launch.index.segments()[task / heads];
+    const std::span<const Chunk> segments = launch.index.segments();
+    const int64_t tasks = std::ssize(segments) * heads;
+    const auto panels_of = [&](int64_t task) {
+      const Chunk& segment = segments[task / heads];
+      return kv_.keys(launch.batch, segment, segment.position / kBlockTokens, task % heads);
+    };
+    member.for_each(tasks, [&](int64_t task) {
+      const int64_t next = std::min(task + 1, tasks - 1);
+      kv_.layout.claim_slots(panels_of(next), segments[next / heads].position % kBlockTokens,
+                             segments[next / heads].rows);
+      const Chunk& segment = segments[task / heads];
       const int64_t head = task % heads;
-      std::byte* panels = kv_.keys(launch.batch, segment, segment.position / kBlockTokens, head);
-      kv_.layout.claim_slot(panels, segment.position % kBlockTokens);
       rotate_queries(segment, even_share(out_.type.width / head_dim_, heads, head), scratch);
-      write_cache(segment, head, panels, scratch);
+      write_cache(segment, head, panels_of(task), scratch);
     });
   }
 

@@ -94,9 +94,9 @@ class Stage {
   /// The work that it did in the launch that it has just run.
   virtual Work work(const Launch& /*launch*/) const { return {}; }
 
-  /// The first memory that this stage streams in, which the stages before it may prefetch.
-  virtual std::span<const std::byte> first_weights() const { return {}; }
-  virtual void prefetch_afterwards(std::span<const std::byte> /*weights*/) {}
+  /// The first memory that a member streams in, which it may prefetch in the stages before.
+  virtual std::span<const std::byte> first_weights(int /*member*/) const { return {}; }
+  virtual void prefetch_afterwards(const Stage& /*next*/) {}
 };
 
 /// What a stage is made from.
