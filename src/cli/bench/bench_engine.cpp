@@ -169,7 +169,7 @@ std::string report_text(const Json& report, const EngineOptions& options) {
   std::string text = fmt::format(
       "{}, {}{}{}, {} kernels, {}, threads per rank: {}\n\n", report["model"].as_string(),
       report["dtype"].as_string(), quantization == "none" ? "" : " with " + quantization,
-      report["kv_cache_dtype"] == report["dtype"] ? "" : ", fp8 KV cache",
+      report["kv_cache_dtype"] == Json("auto") ? "" : ", fp8 KV cache",
       report["kernel_set"].as_string(), describe_layout(options), report["threads"].as_int());
   text += rates_text(report) + op_tables(report);
   if (const Json& roofline = report["roofline"]; !roofline.is_null()) {
