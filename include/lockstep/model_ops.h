@@ -30,7 +30,7 @@ class LOCKSTEP_API ModelOps {
     int threads = 1;
     /// The engine's. It matters only to a model with LongRoPE, whose angles it chooses.
     std::optional<int> max_model_len;
-    Quantization quantization = Quantization::kNone;  ///< The engine's, which is not int8.
+    Quantization quantization = Quantization::kNone;    ///< The engine's, which is not int8.
     KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;  ///< The engine's.
   };
 

@@ -20,8 +20,8 @@ std::vector<TensorView> views_of(const std::vector<Array>& arrays) {
 
 std::unique_ptr<ModelOps> make_ops(std::string folder, const Shapes& shapes, std::string dtype,
                                    std::string platform, int device, int threads,
-                                   std::optional<int> max_model_len,
-                                   std::string_view quantization, std::string_view kv_cache_dtype) {
+                                   std::optional<int> max_model_len, std::string_view quantization,
+                                   std::string_view kv_cache_dtype) {
   ModelOps::Options options{
       std::move(folder), {}, std::move(dtype), std::move(platform), device, threads, max_model_len};
   options.quantization = parse_named<Quantization>("quantization", quantization);

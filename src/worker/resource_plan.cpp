@@ -135,7 +135,6 @@ void check_dtypes(const EngineOptions& options, const PlatformTraits& traits) {
   const weights::Precision precision(options);
   require(precision.compute, "dtype");
   if (precision.is_int8) require(Dtype::kI8, "quantization");
-  
 }
 
 void check_options_apply(const models::ModelSpec& spec, const EngineOptions& options) {
@@ -202,7 +201,7 @@ EnginePlan plan_memory(const models::ModelSpec& spec, const EngineOptions& optio
   if (!options.trace.empty() && !traits.times_ops)
     fail<InvalidArgument>("the platform {} times no ops, so it has no trace", options.platform);
   check_options_apply(spec, options);
-  
+
   EnginePlan plan{.model_path = options.model,
                   .tokenizer_path = weights::tokenizer_folder(options),
                   .architecture = spec.architecture,

@@ -167,7 +167,7 @@ TEST_P(Kernels, ScoresBecomeWeightsAndThenZeros) {
   const double max = *std::max_element(scores.begin(), scores.begin() + kLength);
   for (const Dtype dtype : {Dtype::kF32, Dtype::kBF16}) {
     float running_max = -1;
- float running_total = 2;
+    float running_total = 2;
     Softmaxes rows{.count = 1, .visible = {kLength}, .max = &running_max, .total = &running_total};
     std::vector<float> weights = scores;
     GetParam().weigh_scores(rows, weights.data(), weights.size(), 0.5F, dtype);

@@ -94,7 +94,7 @@ RC_GTEST_PROP(CpuPlatform, RowsOfAWiderMatrixReadBackAsTheyWere, (uint32_t seed)
 template <typename Record>
 std::vector<float> run(Device& device, Dtype compute, const TensorView& input, int64_t width,
                        std::span<const Chunk> chunks, const Record& record,
- std::span<const int32_t> block_table = {}) {
+                       std::span<const int32_t> block_table = {}) {
   const int rows = static_cast<int>(input.shape[0]);
   std::vector<float> result(rows * width);
   const Weight out = device.allocate(Dtype::kF32, {std::ssize(result)});
@@ -103,7 +103,8 @@ std::vector<float> run(Device& device, Dtype compute, const TensorView& input, i
            {record(r, r.record(op::Embed{device.upload(compute, input)}))});
   std::vector<TokenId> tokens(rows);
   std::iota(tokens.begin(), tokens.end(), 0);
-  device.platform->compile(std::move(r).finish(), {})->launch({.tokens = tokens, .chunks = chunks, .block_table = block_table});
+  device.platform->compile(std::move(r).finish(), {})
+      ->launch({.tokens = tokens, .chunks = chunks, .block_table = block_table});
   device.platform->download(std::as_writable_bytes(std::span(result)), out.location);
   return result;
 }
@@ -280,8 +281,9 @@ RC_GTEST_PROP(CpuPlatform, ALatentCacheInFp8HoldsWhatFp8Can, (uint32_t seed)) {
       .scale = 0.05F};
   const auto record = [&](Recorder& r, const KvCache& cache, const auto& columns) {
     attention.cache = cache;
-    return r.record(attention, {columns(0, kPlain + rotary), columns(kPlain + rotary, latent + rotary),
-                                r.record(op::RotaryAngles{std::vector<float>(rotary / 2)})});
+    return r.record(attention,
+                    {columns(0, kPlain + rotary), columns(kPlain + rotary, latent + rotary),
+                     r.record(op::RotaryAngles{std::vector<float>(rotary / 2)})});
   };
   const auto with = [&](bool is_fp8) {
     return attend(device, x, {Dtype::kBF16, 1, latent + rotary, latent, is_fp8}, kPlain, record);
@@ -310,7 +312,8 @@ RC_GTEST_PROP(CpuPlatform, ACacheInFp8GivesTheBitsOfAPlainOneWithItsValues, (uin
     return r.record(op::PagedAttention{cache, 0, 2, 0.01F}, {q});
   };
   const auto with = [&](const Matrix& rows, bool is_fp8) {
-    return attend(device, rows, {Dtype::kBF16, 1, static_cast<int>(dim), 0, is_fp8}, 2 * dim, record);
+    return attend(device, rows, {Dtype::kBF16, 1, static_cast<int>(dim), 0, is_fp8}, 2 * dim,
+                  record);
   };
   RC_ASSERT(with(x, true) == with(rounded, false));
 }

@@ -70,7 +70,8 @@ inline bool decode_fp8(const CodeLines& run) {
     std::memcpy(&scale, run.scales, sizeof scale);
     if (!(scale >= 0x1p-110F && scale <= 0x1p110F)) return false;
     float values[16];
-    for (size_t i = 0; i < 16; ++i) values[i] = static_cast<float>(kFp8Steps[i]) * (scale * 0x1p-10F);
+    for (size_t i = 0; i < 16; ++i)
+      values[i] = static_cast<float>(kFp8Steps[i]) * (scale * 0x1p-10F);
     store_as(rounded, Dtype::kBF16, values, 16);
   }
   const HalfTable table = HalfTable::of(run.scales != nullptr ? rounded : kUnscaledFp8.data());

@@ -20,7 +20,9 @@ constexpr size_t kVectorFloats = 16;
 // Calls use(i, address of the tile's vector i). One walking pointer keeps the compiler from working
 // out all the addresses first and spilling them.
 template <int kRows, typename Use>
-[[gnu::target("avx512f"), gnu::always_inline]] inline void for_each_output(float* out, size_t stride, const Use& use) {
+[[gnu::target("avx512f"), gnu::always_inline]] inline void for_each_output(float* out,
+                                                                           size_t stride,
+                                                                           const Use& use) {
 #pragma GCC unroll 12
   for (int row = 0; row < kRows; ++row, out += stride) {
     asm("" : "+r"(out));
@@ -175,7 +177,7 @@ template <int kRows>
     }
   }
   for_each_output<kRows>(tile.out, tile.out_stride, [&](int i, float* out) LOCKSTEP_VECTOR_BODY {
- _mm512_storeu_ps(out, _mm512_mul_ps(totals[i], _mm512_load_ps(end + i % 2 * kLineBytes / 2)));
+    _mm512_storeu_ps(out, _mm512_mul_ps(totals[i], _mm512_load_ps(end + i % 2 * kLineBytes / 2)));
   });
 }
 

@@ -21,7 +21,7 @@ struct Tile {
   const std::byte* panel = nullptr;
   int64_t lines = 0;  ///< Without the line of an int8 panel's scales.
   float* out = nullptr;
-  size_t out_stride = 0;    ///< In floats.
+  size_t out_stride = 0;  ///< In floats.
   /// Adds to the sums that are in `out`. Not for int8. AMX sums 16 lines at a time, so a depth may
   /// be cut elsewhere only if every layout cuts it there.
   bool accumulate = false;
@@ -56,7 +56,7 @@ using ChainKernels = std::array<void (*)(const TileChain&), kMaxTileRows>;
 struct CodeLines {
   const std::byte* codes = nullptr;
   int64_t lines = 0;
-  const std::byte* scales = nullptr;  ///< FP8 may have none.
+  const std::byte* scales = nullptr;    ///< FP8 may have none.
   std::byte* out = nullptr;             ///< Lines of bfloat16.
   const std::byte* prefetch = nullptr;  ///< As in Tile.
   size_t prefetch_step = 0;

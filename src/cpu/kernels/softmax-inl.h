@@ -29,7 +29,8 @@ HWY_INLINE float max_score(const float* scores, size_t visible, float earlier) {
   Vector best = splat(earlier);
   size_t first = 0;
   for (; first + 4 * kLanes <= visible; first += 4 * kLanes) {
-    const auto at = [&](size_t i) LOCKSTEP_LOOP_BODY { return load(scores + first + i * kLanes, kLanes); };
+    const auto at = [&](size_t i)
+                        LOCKSTEP_LOOP_BODY { return load(scores + first + i * kLanes, kLanes); };
     best = hn::Max(best, hn::Max(hn::Max(at(0), at(1)), hn::Max(at(2), at(3))));
   }
   for_each_vector(visible - first, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
@@ -82,7 +83,6 @@ inline void weigh_scores(Softmaxes& rows, float* scores, size_t stride, float fa
   }
   exp_sum(rows.decay, rows.decay, 0, factor, rows.count);
   for (int row = 0; row < rows.count; ++row) {
-    
     float* const own = scores + row * stride;
     const float more = dtype == Dtype::kBF16
                            ? weigh_row<uint16_t>(own, rows.visible[row], rows.max[row], factor)

@@ -45,7 +45,14 @@ HWY_INLINE void store(V vector, T* out, size_t count) {
   if (count == kLanes) {
     hn::StoreU(vector, tag, out);
   } else {
+#if HWY_ARCH_X86
     hn::BlendedStore(vector, hn::FirstN(tag, count), tag, out);
+#else
+    // NEON's blend would read and write back what follows, which may be another thread's.
+    T lanes[kLanes];
+    hn::StoreU(vector, tag, lanes);
+    std::memcpy(out, lanes, count * sizeof(T));
+#endif
   }
 }
 
@@ -66,7 +73,7 @@ HWY_INLINE Vector exp_nonpositive(Vector x) {
   for (const float coefficient : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
     series = hn::MulAdd(series, r, splat(coefficient));
   }
-  #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
   const __mmask16 is_kept = _mm512_cmp_ps_mask(x.raw, splat(-80).raw, _CMP_NLT_UQ);
   return {_mm512_maskz_scalef_ps(is_kept, series.raw, n.raw)};  // The same bits as below.
 #else

@@ -107,7 +107,8 @@ void KvLayout::write_value(std::byte* head, size_t slot, const std::byte* value)
   }
 }
 
-const std::byte* KvLayout::transpose_keys(const std::byte* lines, size_t count, std::byte* room) const {
+const std::byte* KvLayout::transpose_keys(const std::byte* lines, size_t count,
+                                          std::byte* room) const {
   if (dtype == Dtype::kBF16) {
     transpose_bfloat16(lines, count, room);
   } else {

@@ -17,7 +17,7 @@ struct KvLayout {
   explicit constexpr KvLayout(const KvShape& shape)
       : dtype(shape.dtype),
         is_latent(shape.latent_dim > 0),
- is_fp8(shape.is_fp8),
+        is_fp8(shape.is_fp8),
         key_dim(shape.head_dim),
         value_dim(is_latent ? shape.latent_dim : shape.head_dim),
         key_lines(panel_lines(dtype, key_dim)),

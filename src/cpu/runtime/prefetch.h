@@ -22,8 +22,8 @@ inline void prefetch_for_writing(const std::byte* first, size_t bytes, size_t st
 }
 
 /// Reads a line of each page, well before the rest is needed. A prefetch that first has to look its
-/// page up comes too late, most of all in a virtual machine. Unless this is inlined, g++ finds that it
-/// has no effect and drops the call.
+/// page up comes too late, most of all in a virtual machine. Unless this is inlined, g++ finds that
+/// it has no effect and drops the call.
 [[gnu::always_inline]] inline void touch_pages(const std::byte* first, size_t bytes) {
   for (size_t offset = 0; offset < bytes; offset += kPageBytes)
     __builtin_prefetch(first + offset, 0, 2);

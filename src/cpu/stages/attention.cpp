@@ -70,8 +70,7 @@ class AttentionStage : public Stage {
     const int64_t queries = rows.size() * heads.size();
     const int64_t bundle_count = ceil_div(queries, QueryBundle::kCapacity);
     for (int64_t i = 0; i < bundle_count; ++i) {
-      QueryBundle bundle(kernels_, kv_.layout,
-                         {attention_.scale, attention_.soft_cap}, scratch);
+      QueryBundle bundle(kernels_, kv_.layout, {attention_.scale, attention_.soft_cap}, scratch);
       const Range share = even_share(queries, bundle_count, i);
       for (int64_t query = share.begin; query < share.end; ++query) {
         const int64_t row = rows.begin + query / heads.size();

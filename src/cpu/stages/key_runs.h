@@ -37,8 +37,6 @@ struct KeyRun {
 /// samples of a prompt so share each load of a block that they have in common.
 class KeyRuns {
  public:
-  
-
   explicit KeyRuns(std::span<const Sight> sights) : sights_(sights) {
     span_ = std::ranges::min(sights, {}, &Sight::first).first / kSpanTokens;
     end_span_ = std::ranges::max(sights, {}, &Sight::last).last / kSpanTokens + 1;
@@ -51,7 +49,8 @@ class KeyRuns {
         KeyRun run{{query_, query_ + 1}, span_, sight.blocks_in(span_), sight.table};
         ++query_;
         if (run.blocks.begin >= run.blocks.end) continue;
-        while (query_ < std::ssize(sights_) && shares(run, sights_[query_])) run.queries.end = ++query_;
+        while (query_ < std::ssize(sights_) && shares(run, sights_[query_]))
+          run.queries.end = ++query_;
         return run;
       }
     }

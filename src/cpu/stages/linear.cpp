@@ -75,7 +75,8 @@ class LinearStage : public Stage {
     const int64_t blocks = ceil_div(rows, kBlockRows);
     const int64_t columns = std::ssize(columns_);
     const int64_t last_own = even_share(blocks * columns, threads_, member.index()).end - 1;
-    const Panels afterwards{Panel{next_ != nullptr ? next_->first_weights(member.index()) : Bytes()}};
+    const Panels afterwards{
+        Panel{next_ != nullptr ? next_->first_weights(member.index()) : Bytes()}};
     member.for_each(blocks * columns, [&](int64_t task) {
       const Range block = even_share(rows, blocks, task / columns);
       const Column& column = columns_[task % columns];

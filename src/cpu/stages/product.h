@@ -56,7 +56,8 @@ class Product {
       const Range tile_rows = even_share(rows.size(), tile_count, tile).shifted(rows.begin);
       for (size_t i = 0; i < kPanels; ++i) {
         const Range share = even_share(ahead[i].bytes.size(), tile_count, tile);
-        const Bytes next = tile_count == 1 ? just_ahead(panels[i].bytes) : ahead[i].bytes.subspan(share.begin, share.size());
+        const Bytes next = tile_count == 1 ? just_ahead(panels[i].bytes)
+                                           : ahead[i].bytes.subspan(share.begin, share.size());
         if (panels[i].coding == Coding::kNone) {
           multiply(panels[i].bytes.data(), tile_rows, next, sums + i * kTileFloats);
         } else {

@@ -7,11 +7,8 @@
 
 #include "cpu/runtime/prefetch.h"
 
-
-
 namespace lockstep::cpu {
 namespace {
-
 
 // How many blocks ahead of the tiles their pages are touched.
 constexpr size_t kTouchDistance = 5;
@@ -101,8 +98,8 @@ void QueryBundle::take_turns(const KeyRun& run, const HeadBlocks& blocks, const 
                     .span = run.span,
                     .first_block = run.blocks.begin % kSpanBlocks,
                     .blocks = count,
- .reads = reads,
- .prefetches = reads + (i == 1 ? 2 * count : 1)};
+                    .reads = reads,
+                    .prefetches = reads + (i == 1 ? 2 * count : 1)};
     score(turn);
     weigh(turn);
     add_values(turn);
@@ -140,7 +137,8 @@ void QueryBundle::convert(Tile& tile, size_t offset) const {
   // The values of a latent cache are some lines of its keys.
   const bool transposes = layout_.is_latent && tile.accumulate;
   int64_t lines = tile.lines;
-  if (transposes) lines = std::min<int64_t>(lines, layout_.key_lines - offset / layout_.line_bytes());
+  if (transposes)
+    lines = std::min<int64_t>(lines, layout_.key_lines - offset / layout_.line_bytes());
   if (layout_.is_fp8) {
     kernels_.decode_fp8({.codes = tile.panel,
                          .lines = ceil_div(lines, 2),
@@ -162,7 +160,7 @@ void QueryBundle::score(const Turn& turn) const {
                                        .out = scores_ + turn.first_block * kBlockTokens,
                                        .out_stride = kScoreStride},
                               .panels = turn.reads,
- .prefetches = turn.prefetches,
+                              .prefetches = turn.prefetches,
                               .count = turn.blocks});
 }
 
@@ -208,7 +206,7 @@ void QueryBundle::add_values(const Turn& turn) const {
                          .out_stride = head_stride_,
                          .accumulate = true},
                 .panels = turn.reads + turn.blocks + i,
- .prefetches = turn.prefetches + turn.blocks + i,
+                .prefetches = turn.prefetches + turn.blocks + i,
                 .count = count,
                 .offset = panel * layout_.value_panel_bytes});
     }

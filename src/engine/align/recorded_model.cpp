@@ -38,8 +38,8 @@ RecordedModel::RecordedModel(const ModelOps::Options& options, const Platform& p
       context_(platform,
                {.dtype = options.dtype,
                 .kv_cache_dtype = options.kv_cache_dtype,
- .max_model_len = spec_.has_long_rope ? options.max_model_len : std::nullopt,
- .platform = options.platform},
+                .max_model_len = spec_.has_long_rope ? options.max_model_len : std::nullopt,
+                .platform = options.platform},
                0, {}, models::name_rules(spec_.expert_layout),
                {options.dtype, Quantization::kNone}) {
   if (precision_.is_int8)
