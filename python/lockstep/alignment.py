@@ -80,7 +80,9 @@ def align(
     config = inner.config.to_json_string()
     if published is not None:
         config = json.dumps(json.loads(config) | {"quantization_config": published})
-    alignment = Alignment(Description(config, shapes, dtype, platform, max_model_len, method, kv_cache_dtype))
+    alignment = Alignment(
+        Description(config, shapes, dtype, platform, max_model_len, method, kv_cache_dtype)
+    )
     alignment.kernels(torch.device("cpu"))  # So that a model that cannot be aligned fails here.
     _install(inner, alignment)
 

@@ -32,7 +32,9 @@ def test_a_tiny_model_is_near_transformers_but_not_the_same(tmp_path):
 
 def test_it_takes_half_the_memory(tiny):
     plain, fp8 = (
-        json.loads(lockstep("info", "-m", tiny("llama"), "--json", *flags).stdout)["plan"]["ranks"][0]
+        json.loads(lockstep("info", "-m", tiny("llama"), "--json", *flags).stdout)["plan"]["ranks"][
+            0
+        ]
         for flags in [(), FP8]
     )
     assert 2 * fp8["kv_bytes_per_token"] == plain["kv_bytes_per_token"]

@@ -34,7 +34,9 @@ def stock_gradients(model, ids=IDS, rows=slice(None)):
     return gradients_of(model, distribution.log_prob(ids[rows, 1:]), distribution.entropy(), rows)
 
 
-def aligned_gradients(model, dtype, micro_batches=(slice(None),), ids=IDS, kv_cache_dtype="auto", **options):
+def aligned_gradients(
+    model, dtype, micro_batches=(slice(None),), ids=IDS, kv_cache_dtype="auto", **options
+):
     lockstep.align(model, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
     options |= {"temperature": TEMPERATURE, "entropy": True}
     for rows in micro_batches:
