@@ -1,8 +1,9 @@
 """Measures the default speculation, `auto`, against none, on a trained model.
 
-Each case starts a new engine for each method, so the time includes what `auto` needs to learn. The
-two take turns batch by batch, and must give the same tokens and log-probabilities. A second epoch
-has the prompts of an untimed first one, after a small random change to every weight.
+Each case starts a new engine for each method, so a first epoch's time includes what `auto` needs to
+learn. The two take turns batch by batch, and must give the same tokens and log-probabilities. A
+second epoch has the prompts of an untimed first one, after a small random step. As in training,
+that step is too small to change most of the weights once they are rounded to bfloat16.
 """
 
 import argparse

@@ -51,6 +51,7 @@ def run_job(program: Path, rows: list[Row], flags: list[Any], traces: bool = Fal
         source, stats, trace = (Path(folder) / name for name in ("rows.jsonl", "stats", "trace"))
         source.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
         command = [program, "generate", "-i", source, "--stats", stats, *flags]
+        command += ["--speculative-method", "none"]  # Its gain would differ between the jobs.
         output = output_of([*command, "--trace", trace] if traces else command)
         events = json.loads(trace.read_text())["traceEvents"] if traces else []
         decode_ops = [event for event in events if event.get("cat") == "decode"]

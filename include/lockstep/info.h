@@ -38,7 +38,7 @@ LOCKSTEP_API Roofline measure_roofline(const EngineOptions& options);
 struct RankPlan {
   int query_heads = 0;
   int kv_heads = 0;
-  int64_t weight_bytes = 0;
+  int64_t weight_bytes = 0;            ///< Ranks that share a copy each count an equal part.
   int64_t expert_bytes = 0;            ///< The part of the weights that is routed experts.
   int64_t kv_bytes_per_token = 0;      ///< In the layers that see every earlier token.
   int64_t window_bytes_per_token = 0;  ///< In those that have a sliding window.

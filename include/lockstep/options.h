@@ -111,7 +111,7 @@ struct EngineOptions {
   std::optional<int> eplb_interval;  ///< Steps between rebalancings; by default 1,000.
   bool enable_return_routed_experts = false;
   SpeculativeMethod speculative_method = SpeculativeMethod::kAuto;
-  std::optional<int> num_speculative_tokens;  ///< By default 1 for kMtp and 3 for kNgram.
+  std::optional<int> num_speculative_tokens;  ///< Each method has its own default.
 
   /// Adapters to load at the start: for each name, a PEFT folder or a hub name.
   std::map<std::string, std::string> lora_modules;

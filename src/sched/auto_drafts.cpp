@@ -1,6 +1,7 @@
 #include "sched/auto_drafts.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <queue>
 
@@ -88,6 +89,8 @@ std::shared_ptr<DraftIndex> AutoDrafts::index_for(const Sequence& sequence) {
   const uint64_t hash = prompt_hash(sequence);
   if (auto shared = indexes_[hash].lock()) return shared;
   auto index = std::make_shared<DraftIndex>();
+  indexes_[hash] = index;
+  divide_slots();
   const std::span<const TokenId> prompt = prompt_of(sequence);
   DraftContext context;
   index->add(context, prompt.last(std::min(prompt.size(), kMostIndexedPromptTokens)));
@@ -95,8 +98,22 @@ std::shared_ptr<DraftIndex> AutoDrafts::index_for(const Sequence& sequence) {
     context = DraftContext(prompt, rollout.seed);
     index->add(context, rollout.tokens);
   }
-  indexes_[hash] = index;
   return index;
+}
+
+void AutoDrafts::divide_slots() {
+  for (const auto& [hash, entry] : indexes_) {
+    if (const auto index = entry.lock())
+      index->limit_slots(std::bit_floor(kMostIndexSlots / indexes_.size()));
+  }
+}
+
+size_t AutoDrafts::index_slots() const {
+  size_t slots = 0;
+  for (const auto& [hash, entry] : indexes_) {
+    if (const auto index = entry.lock()) slots += index->slots();
+  }
+  return slots;
 }
 
 // Null for a sequence that has none and can use no draft.

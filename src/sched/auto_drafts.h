@@ -16,12 +16,16 @@ namespace lockstep::sched {
 /// It needs each step to be committed before the next is planned.
 class AutoDrafts {
  public:
+  /// The prompts divide these, which take 48 MB.
+  static constexpr size_t kMostIndexSlots = size_t{1} << 22;
+
   AutoDrafts(const Limits& limits, int most_drafts) : limits_(limits), most_drafts_(most_drafts) {}
 
   /// Learns from a committed step that took so long, and gives its sequences their drafts.
   /// `running` is how many the scheduler has now.
   void end_step(const ScheduledStep& step, int running, double seconds);
   size_t indexed_prompts() const { return indexes_.size(); }
+  size_t index_slots() const;
 
  private:
   /// How often one kind of guess was right of late.
@@ -50,6 +54,7 @@ class AutoDrafts {
 
   uint64_t prompt_hash(const Sequence& sequence) const;
   std::shared_ptr<DraftIndex> index_for(const Sequence& sequence);
+  void divide_slots();
   Track* track_of(const Sequence& sequence);
   HitRate& hit_rate(const Sequence& sequence, const Guess& guess);
   void grade_guesses(const Sequence& sequence, const Track& track);

@@ -63,9 +63,14 @@ size_t DraftIndex::place_of(uint32_t key) const {
   return place;
 }
 
+void DraftIndex::limit_slots(size_t slots) {
+  if (slots_.size() > slots) *this = DraftIndex();
+  most_slots_ = std::min(slots, kMostSlots);
+}
+
 void DraftIndex::make_room() {
   if (2 * (used_ + DraftContext::kMatches) <= slots_.size()) return;
-  if (slots_.size() == kMostSlots) {
+  if (slots_.size() >= most_slots_) {
     std::ranges::fill(slots_, Slot());
     used_ = 0;
     return;

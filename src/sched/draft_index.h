@@ -45,6 +45,8 @@ class DraftIndex {
   /// It starts anew when it is full, which takes about 90,000 tokens.
   static constexpr size_t kMostSlots = size_t{1} << 20;
 
+  /// Makes it full sooner, at that power of two. If it is larger now, it starts anew.
+  void limit_slots(size_t slots);
   /// Adds the tokens that follow the context, and moves that past them.
   void add(DraftContext& context, std::span<const TokenId> tokens);
   /// What mostly followed the strongest match, if there is any.
@@ -67,6 +69,7 @@ class DraftIndex {
 
   std::vector<Slot> slots_ = std::vector<Slot>(64);  // Open addressing, and at most half full.
   size_t used_ = 0;
+  size_t most_slots_ = kMostSlots;
 };
 
 }  // namespace lockstep::sched

@@ -316,6 +316,10 @@ RC_GTEST_PROP(CpuPlatform, ACacheInFp8GivesTheBitsOfAPlainOneWithItsValues, (uin
                   record);
   };
   RC_ASSERT(with(x, true) == with(rounded, false));
+
+  // The first token's last key or value reaches the last output.
+  x.values[(3 + below(2)) * dim - 1] = std::array{NAN, -NAN, INFINITY}[below(3)];
+  RC_ASSERT(std::isnan(with(x, true).back()));
 }
 
 TEST(CpuPlatform, AHandleSurvivesDecommit) {

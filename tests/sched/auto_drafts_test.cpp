@@ -179,6 +179,18 @@ TEST(AutoDrafts, AFullBatchIsNotEvenIndexedButIsRemembered) {
   EXPECT_GT(replica.run({.length = 20}).accepted, 10);
 }
 
+TEST(AutoDrafts, TheIndexesOfManyLongSamplesStayWithinTheirBudget) {
+  SimulatedReplica replica({200}, 8, {.max_sequences = 40, .max_tokens = 2048, .blocks = 12'000});
+  replica.submit({.prompts = 40, .length = 9000});
+  size_t most = 0;
+  while (replica.scheduler.has_work()) {
+    replica.step();
+    most = std::max(most, replica.drafts.index_slots());
+  }
+  EXPECT_GT(most, AutoDrafts::kMostIndexSlots / 2);
+  EXPECT_LE(most, AutoDrafts::kMostIndexSlots);
+}
+
 TEST(AutoDrafts, ASampleFollowsASiblingThatIsAhead) {
   SimulatedReplica replica({});
   replica.submit({.in_common = 1});

@@ -63,19 +63,9 @@ constexpr std::array<uint16_t, 16> kUnscaledFp8 = [] {
   return bits;
 }();
 
-inline bool decode_fp8(const CodeLines& run) {
-  uint16_t rounded[16];
-  if (run.scales != nullptr) {
-    float scale = 0;
-    std::memcpy(&scale, run.scales, sizeof scale);
-    if (!(scale >= 0x1p-110F && scale <= 0x1p110F)) return false;
-    float values[16];
-    for (size_t i = 0; i < 16; ++i)
-      values[i] = static_cast<float>(kFp8Steps[i]) * (scale * 0x1p-10F);
-    store_as(rounded, Dtype::kBF16, values, 16);
-  }
-  const HalfTable table = HalfTable::of(run.scales != nullptr ? rounded : kUnscaledFp8.data());
-
+// Weights are finite, so only a KV cache pays for its NaNs.
+template <bool kKeepsNan>
+HWY_INLINE void decode_fp8_lines(const CodeLines& run, const HalfTable& table) {
   const HalfVector sign_and_exponent = hn::Set(kCodedHalves, static_cast<int16_t>(0x8780));
   const auto [codes, lines, scales, out, prefetch, prefetch_step] = run;
   for (int64_t line = 0; line < lines; ++line) {
@@ -84,13 +74,33 @@ inline bool decode_fp8(const CodeLines& run) {
     for (size_t at = 0; at < kLineBytes; at += kVectorBytes) {
       const CodeVector code = load_codes(codes + line * kLineBytes + at);
       const CodeVector normal = (code & hn::Set(kCodes, 7)) | hn::Set(kCodes, 8);
-      const LinePair base = table.look_up(hn::Min(code & hn::Set(kCodes, 0x7F), normal));
+      const CodeVector magnitude = code & hn::Set(kCodes, 0x7F);
+      const CodeVector index = hn::Min(magnitude, normal);
+      CodeVector high = hn::TableLookupBytes(table.high, index);
+      if constexpr (kKeepsNan)  // The code's exponent then raises this one to all ones.
+        high = hn::IfThenElse(magnitude == hn::Set(kCodes, 0x7F), hn::Set(kCodes, 0x78), high);
+      const LinePair base = LinePair::interleave(hn::TableLookupBytes(table.low, index), high);
       const LinePair wide = LinePair::interleave(code, code);
       const LinePair weights{base.first + (hn::ShiftRight<4>(wide.first) & sign_and_exponent),
                              base.second + (hn::ShiftRight<4>(wide.second) & sign_and_exponent)};
       weights.store(out + 2 * line * kLineBytes + at);
     }
   }
+}
+
+inline bool decode_fp8(const CodeLines& run) {
+  if (run.scales == nullptr) {
+    decode_fp8_lines<true>(run, HalfTable::of(kUnscaledFp8.data()));
+    return true;
+  }
+  float scale = 0;
+  std::memcpy(&scale, run.scales, sizeof scale);
+  if (!(scale >= 0x1p-110F && scale <= 0x1p110F)) return false;
+  float values[16];
+  for (size_t i = 0; i < 16; ++i) values[i] = static_cast<float>(kFp8Steps[i]) * (scale * 0x1p-10F);
+  uint16_t rounded[16];
+  store_as(rounded, Dtype::kBF16, values, 16);
+  decode_fp8_lines<false>(run, HalfTable::of(rounded));
   return true;
 }
 

@@ -56,7 +56,7 @@ using ChainKernels = std::array<void (*)(const TileChain&), kMaxTileRows>;
 struct CodeLines {
   const std::byte* codes = nullptr;
   int64_t lines = 0;
-  const std::byte* scales = nullptr;    ///< FP8 may have none.
+  const std::byte* scales = nullptr;    ///< Without any, FP8 also keeps its NaN.
   std::byte* out = nullptr;             ///< Lines of bfloat16.
   const std::byte* prefetch = nullptr;  ///< As in Tile.
   size_t prefetch_step = 0;

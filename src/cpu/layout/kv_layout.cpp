@@ -1,5 +1,7 @@
 #include "cpu/layout/kv_layout.h"
 
+#include <cfloat>
+#include <cmath>
 #include <cstring>
 
 #include "cpu/layout/coded_panel.h"
@@ -19,6 +21,7 @@ void write_halves(std::byte* line, bool is_upper, const std::byte* values, size_
 }
 
 constexpr CodedLayout kFp8Lines(Coding::kFp8, 0);
+constexpr uint32_t kFp8Nan = 0x7F;
 
 // Calls place(index, code) for each element of a row of bfloat16.
 template <typename Place>
@@ -27,7 +30,10 @@ void encode_row(const std::byte* row, int64_t size, const Place& place) {
   for (int64_t first = 0; first < size; first += kPanelWidth) {
     const int64_t count = std::min<int64_t>(kPanelWidth, size - first);
     uint8_t codes[kPanelWidth];  // Apart from the scattering, this loop vectorises.
-    for (int64_t i = 0; i < count; ++i) codes[i] = E4m3::encode(float(values[first + i]));
+    for (int64_t i = 0; i < count; ++i) {
+      const auto value = static_cast<float>(values[first + i]);
+      codes[i] = E4m3::encode(value) | (std::abs(value) <= FLT_MAX ? 0 : kFp8Nan);
+    }
     for (int64_t i = 0; i < count; ++i) place(static_cast<size_t>(first + i), std::byte{codes[i]});
   }
 }
@@ -75,6 +81,7 @@ void KvLayout::claim_slots(const std::byte* head, size_t slot, int count) const 
 
 void KvLayout::write_key(std::byte* head, size_t slot, const std::byte* key) const {
   if (is_fp8) {
+    if (key_dim % 2 != 0) head[kFp8Lines.code_offset(slot, key_dim)] = {};  // As below.
     return encode_row(key, key_dim, [=](size_t i, std::byte code) {
       head[kFp8Lines.code_offset(slot, i)] = code;
     });

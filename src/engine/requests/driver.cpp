@@ -19,17 +19,20 @@ std::optional<sched::StepCosts> costs_for_moving(const EngineOptions& options,
   if (!options.move_samples || !plan.keeps_same_bits) return std::nullopt;
   if (shares_experts || plan.ranks_per_device > 1) return std::nullopt;
   RankPlan sum;
-  for (const RankPlan& rank : plan.ranks) {
+  for (const RankPlan& rank : std::span(plan.ranks).first(options.replica_size())) {
     sum.query_heads += rank.query_heads;
     sum.kv_heads += rank.kv_heads;
-    sum.weight_bytes += rank.weight_bytes;
+
     sum.kv_bytes_per_token += rank.kv_bytes_per_token;
   }
+  // Not the plan's bytes: a replica reads all of the weights, also if others share its copy.
+  const int plain_bytes = plan.dtype == "float32" ? 4 : 2;
+  const int64_t weight_bytes = plan.parameters * (plan.quantization == "none" ? plain_bytes : 1);
   // The stages of a pipeline work on different samples at once.
   const double stages = options.pipeline_parallel_size;
   return sched::StepCosts{
       .free_rows = stages * (plan.platform == "cpu" ? kFreeRowsOfCpu : kFreeRowsOfGpu),
-      .kv_token = static_cast<double>(sum.kv_bytes_per_token) / sum.weight_bytes / stages,
+      .kv_token = static_cast<double>(sum.kv_bytes_per_token) / weight_bytes / stages,
       .heads_per_kv = sum.query_heads / std::max(sum.kv_heads, 1)};
 }
 
