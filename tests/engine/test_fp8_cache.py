@@ -6,6 +6,7 @@ import pytest
 from support.cli import lockstep
 from support.kernel_sets import BEST_KERNEL_SET, SLOWER_KERNEL_SETS
 from support.layouts import Layout, check_layouts
+from support.paths import ROOT
 from support.reference import errors, run_tiny
 from support.tiny_models import save_model
 
@@ -30,11 +31,11 @@ def test_a_tiny_model_is_near_transformers_but_not_the_same(tmp_path):
     assert exact < errors(model, run_tiny(tmp_path, *FP8)).mean() < 0.05
 
 
-def test_it_takes_half_the_memory(tiny):
+def test_it_takes_half_the_memory():
     plain, fp8 = (
-        json.loads(lockstep("info", "-m", tiny("llama"), "--json", *flags).stdout)["plan"]["ranks"][
-            0
-        ]
+        json.loads(
+            lockstep("info", "-m", ROOT / "bench/shapes/qwen3-0.6b", "--json", *flags).stdout
+        )["plan"]["ranks"][0]
         for flags in [(), FP8]
     )
     assert 2 * fp8["kv_bytes_per_token"] == plain["kv_bytes_per_token"]

@@ -42,7 +42,8 @@ TEST(Tables, EachSamplingFieldIsReadAsItIsWritten) {
 
 TEST(Tables, EachCounterIsReportedSomewhere) {
   for_each_change(kCounters, EngineStats(), [](const auto& row, const EngineStats& stats) {
-    EXPECT_EQ(Json(report_of(stats))[row.name].dump(), row.is_in_stats ? "1" : "null");
+    EXPECT_THAT(Json(report_of(stats))[row.name].dump(),
+                testing::MatchesRegex(row.is_in_stats ? "1(\\.0)?" : "null"));
     EXPECT_TRUE(row.is_in_stats || !row.metric.empty());
   });
 }

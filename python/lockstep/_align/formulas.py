@@ -49,7 +49,9 @@ def _attend(context: Context, *heads: Tensor, sinks: Tensor | None = None) -> Te
     settings = context.settings
     window, soft_cap = int(settings["window"]), settings.get("soft_cap", 0)
     softmax = mixing.Softmax(settings["scale"], window, soft_cap, sinks)
-    return mixing.attend(softmax, context.lengths, *(x.to(context.products) for x in heads))
+    # The keys' gradients nearly cancel in their bias, which torch's CPU kernel blurs in bfloat16.
+    dtype = torch.float32 if heads[0].is_cpu else context.products
+    return mixing.attend(softmax, context.lengths, *(x.to(dtype) for x in heads))
 
 
 def rms_norm(context: Context, x: Tensor, scale: Tensor) -> Tensor:

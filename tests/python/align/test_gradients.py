@@ -85,8 +85,9 @@ def assert_as_near_as_transformers(folder, draws=(IDS,), rows=slice(None)):
     """Compares each parameter's root-mean-square error over the draws of tokens."""
     # All three start from the same values, so only their arithmetic differs.
     model, ours, theirs = load_model(folder, torch.bfloat16), Counter(), Counter()
-    if len(draws) == 1 and any(name.endswith("A_log") for name in model.state_dict()):
-        # That has only an element for each head, so one batch would compare only their luck.
+    tiny_parameters = ("A_log", "k_proj.bias")
+    if len(draws) == 1 and any(name.endswith(tiny_parameters) for name in model.state_dict()):
+        # Those have only a few elements, so one batch would compare only their luck.
         draws = [draws[0].roll(shift) for shift in range(6)]
     for ids in draws:
         wanted = stock_gradients(copy.deepcopy(model).float(), ids, rows)
