@@ -115,7 +115,7 @@ void Replica::execute(Submit&& submit) {
   }
 }
 
-ActiveRequest& Replica::add_request(Submit submit, std::vector<MovedSample> arrivals) {
+ActiveRequest& Replica::add_request(Submit&& submit, std::vector<MovedSample>&& arrivals) {
   const RequestId id = submit.id;
   const LoadedAdapter* adapter = find_adapter(submit.lora);
   const auto added =

@@ -61,7 +61,7 @@ class Replica {
   void wait(Mailbox<Command>& commands, ReplicaSync& sync);
   void dispatch(Command command);
   void execute(Submit&& submit);
-  ActiveRequest& add_request(Submit submit, std::vector<MovedSample> arrivals = {});
+  ActiveRequest& add_request(Submit&& submit, std::vector<MovedSample>&& arrivals = {});
   void start(RequestId id, ActiveRequest& request);
   void queue_compiled_requests();
   void execute(const Abort& abort);
