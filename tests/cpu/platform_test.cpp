@@ -6,6 +6,7 @@
 #include <random>
 #include <utility>
 
+#include "base/range.h"
 #include "cpu/cpu_platform.h"
 #include "lockstep/plugin/recorder.h"
 #include "platform/region.h"
