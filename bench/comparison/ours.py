@@ -63,17 +63,19 @@ class Lockstep:
         return [*flags, "--quantization", "int8"] if self.match.variant == "int8" else flags
 
     def time_job(self, workload: str) -> Measurement:
+        """The second of two runs, since the peers too have touched their caches' memory before."""
         command = [self.program, "bench", "engine", "--json", "--workloads", workload]
-        command += ["--repeats", "1"]
+        command += ["--repeats", "2"]
         if self.match.scale < 1:  # compare_builds.py may run a build that lacks the flag.
             command += ["--scale", self.match.scale]
         command += ["-m", self.match.shape, "--load-format", "dummy"]
         env = {"LOCKSTEP_CPU_ISA": "avx2"} if self.match.variant == "avx2" else None
         report = json.loads(output_of([*command, *self.engine_flags()], env))
         result = report["workloads"][workload]
-        rate, share = result["tokens_per_second"], result.get("roofline_share")
-        if rate is None:
+        if len(result["runs"]) < 2:
             sys.exit(f"{workload} has no rate, since its streams never all ran at once")
+        rate, limit = result["runs"][-1], result.get("roofline_tokens_per_second")
+        share = rate / limit if limit else None
         return Measurement(rate, self.version, report["kernel_set"], memory_ratio(report), share)
 
     def time_start(self) -> Measurement:

@@ -57,6 +57,8 @@ WorkloadRunner::WorkloadRunner(Engine& engine, const Workload& work, std::mt1993
 }
 
 WorkloadRunner::Timing WorkloadRunner::run() {
+  // Each run then uses the memory that the one before has touched.
+  if (!work_.is_primed) engine_.reset_prefix_cache();
   std::vector<Request> requests = first_requests();
   std::vector<int> turns_left(requests.size(), work_.turns);
   const auto deliveries = std::make_shared<Deliveries>(requests.size());
@@ -87,7 +89,6 @@ WorkloadRunner::Tokens WorkloadRunner::extended(Tokens tokens, int count) {
   return tokens;
 }
 
-// New ones each time, so that the prefix cache finds nothing from an earlier run.
 std::vector<WorkloadRunner::Tokens> WorkloadRunner::draw_prompts() {
   const Tokens system_prompt = extended({}, work_.system_tokens);
   std::vector<Tokens> prompts(work_.prompts);
