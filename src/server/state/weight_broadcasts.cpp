@@ -13,7 +13,7 @@ using Span = std::chrono::duration<double>;
 
 constexpr const char* kStopping = "the server is shutting down";
 // For a tied head or a prediction layer, which may follow when the update is whole already.
-constexpr Span kGrace{1};
+constexpr Span kFrameGrace{1};
 
 // Never a 5xx, after which TRL would announce a bucket that it does not broadcast again.
 [[noreturn]] void refuse_broadcast(const std::string& cause) {
@@ -145,7 +145,7 @@ void WeightBroadcasts::note_received(const BroadcastPart& part) {
   const bool has_own_end = part.is_framed || engine_.is_paused();
   const Span limit(has_own_end ? options_.trainer_timeout : options_.client_timeout);
   progress_.idle_deadline = Deadline::after(limit);
-  if (!part.is_framed) progress_.grace_deadline = Deadline::after(kGrace);
+  if (!part.is_framed) progress_.grace_deadline = Deadline::after(kFrameGrace);
   if (!has_own_end && is_whole()) commit();
 }
 
