@@ -35,6 +35,16 @@ HWY_INLINE void quantize_block(Int8Block& block, const float* x) {
   block.correction = static_cast<int32_t>(-Int8Block::kWeightOffset * total);
 }
 
+HWY_INLINE void widen_row(float* out, const std::byte* in, size_t n) {
+  const hn::Rebind<uint16_t, decltype(kFloats)> halves;
+  for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
+    uint16_t bits[kLanes] = {};
+    std::memcpy(bits, in + i * sizeof(uint16_t), count * sizeof(uint16_t));
+    const auto words = hn::PromoteTo(kWords, hn::LoadU(halves, bits));
+    hn::StoreU(hn::BitCast(kFloats, hn::ShiftLeft<16>(words)), kFloats, out + i);
+  });
+}
+
 inline void quantize(Int8Block* out, const std::byte* x, Dtype dtype, size_t n) {
   constexpr size_t kRun = size_t{8} * Int8Block::kSize;
   alignas(64) float wide[kRun];
@@ -42,9 +52,9 @@ inline void quantize(Int8Block* out, const std::byte* x, Dtype dtype, size_t n) 
     const size_t count = std::min(kRun, n - first);
     const std::byte* from = x + first * size_of(dtype);
     if (dtype == Dtype::kBF16) {
-      Bfloat16Lines::widen(wide, from, count);
+      widen_row(wide, from, count);
     } else {
-      Float32Lines::widen(wide, from, count);
+      store_as(wide, Dtype::kF32, reinterpret_cast<const float*>(from), count);
     }
     std::fill(wide + count, wide + round_up(count, Int8Block::kSize), 0.0F);
     for (size_t i = 0; i < count; i += Int8Block::kSize) quantize_block(*out++, wide + i);

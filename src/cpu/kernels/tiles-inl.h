@@ -6,46 +6,56 @@ namespace lockstep::cpu::HWY_NAMESPACE {
 constexpr size_t kStrip = 2 * kLanes;
 constexpr int kTileRows = HWY_ARCH_X86 && kLanes < 16 ? 6 : kMaxTileRows;
 // The strips of a panel take turns over this many lines, which therefore stay in the L1 cache.
-constexpr int64_t kLinesPerPass = 64;
+constexpr int64_t kLinesPerPass = 96;
 
-/// A lane of a line holds one weight.
+/// A lane of a line, or of a row of inputs, holds one number.
 struct Float32Lines {
   static constexpr size_t kPerLane = 1;
 
-  static HWY_INLINE Vector weights(Vector lanes, size_t /*part*/) { return lanes; }
-
-  static HWY_INLINE void widen(float* out, const std::byte* in, size_t n) {
-    store_as(out, Dtype::kF32, reinterpret_cast<const float*>(in), n);
-  }
+  static HWY_INLINE Vector widen(Vector lanes, size_t /*part*/) { return lanes; }
 };
 
-/// A lane of a line holds two weights, which widen to float exactly.
+/// A lane holds two numbers, which widen to float exactly.
 struct Bfloat16Lines {
   static constexpr size_t kPerLane = 2;
 
-  static HWY_INLINE Vector weights(Vector lanes, size_t part) {
+  static HWY_INLINE Vector widen(Vector lanes, size_t part) {
     const auto bits = hn::BitCast(kWords, lanes);
     if (part == 0) return hn::BitCast(kFloats, hn::ShiftLeft<16>(bits));
     return hn::BitCast(kFloats, bits & hn::Set(kWords, 0xFFFF0000));
   }
-
-  static HWY_INLINE void widen(float* out, const std::byte* in, size_t n) {
-    const hn::Rebind<uint16_t, decltype(kFloats)> halves;
-    for_each_vector(n, [&](size_t i, size_t count) LOCKSTEP_LOOP_BODY {
-      uint16_t bits[kLanes] = {};
-      std::memcpy(bits, in + i * sizeof(uint16_t), count * sizeof(uint16_t));
-      const auto words = hn::PromoteTo(kWords, hn::LoadU(halves, bits));
-      hn::StoreU(hn::BitCast(kFloats, hn::ShiftLeft<16>(words)), kFloats, out + i);
-    });
-  }
 };
 
 template <typename Lines, int kRows>
-using WideInputs = float[kRows][kLinesPerPass * Lines::kPerLane];
+using WideInputs = float[kRows][Lines::kPerLane][kLinesPerPass];
+
+template <typename Lines, int kRows>
+HWY_INLINE void widen_inputs(const Tile& pass, WideInputs<Lines, kRows>& wide) {
+  for_each_vector(pass.lines, [&](size_t line, size_t count) LOCKSTEP_LOOP_BODY {
+    const std::byte* from = pass.in + line * kLaneBytes;
+    asm("" : "+r"(from));  // Or g++ copies float32 rows by a string instruction, slow to start.
+#pragma GCC unroll 12
+    for (int row = 0; row < kRows; ++row, from += pass.in_stride) {
+      const Vector lanes = load(reinterpret_cast<const float*>(from), count);
+#pragma GCC unroll 2
+      for (size_t part = 0; part < Lines::kPerLane; ++part)
+        hn::Store(Lines::widen(lanes, part), kFloats, wide[row][part] + line);
+    }
+  });
+}
 
 // With few rows a strip is twice as wide, for enough chains to hide a multiply-add's latency.
 template <int kRows>
 constexpr size_t kStripVectors = kRows <= 2 && kStrip < kPanelWidth ? 4 : 2;
+
+// With all of AVX2's registers in use, g++ would pass sums around them and through the stack.
+HWY_INLINE void add_product(Vector& sum, Vector a, Vector b) {
+#if HWY_TARGET == HWY_AVX2
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+#else
+  sum = hn::MulAdd(a, b, sum);
+#endif
+}
 
 template <size_t kOutputs>
 HWY_INLINE void prefetch_strip(const std::byte* lanes) {
@@ -54,8 +64,8 @@ HWY_INLINE void prefetch_strip(const std::byte* lanes) {
 }
 
 template <typename Lines, int kRows>
-HWY_INLINE void multiply_strip(const Tile& pass, const WideInputs<Lines, kRows>& in,
-                               size_t column) {
+HWY_NOINLINE void multiply_strip(const Tile& pass, const WideInputs<Lines, kRows>& in,
+                                 size_t column) {
   constexpr size_t kVectors = kStripVectors<kRows>;
   const auto out_at = [&](size_t i) {
     return pass.out + i / kVectors * pass.out_stride + column + i % kVectors * kLanes;
@@ -74,12 +84,10 @@ HWY_INLINE void multiply_strip(const Tile& pass, const WideInputs<Lines, kRows>&
       Vector weights[kVectors];
 #pragma GCC unroll 4
       for (size_t i = 0; i < kVectors; ++i)
-        weights[i] = Lines::weights(hn::LoadU(kFloats, lanes + i * kLanes), part);
+        weights[i] = Lines::widen(hn::LoadU(kFloats, lanes + i * kLanes), part);
 #pragma GCC unroll 24
-      for (size_t i = 0; i < kRows * kVectors; ++i) {
-        const Vector x = splat(in[i / kVectors][line * Lines::kPerLane + part]);
-        sums[i] = hn::MulAdd(x, weights[i % kVectors], sums[i]);
-      }
+      for (size_t i = 0; i < kRows * kVectors; ++i)
+        add_product(sums[i], splat(in[i / kVectors][part][line]), weights[i % kVectors]);
     }
     lanes += kPanelWidth;
     prefetch += pass.prefetch_step;
@@ -94,13 +102,11 @@ void multiply_tile(const Tile& tile) {
   Tile pass = tile;
   for (int64_t done = 0; done < tile.lines; done += kLinesPerPass) {
     pass.lines = std::min(kLinesPerPass, tile.lines - done);
-    for (int row = 0; row < kRows; ++row) {
-      const std::byte* from = tile.in + row * tile.in_stride + done * kLaneBytes;
-      Lines::widen(in[row], from, pass.lines * Lines::kPerLane);
-    }
+    widen_inputs<Lines, kRows>(pass, in);
     for (size_t column = 0; column < kPanelWidth; column += kStripVectors<kRows> * kLanes) {
       multiply_strip<Lines, kRows>(pass, in, column);
     }
+    pass.in += kLinesPerPass * kLaneBytes;
     pass.panel += kLinesPerPass * kLineBytes;
     pass.prefetch += kLinesPerPass * pass.prefetch_step;
     pass.accumulate = true;
