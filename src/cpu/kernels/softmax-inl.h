@@ -53,25 +53,36 @@ HWY_INLINE void store_weights(Vector first, Vector second, float* out) {
   store(second, out + kLanes, kLanes);
 }
 
+// The weights of that many vectors of scores, of which only the first `visible` scores count.
+template <size_t kCount, typename Weight>
+HWY_INLINE void weigh_vectors(const float* scores, size_t visible, float max, float factor,
+                              Weight* out, Vector& total) {
+  Vector x[kCount];
+  unrolled<kCount>([&](size_t i) LOCKSTEP_LOOP_BODY {
+    x[i] = (hn::LoadU(kFloats, scores + i * kLanes) - splat(max)) * splat(factor);
+  });
+  exp_nonpositive(x);
+  if (visible < kCount * kLanes) {
+    unrolled<kCount>([&](size_t i) LOCKSTEP_LOOP_BODY {
+      const size_t seen = std::min(visible - std::min(visible, i * kLanes), kLanes);
+      x[i] = hn::IfThenElseZero(hn::FirstN(kFloats, seen), x[i]);
+    });
+  }
+  unrolled<kCount / 2>([&](size_t i) LOCKSTEP_LOOP_BODY {
+    total = total + (x[2 * i] + x[2 * i + 1]);
+    store_weights(x[2 * i], x[2 * i + 1], out + 2 * i * kLanes);
+  });
+}
+
 template <typename Weight>
 HWY_INLINE float weigh_row(float* scores, size_t visible, float max, float factor) {
-  const auto weights_at = [&](size_t i) LOCKSTEP_LOOP_BODY {
-    return exp_nonpositive((hn::LoadU(kFloats, scores + i) - splat(max)) * splat(factor));
-  };
-  const auto seen_at = [&](size_t i) LOCKSTEP_LOOP_BODY {
-    return hn::FirstN(kFloats, std::clamp(visible, i, i + kLanes) - i);
-  };
+  auto* const weights = reinterpret_cast<Weight*>(scores);
+  const auto end = static_cast<size_t>(round_up(visible, kPanelWidth));
   Vector total = splat(0);
-  for (size_t i = 0; i < static_cast<size_t>(round_up(visible, kPanelWidth)); i += 2 * kLanes) {
-    Vector first = weights_at(i);
-    Vector second = weights_at(i + kLanes);
-    if (i + 2 * kLanes > visible) {
-      first = hn::IfThenElseZero(seen_at(i), first);
-      second = hn::IfThenElseZero(seen_at(i + kLanes), second);
-    }
-    total = total + (first + second);
-    store_weights(first, second, reinterpret_cast<Weight*>(scores) + i);
-  }
+  size_t i = 0;
+  for (; i + 4 * kLanes <= end; i += 4 * kLanes)
+    weigh_vectors<4>(scores + i, visible - std::min(visible, i), max, factor, weights + i, total);
+  if (i < end) weigh_vectors<2>(scores + i, visible - i, max, factor, weights + i, total);
   return sum_lanes(total);
 }
 

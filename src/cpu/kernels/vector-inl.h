@@ -58,28 +58,60 @@ HWY_INLINE void store(V vector, T* out, size_t count) {
 
 HWY_INLINE float sum_lanes(Vector v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
 
-/// e^x for x <= 0, within 2 ulp. Below e^-80 it is 0, which keeps slow denormals out of later sums.
-HWY_INLINE Vector exp_nonpositive(Vector x) {
-  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-  const Vector rounder = splat(0x1.8p23F);
-  const Vector shifted = hn::MulAdd(x, splat(1.44269504F), rounder);
-  const Vector n = shifted - rounder;
-  // ln 2 in two parts, of which the first is short enough for an exact product.
-  Vector r = hn::MulAdd(n, splat(-0.693359375F), x);
-  r = hn::MulAdd(n, splat(2.12194440e-4F), r);
+/// Calls body(i) for each i below kCount, unrolled.
+template <size_t kCount, typename Body>
+HWY_INLINE void unrolled(const Body& body) {
+#pragma GCC unroll 8
+  for (size_t i = 0; i < kCount; ++i) body(i);
+}
 
-  Vector series = splat(1.0F / 5040);
-#pragma GCC unroll 7
-  for (const float coefficient : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
-    series = hn::MulAdd(series, r, splat(coefficient));
-  }
+// Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+constexpr float kRounder = 0x1.8p23F;
+
+// series * 2^n, or 0 where x < -80.
+HWY_INLINE Vector scale_or_flush(Vector series, Vector n, Vector x) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
   const __mmask16 is_kept = _mm512_cmp_ps_mask(x.raw, splat(-80).raw, _CMP_NLT_UQ);
   return {_mm512_maskz_scalef_ps(is_kept, series.raw, n.raw)};  // The same bits as below.
 #else
-  const auto exponent = hn::ShiftLeft<23>(hn::BitCast(kWords, shifted) + hn::Set(kWords, 127));
+  const auto low_bits = hn::BitCast(kWords, n + splat(kRounder));
+  const auto exponent = hn::ShiftLeft<23>(low_bits + hn::Set(kWords, 127));
   return hn::IfThenZeroElse(x < splat(-80), series * hn::BitCast(kFloats, exponent));
 #endif
+}
+
+/// e^x for x <= 0, within 2 ulp. Below e^-80 it is 0, which keeps slow denormals out of later sums.
+///
+/// Each step waits for the one before, for longer than a core looks ahead. So the vectors take
+/// every step together.
+template <size_t kCount>
+HWY_INLINE void exp_nonpositive(Vector (&x)[kCount]) {
+  // x = n ln 2 + r
+  Vector n[kCount];
+  Vector r[kCount];
+  Vector series[kCount];
+  unrolled<kCount>([&](size_t i) LOCKSTEP_LOOP_BODY {
+    n[i] = hn::MulAdd(x[i], splat(1.44269504F), splat(kRounder)) - splat(kRounder);
+  });
+  // ln 2 in two parts, of which the first is short enough for an exact product.
+  unrolled<kCount>([&](size_t i) LOCKSTEP_LOOP_BODY {
+    r[i] = hn::MulAdd(n[i], splat(2.12194440e-4F), hn::MulAdd(n[i], splat(-0.693359375F), x[i]));
+    series[i] = splat(1.0F / 5040);
+  });
+#pragma GCC unroll 7
+  for (const float coefficient : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    unrolled<kCount>([&](size_t i) LOCKSTEP_LOOP_BODY {
+      series[i] = hn::MulAdd(series[i], r[i], splat(coefficient));
+    });
+  }
+  unrolled<kCount>([&](size_t i)
+                       LOCKSTEP_LOOP_BODY { x[i] = scale_or_flush(series[i], n[i], x[i]); });
+}
+
+HWY_INLINE Vector exp_nonpositive(Vector x) {
+  Vector one[] = {x};
+  exp_nonpositive(one);
+  return one[0];
 }
 
 }  // namespace lockstep::cpu::HWY_NAMESPACE
