@@ -21,9 +21,13 @@ inline void prefetch_for_writing(const std::byte* first, size_t bytes, size_t st
   }
 }
 
+/// Unless this and the next are inlined, g++ finds that they have no effect and drops the call.
+[[gnu::always_inline]] inline void prefetch_for_reading(const std::byte* first, size_t bytes) {
+  for (size_t offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(first + offset);
+}
+
 /// Reads a line of each page, well before the rest is needed. A prefetch that first has to look its
-/// page up comes too late, most of all in a virtual machine. Unless this is inlined, g++ finds that
-/// it has no effect and drops the call.
+/// page up comes too late, most of all in a virtual machine.
 [[gnu::always_inline]] inline void touch_pages(const std::byte* first, size_t bytes) {
   for (size_t offset = 0; offset < bytes; offset += kPageBytes)
     __builtin_prefetch(first + offset, 0, 2);

@@ -1,7 +1,12 @@
+#include "cpu/runtime/prefetch.h"
 #include "cpu/stages/kv_view.h"
 
 namespace lockstep::cpu {
 namespace {
+
+// A task reads a short run of each row, which the hardware does not foresee. A prefetch past the
+// last row does no harm.
+constexpr int64_t kRowsAhead = 4;
 
 // A task is one segment and one KV head, with a share of the query heads. No two write to one
 // panel.
@@ -54,8 +59,16 @@ class RotaryKvWriteStage : public Stage {
     kernels_.rotate(out, x, angles_.row(row), turned);
   }
 
+  [[gnu::always_inline]] void prefetch_ahead(const Matrix& in, int64_t row, Range heads) const {
+    prefetch_for_reading(in.at(row + kRowsAhead, heads.begin * head_dim_),
+                         heads.size() * head_dim_ * sizeof(float));
+  }
+
   void rotate_queries(const Chunk& segment, Range heads, float* scratch) const {
     for (int64_t row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
+      prefetch_ahead(queries_, row, heads);
+      prefetch_for_writing(out_.at(row + kRowsAhead, heads.begin * head_dim_),
+                           row_bytes(out_.type.dtype, heads.size() * head_dim_));
       for (int64_t head = heads.begin; head < heads.end; ++head) {
         rotate(scratch, queries_, query_norm_, row, head);
         kernels_.store(out_.at(row, head * head_dim_), out_.type.dtype, scratch, head_dim_);
@@ -69,6 +82,8 @@ class RotaryKvWriteStage : public Stage {
     auto* const rounded = reinterpret_cast<std::byte*>(scratch + head_dim_);
     for (int64_t i = 0; i < segment.rows; ++i) {
       const int64_t row = segment.first_row + i;
+      prefetch_ahead(keys_, row, {head, head + 1});
+      prefetch_ahead(values_, row, {head, head + 1});
       rotate(scratch, keys_, key_norm_, row, head);
       kernels_.store(rounded, kv_.cache.dtype, scratch, head_dim_);
       kv_.layout.write_key(panels, first_slot + i, rounded);
