@@ -63,6 +63,7 @@ HWY_INLINE void prefetch_strip(const std::byte* lanes) {
   if constexpr (kOutputs == kPanelWidth) __builtin_prefetch(lanes + kLineBytes / 2, 0, 2);
 }
 
+// Apart from its caller, whose loops would take some of the registers.
 template <typename Lines, int kRows>
 HWY_NOINLINE void multiply_strip(const Tile& pass, const WideInputs<Lines, kRows>& in,
                                  size_t column) {
